@@ -1,0 +1,24 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# The same examples on every run, and no deadline: the first example pays for compilation.
+settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("repeatable")
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_code_cache(tmp_path_factory):
+    """Tests neither read nor fill the user's cache; child processes inherit this one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BENDAY_CACHE_DIR", str(tmp_path_factory.mktemp("code-cache")))
+        yield
