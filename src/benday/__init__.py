@@ -1,0 +1,50 @@
+"""Benday runs and trains ONNX models as native code."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from benday.errors import CheckpointError, Error, InputError, ModelError, UnsupportedError
+from benday.options import Options
+
+if TYPE_CHECKING:
+    from benday import ops
+    from benday.ir import Graph, Ir, Op, Tensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "Error",
+    "Graph",
+    "InputError",
+    "Ir",
+    "ModelError",
+    "Op",
+    "Options",
+    "Tensor",
+    "UnsupportedError",
+    "ops",
+]
+
+# Names load on first use, so that running a cached program imports neither onnx nor the compiler.
+_SUBMODULES = ("autodiff", "backend", "ops")
+_HOMES = {
+    "Graph": "ir",
+    "Ir": "ir",
+    "Op": "ir",
+    "Tensor": "ir",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"benday.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'benday' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"benday.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,27 @@
+"""The stages of compilation, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from benday.ir.graph import Ir, Tensor
+from benday.memory.plan import Plan
+from benday.memory.storage import assign_storage
+from benday.options import Options
+from benday.passes.fuse import fuse
+from benday.passes.layout import choose_layouts
+from benday.passes.schedule import schedule
+from benday.passes.simplify import simplify
+from benday.target import Target
+
+
+def prepare(
+    source: Ir, options: Options, target: Target, outputs: Sequence[Tensor] | None = None
+) -> Plan:
+    """Plan the program that computes `outputs`, by default the main graph's. `source` is kept."""
+    ir = simplify(source, options, target, outputs)
+    layouts = choose_layouts(ir, options, target)
+    groups = {graph: schedule(graph, fuse(graph, options)) for graph in ir.graph_schedule()}
+    plan = assign_storage(ir, groups, layouts.outer, options)
+    plan.wishes = layouts.wishes
+    return plan

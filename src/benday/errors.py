@@ -1,0 +1,35 @@
+"""The errors that a user can cause."""
+
+from __future__ import annotations
+
+
+class Error(RuntimeError):
+    """Something that the user can mend. `hint` says how."""
+
+    def __init__(self, message: str, hint: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message}\nhint: {self.hint}" if self.hint else self.message
+
+
+class ModelError(Error):
+    """The model or graph is malformed."""
+
+
+class ShapeError(ModelError):
+    """The shapes of an op's operands do not fit together."""
+
+
+class UnsupportedError(Error):
+    """The model is valid, but asks for something that Benday cannot do."""
+
+
+class InputError(Error):
+    """A feed or an argument is wrong."""
+
+
+class CheckpointError(Error):
+    """A checkpoint is damaged or belongs to another model."""

@@ -1,0 +1,39 @@
+"""Values that are known at compile time."""
+
+from __future__ import annotations
+
+import hashlib
+import uuid
+from collections.abc import Callable
+
+import numpy as np
+
+from benday.ir.types import Array
+
+SMALL = 1024
+"""Constants of up to this many elements are computed at once and identified by content."""
+
+
+class Constant:
+    """An array that is computed only when somebody reads it.
+
+    Equal keys mean equal contents, so programs can share a packed weight without building or
+    hashing it again. Nobody writes to the array that `read` returns.
+    """
+
+    __slots__ = ("key", "read")
+
+    def __init__(self, key: str, read: Callable[[], Array]) -> None:
+        self.key, self.read = key, read
+
+    @staticmethod
+    def of(array: Array, key: str | None = None) -> Constant:
+        """Wrap `array` without copying it. A large array with no `key` equals no other."""
+        stored = array[tuple(slice(0, 1 if step == 0 else None) for step in array.strides)]
+        if np.size(stored) <= SMALL:
+            key = digest(array.dtype.name, array.shape, np.shape(stored), stored.tobytes())
+        return Constant(key or uuid.uuid4().hex, lambda: array)
+
+
+def digest(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()

@@ -1,0 +1,448 @@
+"""Dimensions that are not known until run time.
+
+A dimension is an `int` or a `Symbolic`: a polynomial over symbols, floor divisions and maxima.
+Arithmetic builds expressions and `==` compares their structure. A question that structure cannot
+answer goes through `prove`, `guard` or `pin`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn, TypeAlias
+
+Dim: TypeAlias = "int | Symbolic"
+Shape: TypeAlias = "tuple[Dim, ...]"
+Relation: TypeAlias = Literal["==", "!=", "<", "<=", ">", ">="]
+Monomial: TypeAlias = "tuple[Atom, ...]"
+
+LARGEST_SYMBOL = 2**31 - 2
+"""With this bound, the huge ends that exporters give to Slice are clamped without a guard."""
+
+_NOMINAL_SYMBOL = 128
+_RELATIONS: dict[str, Callable[[int, int], bool]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+_OPPOSITE: dict[str, Relation] = {
+    "==": "!=",
+    "!=": "==",
+    "<": ">=",
+    "<=": ">",
+    ">": "<=",
+    ">=": "<",
+}
+_serials = itertools.count()
+
+
+class Atom:
+    """A factor of a monomial, known to lie in [low, high]."""
+
+    __slots__ = ("_hash", "example", "high", "key", "low", "symbols")
+
+    def __init__(
+        self, key: tuple[Any, ...], low: int, high: int, example: int, symbols: frozenset[Symbol]
+    ) -> None:
+        self.key, self.low, self.high, self.example = key, low, high, example
+        self.symbols = symbols
+        self._hash = hash(key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Atom) and self.key == other.key)
+
+
+class Symbol(Atom):
+    """An unknown: a size of some input or, with no `owner`, an index inside a kernel."""
+
+    __slots__ = ("name", "owner")
+
+    def __init__(
+        self, name: str, low: int, high: int, example: int = 0, owner: Symbols | None = None
+    ) -> None:
+        super().__init__((0, next(_serials)), low, high, example, frozenset())
+        self.symbols = frozenset([self])
+        self.name, self.owner = name, owner
+
+    @property
+    def dim(self) -> Symbolic:
+        return Symbolic({(self,): 1})
+
+
+class Compound(Atom):
+    """`left // right` or `max(left, right)`."""
+
+    __slots__ = ("function", "left", "right")
+
+    def __init__(self, function: Literal["floor", "max"], left: Dim, right: Dim) -> None:
+        (left_low, left_high), (right_low, right_high) = bounds(left), bounds(right)
+        if function == "max":
+            low, high = max(left_low, right_low), max(left_high, right_high)
+        elif right_low >= 0:
+            divisors = (max(right_low, 1), max(right_high, 1))
+            corners = [value // divisor for value in (left_low, left_high) for divisor in divisors]
+            low, high = min(corners), max(corners)
+        else:
+            high = max(abs(left_low), abs(left_high))
+            low = -high
+        self.function, self.left, self.right = function, left, right
+        key = (1, function, _key(left), _key(right))
+        value = self.combine(example(left), example(right))
+        super().__init__(key, low, high, int(value), symbols_of(left) | symbols_of(right))
+
+    def combine(self, left: Dim, right: Dim) -> Dim:
+        return maximum(left, right) if self.function == "max" else _floor_divide(left, right)
+
+
+class Symbolic:
+    """A sum of monomials with integer coefficients, never merely a constant."""
+
+    __slots__ = ("_key", "terms")
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = terms
+        self._key: tuple[Any, ...] | None = None
+
+    def __add__(self, other: Dim) -> Dim:
+        terms = dict(self.terms)
+        for monomial, coefficient in terms_of(other).items():
+            terms[monomial] = terms.get(monomial, 0) + coefficient
+        return from_terms(terms)
+
+    def __mul__(self, other: Dim) -> Dim:
+        terms: dict[Monomial, int] = {}
+        for right, factor in terms_of(other).items():
+            for left, coefficient in self.terms.items():
+                monomial = tuple(sorted(left + right, key=_atom_key)) if right else left
+                terms[monomial] = terms.get(monomial, 0) + coefficient * factor
+        return from_terms(terms)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return _floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return _floor_divide(other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - other * (self // other)
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return other - self * (other // self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Symbolic) and self.terms == other.terms
+
+    def __hash__(self) -> int:
+        return hash(_key(self))
+
+    def _undecided(self, *_: object) -> NoReturn:
+        raise TypeError(f"{self} is not known until run time: use prove, guard or pin")
+
+    __bool__ = __int__ = __index__ = __float__ = _undecided
+    __lt__ = __le__ = __gt__ = __ge__ = _undecided
+
+    def __repr__(self) -> str:
+        return source(self, lambda symbol: symbol.name)
+
+
+def _atom_key(atom: Atom) -> tuple[Any, ...]:
+    return atom.key
+
+
+def _key(dim: Dim) -> tuple[Any, ...]:
+    if not isinstance(dim, Symbolic):
+        return (((), dim),)
+    if dim._key is None:
+        dim._key = tuple(
+            sorted((tuple(map(_atom_key, monomial)), n) for monomial, n in dim.terms.items())
+        )
+    return dim._key
+
+
+def terms_of(dim: Dim) -> dict[Monomial, int]:
+    return dim.terms if isinstance(dim, Symbolic) else {(): operator.index(dim)}
+
+
+def from_terms(terms: Mapping[Monomial, int]) -> Dim:
+    kept = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
+    return Symbolic(kept) if any(kept) else kept.get((), 0)
+
+
+def symbols_of(dim: Dim) -> frozenset[Symbol]:
+    if not isinstance(dim, Symbolic):
+        return frozenset()
+    return frozenset().union(*(atom.symbols for monomial in dim.terms for atom in monomial))
+
+
+def bounds(dim: Dim) -> tuple[int, int]:
+    """The least and the greatest value that interval arithmetic allows."""
+    if not isinstance(dim, Symbolic):
+        return dim, dim
+    total_low = total_high = 0
+    for monomial, coefficient in dim.terms.items():
+        low = high = coefficient
+        for atom in monomial:
+            corners = (low * atom.low, low * atom.high, high * atom.low, high * atom.high)
+            low, high = min(corners), max(corners)
+        total_low, total_high = total_low + low, total_high + high
+    return total_low, total_high
+
+
+def _exact_quotient(monomial: Monomial, divisor: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for atom in divisor:
+        if atom not in rest:
+            return None
+        rest.remove(atom)
+    return tuple(rest)
+
+
+def _floor_divide(numerator: Dim, divisor: Dim) -> Dim:
+    """Floor division. Dividing by zero gives zero, as it does in kernels."""
+    if divisor == 0 or numerator == 0:
+        return 0
+    if not isinstance(divisor, Symbolic):
+        if not isinstance(numerator, Symbolic):
+            return numerator // divisor
+        if divisor < 0:
+            return _floor_divide(-numerator, -divisor)
+        return _divide_by_integer(numerator, int(divisor))
+    # Long division, led by the divisor's highest term, finds every exact quotient.
+    lead, factor = max(divisor.terms.items(), key=lambda term: _degree(term[0]))
+    quotient: Dim = 0
+    rest = numerator
+    while True:
+        for monomial, coefficient in terms_of(rest).items():
+            part = _exact_quotient(monomial, lead)
+            if part is not None and coefficient % factor == 0:
+                step = from_terms({part: coefficient // factor})
+                quotient, rest = quotient + step, rest - step * divisor
+                break
+        else:
+            break
+    if rest == 0:
+        return quotient
+    if bounds(rest)[0] < 0:
+        quotient, rest = 0, numerator
+    return quotient + Symbolic({(Compound("floor", rest, divisor),): 1})
+
+
+def _degree(monomial: Monomial) -> tuple[Any, ...]:
+    return len(monomial), tuple(map(_atom_key, reversed(monomial)))
+
+
+def _divide_by_integer(numerator: Symbolic, divisor: int) -> Dim:
+    whole = {m: n // divisor for m, n in numerator.terms.items() if n % divisor == 0 or not m}
+    quotient = from_terms(whole)
+    rest = numerator - quotient * divisor
+    low, high = bounds(rest)
+    if low // divisor == high // divisor or not isinstance(rest, Symbolic):
+        return quotient + low // divisor
+    # (g a + b) // (g c) is a // c when b lies in [0, g). This keeps vector lanes out of divisions.
+    for common in sorted({math.gcd(n, divisor) for m, n in rest.terms.items() if m}, reverse=True):
+        if common > 1:
+            coarse = from_terms(
+                {m: n // common for m, n in rest.terms.items() if n % common == 0 or not m}
+            )
+            low, high = bounds(rest - coarse * common)
+            if low >= 0 and high < common:
+                return quotient + coarse // (divisor // common)
+    offset = rest.terms.get((), 0)
+    inner = _only_atom(rest - offset)
+    if isinstance(inner, Compound) and inner.function == "floor":
+        if isinstance(inner.right, int):
+            return quotient + (inner.left + offset * inner.right) // (inner.right * divisor)
+    return quotient + Symbolic({(Compound("floor", rest, divisor),): 1})
+
+
+def _only_atom(dim: Dim) -> Atom | None:
+    if isinstance(dim, Symbolic) and len(dim.terms) == 1:
+        ((monomial, coefficient),) = dim.terms.items()
+        if coefficient == 1 and len(monomial) == 1:
+            return monomial[0]
+    return None
+
+
+def maximum(left: Dim, right: Dim) -> Dim:
+    """The larger of two dimensions, with no guard."""
+    low, high = bounds(left - right)
+    if low >= 0 or high <= 0:
+        return left if low >= 0 else right
+    first, second = sorted((left, right), key=_key)
+    return Symbolic({(Compound("max", first, second),): 1})
+
+
+def minimum(left: Dim, right: Dim) -> Dim:
+    return -maximum(-left, -right)
+
+
+def ceiling_divide(numerator: Dim, divisor: Dim) -> Dim:
+    return (numerator + divisor - 1) // divisor
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def substitute(dim: Dim, value_of: Callable[[Symbol], Dim]) -> Dim:
+    """The expression with each symbol replaced."""
+    if not isinstance(dim, Symbolic):
+        return dim
+    total: Dim = 0
+    for monomial, coefficient in dim.terms.items():
+        term: Dim = coefficient
+        for atom in monomial:
+            if isinstance(atom, Compound):
+                left, right = substitute(atom.left, value_of), substitute(atom.right, value_of)
+                term = term * atom.combine(left, right)
+            else:
+                assert isinstance(atom, Symbol)
+                term = term * value_of(atom)
+        total = total + term
+    return total
+
+
+def source(dim: Dim, name_of: Callable[[Symbol], str]) -> str:
+    """A Python expression, given `floor(a, b)` that yields 0 for b = 0."""
+
+    def spell(atom: Atom) -> str:
+        if isinstance(atom, Compound):
+            return f"{atom.function}({source(atom.left, name_of)}, {source(atom.right, name_of)})"
+        assert isinstance(atom, Symbol)
+        return name_of(atom)
+
+    ordered = sorted(terms_of(dim).items(), key=lambda term: _degree(term[0]), reverse=True)
+    return " + ".join(
+        "*".join([str(n)] * (n != 1 or not monomial) + [spell(atom) for atom in monomial])
+        for monomial, n in ordered
+    )
+
+
+def example(dim: Dim) -> int:
+    """The value for the shapes being compiled for. It may tune memory, never decide a result."""
+    if not isinstance(dim, Symbolic):
+        return dim
+    return sum(n * math.prod(atom.example for atom in m) for m, n in dim.terms.items())
+
+
+def nominal(dim: Dim) -> int:
+    """A typical size for tuning, the same whichever shape came first."""
+    if not isinstance(dim, Symbolic):
+        return dim
+    return max(2, abs(int(substitute(dim, lambda _: _NOMINAL_SYMBOL))))
+
+
+@dataclass(frozen=True)
+class Guard:
+    """`expression relation 0` held for the example, and the program relies on it."""
+
+    expression: Symbolic
+    relation: Relation
+
+
+class Symbols:
+    """The symbols of one `Ir`, and what has been assumed about them."""
+
+    def __init__(self) -> None:
+        self.symbols: list[Symbol] = []
+        self.guards: dict[Guard, None] = {}
+        self.replacements: dict[Symbol, Dim] = {}
+        self.pinned_by: list[str] = []
+        self.asker = ""
+        """The node being lowered, which `pinned_by` blames."""
+
+    def new(self, name: str, value: int) -> Dim:
+        """A size whose example is `value`. Symbols are positive: other values stay as they are."""
+        if not 0 < value <= LARGEST_SYMBOL:
+            return value
+        self.symbols.append(Symbol(name, 1, LARGEST_SYMBOL, value, self))
+        return self.symbols[-1].dim
+
+    def assume(self, expression: Symbolic, relation: Relation) -> None:
+        self.guards[Guard(expression, relation)] = None
+        if relation != "==":
+            return
+        for symbol in sorted(symbols_of(expression), key=_atom_key, reverse=True):
+            coefficient = expression.terms.get((symbol,), 0)
+            rest = expression - coefficient * symbol.dim
+            if coefficient and symbol not in symbols_of(rest):
+                solution = -rest // coefficient
+                if solution * coefficient + rest == 0 and bounds(solution)[0] >= 0:
+                    self.replacements[symbol] = solution
+                    return
+
+
+def canonical(dim: Dim) -> Dim:
+    """The expression after every equality that has been guarded so far."""
+    if not any(s.owner and s in s.owner.replacements for s in symbols_of(dim)):
+        return dim
+    return substitute(
+        dim, lambda s: canonical(s.owner.replacements.get(s, s.dim)) if s.owner else s.dim
+    )
+
+
+def _owner(dim: Dim) -> Symbols | None:
+    return next((symbol.owner for symbol in symbols_of(dim) if symbol.owner), None)
+
+
+def prove(left: Dim, relation: Relation, right: Dim) -> bool:
+    """Whether the relation certainly holds for every shape that the program will serve."""
+    difference = left - right
+    if isinstance(difference, Symbolic):
+        difference = canonical(difference)
+    if not isinstance(difference, Symbolic):
+        return _RELATIONS[relation](difference, 0)
+    low, high = bounds(difference)
+    if relation == "!=" and (low > 0 or high < 0):
+        return True
+    if relation != "!=" and _RELATIONS[relation](low, 0) and _RELATIONS[relation](high, 0):
+        return True
+    owner = _owner(difference)
+    return owner is not None and Guard(difference, relation) in owner.guards
+
+
+def guard(left: Dim, relation: Relation, right: Dim) -> bool:
+    """Answer from the example, and restrict the program to shapes that give the same answer."""
+    answer = bool(_RELATIONS[relation](example(left), example(right)))
+    held = relation if answer else _OPPOSITE[relation]
+    if not prove(left, held, right):
+        difference = canonical(left - right)
+        owner = _owner(difference)
+        assert owner is not None
+        assert isinstance(difference, Symbolic)
+        owner.assume(difference, held)
+    return answer
+
+
+def pin(dim: Dim) -> int:
+    """The example value, restricting the program to it. Always correct, only slower."""
+    value = example(dim)
+    owner = _owner(canonical(dim))
+    if owner is not None:
+        owner.pinned_by.append(owner.asker)
+        guard(dim, "==", value)
+    return int(value)

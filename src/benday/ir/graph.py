@@ -1,0 +1,341 @@
+"""`Ir`, `Graph`, `Op` and `Tensor`.
+
+Graphs are pure and in SSA form at all times: `benday.ops.writes` turns an in-place write into new
+values as it is made.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+
+import numpy as np
+
+from benday.errors import Error, ModelError
+from benday.ir.constants import Constant
+from benday.ir.dimensions import Dim, Shape, Symbolic, Symbols, canonical, product
+from benday.ir.operators import Operators
+from benday.ir.primitive import Kind, Primitive
+from benday.ir.types import Array, DType, TensorType, as_dtype
+
+if TYPE_CHECKING:
+    from benday.ir.strides import Strided
+
+Role: TypeAlias = Literal["input", "variable", "constant", "result"]
+
+_EXAMPLE_OF_NAMED_DIMENSION = 16
+
+
+class Tensor(Operators):
+    """A value in a graph. Tensors compare by identity; `ops.equal` compares elements."""
+
+    def __init__(self, graph: Graph, type: TensorType, role: Role = "result") -> None:
+        self.graph, self.role = graph, role
+        self.dtype: DType = type.dtype
+        self.shape: Shape = type.shape
+        self.name = f"%{next(graph.ir._serials)}"
+        self.producer: Op | None = None
+        self.uses: list[Op] = []
+        self.data: Constant | None = None
+        """The value of a constant, or the first value of a variable."""
+        self.dims: Array | None = None
+        """For a small integer tensor that is a function of symbols: an object array of `Dim`.
+
+        On an input, this makes its elements the source of those symbols.
+        """
+        self.strided: Strided | None = None
+        """Set by the layout pass. It stays None for a view that no strides describe."""
+        self._alias: Any = None
+        self._refresh: Callable[[], None] | None = None
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return product(self.shape)
+
+    def named(self, name: str) -> Self:
+        """Give the tensor a name. Earlier names still find it."""
+        if self.graph._names.setdefault(name, self) is not self:
+            raise ModelError(
+                f"graph {self.graph.name!r} already has a tensor named {name!r}",
+                hint="choose another name",
+            )
+        if self.role in ("result", "constant") or self.name.startswith("%"):
+            self.name = name
+        return self
+
+    def produced_by(self, *primitives: Primitive) -> Op | None:
+        op = self.producer
+        return op if op is not None and op.primitive in primitives else None
+
+    def describe(self) -> str:
+        return str(self.type) if self.name.startswith("%") else f"{self.name!r} {self.type}"
+
+    def _current(self) -> Self:
+        """This tensor, brought up to date with writes to the storage that it aliases."""
+        if self._refresh is not None:
+            self._refresh()
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.name!r} {self.type}>"
+
+
+class Op:
+    """One application of a primitive."""
+
+    def __init__(
+        self,
+        primitive: Primitive,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        attributes: dict[str, Any],
+        nodes: tuple[str, ...] = (),
+    ) -> None:
+        self.primitive, self.attributes = primitive, attributes
+        self.inputs, self.outputs = list(inputs), list(outputs)
+        self.nodes = nodes
+        """The names of the model's nodes that this op came from."""
+        self.inplace = False
+        """Set by the compiler: a view that aliases, or an op that needs no copy of its operand."""
+        self.reason = ""
+        """Why the compiler added this op, if it is a copy."""
+        for tensor in self.inputs:
+            tensor.uses.append(self)
+        for tensor in self.outputs:
+            tensor.producer = self
+
+    @property
+    def type(self) -> str:
+        return self.primitive.name + "Inplace" * self.inplace
+
+    @property
+    def kind(self) -> Kind:
+        return self.primitive.kind
+
+    @property
+    def result(self) -> Tensor:
+        return self.outputs[0]
+
+    @property
+    def calls(self) -> list[tuple[Graph, tuple[int, ...]]]:
+        """Each graph that the op calls, with the op's input position for each of its inputs."""
+        if self.kind is not Kind.CONTROL:
+            return []
+        return list(zip(self.attributes["graphs"], self.attributes["positions"], strict=True))
+
+    def replace_input(self, position: int, tensor: Tensor) -> None:
+        self.inputs[position].uses.remove(self)
+        self.inputs[position] = tensor
+        tensor.uses.append(self)
+
+    def __repr__(self) -> str:
+        return f"<Op {self.type} {[tensor.name for tensor in self.outputs]}>"
+
+
+class Graph:
+    """Ops in an order in which they can run. Inside `with graph:`, new ops go to this graph."""
+
+    def __init__(self, ir: Ir, name: str) -> None:
+        self.ir, self.name = ir, name
+        self.ops: list[Op] = []
+        self.inputs: list[Tensor] = []
+        """The declared inputs, then one for each of `captures`."""
+        self.captures: dict[Tensor, Tensor] = {}
+        """Tensors of other graphs that this one reads, and the inputs that stand for them."""
+        self.variables: dict[str, Tensor] = {}
+        self.updates: dict[str, Tensor] = {}
+        """The value that each written variable takes when a run ends."""
+        self._outputs: list[Tensor] = []
+        self._names: dict[str, Tensor] = {}
+        self._serial = next(ir._serials)
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        for tensor in self._outputs:
+            tensor._current()
+        return self._outputs
+
+    @outputs.setter
+    def outputs(self, tensors: Iterable[Tensor]) -> None:
+        self._outputs = [self.capture(tensor) for tensor in tensors]
+
+    def input(self, name: str | None, dtype: Any, shape: Iterable[Dim | str]) -> Tensor:
+        """Add an input. A string in `shape` names a dimension that may change between runs."""
+        tensor = Tensor(self, self._type(dtype, shape), "input")
+        if name is not None:
+            tensor.named(name)
+        self.inputs.insert(len(self.inputs) - len(self.captures), tensor)
+        return tensor
+
+    def variable(self, name: str, value: Any) -> Tensor:
+        """Add a tensor whose value lasts across runs, starting as a copy of `value`."""
+        array = np.array(value)
+        array = array.astype(as_dtype(array.dtype), copy=False)
+        return self.stored(TensorType(array.dtype, array.shape), Constant.of(array), name)
+
+    def constant(self, value: Any, dtype: Any = None) -> Tensor:
+        array = np.array(value, dtype=None if dtype is None else as_dtype(dtype))
+        array = array.astype(as_dtype(array.dtype), copy=False)
+        return self.stored(TensorType(array.dtype, array.shape), Constant.of(array))
+
+    def stored(self, type: TensorType, data: Constant, variable: str | None = None) -> Tensor:
+        """Add a constant, or the variable of that name, without reading or copying `data`."""
+        tensor = Tensor(self, type, "constant" if variable is None else "variable")
+        tensor.data = data
+        if variable is not None:
+            if self is not self.ir.main:
+                raise ModelError(
+                    f"variable {variable!r} cannot belong to graph {self.name!r}",
+                    hint="create it in ir.main; other graphs can read it from there",
+                )
+            self.variables[variable] = tensor.named(variable)
+        return tensor
+
+    def zeros(self, dtype: Any, shape: Iterable[Dim | str]) -> Tensor:
+        from benday import ops
+
+        type = self._type(dtype, shape)
+        return ops.broadcast(self.constant(0, type.dtype), type.shape)
+
+    def capture(self, tensor: Tensor) -> Tensor:
+        """The tensor that stands in this graph for `tensor`, which may belong to another."""
+        if not isinstance(tensor, Tensor):
+            raise ModelError(f"expected a tensor, but got a {type(tensor).__name__}")
+        if tensor._current().graph is self:
+            return tensor
+        if tensor.graph.ir is not self.ir:
+            raise ModelError(f"{tensor.describe()} belongs to another Ir")
+        if tensor.role == "constant" and tensor.data is not None:
+            return self.stored(tensor.type, tensor.data)
+        if self is self.ir.main:
+            raise ModelError(
+                f"{tensor.describe()} belongs to graph {tensor.graph.name!r} and cannot be read "
+                "in the main graph",
+                hint="make it an output of its graph",
+            )
+        if tensor not in self.captures:
+            self.captures[tensor] = inner = Tensor(self, tensor.type, "input")
+            inner.dims = tensor.dims
+            self.inputs.append(inner)
+        return self.captures[tensor]
+
+    def direct_view_chain(self, source: Tensor | str, target: Tensor | str) -> list[Op] | None:
+        """The in-place view ops that lead from `source` to `target`, first op first, or None."""
+        start, end = (self[end] if isinstance(end, str) else end for end in (source, target))
+        for tensor in (start, end):
+            if tensor.graph is not self:
+                raise Error(
+                    f"{tensor.describe()} is not a tensor of this graph, {self.name!r}",
+                    hint="look it up with graph[name]",
+                )
+        onward: dict[Tensor, Op | None] = {end: None}
+        pending = [end]
+        for tensor in pending:
+            op = tensor.producer
+            if op is not None and op.kind is Kind.VIEW and op.inplace:
+                fresh = [operand for operand in op.inputs if operand not in onward]
+                onward.update(dict.fromkeys(fresh, op))
+                pending += fresh
+        if start not in onward:
+            return None
+        chain = []
+        while (step := onward[start]) is not None:
+            chain.append(step)
+            start = step.result
+        return chain
+
+    def _type(self, dtype: Any, shape: Iterable[Dim | str]) -> TensorType:
+        dims = tuple(self.ir._dimension(dim) for dim in shape)
+        return TensorType(as_dtype(dtype), dims)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise Error(f"graph {self.name!r} has no tensor named {name!r}")
+        return self._names[name]._current()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
+
+    def __enter__(self) -> Self:
+        self.ir._scopes.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.ir._scopes.pop()
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name!r}>"
+
+
+class Ir:
+    """A main graph and the graphs that it calls."""
+
+    def __init__(self, symbols: Symbols | None = None) -> None:
+        self.symbols = symbols or Symbols()
+        self.graphs: dict[str, Graph] = {}
+        self.folding = False
+        """Whether an op on known values yields a known value in place of the op."""
+        self._serials = itertools.count()
+        self._scopes: list[Graph] = []
+        self._nodes: tuple[str, ...] = ()
+        self.main = self.create_graph("main")
+
+    def create_graph(self, name: str) -> Graph:
+        """Add an empty graph. A name that is taken gets a number appended."""
+        unique = name if name not in self.graphs else f"{name}#{len(self.graphs)}"
+        while unique in self.graphs:
+            unique += "#"
+        self.graphs[unique] = Graph(self, unique)
+        return self.graphs[unique]
+
+    def graph_schedule(self) -> list[Graph]:
+        """The main graph and every graph that it reaches, callers first."""
+        finished: dict[Graph, None] = {}
+
+        def visit(graph: Graph) -> None:
+            for op in reversed(graph.ops):
+                for callee, _ in reversed(op.calls):
+                    if callee not in finished:
+                        visit(callee)
+            finished[graph] = None
+
+        visit(self.main)
+        return list(reversed(finished))
+
+    def ops_of_type(self, type: str) -> list[Op]:
+        return [op for graph in self.graphs.values() for op in graph.ops if op.type == type]
+
+    @contextlib.contextmanager
+    def origin(self, *nodes: str) -> Iterator[None]:
+        """Ops made inside this block remember that they came from the model's `nodes`."""
+        before = self._nodes, self.symbols.asker
+        self._nodes, self.symbols.asker = nodes, nodes[0] if nodes else ""
+        try:
+            yield
+        finally:
+            self._nodes, self.symbols.asker = before
+
+    def _dimension(self, dim: Dim | str) -> Dim:
+        if isinstance(dim, Symbolic):
+            return canonical(dim)
+        if isinstance(dim, str):
+            known = [symbol.dim for symbol in self.symbols.symbols if symbol.name == dim]
+            return known[0] if known else self.symbols.new(dim, _EXAMPLE_OF_NAMED_DIMENSION)
+        if not isinstance(dim, int | np.integer) or dim < 0:
+            raise ModelError(f"{dim!r} is no dimension", hint="use a size or a name")
+        return int(dim)
+
+    def __str__(self) -> str:
+        from benday.ir.listing import listing
+
+        return listing(self)

@@ -1,0 +1,42 @@
+"""Where a tensor's elements lie inside the storage of another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from benday.ir.dimensions import Dim, Shape, nominal
+
+if TYPE_CHECKING:
+    from benday.ir.graph import Tensor
+
+
+@dataclass(frozen=True)
+class Strided:
+    """Element `index` lies `offset + index . strides` elements into the storage of `root`.
+
+    The stride of an axis of extent 1 is 0, so that equal placements compare equal.
+    """
+
+    root: Tensor
+    offset: Dim
+    strides: Shape
+
+
+def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
+    """Strides without gaps, with the axes in `order` from outermost to innermost."""
+    strides: list[Dim] = [0] * len(shape)
+    step: Dim = 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        if shape[axis] != 1:
+            strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
+
+
+def axis_order(strides: Shape) -> tuple[int, ...]:
+    """The axes from outermost to innermost. One without a stride follows the axis before it."""
+    sizes: list[float] = []
+    for stride in strides:
+        sizes.append(abs(nominal(stride)) or (sizes[-1] if sizes else float("inf")))
+    return tuple(sorted(range(len(strides)), key=lambda axis: -sizes[axis]))

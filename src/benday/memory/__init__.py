@@ -1,0 +1,1 @@
+"""Which tensors share storage, and where that storage lies."""

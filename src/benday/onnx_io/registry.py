@@ -1,0 +1,100 @@
+"""The table of lowerings, and what a lowering may ask of the importer."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from benday.ir.dimensions import Dim, pin
+from benday.ir.graph import Graph, Tensor
+from benday.ir.types import Array
+from benday.ops.folding import constant_value, known_dims
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Node:
+    """Given to a lowering that has a keyword parameter `node`."""
+
+    name: str
+    graph: Graph
+    opset: int
+    outputs: tuple[bool, ...]
+    """For each output that the node lists, whether it has a name."""
+    dropout: bool = False
+    """Whether Dropout drops even though the model does not ask it to."""
+    live_statistics: bool = False
+    """Whether BatchNormalization uses the batch's statistics, and assigns the running ones."""
+    random_key: Callable[[], Tensor] | None = None
+    """An int64 scalar for `ops.random_bits`, different for each node, trip and run."""
+
+
+@dataclass(frozen=True)
+class Lowering:
+    """One meaning of an operator, from opset `since` until the next.
+
+    The function takes the inputs by position, None for one that is left out, and the attributes by
+    keyword: numbers, `str`, lists of those, or arrays for tensors. It returns a tensor or a
+    sequence of them, which may be longer than the node's list of outputs.
+    """
+
+    function: Callable[..., Any]
+    since: int
+
+    @functools.cached_property
+    def takes_node(self) -> bool:
+        return "node" in inspect.signature(self.function).parameters
+
+
+LOWERINGS: dict[tuple[str, str], list[Lowering]] = {}
+"""By (domain, operator), oldest first. The standard domain is the empty string."""
+
+
+def lowers(*operators: str, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        for operator in operators:
+            versions = LOWERINGS.setdefault((domain, operator), [])
+            versions.append(Lowering(function, since))
+            versions.sort(key=lambda lowering: lowering.since)
+        return function
+
+    return register
+
+
+class NeedsValue(Exception):
+    """A lowering needs a tensor's value, which only running the graph so far can give.
+
+    The importer cuts the graph before the node and lowers it again with the value known: as
+    symbols, or with `exact` as a constant.
+    """
+
+    def __init__(self, tensor: Tensor, exact: bool) -> None:
+        super().__init__(tensor.name)
+        self.tensor, self.exact = tensor, exact
+
+
+def sizes(tensor: Tensor) -> list[Dim]:
+    """The elements of an input that gives sizes or positions, which may stay symbolic."""
+    dims = known_dims(tensor)
+    if dims is None:
+        if tensor.role == "constant":
+            return [int(number) for number in fixed(tensor).flat]
+        raise NeedsValue(tensor, exact=False)
+    return list(dims.flat)
+
+
+def fixed(tensor: Tensor) -> Array:
+    """The value of an input that decides the graph's structure, such as axes or scales."""
+    if tensor.dims is not None:
+        pinned = [pin(dim) for dim in tensor.dims.flat]
+        return np.array(pinned).astype(tensor.dtype).reshape(tensor.dims.shape)
+    value = constant_value(tensor)
+    if value is None:
+        raise NeedsValue(tensor, exact=True)
+    return value

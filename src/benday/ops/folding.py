@@ -1,0 +1,188 @@
+"""Values known while a graph is built: constants, and functions of symbolic dimensions."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from benday.errors import Error
+from benday.ir.constants import SMALL, Constant, digest
+from benday.ir.dimensions import Dim, Shape, Symbolic, canonical, guard, maximum, minimum, product
+from benday.ir.graph import Graph, Op, Tensor
+from benday.ir.primitive import Kind, Primitive, primitive
+from benday.ir.types import BOOL, Array, DType, TensorType, is_float
+
+_DEEPEST_LAZY_CHAIN = 6
+
+
+@primitive("Dimensions", Kind.INDEXED, differentiable=False)
+def DIMENSIONS(*, values: Shape, shape: tuple[int, ...], dtype: DType) -> TensorType:
+    """Symbolic dimensions as the elements of a tensor."""
+    return TensorType(dtype, shape)
+
+
+@DIMENSIONS.meaning
+def _(*, values: tuple[int, ...], shape: tuple[int, ...], dtype: DType) -> Array:
+    return np.array(values).astype(dtype).reshape(shape)
+
+
+def from_dims(graph: Graph, dims: Array, dtype: DType) -> Tensor:
+    """A tensor that holds an object array of dimensions."""
+    values = tuple(canonical(dim) for dim in dims.flat)
+    if not any(isinstance(value, Symbolic) for value in values):
+        exact = np.array([(int(value) + 2**63) % 2**64 - 2**63 for value in values], np.int64)
+        return graph.constant(exact.astype(dtype).reshape(dims.shape))
+    tensor = Tensor(graph, TensorType(dtype, dims.shape))
+    tensor.dims = np.array(values, dtype=object).reshape(dims.shape)
+    attributes = {"values": values, "shape": dims.shape, "dtype": dtype}
+    graph.ops.append(Op(DIMENSIONS, [], [tensor], attributes, graph.ir._nodes))
+    return tensor
+
+
+def constant_value(tensor: Tensor) -> Array | None:
+    return tensor.data.read() if tensor.role == "constant" and tensor.data else None
+
+
+def known_dims(tensor: Tensor) -> Array | None:
+    """The tensor as an object array of `Dim`, if it is small, whole-numbered and known."""
+    if tensor.dims is not None:
+        return tensor.dims
+    if tensor.role != "constant" or int(tensor.size) > SMALL:
+        return None
+    value = constant_value(tensor)
+    assert value is not None
+    numbers = value.astype(np.float64) if is_float(value.dtype) else value
+    if is_float(value.dtype) and not (np.isfinite(numbers) & (numbers == np.trunc(numbers))).all():
+        return None
+    return np.array([int(number) for number in numbers.flat], dtype=object).reshape(value.shape)
+
+
+def evaluate(primitive: Primitive, arrays: Sequence[Array], attributes: dict[str, Any]) -> Array:
+    """The NumPy meaning of an op that has one result."""
+    assert primitive.meaning_rule is not None
+    with np.errstate(all="ignore"):
+        return np.asarray(primitive.meaning_rule(*arrays, **attributes))
+
+
+class _Lazy:
+    """Reads a folded constant by computing it again, so that it holds no memory of its own."""
+
+    def __init__(self, op: Primitive, data: list[Constant], attributes: dict[str, Any]) -> None:
+        self.op, self.data, self.attributes = op, data, attributes
+        self.depth: int = 1 + max((getattr(each.read, "depth", 0) for each in data), default=0)
+
+    def __call__(self) -> Array:
+        return evaluate(self.op, [each.read() for each in self.data], self.attributes)
+
+
+def fold(
+    graph: Graph,
+    primitive: Primitive,
+    inputs: Sequence[Tensor],
+    attributes: dict[str, Any],
+    type: TensorType,
+) -> Tensor | None:
+    """The op's result without the op, if it is known and no larger than its operands."""
+    if primitive is DIMENSIONS:
+        values = np.array(attributes["values"], dtype=object)
+        return from_dims(graph, values.reshape(attributes["shape"]), type.dtype)
+    if any(tensor.role != "constant" and tensor.dims is None for tensor in inputs):
+        return None
+    if primitive.meaning_rule is None or _is_symbolic((*type.shape, *attributes.values())):
+        return None
+    size = int(type.size)
+    if any(tensor.dims is not None for tensor in inputs):
+        return _fold_dims(graph, primitive, inputs, attributes, type) if size <= SMALL else None
+    if size > max(SMALL, 4 * sum(int(tensor.size) for tensor in inputs)):
+        return None
+    data = [tensor.data for tensor in inputs if tensor.data is not None]
+    lazy = _Lazy(primitive, data, attributes)
+    key = digest(primitive.name, attributes, [each.key for each in data])
+    if size > SMALL and lazy.depth <= _DEEPEST_LAZY_CHAIN and not may_fail(primitive, attributes):
+        return graph.stored(type, Constant(key, lazy))
+    try:
+        return graph.stored(type, Constant.of(np.array(lazy()), key))
+    except Error:
+        # It fails when it runs, with its node's name; an If may never let it run.
+        return None
+
+
+def may_fail(primitive: Primitive, attributes: dict[str, Any]) -> bool:
+    """Whether the op checks its operands' values at run time."""
+    return bool(attributes.get("checked")) or primitive.name == "Require"
+
+
+def _is_symbolic(value: Any) -> bool:
+    return isinstance(value, Symbolic) or (type(value) is tuple and any(map(_is_symbolic, value)))
+
+
+def _truncating_divide(left: Dim, right: Dim) -> Dim:
+    signs = [1 if guard(side, ">=", 0) else -1 for side in (left, right)]
+    return 0 if right == 0 else (left * signs[0]) // (right * signs[1]) * (signs[0] * signs[1])
+
+
+_ON_ANY_DIMS: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Abs": lambda a: maximum(a, -a),
+    "Relu": lambda a: maximum(a, 0),
+    "Max": maximum,
+    "Min": minimum,
+    "Floor": lambda a: a,
+    "Ceil": lambda a: a,
+    "Equal": lambda a, b: guard(a, "==", b),
+    "Less": lambda a, b: guard(a, "<", b),
+    "LessEqual": lambda a, b: guard(a, "<=", b),
+    "Where": lambda condition, a, b: a if condition else b,
+}
+_ON_INTEGER_DIMS: dict[str, Callable[..., Any]] = {
+    "Div": _truncating_divide,
+    "Mod": lambda a, b: 0 if b == 0 else a % b,
+    "Fmod": lambda a, b: 0 if b == 0 else a - b * _truncating_divide(a, b),
+}
+_REDUCING_DIMS: dict[str, Callable[..., Any]] = {
+    "ReduceSum": sum,
+    "ReduceProd": product,
+    "ReduceMax": lambda row: functools.reduce(maximum, row),
+    "ReduceMin": lambda row: functools.reduce(minimum, row),
+}
+
+
+def _fold_dims(
+    graph: Graph,
+    primitive: Primitive,
+    inputs: Sequence[Tensor],
+    attributes: dict[str, Any],
+    type: TensorType,
+) -> Tensor | None:
+    operands = [dims for tensor in inputs if (dims := known_dims(tensor)) is not None]
+    holds_sizes = type.dtype.kind in "if" and type.dtype.itemsize >= 4
+    if len(operands) < len(inputs) or not (holds_sizes or type.dtype == BOOL):
+        return None
+    name = primitive.name
+    function = _ON_ANY_DIMS.get(name) or (type.dtype.kind == "i" and _ON_INTEGER_DIMS.get(name))
+    result: Any
+    if function:
+        result = np.frompyfunc(function, len(operands), 1)(*operands)
+    elif name == "Cast" and holds_sizes:
+        result = operands[0]
+    elif name in _REDUCING_DIMS and type.size == 1 and operands[0].size:
+        result = _REDUCING_DIMS[name](operands[0].flat)
+    elif primitive.kind is Kind.VIEW and name != "Pad":
+        result = evaluate(primitive, operands, attributes)
+    elif name in ("Gather", "Scatter") and attributes.get("reduction", "none") == "none":
+        first = 1 if name == "Gather" else 2
+        if any(tensor.dims is not None for tensor in inputs[first:]):
+            return None
+        indices = [dims.astype(np.int64) for dims in operands[first:]]
+        result = evaluate(primitive, operands[:first] + indices, attributes)
+    else:
+        return None
+    shape = tuple(map(int, type.shape))
+    return from_dims(graph, np.asarray(result, dtype=object).reshape(shape), type.dtype)

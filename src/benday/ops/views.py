@@ -1,0 +1,423 @@
+"""Views: maps from a result's indices to its sources' indices.
+
+With `inplace=True` the result is an alias, which sees and passes on later writes.
+"""
+
+from __future__ import annotations
+
+import builtins
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from benday.errors import ShapeError
+from benday.ir.dimensions import Dim, Shape, canonical, ceiling_divide, guard, product, prove
+from benday.ir.graph import Op, Tensor
+from benday.ir.primitive import Kind, primitive
+from benday.ir.strides import Strided
+from benday.ir.types import Array, TensorType
+from benday.ops.apply import (
+    apply,
+    as_dims,
+    broadcast_shapes,
+    common_dtype,
+    normalize_axes,
+    normalize_axis,
+    same_shape,
+)
+from benday.ops.writes import view
+
+LARGEST_RANK = 32
+
+
+def sources(op: Op) -> list[Tensor]:
+    """The operands whose elements the op reads."""
+    return op.inputs[:1] if op.primitive is AFTER else op.inputs
+
+
+def _placed(root: Tensor, offset: Dim, strides: Iterable[Dim], shape: Shape) -> Strided:
+    pairs = zip(strides, shape, strict=True)
+    return Strided(root, offset, tuple(0 if extent == 1 else stride for stride, extent in pairs))
+
+
+def _check_shape(shape: Shape) -> None:
+    if len(shape) > LARGEST_RANK or not all(guard(extent, ">=", 0) for extent in shape):
+        raise ShapeError(
+            f"{list(shape[: LARGEST_RANK + 1])} is no shape",
+            hint=f"sizes cannot be negative, and the rank is at most {LARGEST_RANK}",
+        )
+
+
+@primitive("Identity", Kind.VIEW)
+def IDENTITY(x: Tensor) -> TensorType:
+    return x.type
+
+
+@primitive("StopGradient", Kind.VIEW, differentiable=False)
+def STOP_GRADIENT(x: Tensor) -> TensorType:
+    return x.type
+
+
+@primitive("After", Kind.VIEW)
+def AFTER(x: Tensor, dependency: Tensor) -> TensorType:
+    """`x`, for readers that run after `dependency` exists and share no work with other readers."""
+    return x.type
+
+
+for _same in (IDENTITY, STOP_GRADIENT, AFTER):
+    _same.meaning(lambda x, *_: x)
+    _same.strides(lambda strided, x: strided)
+IDENTITY.gradient(lambda gradient, result, x: (gradient,))
+AFTER.gradient(lambda gradient, result, x, dependency: (gradient, None))
+
+
+def identity(x: Tensor, *, inplace: bool = False) -> Tensor:
+    return view(IDENTITY, x, inplace=inplace)
+
+
+def unchanged(x: Tensor) -> Tensor:
+    """The result of an op with nothing to do. Where users write in place, it cannot be `x`."""
+    return x if x.graph.ir.folding else identity(x)
+
+
+def stop_gradient(x: Tensor) -> Tensor:
+    """The value of `x`, through which no gradient flows."""
+    return apply(STOP_GRADIENT, x)
+
+
+def after(x: Tensor, dependency: Tensor) -> Tensor:
+    return apply(AFTER, x, dependency)
+
+
+@primitive("Reshape", Kind.VIEW)
+def RESHAPE(x: Tensor, *, shape: Shape) -> TensorType:
+    _check_shape(shape)
+    if not guard(x.size, "==", product(shape)):
+        raise ShapeError(f"cannot reshape {x.describe()} to {list(shape)}: the sizes differ")
+    return TensorType(x.dtype, shape)
+
+
+RESHAPE.meaning(lambda x, *, shape: x.reshape(shape))
+RESHAPE.gradient(lambda gradient, result, x, *, shape: (reshape(gradient, x.shape),))
+
+
+@RESHAPE.strides
+def _(strided: Strided, x: Tensor, *, shape: Shape) -> Strided | None:
+    runs: list[tuple[Dim, Dim]] = []
+    for extent, stride in zip(x.shape, strided.strides, strict=True):
+        if extent == 1:
+            continue
+        if runs and runs[-1][1] == extent * stride:
+            extent *= runs.pop()[0]
+        runs.append((extent, stride))
+    strides: list[Dim] = []
+    taken: Dim = 1
+    for extent in reversed(shape):
+        length, stride = runs[-1] if runs and x.size != 0 else (0, 0)
+        strides.append(stride * taken)
+        taken *= extent
+        # The outermost run holds whatever is left, even where structure cannot show it.
+        if len(runs) > 1 and x.size != 0:
+            if prove(taken, "==", length):
+                runs.pop()
+                taken = 1
+            elif taken == 0 or length % taken != 0:
+                return None
+    return _placed(strided.root, strided.offset, reversed(strides), shape)
+
+
+def reshape(x: Tensor, shape: Iterable[Dim], *, inplace: bool = False) -> Tensor:
+    """`x` with another shape, in which one extent may be -1."""
+    dims = as_dims(shape)
+    if dims.count(-1) == 1:
+        rest = canonical(product(extent for extent in dims if extent != -1))
+        if rest == 0:
+            raise ShapeError(f"cannot reshape {x.describe()} to {list(dims)}: -1 is ambiguous")
+        dims = tuple(canonical(x.size) // rest if extent == -1 else extent for extent in dims)
+    return view(RESHAPE, x, inplace=inplace, shape=dims)
+
+
+def unsqueeze(x: Tensor, axes: int | Sequence[int]) -> Tensor:
+    """`x` with axes of extent 1 at these positions of the result."""
+    rank = x.rank + (1 if isinstance(axes, int) else len(axes))
+    added, extents = normalize_axes(axes, rank), iter(x.shape)
+    return reshape(x, [1 if axis in added else next(extents) for axis in range(rank)])
+
+
+def squeeze(x: Tensor, axes: int | Sequence[int]) -> Tensor:
+    removed = normalize_axes(axes, x.rank)
+    if not all(guard(x.shape[axis], "==", 1) for axis in removed):
+        raise ShapeError(f"cannot squeeze axes {list(removed)} of {x.describe()}: not all are 1")
+    return reshape(x, [n for axis, n in enumerate(x.shape) if axis not in removed])
+
+
+def aligned(tensors: Sequence[Tensor], keep: int = 0) -> list[Tensor]:
+    """The tensors, spelled so that each extent is either the broadcast's or the integer 1.
+
+    The last `keep` axes take no part.
+    """
+    heads = [tensor.shape[: tensor.rank - keep] for tensor in tensors]
+    common = broadcast_shapes(*heads)
+    result = []
+    for tensor, head in zip(tensors, heads, strict=True):
+        spelled = tuple(
+            extent if extent == full or (extent != 1 and guard(extent, "==", full)) else 1
+            for extent, full in zip(head, common[len(common) - len(head) :], strict=True)
+        )
+        wanted = spelled + tensor.shape[len(head) :]
+        result.append(tensor if spelled == head else reshape(tensor, wanted))
+    return result
+
+
+@primitive("Transpose", Kind.VIEW)
+def TRANSPOSE(x: Tensor, *, order: tuple[int, ...]) -> TensorType:
+    if sorted(order) != list(range(x.rank)):
+        raise ShapeError(f"{list(order)} is no permutation of the axes of {x.describe()}")
+    return TensorType(x.dtype, tuple(x.shape[axis] for axis in order))
+
+
+TRANSPOSE.meaning(lambda x, *, order: x.transpose(order))
+TRANSPOSE.gradient(lambda gradient, result, x, *, order: (transpose(gradient, np.argsort(order)),))
+
+
+@TRANSPOSE.strides
+def _(strided: Strided, x: Tensor, *, order: tuple[int, ...]) -> Strided:
+    return Strided(strided.root, strided.offset, tuple(strided.strides[axis] for axis in order))
+
+
+def transpose(x: Tensor, order: Iterable[int] | None = None, *, inplace: bool = False) -> Tensor:
+    """`x` with its axes in `order`, by default reversed."""
+    axes = normalize_axes(reversed(range(x.rank)) if order is None else order, x.rank)
+    return view(TRANSPOSE, x, inplace=inplace, order=axes)
+
+
+def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
+    order = list(range(x.rank))
+    moved = order.pop(normalize_axis(source, x.rank))
+    order.insert(normalize_axis(destination, x.rank), moved)
+    return unchanged(x) if order == sorted(order) else transpose(x, order)
+
+
+@primitive("Slice", Kind.VIEW)
+def SLICE(x: Tensor, *, starts: Shape, steps: tuple[int, ...], shape: Shape) -> TensorType:
+    """Element i is x[starts + i * steps]. Whoever applies it keeps that inside `x`."""
+    return TensorType(x.dtype, shape)
+
+
+def numpy_slices(starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> Any:
+    ends = [start + n * step for start, step, n in zip(starts, steps, shape, strict=True)]
+    return tuple(
+        builtins.slice(start, end if end >= 0 else None, step) if n else builtins.slice(0)
+        for start, end, step, n in zip(starts, ends, steps, shape, strict=True)
+    )
+
+
+SLICE.meaning(lambda x, *, starts, steps, shape: x[numpy_slices(starts, steps, shape)])
+
+
+@SLICE.strides
+def _(strided: Strided, x: Tensor, *, starts: Shape, steps: Shape, shape: Shape) -> Strided:
+    offset = strided.offset + sum(a * b for a, b in zip(starts, strided.strides, strict=True))
+    strides = (a * b for a, b in zip(steps, strided.strides, strict=True))
+    return _placed(strided.root, offset, strides, shape)
+
+
+@SLICE.gradient
+def _(
+    gradient: Tensor, result: Tensor, x: Tensor, *, starts: Shape, steps: Sequence[int], **_: Any
+) -> tuple[Tensor]:
+    if not guard(result.size, ">", 0):
+        return (gradient.graph.zeros(x.dtype, x.shape),)
+    backwards = [axis for axis, step in enumerate(steps) if step < 0]
+    low, high = [], []
+    for start, step, count, extent in zip(starts, steps, result.shape, x.shape, strict=True):
+        span = (count - 1) * abs(step)
+        low.append(start - span if step < 0 else start)
+        high.append(extent - low[-1] - span - 1)
+    forwards = flip(gradient, backwards) if backwards else gradient
+    return (pad(forwards, low, high, interior=[abs(step) - 1 for step in steps]),)
+
+
+def slice(
+    x: Tensor,
+    starts: Sequence[Dim],
+    ends: Sequence[Dim],
+    axes: Sequence[int] | None = None,
+    steps: Sequence[int] | None = None,
+    *,
+    inplace: bool = False,
+) -> Tensor:
+    """A range on each of `axes`. Negative bounds count from the end, and all are clamped."""
+    axes = normalize_axes(range(len(starts)) if axes is None else axes, x.rank)
+    steps = [1] * len(axes) if steps is None else [int(step) for step in steps]
+    if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
+        raise ShapeError(
+            f"cannot slice {x.describe()}: starts, ends, axes and steps must have one length, "
+            "and no step may be 0"
+        )
+    first: list[Dim] = [0] * x.rank
+    strides, shape = [1] * x.rank, list(x.shape)
+    for start, end, axis, step in zip(as_dims(starts), as_dims(ends), axes, steps, strict=True):
+        extent = x.shape[axis]
+        if step > 0:
+            start, end = _clamp(start, extent, 0, extent), _clamp(end, extent, 0, extent)
+        else:
+            start, end = _clamp(start, extent, 0, extent - 1), _clamp(end, extent, -1, extent - 1)
+        span = (end - start) * (1 if step > 0 else -1)
+        shape[axis] = ceiling_divide(span, abs(step)) if guard(span, ">=", 0) else 0
+        first[axis] = start if shape[axis] != 0 else 0
+        strides[axis] = step if shape[axis] not in (0, 1) else 1
+    return view(
+        SLICE, x, inplace=inplace, starts=tuple(first), steps=tuple(strides), shape=tuple(shape)
+    )
+
+
+def _clamp(position: Dim, extent: Dim, low: int, high: Dim) -> Dim:
+    if prove(position, ">=", high) and prove(position, ">=", 0):
+        return high
+    if guard(position, "<", 0):
+        position = position + extent if guard(position + extent, ">=", low) else low
+    return position if guard(position, "<=", high) else high
+
+
+def narrow(x: Tensor, axis: int, start: Dim, size: Dim) -> Tensor:
+    """`size` elements from `start` on one axis, which the caller knows to exist."""
+    axis = normalize_axis(axis, x.rank)
+    starts = tuple(start if each == axis else 0 for each in range(x.rank))
+    shape = tuple(size if each == axis else n for each, n in enumerate(x.shape))
+    return apply(SLICE, x, starts=starts, steps=(1,) * x.rank, shape=shape)
+
+
+def split(x: Tensor, sizes: Sequence[Dim], axis: int = 0) -> list[Tensor]:
+    sizes, extent = as_dims(sizes), x.shape[normalize_axis(axis, x.rank)]
+    if not (guard(sum(sizes), "==", extent) and all(guard(size, ">=", 0) for size in sizes)):
+        raise ShapeError(f"cannot split axis {axis} of {x.describe()} into {list(sizes)}")
+    starts = itertools.accumulate(sizes, initial=0)
+    return [narrow(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+def flip(x: Tensor, axes: int | Sequence[int]) -> Tensor:
+    flipped = normalize_axes(axes, x.rank)
+    starts = tuple(n - 1 if axis in flipped and n != 0 else 0 for axis, n in enumerate(x.shape))
+    steps = tuple(-1 if axis in flipped else 1 for axis in range(x.rank))
+    return apply(SLICE, x, starts=starts, steps=steps, shape=x.shape)
+
+
+@primitive("Broadcast", Kind.VIEW)
+def BROADCAST(x: Tensor, *, shape: Shape) -> TensorType:
+    _check_shape(shape)
+    if not same_shape(broadcast_shapes(x.shape, shape), shape):
+        raise ShapeError(f"cannot broadcast {x.describe()} to {list(shape)}")
+    return TensorType(x.dtype, shape)
+
+
+BROADCAST.meaning(lambda x, *, shape: np.broadcast_to(x, shape))
+
+
+@BROADCAST.strides
+def _(strided: Strided, x: Tensor, *, shape: Shape) -> Strided:
+    strides = (0,) * (len(shape) - x.rank) + strided.strides
+    return _placed(strided.root, strided.offset, strides, shape)
+
+
+@BROADCAST.gradient
+def _(gradient: Tensor, result: Tensor, x: Tensor, *, shape: Shape) -> tuple[Tensor]:
+    from benday.ops.reductions import sum_to
+
+    return (sum_to(gradient, x.shape),)
+
+
+def broadcast(x: Tensor, shape: Iterable[Dim], *, inplace: bool = False) -> Tensor:
+    """`x` repeated to fill `shape`."""
+    dims = as_dims(shape)
+    if x.shape == dims and not inplace:
+        return unchanged(x)
+    pairs = zip(reversed(x.shape), reversed(dims), strict=False)
+    spelled = [1 if a != b and not guard(a, "==", b) and guard(a, "==", 1) else a for a, b in pairs]
+    if x.rank <= len(dims) and tuple(reversed(spelled)) != x.shape:
+        x = reshape(x, reversed(spelled), inplace=inplace)
+    return view(BROADCAST, x, inplace=inplace, shape=dims)
+
+
+@primitive("Concat", Kind.VIEW)
+def CONCAT(*pieces: Tensor, axis: int) -> TensorType:
+    head, tail = pieces[0].shape[:axis], pieces[0].shape[axis + 1 :]
+    for piece in pieces:
+        others = piece.shape[:axis] + piece.shape[axis + 1 :]
+        if piece.rank != pieces[0].rank or not same_shape(others, head + tail):
+            raise ShapeError(
+                f"cannot join {pieces[0].describe()} and {piece.describe()} on axis {axis}",
+                hint="all other axes must have equal sizes",
+            )
+    total = sum(piece.shape[axis] for piece in pieces)
+    return TensorType(common_dtype(*pieces), (*head, total, *tail))
+
+
+CONCAT.meaning(lambda *pieces, axis: np.concatenate(pieces, axis))
+
+
+@CONCAT.gradient
+def _(gradient: Tensor, result: Tensor, *pieces: Tensor, axis: int) -> list[Tensor]:
+    return split(gradient, [piece.shape[axis] for piece in pieces], axis)
+
+
+def concat(tensors: Sequence[Tensor], axis: int = 0, *, inplace: bool = False) -> Tensor:
+    if not tensors:
+        raise ShapeError("there is nothing to concatenate")
+    return view(CONCAT, *tensors, inplace=inplace, axis=normalize_axis(axis, tensors[0].rank))
+
+
+@primitive("Pad", Kind.VIEW)
+def PAD(x: Tensor, *, low: Shape, shape: Shape, interior: Shape, value: Any) -> TensorType:
+    """x[i] lies at low + i * (interior + 1), if that is inside `shape`. The rest is `value`."""
+    _check_shape(shape)
+    return TensorType(x.dtype, shape)
+
+
+@PAD.meaning
+def _(x: Array, *, low: Any, shape: Any, interior: Any, value: Any) -> Array:
+    result = np.full(shape, value).astype(x.dtype)
+    places = [a + np.arange(n) * (b + 1) for a, b, n in zip(low, interior, x.shape, strict=True)]
+    inside = [(place >= 0) & (place < n) for place, n in zip(places, shape, strict=True)]
+    kept = [place[keep] for place, keep in zip(places, inside, strict=True)]
+    result[np.ix_(*kept)] = x[np.ix_(*inside)]
+    return result
+
+
+@PAD.gradient
+def _(
+    gradient: Tensor, result: Tensor, x: Tensor, *, low: Shape, interior: Shape, **_: Any
+) -> tuple[Tensor]:
+    steps, zeros = tuple(gap + 1 for gap in interior), (0,) * x.rank
+    spans = tuple(_span(n, gap) for n, gap in zip(x.shape, interior, strict=True))
+    ends = zip(low, spans, result.shape, strict=True)
+    if not all(prove(a, ">=", 0) and prove(a + span, "<=", n) for a, span, n in ends):
+        back = tuple(-a for a in low)
+        gradient, low = apply(PAD, gradient, low=back, shape=spans, interior=zeros, value=0), zeros
+    return (apply(SLICE, gradient, starts=low, steps=steps, shape=x.shape),)
+
+
+def _span(extent: Dim, gap: Dim) -> Dim:
+    return extent if gap == 0 or guard(extent, "==", 0) else (extent - 1) * (gap + 1) + 1
+
+
+def pad(
+    x: Tensor,
+    low: Sequence[Dim],
+    high: Sequence[Dim],
+    value: float = 0,
+    *,
+    interior: Sequence[int] | None = None,
+) -> Tensor:
+    """`x` with `value` before, after and between its elements. Negative amounts crop."""
+    gaps = as_dims([0] * x.rank if interior is None else interior)
+    if not len(low) == len(high) == len(gaps) == x.rank:
+        raise ShapeError(f"padding {x.describe()} needs one amount for each axis and end")
+    low, high = as_dims(low), as_dims(high)
+    if all(amount == 0 for amount in (*low, *high, *gaps)):
+        return unchanged(x)
+    amounts = zip(x.shape, low, high, gaps, strict=True)
+    shape = tuple(_span(n, gap) + before + behind for n, before, behind, gap in amounts)
+    return apply(PAD, x, low=low, shape=shape, interior=gaps, value=np.asarray(value).item())

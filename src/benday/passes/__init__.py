@@ -1,0 +1,1 @@
+"""Passes over an `Ir`; `benday.compiler` lists them in order."""

@@ -1,0 +1,1 @@
+"""Sessions: check feeds, pick a program, run it."""

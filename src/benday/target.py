@@ -1,0 +1,27 @@
+"""What the passes and the kernel generators need to know about a processor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    """A processor. `benday.cpu.jit.host_target()` describes this one."""
+
+    triple: str
+    cpu: str
+    features: str
+    lanes: int
+    """Float32 elements in one vector register."""
+    registers: int
+
+    @property
+    def panel(self) -> int:
+        """Columns of a product's register tile, and of a packed weight's panels."""
+        return 2 * self.lanes
+
+    @property
+    def tile_rows(self) -> int:
+        """Rows of the tile: two accumulators each, beside two operand vectors and a broadcast."""
+        return min(12, (self.registers - 3) // 2)
