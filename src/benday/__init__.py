@@ -11,10 +11,13 @@ from benday.options import Options
 if TYPE_CHECKING:
     from benday import ops
     from benday.ir import Graph, Ir, Op, Tensor
+    from benday.onnx_io.loading import load
+    from benday.onnx_io.builder import Builder
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Builder",
     "CheckpointError",
     "Error",
     "Graph",
@@ -25,16 +28,19 @@ __all__ = [
     "Options",
     "Tensor",
     "UnsupportedError",
+    "load",
     "ops",
 ]
 
 # Names load on first use, so that running a cached program imports neither onnx nor the compiler.
 _SUBMODULES = ("autodiff", "backend", "ops")
 _HOMES = {
+    "Builder": "onnx_io.builder",
     "Graph": "ir",
     "Ir": "ir",
     "Op": "ir",
     "Tensor": "ir",
+    "load": "onnx_io.loading",
 }
 
 
