@@ -26,6 +26,9 @@ class ShapeError(ModelError):
 class UnsupportedError(Error):
     """The model is valid, but asks for something that Benday cannot do."""
 
+    nodes: tuple[tuple[str, str, str], ...] = ()
+    """(node, operator, reason) for each unsupported operator, if those are the cause."""
+
 
 class InputError(Error):
     """A feed or an argument is wrong."""

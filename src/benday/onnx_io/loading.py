@@ -1,0 +1,112 @@
+"""A whole model as one `Ir`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from benday.errors import InputError, UnsupportedError
+from benday.ir.dimensions import Dim
+from benday.ir.graph import Graph, Ir, Tensor
+from benday.ir.types import Array, is_float
+from benday.onnx_io.importer import Importer, Scope
+from benday.onnx_io.model import Model
+from benday.onnx_io.operators import Custom, Operators
+from benday.onnx_io.registry import NeedsValue
+from benday.onnx_io.tensors import element_type
+
+
+def load(
+    model: Any,
+    shapes: Mapping[str, Sequence[Dim | str]] | None = None,
+    lowerings: Custom | None = None,
+    training: bool = False,
+    *,
+    outputs: Sequence[str] | None = None,
+    examples: Mapping[str, Array] | None = None,
+    variables: Collection[str] | None = None,
+    dropout: bool = False,
+    live_statistics: bool = False,
+    random_key: Callable[[Graph], Tensor] | None = None,
+) -> Ir:
+    """An ONNX model as an `Ir`, in whose main graph every tensor keeps its name.
+
+    `shapes` replaces the shapes of inputs; a string in one names a size that may change. `examples`
+    are arrays for inputs: their axes that the file leaves open stay open, and the `Ir` serves all
+    shapes that lower as these do. `lowerings` adds operators.
+
+    With `training` the float initializers are variables, or else exactly those in `variables`.
+    With `outputs` these tensors are the outputs, and only the nodes that they need are lowered.
+    `dropout` makes Dropout drop, and `live_statistics` makes BatchNormalization use and store the
+    batch's statistics. `random_key(main_graph)` gives the int64 scalar that random operators draw
+    from; by default it counts the runs.
+    """
+    parsed = model if isinstance(model, Model) else Model(model)
+    source, shapes, examples = parsed.graph, shapes or {}, examples or {}
+    wanted = source.outputs if outputs is None else tuple(outputs)
+    nodes = source.nodes if outputs is None else source.needed(wanted)
+    operators = Operators(parsed, lowerings)
+    operators.check(nodes)
+    importer = Importer(
+        operators, dropout=dropout, live_statistics=live_statistics, random_key=random_key
+    )
+    ir = importer.ir
+    scope = Scope(importer, source, ir.main, _missing, importer.random_key)
+    scope.results = frozenset(wanted)
+    for name in shapes.keys() - set(source.inputs):
+        raise InputError(f"the model has no input {name!r}", f"it has {list(source.inputs)}")
+    for name in source.inputs:
+        if name in shapes or name in examples or name not in source.initializers:
+            declared = source.declared[name]
+            scope.tensors[name] = _input(ir, name, declared, shapes.get(name), examples.get(name))
+    for name in set(variables or ()) - source.initializers.keys():
+        raise InputError(f"the model has no initializer {name!r}")
+    for name, proto in source.initializers.items():
+        if name not in scope.tensors:
+            type, data = parsed.stored(proto)
+            varies = training and is_float(type.dtype) if variables is None else name in variables
+            scope.tensors[name] = ir.main.stored(type, data, name if varies else None).named(name)
+    for node in nodes:
+        try:
+            scope.lower(node)
+        except NeedsValue as need:
+            raise UnsupportedError(
+                f"{node.describe()}: its shape depends on the value of {need.tensor.describe()}"
+            ) from None
+    ir.main.outputs = [scope.required(name) for name in wanted]
+    ir.folding = False
+    return ir
+
+
+def _missing(name: str) -> Tensor:
+    raise InputError(f"the model has no tensor named {name!r}")
+
+
+def _input(
+    ir: Ir,
+    name: str,
+    declared: onnx.TypeProto,
+    shape: Sequence[Dim | str] | None,
+    example: Array | None,
+) -> Tensor:
+    if not declared.HasField("tensor_type"):
+        raise UnsupportedError(f"input {name!r} is no tensor, so the model is no single graph")
+    dims = declared.tensor_type.shape.dim
+    fixed = {axis: dim.dim_value for axis, dim in enumerate(dims) if dim.dim_value > 0}
+    if shape is None and example is not None:
+        shape = [
+            fixed.get(axis) or ir.symbols.new(f"{name}[{axis}]", size)
+            for axis, size in enumerate(example.shape)
+        ]
+    if shape is None and not declared.tensor_type.HasField("shape"):
+        raise InputError(f"the model gives no shape for input {name!r}", "give it in shapes=")
+    if shape is None:
+        shape = [
+            dim.dim_value
+            if dim.HasField("dim_value") and dim.dim_value >= 0
+            else dim.dim_param or f"{name}[{axis}]"
+            for axis, dim in enumerate(dims)
+        ]
+    return ir.main.input(name, element_type(declared.tensor_type.elem_type), shape)

@@ -1,0 +1,193 @@
+"""A model's graphs as checked Python objects, with their nodes in an order that can run."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+
+from benday.errors import ModelError
+
+DEEPEST_NESTING = 24
+"""Of subgraphs and function calls together."""
+
+Attributes = Mapping[str, onnx.AttributeProto]
+
+
+@dataclass(eq=False)
+class ModelNode:
+    name: str
+    domain: str
+    operator: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    opsets: Mapping[str, int]
+    overload: str = ""
+    attributes: dict[str, onnx.AttributeProto] = field(default_factory=dict)
+    bodies: dict[str, ModelGraph] = field(default_factory=dict)
+    reads: tuple[str, ...] = ()
+    """The inputs that are given, and what the bodies read from outside."""
+
+    @property
+    def opset(self) -> int:
+        return self.opsets.get(self.domain, 1)
+
+    @property
+    def kind(self) -> tuple[str, str]:
+        return self.domain, self.operator
+
+    @property
+    def qualified_operator(self) -> str:
+        return f"{self.domain}.{self.operator}" if self.domain else self.operator
+
+    def describe(self) -> str:
+        return f"node {self.name!r} ({repr(self.qualified_operator)[1:-1]}, opset {self.opset})"
+
+
+class ModelGraph:
+    """A main graph, a subgraph, or a function's body with its attributes filled in."""
+
+    def __init__(
+        self,
+        name: str,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        nodes: Sequence[ModelNode],
+        initializers: Mapping[str, Any] | None = None,
+        declared: Mapping[str, onnx.TypeProto] | None = None,
+    ) -> None:
+        self.name, self.inputs, self.outputs = name, tuple(inputs), tuple(outputs)
+        self.initializers = initializers or {}
+        self.declared = declared or {}
+        """The types that the file gives for inputs and outputs."""
+        if len(set(self.inputs)) < len(self.inputs):
+            raise ModelError(f"graph {name!r} has two inputs of the same name")
+        given = {*self.inputs, *self.initializers}
+        self.producers: dict[str, ModelNode] = {}
+        for node in nodes:
+            for output in filter(None, node.outputs):
+                if output in self.producers or output in given:
+                    raise ModelError(f"{node.describe()} defines {output!r} a second time")
+                self.producers[output] = node
+        self.nodes = _in_order(nodes, self.producers)
+        read = dict.fromkeys([*(name for node in nodes for name in node.reads), *self.outputs])
+        self.free = tuple(name for name in read if name not in given and name not in self.producers)
+        """The names that belong to enclosing graphs."""
+
+    def needed(self, names: Iterable[str]) -> list[ModelNode]:
+        """The nodes that these tensors depend on, in order."""
+        wanted, nodes = set(names) - {""}, []
+        for node in reversed(self.nodes):
+            if not wanted.isdisjoint(node.outputs):
+                wanted.update(node.reads)
+                nodes.append(node)
+        return nodes[::-1]
+
+    def require_closed(self) -> None:
+        for name in self.free:
+            readers = [node.describe() for node in self.nodes if name in node.reads]
+            reader = readers[0] if readers else f"the list of outputs of {self.name!r}"
+            raise ModelError(
+                f"{reader} reads the undefined tensor {name!r}",
+                hint="no node, input or initializer has that name",
+            )
+
+
+def _in_order(nodes: Sequence[ModelNode], producers: Mapping[str, ModelNode]) -> list[ModelNode]:
+    """The file's order, mended where a node comes before one that it reads."""
+    readers: dict[ModelNode, list[int]] = defaultdict(list)
+    waiting = []
+    for position, node in enumerate(nodes):
+        sources = {producers[name] for name in node.reads if name in producers}
+        waiting.append(len(sources))
+        for source in sources:
+            readers[source].append(position)
+    ready = [position for position, count in enumerate(waiting) if not count]
+    ordered = []
+    while ready:
+        ordered.append(nodes[heapq.heappop(ready)])
+        for position in readers[ordered[-1]]:
+            waiting[position] -= 1
+            if not waiting[position]:
+                heapq.heappush(ready, position)
+    if len(ordered) < len(nodes):
+        stuck = {node: None for node, count in zip(nodes, waiting) if count}
+        node, seen = next(iter(stuck)), set()
+        while node not in seen:
+            seen.add(node)
+            node = next(producers[name] for name in node.reads if producers.get(name) in stuck)
+        raise ModelError(f"the graph has a cycle: {node.describe()} depends on its own result")
+    return ordered
+
+
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in imports}
+
+
+def too_deep(what: str) -> ModelError:
+    return ModelError(
+        f"{what} is nested more than {DEEPEST_NESTING} subgraphs and function calls deep",
+        hint="flatten the model; a function may not call itself",
+    )
+
+
+def read_node(
+    proto: onnx.NodeProto, opsets: Mapping[str, int], arguments: Attributes, depth: int = 0
+) -> ModelNode:
+    """`arguments` are the attributes of the call, if the node is part of a function."""
+    inputs, outputs = tuple(proto.input), tuple(proto.output)
+    name = proto.name or next(filter(None, outputs), proto.op_type)
+    domain = domain_of(proto.domain)
+    node = ModelNode(name, domain, proto.op_type, inputs, outputs, opsets, proto.overload)
+    if not all(isinstance(text, str) for text in (name, domain, proto.op_type, *inputs, *outputs)):
+        raise ModelError(f"node {name!r} has a name that is not UTF-8 text")
+    for listed in proto.attribute:
+        attribute = arguments.get(listed.ref_attr_name) if listed.ref_attr_name else listed
+        if attribute is not None and attribute.HasField("g"):
+            node.bodies[listed.name] = read_graph(attribute.g, opsets, arguments, depth + 1)
+        if attribute is not None:
+            node.attributes[listed.name] = attribute
+    captured = [name for body in node.bodies.values() for name in body.free]
+    node.reads = tuple(dict.fromkeys([*filter(None, inputs), *captured]))
+    return node
+
+
+def read_graph(
+    proto: onnx.GraphProto, opsets: Mapping[str, int], arguments: Attributes, depth: int = 0
+) -> ModelGraph:
+    if depth > DEEPEST_NESTING:
+        raise too_deep(f"graph {proto.name!r}")
+    initializers: dict[str, Any] = {tensor.name: tensor for tensor in proto.initializer}
+    initializers.update({sparse.values.name: sparse for sparse in proto.sparse_initializer})
+    return ModelGraph(
+        str(proto.name),
+        [value.name for value in proto.input],
+        [value.name for value in proto.output],
+        [read_node(node, opsets, arguments, depth) for node in proto.node],
+        initializers,
+        {value.name: value.type for value in (*proto.output, *proto.input)},
+    )
+
+
+def read_function(
+    proto: onnx.FunctionProto, call: ModelNode, defaults: Iterable[onnx.AttributeProto]
+) -> ModelGraph:
+    arguments = {**{default.name: default for default in defaults}, **call.attributes}
+    opsets = {**call.opsets, **opsets_of(proto.opset_import)}
+    nodes = [read_node(node, opsets, arguments) for node in proto.node]
+    body = ModelGraph(str(proto.name), proto.input, proto.output, nodes)
+    body.require_closed()
+    if len(call.inputs) > len(body.inputs) or len(call.outputs) > len(body.outputs):
+        raise ModelError(
+            f"function {body.name!r} has only {len(body.inputs)} inputs "
+            f"and {len(body.outputs)} outputs"
+        )
+    return body
