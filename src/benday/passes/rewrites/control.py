@@ -1,0 +1,164 @@
+"""Calls, branches and loops. A Loop is seen with a body of its own that is already simplified."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from benday.ir.dimensions import Dim, nominal, prove
+from benday.ir.graph import Graph, Op, Tensor
+from benday.ir.primitive import Kind
+from benday.ops.control import CALL, IF, LOOP
+from benday.ops.elementwise import CAST
+from benday.ops.folding import known_dims
+from benday.ops.fused import op_may_fail
+from benday.ops.indexing import GATHER, SCATTER
+from benday.ops.views import AFTER, BROADCAST, IDENTITY, RESHAPE
+from benday.passes.copying import copy_ops, substitute
+from benday.passes.rewrites.arithmetic import ADD, SUB
+from benday.passes.rewrites.indexing import Range, known_range, stays_in_range
+from benday.passes.rewrites.table import filled, number, rewrites
+
+_LARGEST_SPECULATION = 1 << 18
+"""Elements of a result that is worth computing for a loop that may never need it."""
+
+
+def _inlined(op: Op, position: int) -> list[Tensor]:
+    graph, positions = op.calls[position]
+    outputs = graph.outputs
+    copies = {inner: op.inputs[taken] for inner, taken in zip(graph.inputs, positions)}
+    return copy_ops(graph, op.result.graph, copies, outputs)
+
+
+@rewrites(CALL)
+def inline_calls(op: Op) -> list[Tensor]:
+    return _inlined(op, 0)
+
+
+@rewrites(IF)
+def known_branches(op: Op) -> list[Tensor] | None:
+    chosen = number(op.inputs[0])
+    return None if chosen is None else _inlined(op, 0 if chosen else 1)
+
+
+def _most_trips(op: Op) -> list[Dim]:
+    """Numbers that the count of trips does not exceed."""
+    trips = known_dims(op.inputs[0])
+    stacks = len(op.outputs) > op.attributes["carried"]
+    return ([] if trips is None else [trips.item()]) + [op.attributes["length"]] * stacks
+
+
+@rewrites(LOOP)
+def loops_without_trips(op: Op) -> list[Tensor] | None:
+    if number(op.inputs[1]) != 0 and not any(prove(n, "<=", 0) for n in _most_trips(op)):
+        return None
+    count = op.attributes["carried"]
+    return [*op.inputs[2 : 2 + count], *(filled(stack, 0) for stack in op.outputs[count:])]
+
+
+def _loop(
+    op: Op, operands: Sequence[Tensor], results: Sequence[Tensor], count: int
+) -> list[Tensor]:
+    """A new Loop over the body of `op`, which has been changed to fit."""
+    graph = op.result.graph
+    attributes = {**op.attributes, "positions": (tuple(range(len(operands))),), "carried": count}
+    outputs = [Tensor(graph, tensor.type) for tensor in results]
+    if outputs:
+        graph.ops.append(Op(LOOP, operands, outputs, attributes, op.nodes))
+    return outputs
+
+
+def _is_passed_on(result: Tensor, given: Tensor) -> bool:
+    same = result.produced_by(IDENTITY)
+    return (same.inputs[0] if same else result) is given
+
+
+@rewrites(LOOP)
+def unchanged_carried_values(op: Op) -> list[Tensor] | None:
+    """A value that every trip passes on as it came is an invariant."""
+    body: Graph = op.attributes["graphs"][0]
+    count = op.attributes["carried"]
+    fixed = [i for i in range(count) if _is_passed_on(body.outputs[1 + i], body.inputs[2 + i])]
+    if not fixed:
+        return None
+    moving = sorted(set(range(count)) - set(fixed))
+    order = [0, 1, *(2 + i for i in moving + fixed), *range(2 + count, len(op.inputs))]
+    kept = [*moving, *range(count, len(op.outputs))]
+    body.inputs = [body.inputs[position] for position in order]
+    body._outputs = [body._outputs[0], *(body._outputs[1 + i] for i in kept)]
+    operands = [op.inputs[position] for position in order]
+    results = dict(zip(kept, _loop(op, operands, [op.outputs[i] for i in kept], len(moving))))
+    return [results.get(i) or op.inputs[2 + i] for i in range(len(op.outputs))]
+
+
+def _trip_ranges(body: Graph, most_trips: Dim) -> dict[Tensor, Range]:
+    """Bounds on the trip counter, and on what is a fixed distance from it or from its negative."""
+    ranges: dict[Tensor, Range] = {body.inputs[0]: (0, most_trips - 1)}
+    for op in body.ops:
+        if not any(tensor in ranges for tensor in op.inputs):
+            continue
+        if op.primitive in (RESHAPE, BROADCAST, IDENTITY):
+            ranges[op.result] = ranges[op.inputs[0]]
+        elif op.primitive in (ADD, SUB, CAST) and op.result.dtype.name in ("int32", "int64"):
+            left, right = (ranges.get(x) or known_range(x) for x in (op.inputs[0], op.inputs[-1]))
+            if left is None or right is None:
+                continue
+            low, high = left
+            if op.primitive is not CAST:
+                right = right if op.primitive is ADD else (-right[1], -right[0])
+                low, high = low + right[0], high + right[1]
+            limit = 1 << 8 * op.result.dtype.itemsize - 1
+            if prove(low, ">=", -limit) and prove(high, "<", limit):
+                ranges[op.result] = low, high
+    return ranges
+
+
+@rewrites(LOOP)
+def unchecked_trip_indices(op: Op) -> list[Tensor] | None:
+    """Indexing by the trip counter needs no check if there are too few trips to leave the range."""
+    body: Graph = op.attributes["graphs"][0]
+    checks = [x for x in body.ops if x.primitive in (GATHER, SCATTER) and x.attributes["checked"]]
+    changed = False
+    for limit in _most_trips(op) if checks else ():
+        ranges = _trip_ranges(body, limit)
+        for check in checks:
+            if stays_in_range(check, lambda x, ranges=ranges: ranges.get(x) or known_range(x)):  # type: ignore[misc]
+                check.attributes = {**check.attributes, "checked": False}
+                changed = True
+    return _loop(op, op.inputs, op.outputs, op.attributes["carried"]) if changed else None
+
+
+def _is_free(op: Op) -> bool:
+    """Whether reading the op's result costs no more than reading a stored copy of it."""
+    return op.kind is Kind.VIEW or not op.inputs
+
+
+@rewrites(LOOP)
+def hoist_invariants(op: Op) -> list[Tensor] | None:
+    """Work that is the same on every trip is done once, before the first."""
+    body: Graph = op.attributes["graphs"][0]
+    count = op.attributes["carried"]
+    known = known_dims(op.inputs[0]) is not None and number(op.inputs[1]) == 1
+    runs = known and all(prove(limit, ">", 0) for limit in _most_trips(op))
+    varying = set(body.inputs[: 2 + count])
+    hoisted: set[Op] = set()
+    for inner in body.ops:
+        size = max(nominal(tensor.size) for tensor in inner.outputs)
+        harmless = inner.kind is not Kind.CONTROL and size <= _LARGEST_SPECULATION
+        movable = _is_free(inner) or runs or (harmless and not op_may_fail(inner))
+        if not varying.isdisjoint(inner.inputs) or inner.primitive is AFTER or not movable:
+            varying.update(inner.outputs)
+        elif not _is_free(inner):
+            hoisted.add(inner)
+    if not hoisted:
+        return None
+    read = set(body.outputs)
+    for inner in reversed(body.ops):
+        if inner not in hoisted and not read.isdisjoint(inner.outputs):
+            read.update(inner.inputs)
+    wanted = [x for inner in body.ops if inner in hoisted for x in inner.outputs if x in read]
+    copies = dict(zip(body.inputs, op.inputs, strict=True))
+    values = copy_ops(body, op.result.graph, copies, wanted)
+    inputs = [Tensor(body, tensor.type, "input") for tensor in wanted]
+    body.inputs += inputs
+    substitute(body, dict(zip(wanted, inputs, strict=True)))
+    return _loop(op, [*op.inputs, *values], op.outputs, count)
