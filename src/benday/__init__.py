@@ -10,9 +10,10 @@ from benday.options import Options
 
 if TYPE_CHECKING:
     from benday import ops
+    from benday.autodiff import grad
     from benday.ir import Graph, Ir, Op, Tensor
-    from benday.onnx_io.loading import load
     from benday.onnx_io.builder import Builder
+    from benday.onnx_io.loading import load
 
 __version__ = "0.1.0"
 
@@ -28,6 +29,7 @@ __all__ = [
     "Options",
     "Tensor",
     "UnsupportedError",
+    "grad",
     "load",
     "ops",
 ]
@@ -40,6 +42,7 @@ _HOMES = {
     "Ir": "ir",
     "Op": "ir",
     "Tensor": "ir",
+    "grad": "autodiff",
     "load": "onnx_io.loading",
 }
 

@@ -1,0 +1,25 @@
+"""Reverse-mode differentiation: gradients are ordinary ops, added to the graph."""
+
+from benday.autodiff.bodies import differentiate
+from benday.autodiff.called import (
+    BwdGraphInfo,
+    CalledGraphGradOpHelper,
+    CallsGraphs,
+    ExpectedConnection,
+    ExpectedConnectionType,
+    GradInOutMapper,
+    GradOpInType,
+)
+from benday.autodiff.gradients import grad
+
+__all__ = [
+    "BwdGraphInfo",
+    "CalledGraphGradOpHelper",
+    "CallsGraphs",
+    "ExpectedConnection",
+    "ExpectedConnectionType",
+    "GradInOutMapper",
+    "GradOpInType",
+    "differentiate",
+    "grad",
+]
