@@ -1,0 +1,75 @@
+"""Conversions between element types."""
+
+from __future__ import annotations
+
+import ml_dtypes
+
+from benday import ops
+from benday.errors import ModelError
+from benday.ir.graph import Tensor
+from benday.ir.types import BOOL, FLOAT32, INT32, DType, is_float, is_integer
+from benday.onnx_io.lowerings.common import as_float, check_choice, clamp, element_type
+from benday.onnx_io.registry import lowers
+
+_MANTISSA_BITS = 23
+_NAN_EXPONENT = 255
+
+
+def convert(x: Tensor, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    """Cast as ONNX defines it."""
+    if dtype == x.dtype:
+        return ops.identity(x)
+    if dtype == BOOL and x.dims is not None:
+        # A comparison of sizes folds, so a branch on it is decided while compiling.
+        return ~ops.equal(x, 0)
+    if dtype.name == "float8_e8m0fnu":
+        return ops.bitcast(_biased_exponent(x, saturate, round_mode), dtype)
+    if dtype.name.startswith("float8") and saturate:
+        largest = float(ml_dtypes.finfo(dtype).max)
+        x = clamp(as_float(x), -largest, largest)
+    elif is_float(x.dtype) and is_integer(dtype) and dtype.itemsize == 1:
+        # Out of range is undefined. Files and other runtimes expect the low bits to be kept.
+        x = ops.cast(x, INT32)
+    return ops.cast(x, dtype)
+
+
+def _biased_exponent(x: Tensor, saturate: int, round_mode: str) -> Tensor:
+    """The bits of the power of two that `x` rounds to."""
+    carries = {"up": (1 << _MANTISSA_BITS) - 1, "nearest": 1 << _MANTISSA_BITS - 1, "down": 0}
+    check_choice("round_mode", round_mode, carries)
+    size = abs(ops.cast(x, FLOAT32))
+    inside = clamp(ops.where(ops.equal(size, size), size, 1), 2.0**-127, 2.0**127)
+    # The smallest power is subnormal in float32, so small values are lifted by one power first.
+    small = inside < 1
+    bits = ops.bitcast(ops.where(small, inside * 2, inside), INT32)
+    exponent = ((bits + carries[round_mode]) >> _MANTISSA_BITS) - ops.cast(small, INT32)
+    valid = ops.equal(size, size if saturate else inside)
+    return ops.cast(ops.where(valid, exponent, _NAN_EXPONENT), "uint8")
+
+
+@lowers("Cast", since=6)
+def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return convert(x, element_type(to), saturate, round_mode)
+
+
+@lowers("CastLike", since=15)
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return convert(x, like.dtype, saturate, round_mode)
+
+
+def _bit_width(dtype: DType) -> int:
+    if dtype == BOOL:
+        return 8
+    return int((ml_dtypes.finfo(dtype) if is_float(dtype) else ml_dtypes.iinfo(dtype)).bits)
+
+
+@lowers("BitCast", since=26)
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    dtype = element_type(to)
+    if _bit_width(dtype) != _bit_width(x.dtype):
+        raise ModelError(f"cannot read the bits of {x.describe()} as {dtype.name}: widths differ")
+    if BOOL in (dtype, x.dtype):
+        # Kernels rely on a boolean's byte being 0 or 1.
+        byte = ops.cast(x, "uint8") if x.dtype == BOOL else ops.bitcast(x, "uint8")
+        return ops.cast(byte, BOOL) if dtype == BOOL else ops.bitcast(byte, dtype)
+    return ops.bitcast(x, dtype)
