@@ -35,6 +35,16 @@ def type_suffix(dtype: DType, lanes: int) -> str:
     return f"v{lanes}{scalar}" if lanes > 1 else scalar
 
 
+class _Splat(llvm.Constant):  # type: ignore[misc]
+    """A constant vector in LLVM's short spelling."""
+
+    def __init__(self, vector: Any, element: Any) -> None:
+        self.type, self.constant = vector, element
+
+    def _get_reference(self) -> str:
+        return f"splat ({self.constant})"
+
+
 class Value:
     """A scalar, or a vector of any power-of-two length, which LLVM splits into registers.
 
@@ -56,8 +66,7 @@ class Value:
         assert self.lanes == 1, "vectors of different lengths meet"
         vector, builder = llvm_type(self.dtype, lanes), self.code.builder
         if isinstance(self.raw, llvm.Constant):
-            text = f"splat ({self.raw.type} {self.raw.get_reference()})"
-            return Value(self.code, llvm.FormattedConstant(vector, text), self.dtype, lanes)
+            return Value(self.code, _Splat(vector, self.raw), self.dtype, lanes)
         empty, zero = vector(llvm.Undefined), llvm.IntType(32)(0)
         first = builder.insert_element(empty, self.raw, zero)
         mask = llvm.VectorType(llvm.IntType(32), lanes)(None)

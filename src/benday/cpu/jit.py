@@ -1,0 +1,168 @@
+"""From routines to object code, and from object code to addresses in this process."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from llvmlite import binding
+
+from benday.target import Target
+
+if TYPE_CHECKING:
+    from benday.cpu.builder import Routine
+
+_MATHS = (
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("exp", "exp2", "expm1", "log", "log2", "log1p", "pow", "erf", "erfc", "fmod", "fma"),
+    *("floor", "ceil", "trunc", "rint", "nearbyint", "round", "roundeven", "ldexp"),
+)
+C_FUNCTIONS = (
+    *("memcpy", "memmove", "memset", "bzero"),
+    *("clock_gettime", "sched_yield", "read", "write"),
+    *(name + suffix for name in _MATHS for suffix in ("", "f")),
+)
+"""All that generated code may call. Code that needs anything else fails to load."""
+
+_KEPT_ROUTINES = 2048
+
+# LLVM compiles on one thread at a time, and a fork must not copy it in the middle of that.
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+_serials = itertools.count()
+
+
+@functools.cache
+def host_target() -> Target:
+    """This processor. A copy with other `lanes` or `registers` also runs on it."""
+    triple, features = binding.get_process_triple(), binding.get_host_cpu_features()
+    lanes = 16 if features.get("avx512bw") else 8 if features.get("avx") else 4
+    registers = 16 if triple.startswith("x86") and lanes < 16 else 32
+    return Target(triple, binding.get_host_cpu_name(), features.flatten(), lanes, registers)
+
+
+@functools.cache
+def _machine(triple: str, cpu: str, features: str) -> Any:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding.Target.from_triple(triple).create_target_machine(
+        cpu, features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@contextlib.contextmanager
+def _module(routine: Routine, target: Target) -> Iterator[tuple[Any, Any]]:
+    from llvmlite import ir as llvm
+
+    written = llvm.Module()
+    written.triple = target.triple
+    routine.emit(written, target)
+    text = str(written)
+    # A context of its own takes the module's types and constants with it when it goes.
+    with _lock, binding.create_context() as context:
+        machine = _machine(target.triple, target.cpu, target.features)
+        with (
+            binding.parse_assembly(text, context) as module,
+            binding.create_pipeline_tuning_options() as tuning,
+            binding.create_pass_builder(machine, tuning) as builder,
+            binding.create_new_function_pass_manager() as passes,
+        ):
+            module.data_layout = str(machine.target_data)
+            module.verify()
+            passes.add_sroa_pass()
+            passes.run(module.get_function(routine.name), builder)
+            yield machine, module
+
+
+class _Job:
+    """Equal by name and target, and holds the routine only until it is compiled."""
+
+    def __init__(self, routine: Routine, target: Target) -> None:
+        self.key, self.pending = (routine.name, target), [routine]
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Job) and self.key == other.key
+
+
+@functools.lru_cache(maxsize=_KEPT_ROUTINES)
+def _compiled(job: _Job) -> bytes:
+    # A routine's body refers to its graph, and so to weights, which the cache must not keep.
+    with _module(job.pending.pop(), job.key[1]) as (machine, module):
+        return bytes(machine.emit_object(module))
+
+
+def object_code(routine: Routine, target: Target) -> bytes:
+    """An object file that defines this routine alone, for any target."""
+    return _compiled(_Job(routine, target))
+
+
+def assembly(routine: Routine, target: Target) -> str:
+    """The routine's instructions, for people to read."""
+    with _module(routine, target) as (machine, module):
+        return str(machine.emit_assembly(module))
+
+
+def compile_routines(routines: Iterable[Routine], target: Target) -> dict[str, bytes]:
+    """Object files, by name, for the routines and all that they need."""
+    objects: dict[str, bytes] = {}
+    pending = list(routines)
+    for routine in pending:
+        if routine.name not in objects:
+            objects[routine.name] = object_code(routine, target)
+            pending += routine.needs
+    return objects
+
+
+@functools.cache
+def _linker() -> tuple[Any, str, Any]:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    engine = binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    process, builder = ctypes.CDLL(None), binding.JITLibraryBuilder()
+    for name in C_FUNCTIONS:
+        if hasattr(process, name):
+            builder.import_symbol(name, ctypes.cast(process[name], ctypes.c_void_p).value)
+    return engine, "c", builder.link(engine, "c")
+
+
+class Library:
+    """Loaded object files. `library[name]` is an address, valid for as long as this object is."""
+
+    def __init__(self, objects: Mapping[str, bytes]) -> None:
+        builder = binding.JITLibraryBuilder()
+        for name, image in objects.items():
+            builder.add_object_img(image).export_symbol(name)
+        with _lock:
+            engine, c_library, _ = _linker()
+            self._tracker = builder.add_jit_library(c_library).link(engine, f"l{next(_serials)}")
+
+    def __getitem__(self, name: str) -> int:
+        return int(self._tracker[name])
+
+
+def load(routine: Routine, target: Target | None = None) -> Any:
+    """The routine as a function that Python can call. Pointers are passed as integers."""
+    import numpy as np
+
+    def c_type(dtype: Any) -> Any:
+        return ctypes.c_void_p if dtype.hasobject else np.ctypeslib.as_ctypes_type(dtype)
+
+    library = Library(compile_routines([routine], target or host_target()))
+    returns = None if routine.returns is None else c_type(routine.returns)
+    function: Any = ctypes.CFUNCTYPE(returns, *map(c_type, routine.parameters))(
+        library[routine.name]
+    )
+    function.library = library
+    return function
