@@ -3,8 +3,8 @@
 An op is visited after its operands have their final form for this sweep. What a rewrite makes is
 visited next, so rewrites build on each other without recursion.
 
-During a sweep only the length of a tensor's `uses` is kept right, with one entry for each time
-that the graph returns it. Removing one particular entry would make the sweep quadratic.
+During a sweep the length of a tensor's `uses` is exact, with one entry for each time that the graph
+returns it. The entries are only a hint: removing a particular one would make the sweep quadratic.
 """
 
 from __future__ import annotations
@@ -22,6 +22,8 @@ from benday.passes.copying import prune
 from benday.passes.rewrites.table import COMMON_SUBEXPRESSIONS, GRAPH_RULES, RULES, Rule
 
 _MOST_SWEEPS = 8
+_MOST_REWRITES_PER_OP = 100
+"""Far more than any graph needs. It keeps rewrites that undo each other from causing a hang."""
 _RETURN = Op(IDENTITY, [], [], {})
 
 
@@ -82,6 +84,7 @@ class _Sweep:
         self.constants: dict[Hashable, Tensor] = {}
         self.outputs = set(graph._outputs)
         self.changed = False
+        self.allowance = _MOST_REWRITES_PER_OP * len(self.pending)
 
     def run(self) -> bool:
         graph, kept = self.graph, []
@@ -157,9 +160,11 @@ class _Sweep:
         return op.primitive is not LOOP or self._try_rules(op)
 
     def _try_rules(self, op: Op) -> bool:
-        for rule in self.rewriter.rules[op.primitive]:
+        for rule in self.rewriter.rules[op.primitive] if self.allowance > 0 else ():
             made = rule(op)
             if made is not None:
+                inlined = len(self.graph.ops) if op.kind is Kind.CONTROL else 0
+                self.allowance += _MOST_REWRITES_PER_OP * inlined - 1
                 return self._replace(op, [made] if isinstance(made, Tensor) else made)
             assert not self.graph.ops, f"{rule.__name__} made ops but no replacement"
         return True

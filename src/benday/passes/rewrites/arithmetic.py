@@ -181,28 +181,38 @@ def _has_safe_reciprocal(divisor: Tensor) -> bool:
 
 
 _HIDES_ROUNDING = {"Exp", "Tanh", "Sigmoid", "Erf", "MatMul", "Conv", "ConvFilterGradient"}
-_CONTINUOUS = {"Add", "AddBias", "Sub", "Mul", "Div", "Scale", "Neg", "Relu", "Sqrt", "ReduceSum"}
+_CONTINUOUS = {"Add", "AddBias", "Sub", "Mul", "Div", "Scale", "Neg", "Relu", "Sqrt"}
+
+
+def _is_worth_a_product(op: Op, returned: bool) -> bool:
+    x, divisor = op.inputs
+    if x.dtype not in (FLOAT32, FLOAT64) or nominal(divisor.size) >= nominal(op.result.size):
+        return False
+    # The mean of equal numbers must equal them, or normalizing magnifies the difference.
+    exact = divisor.role == "constant" and (returned or x.produced_by(REDUCE_SUM))
+    return not exact and _has_safe_reciprocal(divisor)
 
 
 @rewrites_graph
 def multiply_by_reciprocals(graph: Graph) -> bool:
     """Many divisions by one number become products, where the last bit cannot matter.
 
-    41 * (1 / 41) is just below 1. So a quotient stays exact if it may reach a rounding, a
-    comparison or an output without passing through something that is inexact anyway.
+    41 * (1 / 41) is just below 1. So a quotient stays exact if it may reach a rounding or a
+    comparison without passing through something that is inexact anyway.
     """
-    exact = {*graph.outputs, *graph.updates.values()}
+    returned = {*graph.outputs, *graph.updates.values()}
+    rounded = set() if graph is graph.ir.main else set(returned)
     chosen = set()
     for op in reversed(graph.ops):
-        name = op.primitive.name
-        if name in _HIDES_ROUNDING:
+        if op.primitive.name in _HIDES_ROUNDING:
             continue
-        if not exact.isdisjoint(op.outputs) or not (name in _CONTINUOUS or op.kind is Kind.VIEW):
-            exact.update(op.inputs)
-        elif op.primitive is DIV and op.result.dtype in (FLOAT32, FLOAT64):
-            divisor = op.inputs[1]
-            if nominal(divisor.size) < nominal(op.result.size) and _has_safe_reciprocal(divisor):
-                chosen.add(op)
+        continuous = op.primitive.name in _CONTINUOUS or op.kind in (Kind.VIEW, Kind.REDUCTION)
+        if not continuous or op.result in rounded:
+            rounded.update(op.inputs)
+        elif op.primitive is DIV and _is_worth_a_product(op, op.result in returned):
+            chosen.add(op)
+        if op.result in returned:
+            returned.update(op.inputs)
     if not chosen:
         return False
     ops, graph.ops, replaced = graph.ops, [], {}

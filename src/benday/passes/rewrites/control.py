@@ -9,8 +9,7 @@ from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ops.control import CALL, IF, LOOP
 from benday.ops.elementwise import CAST
-from benday.ops.folding import known_dims
-from benday.ops.fused import op_may_fail
+from benday.ops.folding import known_dims, may_fail
 from benday.ops.indexing import GATHER, SCATTER
 from benday.ops.views import AFTER, BROADCAST, IDENTITY, RESHAPE
 from benday.passes.copying import copy_ops, substitute
@@ -144,7 +143,11 @@ def hoist_invariants(op: Op) -> list[Tensor] | None:
     for inner in body.ops:
         size = max(nominal(tensor.size) for tensor in inner.outputs)
         harmless = inner.kind is not Kind.CONTROL and size <= _LARGEST_SPECULATION
-        movable = _is_free(inner) or runs or (harmless and not op_may_fail(inner))
+        movable = (
+            _is_free(inner)
+            or runs
+            or (harmless and not may_fail(inner.primitive, inner.attributes))
+        )
         if not varying.isdisjoint(inner.inputs) or inner.primitive is AFTER or not movable:
             varying.update(inner.outputs)
         elif not _is_free(inner):

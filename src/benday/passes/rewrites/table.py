@@ -27,6 +27,7 @@ GraphRule: TypeAlias = Callable[[Graph], bool]
 RULES: list[tuple[str, tuple[Primitive | Kind, ...], Rule]] = []
 GRAPH_RULES: list[tuple[str, GraphRule]] = []
 COMMON_SUBEXPRESSIONS = "common_subexpressions"
+_OF_LATER_STAGES = ("split_reductions",)
 
 
 def rewrites(*subjects: Primitive | Kind) -> Callable[[Rule], Rule]:
@@ -47,7 +48,7 @@ def rewrites_graph(rule: GraphRule) -> GraphRule:
 
 def names() -> list[str]:
     registered = [name for name, *_ in RULES] + [name for name, _ in GRAPH_RULES]
-    return sorted([COMMON_SUBEXPRESSIONS, *registered])
+    return sorted([COMMON_SUBEXPRESSIONS, *registered, *_OF_LATER_STAGES])
 
 
 def sole(tensor: Tensor, *primitives: Primitive) -> Op | None:

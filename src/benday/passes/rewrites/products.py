@@ -1,0 +1,140 @@
+"""Work that a MatMul or a Conv can take over from the ops around it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from benday.ir.dimensions import prove
+from benday.ir.graph import Op, Tensor
+from benday.ir.primitive import Kind
+from benday.ir.types import FLOAT32, FLOAT64
+from benday.ops.elementwise import ADD_BIAS
+from benday.ops.folding import constant_value
+from benday.ops.products import CONV, MATMUL
+from benday.ops.views import PAD, RESHAPE, TRANSPOSE
+from benday.passes.rewrites.arithmetic import ADD, DIV, MUL, SUB
+from benday.passes.rewrites.table import number, padded_shape, remake, reshaped, rewrites, sole
+
+_MODEST = 2.0**24
+"""Constants up to this size can change places without causing an overflow of their own."""
+
+
+@rewrites(CONV)
+def pad_in_convolution(op: Op) -> Tensor | None:
+    """Zeros around the spatial axes are the convolution's own padding."""
+    pad = op.inputs[0].produced_by(PAD)
+    if pad is None or pad.attributes["value"] != 0:
+        return None
+    x, lows = pad.inputs[0], pad.attributes["low"]
+    highs = [grown - n - low for grown, n, low in zip(pad.result.shape, x.shape, lows)]
+    if any(amount != 0 for amount in (*lows[:2], *highs[:2], *pad.attributes["interior"])):
+        return None
+    own = op.attributes["pads"]
+    if not all(prove(n, ">=", 0) for n in (*lows, *highs, *(end for pair in own for end in pair))):
+        return None
+    pads = tuple((a + low, b + high) for (a, b), low, high in zip(own, lows[2:], highs[2:]))
+    return remake(op, [x, op.inputs[1]], pads=pads)
+
+
+def _split_constant(op: Op) -> tuple[Tensor, Tensor] | None:
+    """(x, constant) if the op applies a constant to an unshared `x` of its own shape."""
+    x, constant = op.inputs
+    if x.role == "constant" and op.primitive in (ADD, MUL):
+        x, constant = constant, x
+    fits = constant.role == "constant" and x.shape == op.result.shape and len(x.uses) == 1
+    return (x, constant) if fits and x.dtype in (FLOAT32, FLOAT64) else None
+
+
+def _product_and_bias(x: Tensor) -> tuple[Op, Op | None, Tensor | None] | None:
+    """Reads `x` as a product plus a constant, which may be missing."""
+    shift = x.produced_by(ADD, ADD_BIAS)
+    parts = shift and _split_constant(shift)
+    product = (parts[0] if parts else x).produced_by(MATMUL, CONV)
+    return product and (product, shift, parts[1] if parts else None)
+
+
+def _is_per_channel(constant: Tensor, product: Op) -> bool:
+    rank = product.result.rank
+    channel = 1 if product.primitive is CONV else rank - 1
+    return all(n == 1 or axis == channel for axis, n in enumerate(padded_shape(constant, rank)))
+
+
+def _is_modest(constant: Tensor, *, inverse: bool = False) -> bool:
+    value = constant_value(constant)
+    assert value is not None
+    return bool((np.abs(value) >= 1 / _MODEST if inverse else np.abs(value) <= _MODEST).all())
+
+
+@rewrites(MUL, DIV)
+def scale_in_weights(op: Op) -> Tensor | None:
+    """A constant factor for each channel of a product goes into its constant weights and bias."""
+    parts = _split_constant(op)
+    found = parts and _product_and_bias(parts[0])
+    if parts is None or found is None:
+        return None
+    factor, (product, shift, bias) = parts[1], found
+    x, weights = product.inputs
+    if weights.role != "constant" or not _is_per_channel(factor, product):
+        return None
+    # A quotient may be exact where the scaled weights are not, and is then often rounded down.
+    if op.primitive is DIV and product.primitive is not CONV:
+        return None
+    if not _is_modest(factor, inverse=op.primitive is DIV):
+        return None
+    if bias is not None and not _is_per_channel(bias, product):
+        return None
+    trailing = (1,) * (weights.rank - 1) if product.primitive is CONV else ()
+    scaled = remake(op, [weights, reshaped(factor, (factor.size, *trailing))])
+    result = remake(product, [x, scaled])
+    if shift is None or bias is None:
+        return result
+    return remake(shift, [result, remake(op, [bias, factor])])
+
+
+@rewrites(ADD, SUB)
+def shift_in_bias(op: Op) -> Tensor | None:
+    """A constant added to each channel of a product joins its bias."""
+    parts = _split_constant(op)
+    found = parts and _product_and_bias(parts[0])
+    if parts is None or found is None:
+        return None
+    amount, (product, shift, bias) = parts[1], found
+    if not _is_per_channel(amount, product) or not _is_modest(amount):
+        return None
+    if shift is None or bias is None:
+        return product.result + -amount if op.primitive is SUB else None
+    if not _is_per_channel(bias, product) or not _is_modest(bias):
+        return None
+    return remake(shift, [product.result, remake(op, [bias, amount])])
+
+
+def _scaling(operand: Tensor) -> tuple[Op, list[Op]] | None:
+    """A scalar scaling that would be a kernel of its own, and the views after it, last first."""
+    views = []
+    while len(views) < 3 and (view := sole(operand, RESHAPE, TRANSPOSE)):
+        views.append(view)
+        operand = view.inputs[0]
+    scale = sole(operand, MUL, DIV)
+    if scale is None or operand.dtype not in (FLOAT32, FLOAT64):
+        return None
+    x, factor = scale.inputs[:: -1 if scale.primitive is MUL and number(scale.inputs[0]) else 1]
+    value = number(factor)
+    if value is None or not 1 / _MODEST <= abs(value) <= _MODEST or x.shape != operand.shape:
+        return None
+    alone = x.producer is None or x.producer.kind is Kind.VIEW
+    return (scale, views) if alone else None
+
+
+@rewrites(MATMUL)
+def scale_after_product(op: Op) -> Tensor | None:
+    """A scalar factor of an operand, as on attention's queries and keys, moves to the epilogue."""
+    operands, factor = list(op.inputs), 1.0
+    for position, found in enumerate([_scaling(operand) for operand in op.inputs]):
+        if found is not None:
+            scale, views = found
+            x, constant = sorted(scale.inputs, key=lambda tensor: tensor.role == "constant")
+            for view in reversed(views):
+                x = remake(view, [x])
+            operands[position] = x
+            factor *= (number(constant) or 1) ** (1 if scale.primitive is MUL else -1)
+    return None if operands == op.inputs else remake(op, operands) * factor
