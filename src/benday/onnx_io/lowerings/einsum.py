@@ -1,0 +1,117 @@
+"""Einsum, as views and matrix products."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from benday import ops
+from benday.errors import ModelError, ShapeError
+from benday.ir.dimensions import Dim, guard, nominal, product
+from benday.ir.graph import Tensor
+from benday.onnx_io.lowerings.common import check_length, widen
+from benday.onnx_io.registry import lowers
+from benday.ops.apply import broadcast_shapes, common_dtype
+
+Labels = Sequence[str]
+"""Letters, and for the axes of an ellipsis their positions counted from its end, such as "-2"."""
+
+_TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
+
+
+class _Factor(NamedTuple):
+    tensor: Tensor
+    labels: Labels
+
+    def arranged(self, *groups: Labels) -> Tensor:
+        """The tensor with its axes in the order of `groups`, and one axis for each group."""
+        axes = [[self.labels.index(a) for a in group if a in self.labels] for group in groups]
+        ordered = ops.transpose(self.tensor, [axis for group in axes for axis in group])
+        shape = [product(self.tensor.shape[axis] for axis in group) for group in axes]
+        return ops.reshape(ordered, shape)
+
+    def summed_to(self, needed: Collection[str]) -> _Factor:
+        axes = [axis for axis, label in enumerate(self.labels) if label not in needed]
+        return _Factor(ops.reduce_sum(self.tensor, axes), [a for a in self.labels if a in needed])
+
+
+def _parse(term: str) -> tuple[str, bool, str]:
+    match = _TERM.fullmatch(term)
+    if match is None:
+        raise ModelError(f"{term!r} is no term", hint="use letters, and at most one ellipsis")
+    return match[1], bool(match[2]), match[3]
+
+
+def _labels(term: str, x: Tensor) -> Labels:
+    head, ellipsis, tail = _parse(term)
+    unnamed = x.rank - len(head) - len(tail)
+    if unnamed < 0 or (unnamed and not ellipsis):
+        raise ShapeError(f"the term {term!r} does not name the axes of {x.describe()}")
+    return [*head, *map(str, range(-unnamed, 0)), *tail]
+
+
+def _result_labels(term: str | None, operands: Sequence[Labels]) -> Labels:
+    counts = Counter(label for labels in operands for label in labels)
+    unnamed = sorted((label for label in counts if not label.isalpha()), key=int)
+    if term is None:
+        return unnamed + sorted(a for a, count in counts.items() if count == 1 and a.isalpha())
+    head, ellipsis, tail = _parse(term)
+    labels = [*head, *unnamed * ellipsis, *tail]
+    if len(set(labels)) < len(labels) or not counts.keys() >= set(labels):
+        raise ModelError(f"the result {term!r} repeats a letter, or has one that no input has")
+    return labels
+
+
+def _factor(x: Tensor, labels: Labels, extents: dict[str, Dim]) -> _Factor:
+    """The operand without the axes that broadcast, and with one axis for a repeated letter."""
+    full = [axis for axis, a in enumerate(labels) if guard(x.shape[axis], "==", extents[a])]
+    x, labels = ops.reshape(x, [x.shape[axis] for axis in full]), [labels[axis] for axis in full]
+    distinct = list(dict.fromkeys(labels))
+    if distinct != labels:
+        x = ops.gather(x, [], list(map(distinct.index, labels)), [extents[a] for a in distinct])
+    return _Factor(x, distinct)
+
+
+def _contract(
+    left: _Factor, right: _Factor, needed: Collection[str], extents: dict[str, Dim]
+) -> _Factor:
+    if left.tensor.role == "constant" and right.tensor.role != "constant":
+        # Only a right operand is packed beforehand.
+        left, right = right, left
+    left, right = left.summed_to({*needed, *right.labels}), right.summed_to({*needed, *left.labels})
+    batch = [a for a in left.labels if a in right.labels and a in needed]
+    inner = [a for a in left.labels if a not in needed]
+    rows = [a for a in left.labels if a not in right.labels]
+    columns = [a for a in right.labels if a not in left.labels]
+    labels = [*batch, *rows, *columns]
+    if not inner:
+        return _Factor(left.arranged(*zip(labels)) * right.arranged(*zip(labels)), labels)
+    result = left.arranged(*zip(batch), rows, inner) @ right.arranged(*zip(batch), inner, columns)
+    return _Factor(ops.reshape(result, [extents[label] for label in labels]), labels)
+
+
+@lowers("Einsum", since=12)
+def einsum(*operands: Tensor, equation: str) -> Tensor:
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    check_length("the equation's list of terms", terms := inputs.split(","), len(operands))
+    named = list(map(_labels, terms, operands))
+    wanted = _result_labels(output if arrow else None, named)
+    extents: dict[str, Dim] = {}
+    for x, labels in zip(operands, named):
+        for label, extent in zip(labels, x.shape):
+            (extents[label],) = broadcast_shapes((extents.get(label, 1),), (extent,))
+    result, *rest = (_factor(widen(x), labels, extents) for x, labels in zip(operands, named))
+    while rest:
+        # Greedily, the partner that leaves the smallest result.
+        uses = Counter([*wanted, *(label for factor in rest for label in factor.labels)])
+        kept = [
+            {a for a in (*result.labels, *other.labels) if uses[a] > (a in other.labels)}
+            for other in rest
+        ]
+        costs = [math.prod(nominal(extents[label]) for label in labels) for labels in kept]
+        best = costs.index(min(costs))
+        result = _contract(result, rest.pop(best), kept[best], extents)
+    return ops.cast(result.summed_to(wanted).arranged(*zip(wanted)), common_dtype(*operands))
