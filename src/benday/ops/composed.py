@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from benday.ir.dimensions import Dim, product
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, compute_dtype
-from benday.ops.elementwise import cast, exp, log, sqrt
+from benday.ops.elementwise import cast, equal, exp, log1p, sqrt
 from benday.ops.indexing import iota
 from benday.ops.reductions import Axes, reduce_max, reduce_mean, reduce_sum
 from benday.ops.views import reshape, stop_gradient
@@ -26,7 +26,15 @@ def softmax(x: Tensor, axes: Axes = -1) -> Tensor:
 
 def log_softmax(x: Tensor, axes: Axes = -1) -> Tensor:
     shifted = _below_maximum(x, axes)
-    return cast(shifted - log(reduce_sum(exp(shifted), axes, keepdims=True)), x.dtype)
+    return cast(shifted - log_normalizer(shifted, axes), x.dtype)
+
+
+def log_normalizer(shifted: Tensor, axes: Axes) -> Tensor:
+    """log(sum(exp(shifted))) of values whose maximum is 0, with the axes kept."""
+    # Summing the maximum's 1 apart keeps a near-certain class's small logarithm from rounding to 0.
+    ones = cast(equal(shifted, 0), shifted.dtype)
+    rest = reduce_sum(exp(shifted) - ones, axes, keepdims=True)
+    return log1p(rest + (reduce_sum(ones, axes, keepdims=True) - 1))
 
 
 def standardize(x: Tensor, axes: Axes, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -28,8 +28,12 @@ def convert(x: Tensor, dtype: DType, saturate: int = 1, round_mode: str = "up") 
         largest = float(ml_dtypes.finfo(dtype).max)
         x = clamp(as_float(x), -largest, largest)
     elif is_float(x.dtype) and is_integer(dtype) and dtype.itemsize == 1:
-        # Out of range is undefined. Files and other runtimes expect the low bits to be kept.
+        # Out of range is undefined. Other runtimes keep a byte's low bits, and the standard's own
+        # cases give 0 for the types below a byte.
         x = ops.cast(x, INT32)
+        if _bit_width(dtype) < 8:
+            limits = ml_dtypes.iinfo(dtype)
+            x = ops.where((x >= int(limits.min)) & (x <= int(limits.max)), x, 0)
     return ops.cast(x, dtype)
 
 

@@ -8,7 +8,7 @@ from benday import ops
 from benday.errors import ShapeError
 from benday.ir.dimensions import Shape, guard, pin
 from benday.ir.graph import Tensor
-from benday.ir.types import INT64, is_integer
+from benday.ir.types import INT64, compute_dtype, is_float, is_integer
 from benday.onnx_io.lowerings.common import (
     along,
     check_choice,
@@ -18,9 +18,11 @@ from benday.onnx_io.lowerings.common import (
     scalar,
 )
 from benday.onnx_io.registry import lowers
-from benday.ops.apply import normalize_axes, normalize_axis
+from benday.ops.apply import common_dtype, normalize_axes, normalize_axis
 from benday.ops.folding import known_dims
 from benday.ops.indexing import Combine, Follows
+
+Reduction = Combine | typing.Literal["mean"]
 
 
 @lowers("Gather")
@@ -61,27 +63,41 @@ def gather_tuples(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return ops.gather(x, *_tuples(x, indices, batch_dims))
 
 
+def _scatter(
+    x: Tensor, updates: Tensor, indices: list[Tensor], follows: Follows, reduction: Reduction
+) -> Tensor:
+    check_choice("reduction", reduction, (*typing.get_args(Combine), "mean"))
+    if reduction != "mean":
+        return ops.scatter(x, updates, indices, follows, reduction=reduction)
+    dtype = common_dtype(x, updates)
+    wide = compute_dtype(dtype) if is_float(dtype) or dtype.itemsize == 8 else INT64
+    own, given = ops.cast(x, wide), ops.cast(updates, wide)
+    ones = [ops.broadcast(x.graph.constant(1, wide), each.shape) for each in (own, given)]
+    total = ops.scatter(own, given, indices, follows, reduction="add")
+    count = ops.scatter(ones[0], ones[1], indices, follows, reduction="add", checked=False)
+    # Integers round down here, not toward zero.
+    return ops.cast((total if is_float(dtype) else total - total % count) / count, dtype)
+
+
 @lowers("ScatterND", since=11)
 def scatter_tuples(
-    x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Combine = "none"
+    x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none"
 ) -> Tensor:
-    check_choice("reduction", reduction, typing.get_args(Combine))
     spread, follows, shape = _tuples(x, indices, 0)
     check_shape("the updates", updates, shape)
-    return ops.scatter(x, updates, spread, follows, reduction=reduction)
+    return _scatter(x, updates, spread, follows, reduction)
 
 
 @lowers("Scatter", since=9)
 @lowers("ScatterElements", since=11)
 def scatter_elements(
-    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: Combine = "none"
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Tensor:
-    check_choice("reduction", reduction, typing.get_args(Combine))
     check_rank(indices, x.rank, x.rank)
     check_shape("the updates", updates, indices.shape)
     axis = normalize_axis(axis, x.rank)
     follows = [None if each == axis else each for each in range(x.rank)]
-    return ops.scatter(x, updates, [indices], follows, reduction=reduction)
+    return _scatter(x, updates, [indices], tuple(follows), reduction)
 
 
 @lowers("TensorScatter", since=24)
