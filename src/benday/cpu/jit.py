@@ -26,7 +26,7 @@ _MATHS = (
 )
 C_FUNCTIONS = (
     *("memcpy", "memmove", "memset", "bzero"),
-    *("clock_gettime", "sched_yield", "read", "write"),
+    *("clock_gettime", "sched_yield", "PyThread_acquire_lock", "PyThread_release_lock"),
     *(name + suffix for name in _MATHS for suffix in ("", "f")),
 )
 """All that generated code may call. Code that needs anything else fails to load."""

@@ -1,0 +1,288 @@
+"""A compiled program: binding it to shapes, running it, and looking into it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from benday.cpu import jit
+from benday.cpu.executable import Executable
+from benday.cpu.pool import the_pool
+from benday.cpu.tables import DEAD_BYTE, GUARD_BYTE, GUARD_BYTES, Header, Status, Workspace
+from benday.errors import InputError, ModelError
+from benday.memory.arena import lower_bound
+from benday.options import Options
+from benday.runtime.binding import Binding, Layout
+from benday.runtime.blocks import LARGE, Bytes, allocate
+from benday.runtime.records import Buffer, Kernel, Memory, Timing
+from benday.runtime.store import Store, Weight
+from benday.target import Target
+
+if TYPE_CHECKING:
+    from benday.ir.graph import Ir, Tensor
+    from benday.ir.types import Array
+    from benday.memory.plan import Plan
+
+_KEPT_BINDINGS = 128
+_KEPT_TABLE_BYTES = 1 << 21
+
+
+def compile_program(
+    ir: Ir,
+    options: Options,
+    store: Store,
+    outputs: Sequence[Tensor] | None = None,
+    target: Target | None = None,
+) -> Program:
+    """The program that computes `outputs`, by default the main graph's."""
+    from benday.compiler import prepare
+
+    target = target or jit.host_target()
+    return build_program(ir, prepare(ir, options, target, outputs), options, store, target)
+
+
+def build_program(ir: Ir, plan: Plan, options: Options, store: Store, target: Target) -> Program:
+    from benday.cpu.assemble import assemble
+    from benday.cpu.driver import DRIVE
+    from benday.cpu.kernels import describe
+
+    executable, recipes, routines = assemble(
+        ir, plan, lambda group: describe(group, target), options.poison
+    )
+    executable = executable._replace(
+        objects=jit.compile_routines(routines, target),
+        driver=jit.compile_routines([DRIVE], jit.host_target()),
+    )
+    store.declare(ir)
+    return Program(executable, store, store.provide(recipes), lambda: plan)
+
+
+def _floor(numerator: int, divisor: int) -> int:
+    return numerator // divisor if divisor else 0
+
+
+class Program:
+    """The compiler's result. Sizes are those of the shapes that it ran or was compiled for last."""
+
+    def __init__(
+        self, executable: Executable, store: Store, weights: list[Weight], plan: Callable[[], Plan]
+    ) -> None:
+        self._executable, self._store, self._weights, self._plan = executable, store, weights, plan
+        self._pool = the_pool(executable.driver)
+        self._library = jit.Library(executable.objects)
+        self._homes = [store.home(name) for name in executable.variables]
+        self._derived = [weight for weight in weights if weight.recipe is not None]
+        self._uses_variables = bool(self._homes or self._derived)
+        addresses = [0, *(self._library[name] for name in executable.routines)]
+        addresses += [array.ctypes.data for array in (*(x.data for x in weights), *self._homes)]
+        self._table = executable.table.copy()
+        self._table[:, 0] += np.array(addresses, np.int64)[executable.address_of]
+        self._table[Header.POOL, 0] = self._pool.address
+        names: dict[str, Any] = {"floor": _floor}
+        exec(executable.formulas, names)  # Numbers and operators only: no text from a model.
+        self._evaluate = names.pop("evaluate")
+        self._sized = [n for n, each in enumerate(executable.inputs) if each.holds_sizes]
+        self._bindings: dict[Any, Binding] = {}
+        self._capacity = max(4, min(_KEPT_BINDINGS, _KEPT_TABLE_BYTES // self._table.nbytes))
+        self._latest: Layout | None = None
+
+    def bind(self, arrays: Sequence[Array]) -> Binding | None:
+        """What `run` needs for inputs of these shapes, or None if the program does not serve them."""
+        key: tuple[Any, ...] = tuple([array.shape for array in arrays])
+        if self._sized:
+            key += tuple([arrays[position].tobytes() for position in self._sized])
+        binding = self._bindings.get(key)
+        if binding is None:
+            binding = self._new_binding(arrays)
+            if binding is None:
+                return None
+            for stale in list(self._bindings)[: 1 - self._capacity]:
+                self._bindings.pop(stale, None)
+            self._bindings[key] = binding
+        self._latest = binding
+        return binding
+
+    def _new_binding(self, arrays: Sequence[Array]) -> Binding | None:
+        given: list[int] = []
+        for array, declared in zip(arrays, self._executable.inputs, strict=True):
+            if len(array.shape) != declared.rank:
+                return None
+            given += array.shape
+            if declared.holds_sizes:
+                given += map(int, array.flat)
+        values = self._evaluate(given) if len(given) == len(self._executable.example) else None
+        if values is None:
+            return None
+        return Binding(self._executable, values, self._store.threads, self._table)
+
+    def run(self, binding: Binding, arrays: Sequence[Array]) -> list[Array]:
+        """The outputs. `arrays` must be those of `bind`: dense, aligned, and of the inputs' types."""
+        if not self._uses_variables:
+            return self._run(binding, arrays)
+        with self._store.lock:
+            for weight in self._derived:
+                if weight.stale:
+                    self._store.refresh(weight)
+            self._store.changing(self._executable.written)
+            return self._run(binding, arrays)
+
+    def _run(self, binding: Binding, arrays: Sequence[Array]) -> list[Array]:
+        pool, free = self._pool, self._store.workspaces
+        if binding.threads > pool.threads:
+            pool.grow(binding.threads)
+        try:
+            workspace = free.pop()
+        except IndexError:
+            workspace = _new_workspace(binding.workspace_bytes)
+        if workspace[0] < binding.workspace_bytes:
+            del workspace
+            workspace = _new_workspace(binding.workspace_bytes * 5 // 4)
+        if binding.plain_outputs:
+            outputs = [np.empty(shape, dtype) for shape, dtype, _ in binding.outputs]
+        elif self._executable.poison:
+            return self._run_poisoned(binding, arrays, workspace)
+        else:
+            outputs = [
+                np.empty(shape, dtype)
+                if size < LARGE
+                else self._store.outputs.empty(shape, dtype, size)
+                for shape, dtype, size in binding.outputs
+            ]
+        both = (*arrays, *outputs)
+        status = pool.drive(binding.address, workspace[1], id(both))
+        if status:
+            self._finish(status, binding, workspace)
+        free.append(workspace)
+        return outputs
+
+    def _finish(self, status: int, binding: Binding, workspace: tuple[int, int, Bytes]) -> None:
+        while status == Status.PAUSED:
+            status = self._pool.drive(binding.address, workspace[1], 0)
+        if status != Status.DONE:
+            words = workspace[2][: 8 * Workspace.SLOTS].view(np.int64).tolist()
+            self._fail(status, *words[Workspace.CULPRIT : Workspace.FAILURE + 3])
+
+    def _run_poisoned(
+        self, binding: Binding, arrays: Sequence[Array], workspace: tuple[int, int, Bytes]
+    ) -> list[Array]:
+        """Run with each output between guard zones, and all unwritten memory full of NaNs."""
+        workspace[2][: binding.workspace_bytes] = DEAD_BYTE
+        rooms, outputs = [], []
+        for shape, dtype, size in binding.outputs:
+            rooms.append(np.full(size + 2 * GUARD_BYTES, GUARD_BYTE, np.uint8))
+            rooms[-1][GUARD_BYTES:-GUARD_BYTES] = DEAD_BYTE
+            outputs.append(np.ndarray(shape, dtype, rooms[-1], GUARD_BYTES))
+        both = (*arrays, *outputs)
+        self._finish(self._pool.drive(binding.address, workspace[1], id(both)), binding, workspace)
+        for position, room in enumerate(rooms):
+            if (np.r_[room[:GUARD_BYTES], room[-GUARD_BYTES:]] != GUARD_BYTE).any():
+                raise AssertionError(f"a guard zone of output {position} was overwritten")
+        self._store.workspaces.append(workspace)
+        return [output.copy() for output in outputs]
+
+    def _fail(self, status: int, culprit: int, check: int, index: int, extent: int) -> NoReturn:
+        if status == Status.OVERRUN:
+            names = [name for name, _ in self._executable.buffers[culprit].tensors]
+            raise AssertionError(f"the guard zone after the buffer of {names} was overwritten")
+        nodes, message = self._executable.kernels[culprit].checks[check - 1]
+        where = f"node {nodes[0]!r}: " if nodes else ""
+        if message is not None:
+            raise InputError(where + message, hint="check the values that are fed")
+        raise InputError(
+            f"{where}index {index} is out of the range [{-extent}, {extent - 1}]",
+            hint=f"the axis has {extent} entries; check the indices that are fed",
+        )
+
+    @property
+    def _layout(self) -> Layout:
+        if self._latest is None:
+            values = self._evaluate(self._executable.example)
+            if values is None:
+                raise ModelError("the program has no shapes yet", hint="run it first")
+            self._latest = Layout(self._executable, values, self._store.threads)
+        return self._latest
+
+    @property
+    def ir(self) -> Ir:
+        """The prepared `Ir`. Its ops show the decisions that the native code follows."""
+        return self._plan().ir
+
+    @property
+    def memory(self) -> Memory:
+        layout = self._layout
+        held = sum(x.data.size for x in self._weights) + sum(x.nbytes for x in self._homes)
+        bound = lower_bound(self._executable.lifetimes, layout.sizes)
+        return Memory(layout.arena_bytes, bound, held)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        values = self._layout.values
+        return [
+            Kernel(x.kind, x.nodes, x.ops, values[x.operations], values[x.traffic], x.reason)
+            for x in self._executable.kernels
+        ]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """The parts of the arena."""
+        layout = self._layout
+        return [
+            Buffer(offset, size, *record.kernels, record.tensors)
+            for offset, size, record in zip(layout.offsets, layout.sizes, self._executable.buffers)
+        ]
+
+    def layout(self, name: str) -> list[Any]:
+        """Disjoint regions that cover an input or weight, each with the layout that it has."""
+        from benday.passes.regions import regions
+
+        plan = self._plan()
+        return list(regions(plan.ir, plan.wishes, plan.outer, name))
+
+    def profile(self, feeds: Mapping[str, Any], runs: int = 5) -> list[Timing]:
+        """Each kernel's median time over `runs` runs, after one to warm up. No variable changes."""
+        arrays = tuple(_fed(feeds, each.name, each.dtype) for each in self._executable.inputs)
+        binding = self.bind(arrays)
+        if binding is None:
+            raise InputError(
+                "this program does not serve feeds of these shapes",
+                hint="run the session on them first, then profile session.program",
+            )
+        return self.time_kernels(binding, arrays, runs)
+
+    def time_kernels(self, binding: Binding, arrays: Sequence[Array], runs: int) -> list[Timing]:
+        """As `profile`, with the arguments of `run`."""
+        timers = np.zeros((1 + max(runs, 1), len(self._executable.kernels), 2), np.int64)
+        timed, store = copy.copy(binding), self._store
+        timed.table = binding.table.copy()
+        timed.address = timed.table.ctypes.data
+        with store.lock if self._uses_variables else contextlib.nullcontext():
+            before = {name: store.read(name) for name in self._executable.written}
+            for row in timers:
+                timed.table[Header.TIMERS, 0] = row.ctypes.data
+                try:
+                    self.run(timed, arrays)
+                finally:
+                    store.write(before)
+        self._latest = binding
+        return [
+            Timing(kernel, int(launches), float(nanoseconds) / 1e9)
+            for kernel, (nanoseconds, launches) in zip(self.kernels, np.median(timers[1:], axis=0))
+        ]
+
+    def __repr__(self) -> str:
+        return f"<Program of {len(self._executable.kernels)} kernels>"
+
+
+def _new_workspace(size: int) -> tuple[int, int, Bytes]:
+    block = allocate(size)
+    return size, block.ctypes.data, block
+
+
+def _fed(feeds: Mapping[str, Any], name: str, dtype: Any) -> Array:
+    if name not in feeds:
+        raise InputError(f"input {name!r} is not fed", hint="give the feeds that `run` takes")
+    return np.require(feeds[name], dtype, "CAE")

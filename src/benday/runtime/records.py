@@ -1,0 +1,75 @@
+"""What a `Program` tells about itself."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes. Each buffer counts as a whole number of cache lines."""
+
+    arena_bytes: int
+    lower_bound_bytes: int
+    """The peak of live bytes under the schedule."""
+    weight_bytes: int
+    """The constants, packed weights and variables that the program reads."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    kind: str
+    nodes: tuple[str, ...]
+    """The names of the model's nodes that it covers."""
+    ops: tuple[str, ...]
+    """The types of its ops."""
+    flops: int
+    """The floating-point operations of its products, as the model states them."""
+    bytes: int
+    """Read and written."""
+    reason: str | None
+    """Why the compiler added it, if it is a copy."""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A part of the arena, live from kernel `first` to kernel `last`, both included."""
+
+    offset: int
+    size: int
+    first: int
+    last: int
+    tensors: tuple[tuple[str, str], ...]
+    """Names, each with how it comes to lie here: "owner", "inplace" or "view"."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A kernel's share of one run. `seconds`, `flops` and `bytes` are summed over its launches."""
+
+    kernel: Kernel
+    launches: int
+    seconds: float
+
+    @property
+    def flops(self) -> int:
+        return self.kernel.flops * self.launches
+
+    @property
+    def bytes(self) -> int:
+        return self.kernel.bytes * self.launches
+
+    @property
+    def gflops(self) -> float:
+        """GFLOP/s."""
+        return self.flops / self.seconds / 1e9 if self.seconds else 0.0
+
+    @property
+    def gbytes(self) -> float:
+        """GB/s."""
+        return self.bytes / self.seconds / 1e9 if self.seconds else 0.0
+
+    def __str__(self) -> str:
+        rate = f"{self.gflops:7.1f} GFLOP/s" if self.flops else f"{self.gbytes:7.1f} GB/s   "
+        nodes = ", ".join(map(repr, self.kernel.nodes))
+        return f"{self.seconds * 1e6:10.1f} us {rate}  {'+'.join(self.kernel.ops)}  {nodes}"
