@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from benday.memory.arena import Lifetime, Stacking
 
 Formula: TypeAlias = int
-"""A position in the tuple of numbers that `Executable.formulas` computes from the inputs' shapes."""
+"""A position among the numbers that `Executable.formulas` computes from the inputs' shapes."""
 
 
 class Input(NamedTuple):

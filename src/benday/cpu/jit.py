@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import itertools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -29,7 +28,7 @@ C_FUNCTIONS = (
     *("clock_gettime", "sched_yield", "PyThread_acquire_lock", "PyThread_release_lock"),
     *(name + suffix for name in _MATHS for suffix in ("", "f")),
 )
-"""All that generated code may call. Code that needs anything else fails to load."""
+"""All that generated code may call: any Python process has these."""
 
 _KEPT_ROUTINES = 2048
 
@@ -38,7 +37,6 @@ _lock = threading.RLock()
 os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
-_serials = itertools.count()
 
 
 @functools.cache
@@ -125,28 +123,19 @@ def compile_routines(routines: Iterable[Routine], target: Target) -> dict[str, b
     return objects
 
 
-@functools.cache
-def _linker() -> tuple[Any, str, Any]:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    engine = binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-    process, builder = ctypes.CDLL(None), binding.JITLibraryBuilder()
-    for name in C_FUNCTIONS:
-        if hasattr(process, name):
-            builder.import_symbol(name, ctypes.cast(process[name], ctypes.c_void_p).value)
-    return engine, "c", builder.link(engine, "c")
-
-
 class Library:
     """Loaded object files. `library[name]` is an address, valid for as long as this object is."""
 
     def __init__(self, objects: Mapping[str, bytes]) -> None:
-        builder = binding.JITLibraryBuilder()
+        builder = binding.JITLibraryBuilder().add_current_process()
         for name, image in objects.items():
             builder.add_object_img(image).export_symbol(name)
         with _lock:
-            engine, c_library, _ = _linker()
-            self._tracker = builder.add_jit_library(c_library).link(engine, f"l{next(_serials)}")
+            binding.initialize_native_target()
+            binding.initialize_native_asmprinter()
+            # An engine of its own, because an engine never quite forgets a library.
+            engine = binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+            self._tracker = builder.link(engine, "program")
 
     def __getitem__(self, name: str) -> int:
         return int(self._tracker[name])

@@ -91,7 +91,7 @@ class Program:
         self._latest: Layout | None = None
 
     def bind(self, arrays: Sequence[Array]) -> Binding | None:
-        """What `run` needs for inputs of these shapes, or None if the program does not serve them."""
+        """What `run` needs for inputs of these shapes, or None if they are not served."""
         key: tuple[Any, ...] = tuple([array.shape for array in arrays])
         if self._sized:
             key += tuple([arrays[position].tobytes() for position in self._sized])
@@ -120,7 +120,7 @@ class Program:
         return Binding(self._executable, values, self._store.threads, self._table)
 
     def run(self, binding: Binding, arrays: Sequence[Array]) -> list[Array]:
-        """The outputs. `arrays` must be those of `bind`: dense, aligned, and of the inputs' types."""
+        """`arrays` must be dense, aligned, of the inputs' types and the bound shapes."""
         if not self._uses_variables:
             return self._run(binding, arrays)
         with self._store.lock:
