@@ -1,0 +1,218 @@
+"""Attention and rotary position embeddings."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from benday import ops
+from benday.errors import ModelError, ShapeError
+from benday.ir.dimensions import Dim, guard
+from benday.ir.graph import Tensor
+from benday.ir.types import BOOL, FLOAT64, INT32
+from benday.onnx_io.lowerings.common import (
+    as_float,
+    check_broadcast,
+    check_choice,
+    check_rank,
+    check_shape,
+    element_type,
+    widen,
+)
+from benday.onnx_io.registry import lowers
+from benday.ops.products import swap_last
+
+
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """[batch, length, heads * size] as [batch, heads, length, size]."""
+    check_rank(x, 3, 3)
+    if heads < 1 or not guard(x.shape[2] % heads, "==", 0):
+        raise ShapeError(f"cannot split the last axis of {x.describe()} into {heads} heads")
+    return ops.transpose(ops.reshape(x, [*x.shape[:2], heads, x.shape[2] // heads]), [0, 2, 1, 3])
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    batch, heads, length, size = x.shape
+    return ops.reshape(ops.transpose(x, [0, 2, 1, 3]), [batch, length, heads * size])
+
+
+def after_past(past: Tensor | None, x: Tensor) -> Tensor:
+    return x if past is None else ops.concat([past, x], 2)
+
+
+def key_positions(key: Tensor) -> Tensor:
+    return ops.iota(key.graph, key.shape[2], INT32)
+
+
+def per_batch(numbers: Tensor) -> Tensor:
+    """One integer for each entry of the batch, to broadcast against scores."""
+    return ops.reshape(ops.cast(numbers, INT32), [numbers.size, 1, 1, 1])
+
+
+def band(query: Tensor, key: Tensor, offset: Tensor | Dim, back: int, ahead: int) -> list[Tensor]:
+    """Masks for the keys from `back` before a query to `ahead` after it. -1 is no bound."""
+    place = ops.unsqueeze(ops.iota(query.graph, query.shape[2], INT32), 1) + offset
+    # A wider window than any tensor has could overflow.
+    masks = [key_positions(key) >= place - min(back, 2**30)] if back >= 0 else []
+    return masks + ([key_positions(key) <= place + min(ahead, 2**30)] if ahead >= 0 else [])
+
+
+class Attended(NamedTuple):
+    """All are [batch, heads, queries, ...], in the type of arithmetic."""
+
+    scaled: Tensor
+    capped: Tensor
+    masked: Tensor
+    weights: Tensor
+    result: Tensor
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: Sequence[Tensor] = (),
+    scale: float | None = None,
+    softcap: float = 0.0,
+    sink: Tensor | None = None,
+) -> Attended:
+    """Attention over [batch, heads, length, size]. A query that may see no key gives zeros.
+
+    A boolean mask says which keys count; any other is added to the scores. `sink` is the score of
+    one more key, whose value is zero. Everything between the two products keeps one shape, so that
+    the whole becomes one kernel.
+    """
+    for operand in (query, key, value):
+        check_rank(operand, 4, 4)
+    (batch, heads, length, size), (_, shared, keys, _) = query.shape, key.shape
+    check_shape("the keys", key, [batch, shared, keys, size])
+    check_shape("the values", value, [batch, shared, keys, value.shape[3]])
+    if not guard(heads % shared, "==", 0):
+        raise ShapeError(f"{heads} query heads cannot share {shared} key heads evenly")
+
+    def grouped(x: Tensor) -> Tensor:
+        """The heads that share a key head get an axis, along which keys broadcast."""
+        if heads == shared:
+            return x
+        first, count, *rest = (1,) * (4 - x.rank) + x.shape
+        pair = [shared, heads // shared] if guard(count, "==", heads) else [count, 1]
+        return ops.reshape(x, [first, *pair, *rest])
+
+    scaled = grouped(widen(query)) @ swap_last(grouped(widen(key)))
+    dtype = scaled.dtype
+    if scale is None:
+        scaled = scaled * (1 / ops.sqrt(ops.cast(ops.dimensions(query.graph, size), dtype)))
+    else:
+        scaled = scaled * scale
+    masked = capped = ops.tanh(scaled * (1 / softcap)) * softcap if softcap > 0 else scaled
+    for mask in masks:
+        check_broadcast("the mask", mask, [batch, heads, length, keys])
+        if mask.dtype != BOOL:
+            masked = masked + grouped(ops.cast(mask, dtype))
+    if allowed := [grouped(mask) for mask in masks if mask.dtype == BOOL]:
+        masked = ops.where(functools.reduce(operator.and_, allowed), masked, -math.inf)
+    floor = np.finfo(dtype).min if sink is None else grouped(ops.cast(sink, dtype))
+    peak = ops.reduce_max(masked, -1, keepdims=True)
+    peak = ops.stop_gradient(ops.maximum(peak, floor) if masks or sink is not None else peak)
+    weights = ops.exp(masked - peak)
+    total = ops.reduce_sum(weights, -1, keepdims=True)
+    if sink is not None:
+        total = total + ops.exp(floor - peak)
+    weights = weights * (1 / (ops.where(ops.equal(total, 0), 1, total) if masks else total))
+    stages = scaled, capped, masked, weights, weights @ grouped(ops.cast(value, dtype))
+    return Attended(*(ops.reshape(x, [batch, heads, length, x.shape[-1]]) for x in stages))
+
+
+@lowers("Attention", since=23)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    lengths: Tensor | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int = 0,
+    left_window_size: int = -1,
+    q_num_heads: int = 0,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int = 1,
+) -> tuple[Tensor, ...]:
+    check_choice("qk_matmul_output_mode", qk_matmul_output_mode, range(4))
+    if (past_key is None) != (past_value is None):
+        raise ModelError("past_key and past_value must be given together")
+    dtype, merged = query.dtype, query.rank == 3
+    if merged:
+        query = split_heads(query, q_num_heads)
+        key, value = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
+    key, value = after_past(past_key, key), after_past(past_value, value)
+    masks = []
+    offset: Tensor | Dim = 0 if past_key is None else past_key.shape[2]
+    if mask is not None:
+        masks.append(_lengthened(mask, key.shape[2]))
+    if lengths is not None:
+        masks.append(key_positions(key) < per_batch(lengths))
+        offset = per_batch(lengths) - query.shape[2] if past_key is None else offset
+    masks += band(query, key, offset, left_window_size, 0 if is_causal else right_window_size)
+    operands = [query, key]
+    if element_type(softmax_precision) == FLOAT64:
+        operands = [ops.cast(operand, FLOAT64) for operand in operands]
+    stages = attend(operands[0], operands[1], value, masks, scale, softcap)
+    result = ops.cast(merge_heads(stages.result) if merged else stages.result, dtype)
+    return result, key, value, ops.cast(stages[qk_matmul_output_mode], dtype)
+
+
+def _lengthened(mask: Tensor, keys: Dim) -> Tensor:
+    """Keys past the end of a short mask do not count."""
+    if mask.rank == 0 or guard(mask.shape[-1], ">=", keys):
+        return mask
+    filler, wide = (0, mask) if mask.dtype == BOOL else (-math.inf, as_float(mask))
+    return ops.pad(wide, [0] * mask.rank, [*[0] * (mask.rank - 1), keys - mask.shape[-1]], filler)
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
+    """[batch, heads, length, size], its first pairs turned by angles [batch, length, pairs]."""
+    pairs = cos.shape[-1]
+    for table in (cos, sin):
+        check_broadcast("a table of rotations", table, [x.shape[0], x.shape[2], pairs])
+    turning, rest = ops.split(x, [2 * pairs, x.shape[3] - 2 * pairs], 3)
+    # Each element meets its partner through a flip, so the result is written in one pass.
+    axis, pair_shape = (-1, [pairs, 2]) if interleaved else (-2, [2, pairs])
+    paired = ops.reshape(widen(turning), [*x.shape[:3], *pair_shape])
+    signs = x.graph.constant([-1, 1] if interleaved else [[-1], [1]], paired.dtype)
+    cos, sin = (ops.unsqueeze(ops.cast(table, paired.dtype), [-4, axis]) for table in (cos, sin))
+    turned = paired * cos + ops.flip(paired, axis) * (sin * signs)
+    result = ops.reshape(ops.cast(turned, x.dtype), turning.shape)
+    return result if rest.shape[3] == 0 else ops.concat([result, rest], 3)
+
+
+@lowers("RotaryEmbedding", since=23)
+def rotary_embedding(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Tensor:
+    check_rank(x, 3, 4)
+    heads = split_heads(x, num_heads) if x.rank == 3 else x
+    if positions is not None:
+        cos, sin = ops.take(cos, positions), ops.take(sin, positions)
+    pairs = (rotary_embedding_dim or heads.shape[3]) // 2
+    check_shape("the cosines", cos, [*cos.shape[:-1], pairs])
+    check_rank(cos, 2, 3)
+    result = rotated(heads, cos, sin, interleaved)
+    return merge_heads(result) if x.rank == 3 else result

@@ -1,0 +1,245 @@
+"""ONNX Runtime's own attention operators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from benday import ops
+from benday.errors import ModelError, ShapeError, UnsupportedError
+from benday.ir.dimensions import Dim, guard, maximum, pin
+from benday.ir.graph import Tensor
+from benday.ir.types import FLOAT32, INT32
+from benday.onnx_io.lowerings.attention import (
+    after_past,
+    attend,
+    band,
+    key_positions,
+    merge_heads,
+    per_batch,
+    rotated,
+    split_heads,
+)
+from benday.onnx_io.lowerings.common import check_rank, check_shape, one_size, widen
+from benday.onnx_io.lowerings.microsoft import microsoft, simplified_normalization
+
+
+def _refuse(**features: object) -> None:
+    for name, given in features.items():
+        if given:
+            raise UnsupportedError(f"{name} is not supported", hint="export the model without it")
+
+
+def _padding(mask: Tensor, query: Tensor, key: Tensor, filler: float) -> Tensor:
+    """What to add to the scores, for each way in which a padding mask can be written."""
+    batch, length, keys = query.shape[0], query.shape[2], key.shape[2]
+    if mask.rank == 1:
+        if not guard(mask.size, ">=", batch):
+            raise ShapeError(f"the mask {mask.describe()} needs a length for each of {batch} rows")
+        kept = key_positions(key) < per_batch(ops.narrow(mask, 0, 0, batch))
+        if guard(mask.size, "==", 2 * batch):
+            kept &= key_positions(key) >= per_batch(ops.narrow(mask, 0, batch, batch))
+    elif mask.rank == 4:
+        kept = ops.slice(mask, [keys - length, 0], [keys, keys], [2, 3]) > 0
+    else:
+        kept = ops.unsqueeze(mask, [1, 2] if mask.rank == 2 else [1]) > 0
+    return ops.where(kept, 0, mask.graph.constant(filler, FLOAT32))
+
+
+@microsoft("MultiHeadAttention")
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor | None = None,
+    value: Tensor | None = None,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    score_bias: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    past_length: Tensor | None = None,
+    beams: Tensor | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> tuple[Tensor, ...]:
+    _refuse(past_sequence_length=past_length, cache_indirection=beams)
+    parts = []
+    for part in filter(None, (query, key, value)):
+        if part.rank == 5:
+            packed = ops.split(part, [1] * pin(part.shape[3]), 3)
+            parts += [ops.reshape(x, [*x.shape[:2], x.shape[2] * x.shape[4]]) for x in packed]
+        else:
+            parts.append(part)
+    if len(parts) != 3:
+        raise ModelError("it needs a query, a key and a value, packed or apart")
+    if bias is not None:
+        widths = [x.shape[2] if x.rank == 3 else num_heads * x.shape[3] for x in parts]
+        # Keys and values that are already split into heads have had their bias.
+        parts = [x + b if x.rank == 3 else x for x, b in zip(parts, ops.split(bias, widths))]
+    query, key, value = (split_heads(x, num_heads) if x.rank == 3 else x for x in parts)
+    key, value = after_past(past_key, key), after_past(past_value, value)
+    masks = [] if score_bias is None else [score_bias]
+    if mask is not None:
+        masks.append(_padding(mask, query, key, mask_filter_value))
+    if unidirectional:
+        masks += band(query, key, 0 if past_key is None else past_key.shape[2], -1, 0)
+    stages = attend(query, key, value, masks, scale or None)
+    result = ops.cast(merge_heads(stages.result), query.dtype)
+    return result, key, value, ops.cast(stages.masked, query.dtype)
+
+
+@microsoft("Attention")
+def projected_attention(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    past: Tensor | None = None,
+    score_bias: Tensor | None = None,
+    past_length: Tensor | None = None,
+    *,
+    do_rotary: int = 0,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Sequence[int] = (),
+    rotary_embedding_dim: int = 0,
+    **attributes: Any,
+) -> list[Tensor]:
+    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    check_rank(x, 3, 3)
+    projected = x @ weights if bias is None else x @ weights + bias
+    query, key, value = ops.split(projected, qkv_hidden_sizes or [projected.shape[2] // 3] * 3, 2)
+    pasts = [] if past is None else [ops.squeeze(half, 0) for half in ops.split(past, [1, 1])]
+    result, *presents, _ = multi_head_attention(
+        query, key, value, None, mask, score_bias, *pasts, **attributes
+    )
+    if presents[0].shape != presents[1].shape:
+        return [result]
+    return [result, ops.concat([ops.unsqueeze(present, 0) for present in presents])]
+
+
+def _rotated_at(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
+    return rotated(x, ops.take(cos, positions), ops.take(sin, positions), interleaved)
+
+
+def _counted_from(starts: Tensor, length: Dim) -> Tensor:
+    return ops.reshape(starts, [starts.size, 1]) + ops.iota(starts.graph, length, starts.dtype)
+
+
+@microsoft("RotaryEmbedding")
+def rotary_embedding(
+    x: Tensor,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Tensor:
+    check_rank(x, 3, 4)
+    check_rank(cos, 2, 2)
+    if rotary_embedding_dim:
+        cos, sin = (ops.slice(table, [0], [rotary_embedding_dim // 2], [1]) for table in (cos, sin))
+    heads = x if x.rank == 4 else split_heads(x, num_heads or pin(x.shape[2] // 2 // cos.shape[1]))
+    if positions.rank < 2:
+        positions = _counted_from(positions, heads.shape[2])
+    result = _rotated_at(heads, positions, cos, sin, interleaved)
+    return result if x.rank == 4 else merge_heads(result)
+
+
+def _written(past: Tensor | None, new: Tensor, starts: Tensor, capacity: Dim) -> Tensor:
+    """A cache with each row's `new` from its own start on, and zeros after that."""
+    shape = (*new.shape[:2], capacity, new.shape[3])
+    place = ops.unsqueeze(ops.iota(new.graph, capacity, INT32), 1) - starts
+    fresh = ops.gather(new, [ops.maximum(place, 0)], [0, 1, None, 3], shape, checked=False)
+    fresh = ops.where(place < new.shape[2], fresh, 0)
+    if past is None:
+        return fresh
+    check_shape("the cache", past, [*new.shape[:2], past.shape[2], new.shape[3]])
+    grown = ops.pad(past, [0] * 4, [0, 0, capacity - past.shape[2], 0])
+    return ops.where(place < 0, grown, fresh)
+
+
+@microsoft("GroupQueryAttention")
+def group_query_attention(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    last_positions: Tensor,
+    total_length: Tensor,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    positions: Tensor | None = None,
+    score_bias: Tensor | None = None,
+    sink: Tensor | None = None,
+    key_scale: Tensor | None = None,
+    value_scale: Tensor | None = None,
+    query_norm: Tensor | None = None,
+    key_norm: Tensor | None = None,
+    query_lengths: Tensor | None = None,
+    *,
+    kv_num_heads: int,
+    num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    k_norm_epsilon: float = 0.0,
+    k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+    local_window_size: int = -1,
+    q_norm_epsilon: float = 0.0,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = 0,
+    softcap: float = 0.0,
+    v_quant_type: str = "NONE",
+) -> tuple[Tensor, ...]:
+    _refuse(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
+    _refuse(sliding_window_cache=sliding_window_cache, query_seqlens=query_lengths)
+    total = one_size(total_length)
+    if key is None or value is None:
+        heads = [num_heads, kv_num_heads, kv_num_heads]
+        query, key, value = ops.split(split_heads(query, sum(heads)), heads, 1)
+    else:
+        query = split_heads(query, num_heads)
+        key, value = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
+    if query_norm is not None and key_norm is not None:
+        query = simplified_normalization(
+            query, query_norm, epsilon=q_norm_epsilon or qk_norm_epsilon
+        )[0]
+        key = simplified_normalization(key, key_norm, epsilon=k_norm_epsilon or qk_norm_epsilon)[0]
+    length = query.shape[2]
+    capacity = total if past_key is None else maximum(total, past_key.shape[2])
+    ends = per_batch(last_positions) + 1
+    ends = ops.require(ends, (ends >= 0) & (ends <= capacity), "seqlens_k is outside the cache")
+    # A first prompt is padded on the right, so its rows may hold fewer tokens than `length`.
+    starts = ops.maximum(ends - length, 0)
+    if do_rotary:
+        if cos is None or sin is None:
+            raise ModelError("do_rotary needs cos_cache and sin_cache")
+        positions = _counted_from(starts, length) if positions is None else positions
+        query, key = (_rotated_at(x, positions, cos, sin, rotary_interleaved) for x in (query, key))
+    key = _written(past_key, key, starts, capacity)
+    value = _written(past_value, value, starts, capacity)
+    used_keys, used_values = (ops.narrow(x, 2, 0, total) for x in (key, value))
+    back = local_window_size - 1 if local_window_size > 0 else -1
+    masks = [
+        key_positions(used_keys) < ends,
+        *band(query, used_keys, starts, back, 0 if causal else -1),
+    ]
+    masks += [] if score_bias is None else [ops.slice(score_bias, [0], [total], [3])]
+    if sink is not None:
+        sink = ops.reshape(widen(sink), [num_heads, 1, 1])
+    elif smooth_softmax > 0:
+        sink = query.graph.constant(0, FLOAT32)
+    stages = attend(query, used_keys, used_values, masks, scale or None, softcap, sink)
+    scores = ops.cast(stages.weights if qk_output == 2 else stages.masked, query.dtype)
+    return ops.cast(merge_heads(stages.result), query.dtype), key, value, scores

@@ -1,0 +1,330 @@
+"""Quantized tensors, and exact integer products of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from benday import ops
+from benday.errors import ModelError, ShapeError, UnsupportedError
+from benday.ir.dimensions import ceiling_divide, guard, pin
+from benday.ir.graph import Tensor
+from benday.ir.types import FLOAT32, INT32, DType, as_dtype, extreme, is_float, is_integer
+from benday.onnx_io.lowerings import convolutions
+from benday.onnx_io.lowerings.casts import convert
+from benday.onnx_io.lowerings.common import (
+    along,
+    check_broadcast,
+    check_shape,
+    element_type,
+    scalar,
+    widen,
+)
+from benday.onnx_io.registry import lowers
+from benday.ops.apply import normalize_axis
+
+_UINT8 = as_dtype("uint8")
+
+
+def _is_single(parameter: Tensor) -> bool:
+    return guard(parameter.size, "==", 1)
+
+
+def _per_axis(parameter: Tensor, x: Tensor, axis: int) -> Tensor:
+    """A scale or a zero point for the whole of `x`, or for each position on one axis."""
+    if _is_single(parameter):
+        return scalar(parameter)
+    axis = normalize_axis(axis, x.rank)
+    check_shape(f"a scale or zero point for axis {axis}", parameter, [x.shape[axis]])
+    return along(parameter, axis, x.rank)
+
+
+def with_parameters(
+    formula: Callable[..., Tensor], x: Tensor, parameters: list[Tensor], axis: int, block: int
+) -> Tensor:
+    """`formula(x, *parameters)`, with each parameter spread over the elements that it serves."""
+    if block < 0:
+        raise ModelError(f"block_size is {block}, but cannot be negative")
+    if not block or parameters[0].rank == 0:
+        return formula(x, *(_per_axis(parameter, x, axis) for parameter in parameters))
+    # Blocks are an axis of their own. Repeating the scales instead would stop constant folding.
+    axis = normalize_axis(axis, x.rank)
+    head, extent, tail = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    count = ceiling_divide(extent, block)
+    for parameter in parameters:
+        check_shape(
+            f"a scale or zero point for blocks of {block}", parameter, [*head, count, *tail]
+        )
+    size = extent if count == 1 else block
+    whole = ops.pad(x, [0] * x.rank, [*[0] * len(head), count * size - extent, *[0] * len(tail)])
+    blocks = ops.reshape(whole, [*head, count, size, *tail])
+    result = formula(blocks, *(ops.unsqueeze(parameter, axis + 1) for parameter in parameters))
+    return ops.narrow(ops.reshape(result, whole.shape), axis, 0, extent)
+
+
+def _saturated(steps: Tensor, zero: Tensor | None, dtype: DType, saturate: int = 1) -> Tensor:
+    """A number of steps of the scale, as a quantized value."""
+    steps = ops.round(steps) if is_integer(dtype) else steps
+    steps = steps if zero is None else steps + ops.cast(zero, steps.dtype)
+    return ops.cast(steps, dtype) if is_integer(dtype) else convert(steps, dtype, saturate)
+
+
+@lowers("QuantizeLinear", since=10)
+@lowers("QuantizeLinear", domain="com.microsoft")
+def quantize_linear(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    dtype = element_type(output_dtype) if output_dtype else _UINT8 if zero is None else zero.dtype
+    if zero is not None and zero.dtype != dtype:
+        raise ModelError(f"output_dtype is {dtype.name}, but the zero point is {zero.describe()}")
+    stated = element_type(precision) if precision else scale.dtype
+    exactness = stated if is_float(stated) and stated.itemsize > 1 else FLOAT32
+
+    def formula(x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+        steps = widen(ops.cast(x, exactness)) / widen(ops.cast(scale, exactness))
+        return _saturated(widen(ops.cast(steps, exactness)), zero, dtype, saturate)
+
+    return with_parameters(formula, x, [scale] if zero is None else [scale, zero], axis, block_size)
+
+
+def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
+    dtype = FLOAT32 if is_float(x.dtype) else INT32
+    return ops.cast(x, dtype) if zero is None else ops.cast(x, dtype) - ops.cast(zero, dtype)
+
+
+def dequantized(x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
+    return ops.cast(_centred(x, zero), FLOAT32) * ops.cast(scale, FLOAT32)
+
+
+@lowers("DequantizeLinear", since=10)
+@lowers("DequantizeLinear", domain="com.microsoft")
+def dequantize_linear(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    parameters = [scale] if zero is None else [scale, zero]
+    result = with_parameters(dequantized, x, parameters, axis, block_size)
+    return ops.cast(result, element_type(output_dtype) if output_dtype else scale.dtype)
+
+
+@lowers("DynamicQuantizeLinear", since=11)
+def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    low, high = ops.minimum(ops.reduce_min(x), 0), ops.maximum(ops.reduce_max(x), 0)
+    scale = ops.where(ops.equal(low, high), 1, (high - low) / extreme(_UINT8, highest=True))
+    zero = _saturated(-low / scale, None, _UINT8)
+    return _saturated(x / scale, zero, _UINT8), scale, zero
+
+
+def _per_row(parameter: Tensor, matrix: Tensor) -> Tensor:
+    return _per_line(parameter, matrix, -2)
+
+
+def _per_column(parameter: Tensor, matrix: Tensor) -> Tensor:
+    return _per_line(parameter, matrix, -1)
+
+
+def _per_line(parameter: Tensor, matrix: Tensor, axis: int) -> Tensor:
+    if parameter.rank <= 1 or _is_single(parameter):
+        return _per_axis(parameter, matrix, axis)
+    lines = list(matrix.shape)
+    lines[-3 - axis] = 1
+    check_broadcast("a scale or zero point", parameter, lines)
+    return parameter
+
+
+def _check_bytes(x: Tensor, zero: Tensor | None) -> None:
+    if x.dtype.name not in ("int8", "uint8"):
+        raise ModelError(f"{x.describe()} must be int8 or uint8")
+    if zero is not None and zero.dtype != x.dtype:
+        raise ModelError(f"the zero point {zero.describe()} must have the type of {x.describe()}")
+
+
+@lowers("MatMulInteger", since=10)
+def matmul_integer(
+    left: Tensor, right: Tensor, left_zero: Tensor | None = None, right_zero: Tensor | None = None
+) -> Tensor:
+    _check_bytes(left, left_zero)
+    _check_bytes(right, right_zero)
+    left_zero = None if left_zero is None else _per_row(left_zero, left)
+    right_zero = None if right_zero is None else _per_column(right_zero, right)
+    return _centred(left, left_zero) @ _centred(right, right_zero)
+
+
+@lowers("QLinearMatMul", since=10)
+def quantized_matmul(
+    left: Tensor,
+    left_scale: Tensor,
+    left_zero: Tensor,
+    right: Tensor,
+    right_scale: Tensor,
+    right_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+) -> Tensor:
+    if is_float(left.dtype) or is_float(right.dtype):
+        centred = (
+            _centred(left, _per_row(left_zero, left)),
+            _centred(right, _per_column(right_zero, right)),
+        )
+        total = ops.cast(centred[0], FLOAT32) @ ops.cast(centred[1], FLOAT32)
+    else:
+        total = ops.cast(matmul_integer(left, right, left_zero, right_zero), FLOAT32)
+    step = widen(_per_row(left_scale, left)) * widen(_per_column(right_scale, right))
+    steps = total * (step / widen(_per_row(scale, total)))
+    return _saturated(steps, _per_row(zero, total), zero.dtype)
+
+
+@lowers("ConvInteger", since=10)
+def conv_integer(
+    x: Tensor,
+    filters: Tensor,
+    zero: Tensor | None = None,
+    filter_zero: Tensor | None = None,
+    **geometry: Any,
+) -> Tensor:
+    _check_bytes(x, zero)
+    _check_bytes(filters, filter_zero)
+    # Centring comes first, so that padding stands for the zero point.
+    centred = _centred(x, None if zero is None else scalar(zero))
+    filter_zero = None if filter_zero is None else _per_axis(filter_zero, filters, 0)
+    return convolutions.conv(centred, _centred(filters, filter_zero), **geometry)
+
+
+@lowers("QLinearConv", since=10)
+def quantized_conv(
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    filters: Tensor,
+    filter_scale: Tensor,
+    filter_zero: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    bias: Tensor | None = None,
+    **geometry: Any,
+) -> Tensor:
+    total = conv_integer(x, filters, x_zero, filter_zero, **geometry)
+    if bias is not None:
+        check_shape("the bias", bias, total.shape[1:2])
+        total = ops.add_bias(total, bias)
+    step = scalar(x_scale) * _per_axis(filter_scale, total, 1) / scalar(scale)
+    return _saturated(ops.cast(total, FLOAT32) * step, scalar(zero), zero.dtype)
+
+
+@lowers("MatMulIntegerToFloat", domain="com.microsoft")
+def matmul_integer_to_float(
+    left: Tensor,
+    right: Tensor,
+    left_scale: Tensor,
+    right_scale: Tensor,
+    left_zero: Tensor | None = None,
+    right_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    total = ops.cast(matmul_integer(left, right, left_zero, right_zero), FLOAT32)
+    # This scale of the left operand applies to the result as it is, even if it is a vector.
+    result = total * (widen(left_scale) * widen(_per_column(right_scale, right)))
+    return ops.cast(result if bias is None else result + widen(bias), left_scale.dtype)
+
+
+@lowers("DynamicQuantizeMatMul", domain="com.microsoft")
+def dynamic_quantize_matmul(
+    x: Tensor, right: Tensor, scale: Tensor, zero: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    left, left_scale, left_zero = dynamic_quantize_linear(x)
+    return matmul_integer_to_float(left, right, left_scale, scale, left_zero, zero, bias)
+
+
+def unpacked(packed: Tensor, bits: int) -> Tensor:
+    """The fields of each byte along the last axis, lowest first."""
+    if packed.dtype != _UINT8 or bits not in (1, 2, 4, 8):
+        raise ModelError(f"cannot read {packed.describe()} as bytes with fields of {bits} bits")
+    shifts = packed.graph.constant(list(range(0, 8, bits)), _UINT8)
+    fields = (ops.unsqueeze(packed, -1) >> shifts) & (1 << bits) - 1
+    return ops.reshape(fields, [*packed.shape[:-1], packed.shape[-1] * (8 // bits)])
+
+
+@lowers("MatMulNBits", domain="com.microsoft")
+def matmul_in_blocks(
+    x: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    groups: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+    weight_prepacked: int = 0,
+) -> Tensor:
+    if weight_prepacked:
+        raise ModelError("the weights are laid out for a GPU", hint="export without prepacking")
+    if min(K, N, block_size) < 1:
+        raise ShapeError("K, N and block_size must be positive")
+    count = ceiling_divide(K, block_size)
+    codes = ops.reshape(unpacked(packed, bits), [N, count * block_size])
+    if zeros is None:
+        zeros = ops.broadcast(x.graph.constant(1 << bits - 1, _UINT8), scales.shape)
+    elif zeros.dtype == _UINT8:
+        zeros = ops.narrow(unpacked(ops.reshape(zeros, [N, -1]), bits), 1, 0, count)
+    scales, zeros = (ops.reshape(each, [N, count]) for each in (scales, zeros))
+    codes = ops.cast(codes, FLOAT32)
+    if groups is None:
+        weights = with_parameters(dequantized, codes, [scales, zeros], 1, block_size)
+    else:
+        spread = (ops.take(each, ops.narrow(groups, 0, 0, K), 1) for each in (scales, zeros))
+        weights = dequantized(ops.narrow(codes, 1, 0, K), *spread)
+    result = widen(x) @ ops.transpose(ops.narrow(weights, 1, 0, K))
+    return ops.cast(result if bias is None else result + widen(bias), x.dtype)
+
+
+@lowers("GatherBlockQuantized", domain="com.microsoft")
+def gather_from_blocks(
+    data: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Tensor:
+    axis, blocked = (normalize_axis(each, data.rank) for each in (gather_axis, quantize_axis))
+    in_bytes = data.dtype == _UINT8
+    if axis == blocked or (in_bytes and (axis, blocked) != (0, data.rank - 1)):
+        raise UnsupportedError(f"cannot gather on axis {axis} with blocks on axis {blocked}")
+    # Only the rows that are asked for are expanded. Those out of range are zeros.
+    codes = ops.take(data, indices, axis, checked=False)
+    parameters = [
+        ops.take(x, indices, axis, checked=False) for x in (scales, zeros) if x is not None
+    ]
+    if in_bytes:
+        codes = unpacked(codes, bits)
+        if zeros is None:
+            middle = data.graph.constant(1 << bits - 1, _UINT8)
+            parameters.append(ops.broadcast(middle, parameters[0].shape))
+        else:
+            parameters[1] = ops.narrow(unpacked(parameters[1], bits), -1, 0, scales.shape[-1])
+    blocked += (indices.rank - 1) * (blocked > axis)
+    block = block_size or pin(codes.shape[blocked])
+    result = with_parameters(dequantized, codes, parameters, blocked, block)
+    inside = (indices < data.shape[axis]) & (indices >= -data.shape[axis])
+    inside = ops.reshape(inside, [*indices.shape, *[1] * (data.rank - axis - 1)])
+    return ops.cast(ops.where(inside, result, 0), scales.dtype)
