@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from benday import ops
 from benday.errors import ShapeError
-from benday.ir.dimensions import Dim, ceiling_divide, maximum, pin, product
+from benday.ir.dimensions import Dim, ceiling_divide, guard, maximum, pin, product
 from benday.ir.graph import Tensor
 from benday.onnx_io.lowerings.common import (
     check_choice,
@@ -148,6 +148,8 @@ def conv_transpose(
         if output_shape or auto_pad.startswith("SAME"):
             wanted = output_shape[axis] if output_shape else extent * stride
             low, _ = _halves(maximum(full - wanted, 0), auto_pad)
+        if not guard(wanted, ">=", 0):
+            raise ShapeError(f"the pads crop more than the {full} elements of axis {2 + axis}")
         extents.append(wanted)
         crops.append(low)
     result = ops.conv_transpose(
