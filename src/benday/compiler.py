@@ -10,6 +10,7 @@ from benday.memory.storage import assign_storage
 from benday.options import Options
 from benday.passes.fuse import fuse
 from benday.passes.layout import choose_layouts
+from benday.passes.lower import lower
 from benday.passes.schedule import schedule
 from benday.passes.simplify import simplify
 from benday.target import Target
@@ -20,8 +21,9 @@ def prepare(
 ) -> Plan:
     """Plan the program that computes `outputs`, by default the main graph's. `source` is kept."""
     ir = simplify(source, options, target, outputs)
+    lower(ir, options, target)
     layouts = choose_layouts(ir, options, target)
-    groups = {graph: schedule(graph, fuse(graph, options)) for graph in ir.graph_schedule()}
+    groups = schedule(ir, {graph: fuse(graph, options) for graph in ir.graph_schedule()})
     plan = assign_storage(ir, groups, layouts.outer, options)
     plan.wishes = layouts.wishes
     return plan

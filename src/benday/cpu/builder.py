@@ -91,6 +91,7 @@ class Code:
         self._entry.position_before(self._entry.branch(self.builder.block))
         self._scopes = [_Scope(None)]
         self._symbols: dict[Symbol, tuple[int, Value]] = {}
+        self._lanes: dict[int, Symbol] = {}
 
     def _declare(self, name: str, parameters: Any, returns: DType | None, lanes: int) -> Any:
         if name not in self.module.globals:
@@ -138,6 +139,13 @@ class Code:
         if isinstance(value, Symbolic):
             self._symbols[symbol] = self._level(value), self._symbols[symbol][1]
         return symbol.dim
+
+    def lane_offsets(self, count: int) -> Symbolic:
+        """The vector 0, 1, ... as a symbol."""
+        if count not in self._lanes:
+            self._lanes[count] = Symbol("lane", 0, count - 1)
+            self._symbols[self._lanes[count]] = 0, self.vector(range(count), INT64)
+        return self._lanes[count].dim
 
     def lanes_of(self, dim: Dim) -> int:
         return max((self._symbols[symbol][1].lanes for symbol in symbols_of(dim)), default=1)

@@ -13,6 +13,7 @@ from benday.ir.types import BOOL, DType
 if TYPE_CHECKING:
     from benday.cpu.builder import Code
 
+BYTE: DType = np.dtype(np.uint8)
 POINTER: DType = np.dtype(object)
 """Stands for LLVM's opaque pointer among the NumPy types of values."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from benday.ir.dimensions import Shape, ceiling_divide
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind, primitive
+from benday.ir.strides import Strided, axis_order, dense_strides
 from benday.ir.types import Array, DType, TensorType
 from benday.ops.folding import may_fail
 from benday.ops.views import sources
@@ -52,6 +53,8 @@ class Form(enum.Enum):
     """A product, passes over the rows of its result, and a second product, a block at a time."""
     ALONE = enum.auto()
     """One op."""
+    FREE = enum.auto()
+    """One op that runs no code: a view that aliases, or a Pack."""
 
 
 @dataclass(eq=False)
@@ -72,17 +75,19 @@ class Group:
         return list(dict.fromkeys(tensor for tensor in read if tensor not in made))
 
     @property
-    def may_fail(self) -> bool:
-        return any(map(op_may_fail, self.ops))
+    def may_stop(self) -> bool:
+        """Whether a run can end inside it: by a failed check, or by Ctrl-C in a loop."""
+        return any(map(_may_stop, self.ops))
 
     @property
     def nodes(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(node for op in self.ops for node in op.nodes))
 
 
-def op_may_fail(op: Op) -> bool:
+def _may_stop(op: Op) -> bool:
     inner = (each for graph, _ in op.calls for each in graph.ops)
-    return may_fail(op.primitive, op.attributes) or any(map(op_may_fail, inner))
+    own = op.primitive.name == "Loop" or may_fail(op.primitive, op.attributes)
+    return own or any(map(_may_stop, inner))
 
 
 def stored_parts(tensor: Tensor) -> Iterator[Tensor]:
@@ -96,3 +101,32 @@ def stored_parts(tensor: Tensor) -> Iterator[Tensor]:
             fresh = [each for each in dict.fromkeys(sources(part.producer)) if each not in seen]
             seen.update(fresh)
             pending += fresh
+
+
+def roots_read(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The owners of the storage that reads of `tensors` reach."""
+    parts = (part for tensor in tensors for part in stored_parts(tensor))
+    return list(dict.fromkeys(placement(part).root for part in parts))
+
+
+def placement(tensor: Tensor) -> Strided:
+    assert tensor.strided is not None, tensor
+    return tensor.strided
+
+
+def apparent_strides(tensor: Tensor) -> Shape:
+    """The tensor's strides or, if it has none, ones that rank its axes as its sources do."""
+    if tensor.strided is not None:
+        return tensor.strided.strides
+    op = tensor.producer
+    assert op is not None
+    source = op.inputs[0]
+    strides = apparent_strides(source)
+    if op.primitive.strides_rule is None:
+        return dense_strides(tensor.shape, axis_order(strides))
+    placed = op.primitive.strides_rule(Strided(source, 0, strides), source, **op.attributes)
+    return dense_strides(tensor.shape) if placed is None else tuple(placed.strides)
+
+
+def innermost_axis(strides: Shape) -> int | None:
+    return next((axis for axis in reversed(axis_order(strides)) if strides[axis] != 0), None)

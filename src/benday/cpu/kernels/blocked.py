@@ -1,0 +1,228 @@
+"""What all products share: cutting the result into blocks, and the epilogue over each block.
+
+A unit is one block of the result. Its sums are gathered in scratch memory, a slab of the inner
+dimension at a time so that both operands stay in cache. Then the fused element-wise ops run over
+the block while it is still there.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from benday.cpu import formats
+from benday.cpu.builder import Routine, Variable
+from benday.cpu.kernel import Kernel
+from benday.cpu.kernels.frame import Frame, Index, Lanes, Memory, unravel
+from benday.cpu.kernels.matrices import Read, copy_rows, copy_transposing
+from benday.cpu.kernels.point import Point, cost
+from benday.cpu.kernels.tile import Block, tile_height, tile_routine
+from benday.cpu.values import BYTE, Value
+from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum
+from benday.ir.primitive import Kind
+from benday.ir.types import DType
+from benday.ops.fused import Group
+from benday.target import Target
+
+SLAB = 512
+"""Of the inner dimension. With `_MOST_ROWS` rows, the left block takes half of a 512 KiB cache."""
+_MOST_ROWS = 132
+_MOST_PANELS = 4
+_WANTED_UNITS = 12
+
+
+@dataclass(frozen=True)
+class Unit:
+    batch: Dim
+    row: Dim
+    rows: Dim
+    panel: Dim
+    panels: Dim
+    columns: Dim
+
+
+class Scratch:
+    """Hands out named regions of a kernel's scratch memory."""
+
+    def __init__(self) -> None:
+        self.size: Dim = 0
+        self._starts: dict[str, Dim] = {}
+
+    def reserve(self, name: str, size: Dim) -> None:
+        self._starts[name] = self.size
+        self.size += ceiling_divide(size, 64) * 64
+
+    def at(self, memory: Memory, name: str) -> Value:
+        return memory.code.address(memory.scratch, BYTE, self._starts[name])
+
+
+def even_blocks(extent: Dim, most: int, multiple: int = 1) -> Dim:
+    """A block length of at most `most` that leaves the last block nearly full."""
+    blocks = maximum(ceiling_divide(extent, most), 1)
+    return maximum(ceiling_divide(ceiling_divide(extent, blocks), multiple), 1) * multiple
+
+
+def pack_panels(
+    memory: Memory,
+    room: Value,
+    dtype: DType,
+    panel_stride: Dim,
+    depth: Dim,
+    columns: Dim,
+    read: Read,
+    *,
+    transposing: bool,
+    ragged: bool,
+) -> None:
+    """Copy [depth, columns] to `room` as panels. Columns past the last are zero."""
+    code, width = memory.code, memory.code.target.panel
+
+    def write(k: Dim, column: Dim, lanes: Lanes, value: Value) -> None:
+        if lanes.mask is not None:
+            value = lanes.mask.select(value, 0)
+        code.store(room, value, column // width * panel_stride + k * width + column % width)
+
+    if not transposing:
+        copy_rows(memory, depth, columns, width, read, write)
+        return
+    if ragged:
+        with code.when(code.index(columns % width) > 0), code.loop(depth) as k:
+            write(k, columns // width * width, Lanes(), code.constant(0, dtype, width))
+    copy_transposing(memory, depth, columns, read, write)
+
+
+class Blocked(abc.ABC):
+    """`batches` products of [rows, inner] by [inner, columns]."""
+
+    kind: str
+    strided = False
+
+    def __init__(
+        self, group: Group, target: Target, batches: Dim, rows: Dim, inner: Dim, columns: Dim
+    ) -> None:
+        self.group, self.target = group, target
+        self.op = next(op for op in group.ops if op.kind is Kind.PRODUCT)
+        self.dtype = formats.register(self.op.result.dtype)
+        self.batches, self.rows, self.inner, self.columns = batches, rows, inner, columns
+        self.height, self.width = tile_height(self.dtype, target), target.panel
+        self.panels = ceiling_divide(columns, self.width)
+        self.most_rows = _MOST_ROWS // self.height * self.height
+        self.block_rows = even_blocks(rows, self.most_rows, self.height)
+        self.row_blocks = ceiling_divide(rows, self.block_rows)
+        # Narrow blocks give the threads enough units; few rows need wide ones to be worth a call.
+        balanced = batches * self.row_blocks * self.panels // _WANTED_UNITS
+        worthwhile = ceiling_divide(2 * self.height, maximum(rows, 1))
+        self.block_panels = minimum(maximum(maximum(balanced, worthwhile), 1), _MOST_PANELS)
+        self.out_stride = _MOST_PANELS * self.width
+        self.scratch = Scratch()
+        self.reserve("out", self.most_rows * self.out_stride)
+
+    def reserve(self, name: str, elements: Dim) -> None:
+        self.scratch.reserve(name, elements * self.dtype.itemsize)
+
+    @property
+    def routine(self) -> Routine:
+        return tile_routine(self.dtype, strided=self.strided)
+
+    @abc.abstractmethod
+    def start_rows(self, memory: Memory, unit: Unit) -> None:
+        """Prepare what all units of these rows share."""
+
+    @abc.abstractmethod
+    def accumulate(self, memory: Memory, unit: Unit) -> None:
+        """Leave the unit's sums in the scratch region `out`."""
+
+    @abc.abstractmethod
+    def result_index(self, batch: Dim, row: Dim, column: Dim) -> Index: ...
+
+    def multiply(self, memory: Memory, unit: Unit, **arguments: Dim | Value) -> None:
+        given = {
+            "table": self.scratch.at(memory, "table"),
+            "table_stride": self.most_rows,
+            "taps": 1,
+            "skip": 0,
+            "left_step": 1,
+            "rows": unit.rows,
+            "panels": unit.panels,
+            "following": arguments["right"],
+            "out": self.scratch.at(memory, "out"),
+            "out_stride": self.out_stride,
+        }
+        Block(**{**given, **arguments}).run(memory.code, self.routine)  # type: ignore[arg-type]
+
+    def each_row(self, memory: Memory, unit: Unit, body: Callable[[Dim, Dim], None]) -> None:
+        """`body(slot, row)` for whole tiles of rows. Slots past the last row repeat it."""
+        code = memory.code
+        with code.loop(ceiling_divide(unit.rows, self.height) * self.height) as slot:
+            body(slot, code.symbol(unit.row + minimum(slot, unit.rows - 1)))
+
+    def packed_slab(
+        self, memory: Memory, unit: Unit, weights: Value, start: Dim, last: Value, length: Dim
+    ) -> dict[str, Dim | Value]:
+        """The arguments for a right operand whose panels are already in memory."""
+        code, stride = memory.code, self.inner * self.width
+        right = code.address(weights, self.dtype, unit.panel * stride + start * self.width)
+        next_unit = code.address(weights, self.dtype, (unit.panel + unit.panels) * stride)
+        following = last.select(next_unit, code.address(right, self.dtype, length * self.width))
+        return {"right": right, "panel_stride": stride, "following": following}
+
+    def _body(self, memory: Memory, first: Value, last: Value) -> None:
+        code = memory.code
+        block_rows = code.symbol(self.block_rows, 1, self.most_rows)
+        block_panels = code.symbol(self.block_panels, 1, _MOST_PANELS)
+        row_blocks = code.symbol(ceiling_divide(self.rows, block_rows))
+        column_blocks = code.symbol(ceiling_divide(self.panels, block_panels))
+        prepared = Variable(code.index(-1))
+        with code.loop(last, first) as number:
+            strip, column_block = map(
+                code.symbol, unravel(number, [self.batches * row_blocks, column_blocks])
+            )
+            batch, row_block = map(code.symbol, unravel(strip, [self.batches, row_blocks]))
+            row, panel = row_block * block_rows, column_block * block_panels
+            rows = self._part(memory, self.rows, row, block_rows)
+            panels = self._part(memory, self.panels, panel, block_panels)
+            columns = panels * self.width
+            if self.columns % self.width != 0:
+                columns = code.symbol(minimum(self.columns - panel * self.width, columns))
+            unit = Unit(batch, row, rows, panel, panels, columns)
+            with code.when(prepared.get().differs(code.index(strip))):
+                prepared.set(code.index(strip))
+                self.start_rows(memory, unit)
+            self.accumulate(memory, unit)
+            self._epilogue(memory, unit)
+
+    @staticmethod
+    def _part(memory: Memory, extent: Dim, start: Dim, length: Dim) -> Dim:
+        even = isinstance(length, int) and extent % length == 0
+        return length if even else memory.code.symbol(minimum(extent - start, length))
+
+    def _epilogue(self, memory: Memory, unit: Unit) -> None:
+        code, sums = memory.code, self.scratch.at(memory, "out")
+        with code.loop(unit.rows) as row:
+
+            def step(column: Dim, lanes: Lanes) -> None:
+                place = unit.panel * self.width + column + lanes.offset
+                index = self.result_index(unit.batch, unit.row + row, place)
+                value = code.load(sums, self.dtype, row * self.out_stride + column, lanes.count)
+                Point(memory, index, lanes, {self.op.result: value}).store(self.group.results)
+
+            tail = self.columns % self.width
+            memory.sweep(
+                unit.columns, self.width, step, tail=tail if isinstance(tail, int) else None
+            )
+
+    def kernel(self) -> Kernel:
+        size = self.batches * self.rows * self.columns
+        lanes = self.target.lanes
+        # A product of few rows waits for its right operand, as if it had a whole tile of them.
+        padded = self.batches * (self.rows + self.height) * self.panels * self.width
+        return Frame(self.group).kernel(
+            self.kind,
+            self._body,
+            units=self.batches * self.row_blocks * ceiling_divide(self.panels, self.block_panels),
+            work=padded * self.inner // (2 * lanes) + size * cost(self.group.ops) // lanes,
+            scratch=self.scratch.size,
+            operations=2 * size * self.inner,
+            needs=[self.routine],
+        )

@@ -1,0 +1,173 @@
+"""Conv and its filter gradient on the register tile. Images have their channels innermost."""
+
+from __future__ import annotations
+
+import math
+
+from benday.cpu.kernels.blocked import SLAB, Blocked, Unit, even_blocks, pack_panels
+from benday.cpu.kernels.frame import Index, Lanes, Memory, dot, unravel
+from benday.cpu.values import BYTE, POINTER, Value
+from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum, nominal, product
+from benday.ir.primitive import Kind
+from benday.ir.types import INT64
+from benday.ops.fused import Group, placement
+from benday.target import Target
+
+
+class Conv(Blocked):
+    """Rows are output pixels. The table has, for each tap, the input pixel that it meets."""
+
+    kind = "conv"
+
+    def __init__(self, group: Group, target: Target) -> None:
+        op = next(op for op in group.ops if op.kind is Kind.PRODUCT)
+        self.x, self.filters = op.inputs
+        self.given, shape = op.attributes, op.result.shape
+        groups, self.sizes = self.given["groups"], list(self.given["sizes"])
+        self.pixels = [shape[0], *shape[2:]]
+        self.channels = self.depth = self.x.shape[1] // groups
+        inner = math.prod(self.sizes) * self.channels
+        super().__init__(group, target, groups, product(self.pixels), inner, shape[1] // groups)
+        self.padded = [pair != (0, 0) for pair in self.given["pads"]]
+        adjacent = placement(self.x).strides[-1] * self.given["dilations"][-1] == self.channels
+        if adjacent and not self.padded[-1]:
+            self.depth, self.sizes[-1] = self.channels * self.sizes[-1], 1
+        self.taps = math.prod(self.sizes)
+        self.scratch.reserve("table", self.taps * self.most_rows * 8)
+        self.reserve("zeros", self.depth + self.width)
+
+    def result_index(self, batch: Dim, row: Dim, column: Dim) -> Index:
+        image, *place = unravel(row, self.pixels)
+        return [image, batch * self.columns + column, *place]
+
+    def start_rows(self, memory: Memory, unit: Unit) -> None:
+        code, given = memory.code, self.given
+        table, zeros = self.scratch.at(memory, "table"), self.scratch.at(memory, "zeros")
+        if any(self.padded):
+            with code.loop(ceiling_divide(self.depth, self.width)) as step:
+                code.store(zeros, code.constant(0, self.dtype, self.width), step * self.width)
+
+        def enter(slot: Dim, row: Dim) -> None:
+            image, *place = unravel(row, self.pixels)
+            with code.loop(self.taps) as tap:
+                steps = zip(place, given["strides"], unravel(tap, self.sizes), given["dilations"])
+                met = [i * a + t * b - low for (i, a, t, b), (low, _) in zip(steps, given["pads"])]
+                pointer = memory.address(self.x, [image, unit.batch * self.channels, *met])
+                for position, extent, padded in zip(met, self.x.shape[2:], self.padded):
+                    for inside in memory.within(position, extent) if padded else ():
+                        pointer = inside.select(pointer, zeros)
+                code.store(code.address(table, POINTER, tap * self.most_rows + slot), pointer)
+
+        self.each_row(memory, unit, enter)
+
+    def accumulate(self, memory: Memory, unit: Unit) -> None:
+        code, table = memory.code, self.scratch.at(memory, "table")
+        panels = unit.batch * self.panels * self.inner * self.width
+        weights = code.address(memory.pointers[self.filters], self.dtype, panels)
+        # A slab is a part of the only tap, or some whole taps.
+        if self.taps == 1:
+            extent, slab = self.depth, code.symbol(even_blocks(self.depth, SLAB, 8), 1)
+        else:
+            extent, slab = (
+                self.taps,
+                even_blocks(self.taps, max(1, 2 * SLAB // max(1, nominal(self.depth)))),
+            )
+        slabs = code.symbol(maximum(ceiling_divide(extent, slab), 1))
+        with code.loop(slabs) as number:
+            start = number * slab
+            part = self._part(memory, extent, start, slab) if slabs != 1 else extent
+            unit_depth = 1 if self.taps == 1 else self.depth
+            last = code.index(number + 1).equals(code.index(slabs))
+            right = self.packed_slab(
+                memory, unit, weights, start * unit_depth, last, part * unit_depth
+            )
+            if self.taps == 1:
+                right.update(skip=start, depth=part)
+            else:
+                entries = code.address(table, POINTER, start * self.most_rows)
+                right.update(table=entries, taps=part, depth=self.depth)
+            self.multiply(memory, unit, accumulate=number, **right)
+
+
+class FilterGradient(Blocked):
+    """Rows are (tap, channel), and the sums run over pixels: a line of the image is a tap.
+
+    The layout pass has put the image's padding in memory.
+    """
+
+    kind = "filter_gradient"
+    strided = True
+
+    def __init__(self, group: Group, target: Target) -> None:
+        op = next(op for op in group.ops if op.kind is Kind.PRODUCT)
+        self.x, self.gradient = op.inputs
+        self.given, shape = op.attributes, op.result.shape
+        groups, self.entries = self.given["groups"], [*shape[2:], shape[1]]
+        self.lines = [self.gradient.shape[0], *self.gradient.shape[2:-1]]
+        self.length = self.gradient.shape[-1]
+        inner = product(self.lines) * self.length
+        super().__init__(group, target, groups, product(self.entries), inner, shape[0] // groups)
+        self.slab = max(1, SLAB // 2 // max(1, nominal(self.length)))
+        self.scratch.reserve("offsets", self.most_rows * 8)
+        self.scratch.reserve("table", self.slab * self.most_rows * 8)
+        self.reserve("right", self.slab * self.length * self.out_stride)
+
+    def result_index(self, batch: Dim, row: Dim, column: Dim) -> Index:
+        *taps, channel = unravel(row, self.entries)
+        return [batch * self.columns + column, channel, *taps]
+
+    def start_rows(self, memory: Memory, unit: Unit) -> None:
+        code, offsets = memory.code, self.scratch.at(memory, "offsets")
+
+        def enter(slot: Dim, row: Dim) -> None:
+            *taps, channel = unravel(row, self.entries)
+            met = [tap * dilation for tap, dilation in zip(taps, self.given["dilations"])]
+            index = [0, unit.batch * self.entries[-1] + channel, *met]
+            distance = dot(index, placement(self.x).strides) * self.dtype.itemsize
+            code.store(offsets, code.index(distance), slot)
+
+        self.each_row(memory, unit, enter)
+
+    def accumulate(self, memory: Memory, unit: Unit) -> None:
+        code, strides, lines = memory.code, self.given["strides"], product(self.lines)
+        offsets, table, room = (self.scratch.at(memory, x) for x in ("offsets", "table", "right"))
+        stride = self.slab * self.length * self.width
+        with code.loop(maximum(ceiling_divide(lines, self.slab), 1)) as number:
+            count = code.symbol(minimum(lines - number * self.slab, self.slab))
+            with code.loop(count) as tap:
+                image, *place = map(code.symbol, unravel(number * self.slab + tap, self.lines))
+                line = memory.address(
+                    self.x, [image, 0, *(i * s for i, s in zip(place, strides)), 0]
+                )
+                with code.loop(ceiling_divide(unit.rows, self.height) * self.height // 2) as pair:
+                    distances = code.load(offsets, INT64, 2 * pair, 2)
+                    pointers = code.address(line, BYTE, distances)
+                    code.store(
+                        code.address(table, POINTER, tap * self.most_rows + 2 * pair), pointers
+                    )
+
+                def read(k: Dim, column: Dim, lanes: Lanes) -> Value:
+                    channel = unit.batch * self.columns + unit.panel * self.width + column
+                    return memory.read(self.gradient, [image, channel, *place, k], lanes)
+
+                pack_panels(
+                    memory,
+                    code.address(room, self.dtype, tap * self.length * self.width),
+                    self.dtype,
+                    stride,
+                    self.length,
+                    unit.columns,
+                    read,
+                    transposing=False,
+                    ragged=True,
+                )
+            self.multiply(
+                memory,
+                unit,
+                taps=count,
+                depth=self.length,
+                left_step=placement(self.x).strides[-1] * strides[-1],
+                right=room,
+                panel_stride=stride,
+                accumulate=number,
+            )

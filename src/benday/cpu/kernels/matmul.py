@@ -1,0 +1,131 @@
+"""MatMul on the register tile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from benday.cpu.kernels.blocked import SLAB, Blocked, Unit, even_blocks, pack_panels
+from benday.cpu.kernels.frame import Index, Lanes, Memory, broadcast_index, unravel
+from benday.cpu.kernels.matrices import copy_rows, copy_transposing
+from benday.cpu.values import POINTER, Value
+from benday.ir.dimensions import Dim, ceiling_divide, maximum, product
+from benday.ir.graph import Tensor
+from benday.ir.primitive import Kind
+from benday.ops.fused import Group, placement
+from benday.target import Target
+
+
+def runs_down(tensor: Tensor) -> bool:
+    """Whether a matrix's columns are contiguous and its rows are not."""
+    strides = placement(tensor).strides
+    return strides[-2] == 1 and strides[-1] not in (0, 1)
+
+
+class MatMul(Blocked):
+    """Batch axes along which the right operand does not change count as rows."""
+
+    kind = "matmul"
+
+    def __init__(self, group: Group, target: Target) -> None:
+        op = next(op for op in group.ops if op.kind is Kind.PRODUCT)
+        self.left, self.right = op.inputs
+        self.shape, self.packed = op.result.shape, op.attributes.get("packed", False)
+        own = self.right.shape[: -3 if self.packed else -2]
+        spread = (1,) * (len(self.shape) - 2 - len(own)) + own
+        direct = self.left.shape[-1] == 1 or placement(self.left).strides[-1] == 1
+        self.transposes_left = not direct and runs_down(self.left)
+        # Transposing reads several rows at once, which must then be neighbours.
+        self.batch_axes = [a for a, n in enumerate(spread) if n != 1 or self.transposes_left]
+        self.row_axes = [a for a in range(len(self.shape) - 1) if a not in self.batch_axes]
+        batches, rows = (product(self._extents(axes)) for axes in (self.batch_axes, self.row_axes))
+        super().__init__(group, target, batches, rows, self.left.shape[-1], self.shape[-1])
+        self.copies_left = not direct or self.left.dtype != self.dtype
+        self.slab = even_blocks(self.inner, SLAB, 8)
+        self.slabs = maximum(ceiling_divide(self.inner, self.slab), 1)
+        # Rows that are a multiple of 4 KiB apart would fight over the same cache sets.
+        self.left_stride = SLAB + 16
+        self.scratch.reserve("table", self.most_rows * 8)
+        if self.copies_left:
+            self.reserve("left", self.most_rows * self.left_stride)
+        if not self.packed:
+            self.reserve("right", SLAB * self.out_stride)
+
+    def _extents(self, axes: Sequence[int]) -> list[Dim]:
+        return [self.shape[axis] for axis in axes]
+
+    def result_index(self, batch: Dim, row: Dim, column: Dim) -> Index:
+        index = dict(zip(self.batch_axes, unravel(batch, self._extents(self.batch_axes))))
+        index.update(zip(self.row_axes, unravel(row, self._extents(self.row_axes))))
+        return [*(index[axis] for axis in range(len(self.shape) - 1)), column]
+
+    def _left_index(self, unit: Unit, row: Dim, k: Dim) -> Index:
+        return broadcast_index(self.result_index(unit.batch, row, k), self.left)
+
+    def start_rows(self, memory: Memory, unit: Unit) -> None:
+        code, table = memory.code, self.scratch.at(memory, "table")
+
+        def enter(slot: Dim, row: Dim) -> None:
+            if self.copies_left:
+                room = self.scratch.at(memory, "left")
+                pointer = code.address(room, self.dtype, (row - unit.row) * self.left_stride)
+            else:
+                pointer = memory.address(self.left, self._left_index(unit, row, 0))
+            code.store(code.address(table, POINTER, slot), pointer)
+
+        self.each_row(memory, unit, enter)
+        if self.copies_left and self.slabs == 1:
+            self._copy_left(memory, unit, 0, self.inner)
+
+    def _copy_left(self, memory: Memory, unit: Unit, start: Dim, depth: Dim) -> None:
+        room = self.scratch.at(memory, "left")
+
+        def read(row: Dim, k: Dim, lanes: Lanes) -> Value:
+            return memory.read(self.left, self._left_index(unit, unit.row + row, start + k), lanes)
+
+        def write(row: Dim, k: Dim, lanes: Lanes, value: Value) -> None:
+            memory.code.store(room, value, row * self.left_stride + k)
+
+        if self.transposes_left:
+            copy_transposing(memory, unit.rows, depth, read, write)
+        else:
+            copy_rows(memory, unit.rows, depth, self.target.lanes, read, write)
+
+    def accumulate(self, memory: Memory, unit: Unit) -> None:
+        code = memory.code
+        slab, slabs = code.symbol(self.slab, 1, SLAB), code.symbol(self.slabs, 1)
+        batch = self.result_index(unit.batch, 0, 0)[:-2]
+        with code.loop(slabs) as number:
+            start = number * slab
+            depth = self.inner if slabs == 1 else self._part(memory, self.inner, start, slab)
+            if self.copies_left and slabs != 1:
+                self._copy_left(memory, unit, start, depth)
+            if self.packed:
+                weights = memory.address(self.right, broadcast_index([*batch, 0, 0, 0], self.right))
+                last = code.index(number + 1).equals(code.index(slabs))
+                right = self.packed_slab(memory, unit, weights, start, last, depth)
+            else:
+                right = self._copy_right(memory, unit, batch, start, depth)
+            skip = 0 if self.copies_left else start
+            self.multiply(memory, unit, skip=skip, depth=depth, accumulate=number, **right)
+
+    def _copy_right(
+        self, memory: Memory, unit: Unit, batch: Index, start: Dim, depth: Dim
+    ) -> dict[str, Dim | Value]:
+        room, stride = self.scratch.at(memory, "right"), depth * self.width
+
+        def read(k: Dim, column: Dim, lanes: Lanes) -> Value:
+            index = [*batch, start + k, unit.panel * self.width + column]
+            return memory.read(self.right, broadcast_index(index, self.right), lanes)
+
+        pack_panels(
+            memory,
+            room,
+            self.dtype,
+            stride,
+            depth,
+            unit.columns,
+            read,
+            transposing=runs_down(self.right),
+            ragged=self.columns % self.width != 0,
+        )
+        return {"right": room, "panel_stride": stride}

@@ -1,0 +1,120 @@
+"""Copying a matrix with vector loads and vector stores, transposing in registers if need be."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from benday.cpu.kernel import Kernel
+from benday.cpu.kernels.frame import Frame, Index, Lanes, Memory, unravel
+from benday.cpu.values import Value
+from benday.ir.dimensions import Dim, ceiling_divide, minimum, nominal, product
+from benday.ir.strides import axis_order
+from benday.ops.fused import Group, apparent_strides, innermost_axis, placement
+from benday.target import Target
+
+Read: TypeAlias = Callable[[Dim, Dim, Lanes], Value]
+Write: TypeAlias = Callable[[Dim, Dim, Lanes, Value], None]
+"""Both take the row and the column of the first lane. Writes have their lanes along a row."""
+
+_BLOCK = 64
+
+
+def square_side(target: Target) -> int:
+    return min(target.lanes, 8)
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    """Each round swaps the off-diagonal blocks of every square of twice its size."""
+    side, size = len(rows), len(rows) // 2
+    while size:
+        low = [lane if not lane & size else side + lane - size for lane in range(side)]
+        high = [lane + size if not lane & size else side + lane for lane in range(side)]
+        rows = [
+            rows[n - size].shuffle(high, rows[n])
+            if n & size
+            else rows[n].shuffle(low, rows[n + size])
+            for n in range(side)
+        ]
+        size //= 2
+    return rows
+
+
+def copy_rows(
+    memory: Memory, rows: Dim, columns: Dim, width: int, read: Read, write: Write
+) -> None:
+    with memory.code.loop(rows) as row:
+
+        def step(column: Dim, lanes: Lanes) -> None:
+            value = read(row, column + lanes.offset, lanes)
+            write(row, column, lanes, value.splat(lanes.count))
+
+        memory.sweep(columns, width, step)
+
+
+def copy_transposing(memory: Memory, rows: Dim, columns: Dim, read: Read, write: Write) -> None:
+    """For a source whose columns are contiguous."""
+    code, side = memory.code, square_side(memory.code.target)
+    full = memory.lanes(side)
+    down, across = rows // side, columns // side
+    with code.loop(across) as column, code.loop(down) as row:
+        square = [
+            read(row * side + full.offset, column * side + n, full).splat(side) for n in range(side)
+        ]
+        for n, value in enumerate(_transposed(square)):
+            write(row * side + n, column * side, full, value)
+    edges = [(0, down * side, across * side, columns), (down * side, rows, 0, columns)]
+    for top, bottom, left, right in edges:
+        if top != bottom and left != right:
+            with code.loop(bottom, top) as row, code.loop(right, left) as column:
+                write(row, column, Lanes(), read(row, column, Lanes()))
+
+
+def describe_transposition(group: Group, target: Target) -> Kernel | None:
+    """A lone copy between two layouts whose contiguous axes differ."""
+    op = group.ops[0]
+    if len(group.ops) > 1 or op.primitive.name != "Copy":
+        return None
+    x, result = op.inputs[0], op.result
+    down, across = innermost_axis(apparent_strides(x)), innermost_axis(placement(result).strides)
+    if down is None or across is None or down == across or apparent_strides(x)[down] != 1:
+        return None
+    # Neighbouring axes that are contiguous in both layouts count as one.
+    extents, frame = list(x.shape), Frame(group)
+    both = [apparent_strides(x), placement(result).strides]
+    for axis in () if frame.indexes_freely else (down, across):
+        for other in reversed(axis_order(both[axis == across])):
+            if other not in (down, across) and extents[other] != 1:
+                if all(strides[other] == strides[axis] * extents[axis] for strides in both):
+                    extents[axis], extents[other] = extents[axis] * extents[other], 1
+    if min(nominal(extents[down]), nominal(extents[across])) < square_side(target):
+        return None
+    blocks = [
+        ceiling_divide(extent, _BLOCK) if axis in (down, across) else extent
+        for axis, extent in enumerate(extents)
+    ]
+
+    def body(memory: Memory, first: Value, last: Value) -> None:
+        code = memory.code
+        with code.loop(last, first) as unit:
+            corner = [code.symbol(i) for i in unravel(unit, blocks)]
+
+            def at(row: Dim, column: Dim) -> Index:
+                inside = {down: row, across: column}
+                return [i * _BLOCK + inside[a] if a in inside else i for a, i in enumerate(corner)]
+
+            def length(axis: int) -> Dim:
+                left = extents[axis] - corner[axis] * _BLOCK
+                return _BLOCK if extents[axis] % _BLOCK == 0 else code.symbol(minimum(left, _BLOCK))
+
+            copy_transposing(
+                memory,
+                length(down),
+                length(across),
+                lambda row, column, lanes: memory.read(x, at(row, column), lanes),
+                lambda row, column, lanes, value: memory.write(
+                    result, at(row, column + lanes.offset), lanes, value
+                ),
+            )
+
+    return frame.kernel("transpose", body, units=product(blocks), work=x.size)

@@ -1,0 +1,146 @@
+"""The values of a group's ops at one point of its loop nest."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+
+from benday.cpu import elements, maths
+from benday.cpu.builder import Variable
+from benday.cpu.kernels.frame import Index, Lanes, Memory, broadcast_index, unravel
+from benday.cpu.values import Value
+from benday.ir.dimensions import Dim, bounds, nominal, product
+from benday.ir.graph import Op, Tensor
+from benday.ir.primitive import Kind
+from benday.ir.strides import dense_strides
+from benday.ir.types import FLOAT32, INT64
+from benday.ops.elementwise import REQUIRE
+from benday.ops.folding import DIMENSIONS
+from benday.ops.indexing import GATHER, IOTA
+from benday.ops.sliding import OVERLAP_ADD
+
+_MOST_UNROLLED_TAPS = 16
+
+
+def cost(ops: Iterable[Op]) -> int:
+    """Rough cycles for one vector of results."""
+    return 2 + sum(
+        elements.cost(op) if op.kind is Kind.ELEMENTWISE and op.primitive is not REQUIRE else 2
+        for op in ops
+    )
+
+
+class Point:
+    """Computes each tensor when it is first asked for. `given` holds those that are known."""
+
+    def __init__(
+        self,
+        memory: Memory,
+        index: Index,
+        lanes: Lanes,
+        given: Mapping[Tensor, Value] | None = None,
+    ) -> None:
+        self.memory, self.index, self.lanes = memory, index, lanes
+        self.values = dict(given or {})
+        self._ops = {op.result: op for op in memory.frame.group.ops}
+
+    def __getitem__(self, tensor: Tensor) -> Value:
+        if tensor not in self.values:
+            op = self._ops.get(tensor)
+            index = broadcast_index(self.index, tensor)
+            self.values[tensor] = (
+                self.memory.read(tensor, index, self.lanes)
+                if op is None
+                else self._compute(op, index)
+            )
+        return self.values[tensor]
+
+    def store(self, tensors: Sequence[Tensor]) -> None:
+        # All reads come first: a result may have an operand's storage.
+        for tensor, value in [(tensor, self[tensor]) for tensor in tensors]:
+            self.memory.write(tensor, broadcast_index(self.index, tensor), self.lanes, value)
+
+    def _compute(self, op: Op, index: Index) -> Value:
+        memory, primitive, dtype = self.memory, op.primitive, op.result.dtype
+        if primitive is REQUIRE:
+            memory.check(op, ~self[op.inputs[1]], self.lanes, 0, 0)
+            return self[op.inputs[0]]
+        if op.kind is Kind.ELEMENTWISE:
+            if self._is_softmax_weight(op):
+                return maths.exp_of_nonpositive(self[op.inputs[0]])
+            return elements.compute(op, [self[tensor] for tensor in op.inputs])
+        if op.kind is Kind.VIEW:
+            return memory.read_through(op, index, self.lanes)
+        if primitive is IOTA:
+            return elements.cast(memory.code.index(index[0]), dtype)
+        if primitive is DIMENSIONS:
+            strides = dense_strides(op.result.shape)
+            place = memory.code.index(sum(i * stride for i, stride in zip(index, strides)))
+            value = memory.code.index(0)
+            for position, dim in enumerate(op.attributes["values"]):
+                value = place.equals(position).select(memory.code.index(dim), value)
+            return elements.cast(value, dtype)
+        if primitive is GATHER:
+            x = op.inputs[0]
+            chosen, conditions = chosen_index(memory, op, op.inputs[1:], index, self.lanes)
+            zero = memory.constant(0, dtype)
+            return memory.provided(conditions, self.lanes, zero, memory.reader(x, chosen))
+        assert primitive is OVERLAP_ADD, op
+        return self._overlap_add(op, index)
+
+    def _is_softmax_weight(self, op: Op) -> bool:
+        if op.primitive.name != "Exp" or op.result.dtype != FLOAT32:
+            return False
+        shift = self._ops.get(op.inputs[0])
+        top = self._ops.get(shift.inputs[1]) if shift and shift.primitive.name == "Sub" else None
+        if shift is None or top is None:
+            return False
+        return top.primitive.name == "ReduceMax" and top.inputs[0] is shift.inputs[0]
+
+    def _overlap_add(self, op: Op, index: Index) -> Value:
+        memory, x, given = self.memory, op.inputs[0], op.attributes
+        rank, code = len(given["extents"]), self.memory.code
+        lead, sizes = x.rank - 2 * rank, x.shape[x.rank - rank :]
+        zero = memory.constant(0, x.dtype)
+        total = Variable(zero.splat(self.lanes.count))
+
+        def add(taps: Sequence[Dim]) -> None:
+            conditions, windows = [], []
+            for axis, (tap, stride) in enumerate(zip(taps, given["strides"], strict=True)):
+                start = index[lead + axis] - tap * given["dilations"][axis]
+                windows.append(start // stride)
+                conditions += memory.within(windows[-1], x.shape[lead + axis])
+                if stride > 1:
+                    conditions.append(code.index(start % stride).equals(0))
+            read = memory.reader(x, [*index[:lead], *windows, *taps])
+            total.set(total.get() + memory.provided(conditions, self.lanes, zero, read))
+
+        count = product(sizes)
+        if isinstance(count, int) and count <= _MOST_UNROLLED_TAPS:
+            for taps in itertools.product(*(range(nominal(size)) for size in sizes)):
+                add(taps)
+        else:
+            with code.loop(count) as flat:
+                add(unravel(flat, sizes))
+        return total.get()
+
+
+def chosen_index(
+    memory: Memory, op: Op, indices: Sequence[Tensor], index: Index, lanes: Lanes
+) -> tuple[list[Dim], list[Value]]:
+    """Where a Gather or Scatter meets its data, and the conditions for that place to exist."""
+    code, given = memory.code, iter(indices)
+    chosen, conditions = [], []
+    for extent, axis in zip(op.inputs[0].shape, op.attributes["follows"], strict=True):
+        if axis is not None:
+            chosen.append(index[axis])
+            continue
+        tensor, size = next(given), code.index(extent)
+        value = memory.read(tensor, broadcast_index(index, tensor), lanes).to(INT64)
+        position = (value < 0).select(value + size, value)
+        if op.attributes["checked"]:
+            memory.check(op, position.to("uint64") >= size.to("uint64"), lanes, value, extent)
+        chosen.append(code.symbol(position.minimum(size - 1).maximum(0)))
+        if bounds(extent)[0] <= 0:
+            conditions.append(size > 0)
+    return chosen, conditions

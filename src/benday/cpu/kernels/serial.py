@@ -1,0 +1,159 @@
+"""Kernels whose order matters along some axes: updates, running totals and sorting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from benday.cpu import elements
+from benday.cpu.builder import Code, Variable
+from benday.cpu.kernel import Kernel
+from benday.cpu.kernels.frame import Frame, Index, Lanes, Memory
+from benday.cpu.kernels.nest import Nest
+from benday.cpu.kernels.point import chosen_index
+from benday.cpu.values import Value
+from benday.ir.dimensions import Dim, product
+from benday.ir.graph import Tensor
+from benday.ir.strides import axis_order
+from benday.ir.types import BOOL, INT64
+from benday.ops.fused import Group, apparent_strides
+from benday.ops.indexing import UPDATE_SLICE
+from benday.target import Target
+
+
+def _serial(
+    group: Group,
+    kind: str,
+    over: Tensor,
+    axes: list[int],
+    width: int,
+    row: Callable[[Memory, Nest, Index, Lanes], None],
+    *,
+    cycles: int = 4,
+    scratch: Dim = 0,
+) -> Kernel:
+    nest = Nest(over.shape, axis_order(apparent_strides(over)), axes, None, serial=True)
+    nest.choose_width(width, 2 * width if width > 1 else 1)
+
+    def body(memory: Memory, first: Value, last: Value) -> None:
+        nest.each(memory, first, last, lambda index, lanes: row(memory, nest, index, lanes))
+
+    work = product(over.shape) * cycles // min(width, nest.width)
+    units = 0 if over.size == 0 else nest.units
+    return Frame(group).kernel(kind, body, units=units, work=work, scratch=scratch)
+
+
+def describe_update(group: Group, target: Target) -> Kernel:
+    """The result already holds the first operand. Updates that may meet are made in order."""
+    (op,) = group.ops
+    result, updates, given = op.result, op.inputs[1], op.attributes
+    if op.primitive is UPDATE_SLICE:
+        meeting = []
+    else:
+        meeting = [axis for axis in range(updates.rank) if axis not in given["follows"]]
+
+    def row(memory: Memory, nest: Nest, outer: Index, outer_lanes: Lanes) -> None:
+        def update(index: Index, lanes: Lanes) -> None:
+            value = memory.read(updates, index, lanes)
+            if op.primitive is UPDATE_SLICE:
+                place = [a + i * b for a, i, b in zip(given["starts"], index, given["steps"])]
+                memory.write(result, place, lanes, value)
+                return
+            place, conditions = chosen_index(memory, op, op.inputs[2:], index, lanes)
+            exists = memory.code.constant(True, BOOL)
+            for condition in conditions:
+                exists = exists & condition
+            with memory.code.when(exists):
+                if given["reduction"] != "none":
+                    held = memory.read(result, place, lanes)
+                    name = given["reduction"].capitalize()
+                    if held.dtype == BOOL:
+                        name = {"Add": "Max", "Mul": "Min"}.get(name, name)
+                    value = elements.combine(name, held, value)
+                memory.write(result, place, lanes, value)
+
+        nest.across(memory, outer, outer_lanes, update)
+
+    return _serial(group, "update", updates, meeting, target.lanes, row)
+
+
+def describe_running_total(group: Group, target: Target) -> Kernel:
+    (op,) = group.ops
+    x, name = op.inputs[0], "Add" if op.primitive.name == "CumSum" else "Mul"
+
+    def row(memory: Memory, nest: Nest, outer: Index, outer_lanes: Lanes) -> None:
+        total = Variable(memory.constant(name == "Mul", x.dtype).splat(outer_lanes.count))
+
+        def step(index: Index, lanes: Lanes) -> None:
+            total.set(elements.combine(name, total.get(), memory.read(x, index, lanes)))
+            memory.write(op.result, index, lanes, total.get())
+
+        nest.across(memory, outer, outer_lanes, step)
+
+    return _serial(group, "scan", x, [op.attributes["axis"]], target.lanes, row)
+
+
+def _sort_key(value: Value, largest: bool) -> Value:
+    """An int64 that is smaller for a better element."""
+    if value.dtype.kind == "f":
+        # Adding zero makes -0.0 equal to 0.0.
+        bits = (value.to("float64") + 0.0).view(INT64)
+        key = value.differs(value).select(2**63 - 1, bits ^ ((bits >> 63) & (2**63 - 1)))
+    else:
+        key = value.to(INT64) ^ (-(2**63) if value.dtype == "uint64" else 0)
+    return ~key if largest else key
+
+
+class _Heap:
+    """(key, position) pairs in scratch memory, with the worst on top."""
+
+    def __init__(self, code: Code, room: Value) -> None:
+        self.code, self.room = code, room
+
+    def get(self, slot: Value) -> tuple[Value, Value]:
+        return self.code.load(self.room, INT64, slot * 2), self.code.load(
+            self.room, INT64, slot * 2 + 1
+        )
+
+    def put(self, slot: Value, pair: tuple[Value, Value]) -> None:
+        for word, value in enumerate(pair):
+            self.code.store(self.room, value, slot * 2 + word)
+
+    @staticmethod
+    def worse(left: tuple[Value, Value], right: tuple[Value, Value]) -> Value:
+        return (left[0] > right[0]) | (left[0].equals(right[0]) & (left[1] > right[1]))
+
+    def replace_top(self, pair: tuple[Value, Value], size: Value) -> None:
+        code = self.code
+        hole, sinking = Variable(code.index(0)), Variable(code.constant(True, BOOL))
+        with code.repeat(lambda: sinking.get() & (hole.get() * 2 + 1 < size)):
+            left = hole.get() * 2 + 1
+            right = (left + 1).minimum(size - 1)
+            child = self.worse(self.get(right), self.get(left)).select(right, left)
+            sinking.set(self.worse(self.get(child), pair))
+            with code.when(sinking.get()):
+                self.put(hole.get(), self.get(child))
+                hole.set(child)
+        self.put(hole.get(), pair)
+
+
+def describe_top_indices(group: Group, target: Target) -> Kernel:
+    (op,) = group.ops
+    x, count = op.inputs[0], op.attributes["count"]
+
+    def row(memory: Memory, nest: Nest, outer: Index, lanes: Lanes) -> None:
+        code = memory.code
+        heap, size, top = _Heap(code, memory.scratch), code.index(count), code.index(0)
+        with code.when(size > 0):
+            with code.loop(count) as slot:
+                heap.put(code.index(slot), (code.index(2**63 - 1), code.index(2**63 - 1)))
+            with code.loop(x.shape[-1]) as position:
+                value = memory.read(x, [*outer[:-1], position], lanes)
+                pair = _sort_key(value, op.attributes["largest"]), code.index(position)
+                with code.when(heap.worse(heap.get(top), pair)):
+                    heap.replace_top(pair, size)
+            with code.loop(count) as taken:
+                last = count - 1 - taken
+                memory.write(op.result, [*outer[:-1], last], lanes, heap.get(top)[1])
+                heap.replace_top(heap.get(code.index(last)), code.index(last))
+
+    return _serial(group, "top", x, [x.rank - 1], 1, row, cycles=12, scratch=16 * count)

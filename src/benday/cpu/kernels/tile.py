@@ -1,0 +1,155 @@
+"""The register tile: the one inner loop of every product.
+
+    for each panel of the right operand:           stays in the first-level cache
+        for each tile of rows:                     accumulators stay in registers
+            for each tap, for each k in depth:     out[row, :] += left[tap][row][k] * right[tap, k, :]
+
+Rows of the left operand are found through a table of pointers, so a convolution needs no patch
+matrix and a batch needs no particular strides. Each element is summed in the order of (tap, k)
+whatever the tile's shape, so its bits do not depend on how a product is cut up.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from benday.cpu.builder import Code, Routine, Variable
+from benday.cpu.values import POINTER, Value
+from benday.ir.dimensions import Dim
+from benday.ir.types import INT64, DType
+from benday.target import Target
+
+_UNROLL = 4
+_PANELS_FOR_ONE_ROW = 4
+
+
+@dataclass
+class Block:
+    """The arguments of the tile routine. Distances are in elements."""
+
+    table: Value
+    """Pointers as [tap][row]. Rows past the last, up to a whole tile, must be readable."""
+    table_stride: Dim
+    taps: Dim
+    skip: Dim
+    """Added to each pointer of the table."""
+    depth: Dim
+    left_step: Dim
+    """From one k to the next. It must be 1 unless the routine is `strided`."""
+    rows: Dim
+    right: Value
+    """[panel][tap][k][column], `panel_stride` apart."""
+    panel_stride: Dim
+    panels: Dim
+    following: Value
+    """What the next call will read first of its right operand."""
+    out: Value
+    """With room for whole tiles of rows."""
+    out_stride: Dim
+    accumulate: Dim
+    """Whether to add to what `out` holds."""
+
+    def run(self, code: Code, routine: Routine) -> None:
+        code.call(routine.name, *vars(self).values())
+
+
+_POINTERS = ("table", "right", "following", "out")
+
+
+def tile_height(dtype: DType, target: Target) -> int:
+    return target.tile_rows if dtype.itemsize <= 4 else 2
+
+
+@functools.cache
+def tile_routine(dtype: DType, *, strided: bool = False) -> Routine:
+    names = list(Block.__annotations__)
+
+    def body(code: Code, *arguments: Value) -> None:
+        given = [x if x.dtype == POINTER else code.symbol(x, -(2**62)) for x in arguments]
+        block = Block(*given)  # type: ignore[arg-type]
+        if not strided:
+            block.left_step = 1
+        _Tiles(code, dtype, block).emit()
+
+    parameters = tuple(POINTER if name in _POINTERS else INT64 for name in names)
+    return Routine(f"tile_{dtype.name}{'_strided' * strided}", parameters, body)
+
+
+class _Tiles:
+    def __init__(self, code: Code, dtype: DType, block: Block) -> None:
+        self.code, self.dtype, self.block, self.panel = code, dtype, block, code.target.panel
+
+    def emit(self) -> None:
+        code, block = self.code, self.block
+        height = tile_height(self.dtype, code.target)
+        rows = code.index(block.rows)
+        # One row has too few accumulators to hide the latency of a sum, unless it is wide.
+        wide = code.symbol(
+            rows.equals(1).select(code.index(block.panels // _PANELS_FOR_ONE_ROW), 0)
+        )
+        with code.loop(wide) as group:
+            self._tile(0, 1, group * _PANELS_FOR_ONE_ROW, _PANELS_FOR_ONE_ROW)
+        shorter = sorted({height // 3, 2 * height // 3} - {0}) if height > 2 else []
+        whole = code.symbol((block.rows + height - 1 - max(shorter, default=0)) // height)
+        left = rows - code.index(whole * height)
+        # Each tile fetches its share of the next panel, which mostly comes from far away.
+        share = code.symbol(
+            self.panel * _UNROLL // 2 // code.symbol(code.index(whole).maximum(1), 1)
+        )
+        with code.loop(block.panels, wide * _PANELS_FOR_ONE_ROW) as panel:
+            further = code.address(block.right, self.dtype, (panel + 1) * block.panel_stride)
+            ahead = (code.index(panel + 1) < code.index(block.panels)).select(
+                further, block.following
+            )
+            with code.loop(whole) as tile:
+                start = tile * block.taps * (block.depth // _UNROLL) * 2 * share
+                self._tile(
+                    tile * height, height, panel, 1, (code.address(ahead, self.dtype, start), share)
+                )
+            for low, high in zip([0, *shorter], shorter, strict=False):
+                with code.when((left > low) & (left <= high)):
+                    self._tile(whole * height, high, panel, 1)
+
+    def _tile(
+        self, row: Dim, height: int, panel: Dim, panels: int, fetch: tuple[Value, Dim] | None = None
+    ) -> None:
+        code, block, dtype, width = self.code, self.block, self.dtype, self.panel
+        cells = [(r, p) for r in range(height) for p in range(panels)]
+        corner = code.address(block.out, dtype, row * block.out_stride + panel * width)
+        places = [r * block.out_stride + p * width for r, p in cells]
+        sums = [Variable(code.constant(0, dtype, width)) for _ in cells]
+        with code.when(code.index(block.accumulate).differs(0)):
+            for total, place in zip(sums, places, strict=True):
+                total.set(code.load(corner, dtype, place, width))
+        rounds = block.depth // _UNROLL
+        with code.loop(block.taps) as tap:
+            entries = code.address(block.table, POINTER, tap * block.table_stride + row)
+            lefts = [
+                code.address(code.load(entries, POINTER, r), dtype, block.skip)
+                for r in range(height)
+            ]
+            rights = [
+                code.address(
+                    block.right, dtype, (panel + p) * block.panel_stride + tap * block.depth * width
+                )
+                for p in range(panels)
+            ]
+
+            def step(k: Dim) -> None:
+                columns = [code.load(right, dtype, k * width, width) for right in rights]
+                factors = [code.load(left, dtype, k * block.left_step) for left in lefts]
+                for total, (r, p) in zip(sums, cells, strict=True):
+                    total.set(columns[p].multiply_add(factors[r], total.get()))
+
+            with code.loop(rounds) as turn:
+                if fetch is not None:
+                    for half in (0, 1):
+                        place = ((tap * rounds + turn) * 2 + half) * fetch[1]
+                        code.prefetch(code.address(fetch[0], dtype, place), level=2)
+                for k in range(_UNROLL):
+                    step(turn * _UNROLL + k)
+            with code.loop(block.depth, rounds * _UNROLL) as rest:
+                step(rest)
+        for total, place in zip(sums, places, strict=True):
+            code.store(corner, total.get(), place)

@@ -1,0 +1,143 @@
+"""Group ops into kernels.
+
+Ops join when they share one loop nest and no view lies between them. Every op starts as a group
+of its own and tries to merge with the groups that produce its operands.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from benday.ir.dimensions import Shape
+from benday.ir.graph import Graph, Op, Tensor
+from benday.ir.primitive import Kind
+from benday.ops.fused import PACK, Form, Group, apparent_strides, innermost_axis
+from benday.ops.views import CONCAT
+from benday.options import Options
+
+_MOST_OPS = 96
+_LONGEST_SEARCH = 96
+
+
+@dataclass(eq=False)
+class _Node:
+    group: Group
+    rank: tuple[int, ...]
+    """Sorts nodes topologically. No rank is a prefix of another, so one can be subdivided."""
+    made: set[Tensor] = field(default_factory=set)
+    read: dict[Tensor, None] = field(default_factory=dict)
+    loaded: set[Tensor] = field(default_factory=set)
+    """Operands that are read at other indices than the loop's own, and so from memory."""
+
+
+def fuse(graph: Graph, options: Options) -> list[Group]:
+    """The graph's groups, in an order in which they can run."""
+    fuser = _Fuser()
+    for position, op in enumerate(graph.ops):
+        fuser.add(op, position, merge=options.fuse and options.inplace)
+    nodes = sorted(set(fuser.nodes.values()), key=lambda node: node.rank)
+    outputs = {*graph.outputs, *graph.updates.values()}
+    positions = {op: position for position, op in enumerate(graph.ops)}
+    for node in nodes:
+        group, members = node.group, set(node.group.ops)
+        group.ops.sort(key=positions.__getitem__)
+        for op in group.ops if group.form is not Form.FREE else ():
+            if op.kind is not Kind.VIEW and not node.made.isdisjoint(op.inputs):
+                op.inplace = not op.reason
+            group.results += [
+                tensor
+                for tensor in op.outputs
+                if len(members) == 1 or tensor in outputs or not members.issuperset(tensor.uses)
+            ]
+    return [node.group for node in nodes]
+
+
+def _alone(op: Op) -> Group:
+    if op.primitive is PACK or op.kind is Kind.VIEW:
+        stored = op.result.strided is not None and op.result.strided.root is op.result
+        slotted = op.primitive is CONCAT and all(
+            piece.strided is not None and piece.strided.root is op.result for piece in op.inputs
+        )
+        if op.primitive is PACK or op.inplace or slotted or not stored:
+            return Group(Form.FREE, [op])
+        return Group(Form.ALONE, [op], op.result.shape)
+    if op.kind in (Kind.ELEMENTWISE, Kind.INDEXED):
+        return Group(Form.ELEMENTS, [op], op.result.shape)
+    if op.kind is Kind.REDUCTION:
+        shape = op.inputs[0].shape
+        axes = tuple(axis for axis in op.attributes["axes"] if shape[axis] != 1)
+        return Group(Form.ROWS, [op], shape, axes)
+    if op.kind is Kind.PRODUCT:
+        return Group(Form.PRODUCT, [op], op.result.shape)
+    return Group(Form.ALONE, [op])
+
+
+def _reduced(group: Group) -> Shape:
+    return tuple(1 if axis in group.axes else n for axis, n in enumerate(group.shape))
+
+
+def _leader(first: Group, second: Group) -> Group | None:
+    """Of two groups that can share a loop nest, the one whose nest it is."""
+    if len(first.ops) + len(second.ops) > _MOST_OPS:
+        return None
+    if first.form is Form.ELEMENTS:
+        first, second = second, first
+    if second.form is Form.ELEMENTS and first.form in (Form.ELEMENTS, Form.PRODUCT, Form.ROWS):
+        return first if second.shape in (first.shape, _reduced(first)) else None
+    rows = first.form is second.form is Form.ROWS
+    return first if rows and (first.shape, first.axes) == (second.shape, second.axes) else None
+
+
+class _Fuser:
+    def __init__(self) -> None:
+        self.nodes: dict[Tensor, _Node] = {}
+
+    def add(self, op: Op, position: int, *, merge: bool) -> None:
+        node = _Node(_alone(op), (position,), set(op.outputs), dict.fromkeys(op.inputs))
+        if op.kind not in (Kind.ELEMENTWISE, Kind.REDUCTION):
+            node.loaded.update(op.inputs)
+        self.nodes.update(dict.fromkeys(op.outputs, node))
+        if not merge or node.loaded or op.reason:
+            return
+        produced = [tensor for tensor in node.read if tensor in self.nodes]
+        for tensor in sorted(produced, key=lambda each: self.nodes[each].rank, reverse=True):
+            if op.kind is Kind.ELEMENTWISE and tensor.shape == op.result.shape:
+                vectors = {innermost_axis(apparent_strides(x)) for x in (tensor, op.result)}
+                if len(vectors) > 1:
+                    continue
+            self._merge(self.nodes[tensor], self.nodes[op.result])
+
+    def _producers(self, node: _Node) -> list[_Node]:
+        found = (self.nodes.get(tensor) for tensor in node.read)
+        return list(dict.fromkeys(each for each in found if each is not None and each is not node))
+
+    def _between(self, early: _Node, late: _Node) -> list[_Node] | None:
+        """What `late` needs that now comes after `early`. None if some of it needs `early`."""
+        pending = [x for x in self._producers(late) if x.rank > early.rank]
+        seen = set(pending)
+        for node in pending:
+            producers = self._producers(node)
+            if early in producers or len(pending) > _LONGEST_SEARCH:
+                return None
+            fresh = [x for x in producers if x.rank > early.rank and x not in seen]
+            seen.update(fresh)
+            pending += fresh
+        return pending
+
+    def _merge(self, early: _Node, late: _Node) -> None:
+        leader = None if early is late else _leader(early.group, late.group)
+        if leader is None or not early.made.isdisjoint(late.loaded):
+            return
+        between = self._between(early, late)
+        if between is None:
+            return
+        if between:
+            prefix = early.rank
+            for step, node in enumerate([*sorted(between, key=lambda x: x.rank), early]):
+                node.rank = (*prefix, step)
+        ops = early.group.ops + late.group.ops
+        early.group = Group(leader.form, ops, leader.shape, leader.axes)
+        early.made |= late.made
+        early.read.update(late.read)
+        early.loaded |= late.loaded
+        self.nodes.update(dict.fromkeys(late.made, early))

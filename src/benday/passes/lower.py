@@ -1,0 +1,127 @@
+"""Restate ops whose kernels would be slow as ops whose kernels are fast.
+
+This follows differentiation and simplification, which are better served by the plain forms.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from benday import ops
+from benday.ir.dimensions import Dim, nominal, product
+from benday.ir.graph import Graph, Ir, Op, Tensor
+from benday.ir.primitive import Kind
+from benday.ir.types import compute_dtype
+from benday.ops.apply import apply
+from benday.ops.elementwise import COPY
+from benday.ops.products import CONV, CONV_FILTER_GRADIENT
+from benday.ops.views import AFTER
+from benday.options import Options
+from benday.target import Target
+
+_LARGE_REDUCTION = 1 << 16
+_FEW_RESULTS = 256
+
+
+def lower(ir: Ir, options: Options, target: Target) -> None:
+    for graph in ir.graph_schedule():
+        before, graph.ops = graph.ops, []
+        replaced: dict[Tensor, Tensor] = {}
+        for op in before:
+            if op.primitive is AFTER:
+                # Its place in the order of ops now says all that its second operand did.
+                op.replace_input(1, op.inputs[0])
+            for position, tensor in enumerate(op.inputs):
+                if tensor in replaced:
+                    op.replace_input(position, replaced[tensor])
+            with graph, ir.origin(*op.nodes):
+                tried = (rule(op, options, target) for rule in _RULES)
+                new = next((result for result in tried if result is not None), None)
+            if new is None:
+                graph.ops.append(op)
+            else:
+                replaced[op.result], new.name = new, op.result.name
+        graph.outputs = [replaced.get(tensor, tensor) for tensor in graph.outputs]
+        graph.updates = {name: replaced.get(new, new) for name, new in graph.updates.items()}
+        graph._names = {name: replaced.get(old, old) for name, old in graph._names.items()}
+        remove_dead_ops(graph)
+    ir.folding = False
+
+
+def remove_dead_ops(graph: Graph) -> None:
+    needed, live = {*graph.outputs, *graph.updates.values()}, []
+    for op in reversed(graph.ops):
+        if not needed.isdisjoint(op.outputs):
+            needed.update(op.inputs)
+            live.append(op)
+    graph.ops, kept = live[::-1], set(live)
+    for tensor in needed:
+        tensor.uses = [op for op in tensor.uses if op in kept]
+
+
+def _framed(x: Tensor, sizes: Any, *, strides: Any, dilations: Any, pads: Any, **_: Any) -> Tensor:
+    padded = ops.pad(x, [0, 0, *(low for low, _ in pads)], [0, 0, *(high for _, high in pads)])
+    return ops.cast(ops.windows(padded, sizes, strides, dilations), compute_dtype(x.dtype))
+
+
+def _channels_innermost(filters: Tensor) -> Tensor:
+    stored = ops.move_axis(filters, 0, -1)
+    if stored.role != "constant":
+        stored = apply(COPY, stored)
+        assert stored.producer is not None
+        stored.producer.reason = "a depthwise filter is read with its channels innermost"
+    ir = filters.graph.ir
+    ir.folding = False
+    restored = ops.move_axis(stored, -1, 0)
+    ir.folding = True
+    return restored
+
+
+def _depthwise(op: Op, options: Options, target: Target) -> Tensor | None:
+    """One channel in each group leaves the register tile nothing to reuse: sum over windows."""
+    if op.primitive not in (CONV, CONV_FILTER_GRADIENT):
+        return None
+    x, other = op.inputs
+    filters = other if op.primitive is CONV else op.result
+    if not 1 != op.attributes["groups"] == x.shape[1] == filters.shape[0]:
+        return None
+    rank, sizes = x.rank - 2, filters.shape[2:]
+    geometry = {name: op.attributes[name] for name in ("strides", "dilations", "pads")}
+    framed = _framed(x, sizes, **geometry)
+    other = ops.cast(other, framed.dtype)
+    if op.primitive is CONV:
+        weights = _channels_innermost(ops.reshape(other, (x.shape[1], *[1] * rank, *sizes)))
+        total = ops.reduce_sum(framed * weights, range(x.rank, framed.rank), keepdims=True)
+    else:
+        terms = framed * ops.reshape(other, (*other.shape, *[1] * rank))
+        total = ops.reduce_sum(terms, [0, *range(2, x.rank)], keepdims=True)
+    return ops.reshape(ops.cast(total, x.dtype), op.result.shape)
+
+
+def _two_stage_reduction(op: Op, options: Options, target: Target) -> Tensor | None:
+    """A large reduction to a few results: partial results can be shared out between threads."""
+    if op.kind is not Kind.REDUCTION or not options._allows("split_reductions"):
+        return None
+    (x,) = op.inputs
+    if nominal(x.size) < _LARGE_REDUCTION or x.dtype != compute_dtype(x.dtype):
+        return None
+    axes = [axis for axis in op.attributes["axes"] if x.shape[axis] != 1]
+    kept = [nominal(extent) for axis, extent in enumerate(x.shape) if axis not in axes]
+    leading = product(kept[: axes[0]]) if axes else 0
+    if not axes or nominal(product(kept)) > _FEW_RESULTS or nominal(leading) >= 8:
+        return None
+    if len(axes) > 1:
+        partial = apply(op.primitive, x, axes=tuple(axes[1:]))
+        return apply(op.primitive, partial, axes=(axes[0],))
+    (axis,) = axes
+    extent: Dim = x.shape[axis]
+    parts = next((n for n in (64, 50, 32, 16, 10, 8) if extent % n == 0), None)
+    if parts is None:
+        return None
+    split = ops.reshape(x, (*x.shape[:axis], parts, extent // parts, *x.shape[axis + 1 :]))
+    partial = apply(op.primitive, split, axes=(axis + 1,))
+    return ops.reshape(apply(op.primitive, partial, axes=(axis,)), op.result.shape)
+
+
+_RULES: list[Callable[[Op, Options, Target], Tensor | None]] = [_depthwise, _two_stage_reduction]

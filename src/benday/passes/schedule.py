@@ -1,0 +1,117 @@
+"""Order the groups of each graph so that little is live and much can be overwritten.
+
+Groups keep the order of their ops, with two exceptions. One that frees as much as it allocates
+runs as soon as it can. One that could overwrite a value waits, if it can, for the value's other
+readers and, if the value is a variable, for everything that may still fail.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+
+from benday.ir.dimensions import nominal
+from benday.ir.graph import Graph, Ir, Tensor
+from benday.ir.primitive import Kind
+from benday.ops.control import LOOP
+from benday.ops.fused import Form, Group, placement, roots_read
+from benday.ops.views import AFTER
+
+
+def schedule(ir: Ir, groups: dict[Graph, list[Group]]) -> dict[Graph, list[Group]]:
+    main = ir.main
+    homes = {main: [(main.variables[name], new) for name, new in main.updates.items()]}
+    for op in (op for graph in groups for op in graph.ops if op.primitive is LOOP):
+        body = op.calls[0][0]
+        homes[body] = list(zip(body.inputs[1 : 2 + op.attributes["carried"]], body.outputs))
+    return {
+        graph: _Scheduler(graph, each, homes.get(graph, [])).run() for graph, each in groups.items()
+    }
+
+
+def _bytes(tensor: Tensor) -> int:
+    return nominal(tensor.size) * tensor.dtype.itemsize
+
+
+class _Scheduler:
+    def __init__(
+        self, graph: Graph, groups: list[Group], homes: list[tuple[Tensor, Tensor]]
+    ) -> None:
+        self.groups = groups
+        positions = {op: position for position, op in enumerate(graph.ops)}
+        self.places = {
+            group: next(
+                (positions[op] for op in group.ops if op.kind is Kind.PRODUCT),
+                positions[group.ops[-1]],
+            )
+            for group in groups
+        }
+        self.makers = {x: group for group in groups for op in group.ops for x in op.outputs}
+        self.reads = {
+            group: [] if group.form is Form.FREE else roots_read(group.operands) for group in groups
+        }
+        self.readers: dict[Tensor, set[Group]] = defaultdict(set)
+        for group, roots in self.reads.items():
+            for root in roots:
+                self.readers[root].add(group)
+        self.lasting = set(roots_read([*graph.outputs, *graph.updates.values()]))
+        self.housed = {new.strided.root for _, new in homes if new.strided is not None}
+
+        self.needs = {
+            group: {self.makers[x] for x in group.operands if x in self.makers} for group in groups
+        }
+        self.waits: dict[Group, set[Group]] = {group: set() for group in groups}
+        risky = {group for group in groups if group.may_stop}
+        for home, new in homes:
+            writer = self.makers.get(new.strided.root) if new.strided is not None else None
+            if writer is not None:
+                self.waits[writer] |= self.readers[home] | (risky if graph.updates else set())
+        for group in groups:
+            op = group.ops[0]
+            if op.primitive is LOOP or op.kind is Kind.UPDATE:
+                taken = op.inputs[2 : 2 + op.attributes["carried"]] if op.calls else op.inputs[:1]
+                for root in roots_read(taken):
+                    if root.role == "result":
+                        self.waits[group] |= self.readers[root]
+        self.followers: dict[Group, list[Group]] = defaultdict(list)
+        for group in groups:
+            self.waits[group].discard(group)
+            for other in self.needs[group] | self.waits[group]:
+                self.followers[other].append(group)
+        self.queue: list[tuple[int, int, int, Group]] = []
+        self.pushes = 0
+
+    def _offer(self, group: Group) -> None:
+        if self.needs[group]:
+            return
+        if self.waits[group]:
+            urgency = 2
+        elif group.form is Form.FREE:
+            urgency = int(group.ops[0].primitive is AFTER)
+        else:
+            dying = [root for root in self.reads[group] if len(self.readers[root]) == 1]
+            freed = sum(_bytes(x) for x in dying if x in self.makers and x not in self.lasting)
+            fresh = [x for x in group.results if placement(x).root not in self.housed]
+            urgency = int(sum(map(_bytes, fresh)) > freed)
+        self.pushes += 1
+        heapq.heappush(self.queue, (urgency, self.places[group], self.pushes, group))
+
+    def run(self) -> list[Group]:
+        done: dict[Group, None] = {}
+        for group in self.groups:
+            self._offer(group)
+        while self.queue:
+            group = heapq.heappop(self.queue)[-1]
+            if group in done:
+                continue
+            done[group] = None
+            for root in self.reads[group]:
+                self.readers[root].discard(group)
+                if len(self.readers[root]) == 1:
+                    self._offer(next(iter(self.readers[root])))
+            for follower in self.followers[group]:
+                self.needs[follower].discard(group)
+                self.waits[follower].discard(group)
+                self._offer(follower)
+        assert len(done) == len(self.groups), "fusion made a cycle"
+        return list(done)

@@ -1,0 +1,134 @@
+"""Unwinding: what consumers want of a tensor travels back to whoever owns its storage."""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+from benday.ir.dimensions import Shape
+from benday.ir.graph import Graph, Ir, Op, Tensor
+from benday.ir.primitive import Kind
+from benday.ir.strides import Strided, axis_order, dense_strides
+from benday.ops.control import LOOP
+from benday.ops.products import CONV, CONV_FILTER_GRADIENT
+from benday.ops.views import CONCAT, RESHAPE, TRANSPOSE
+
+Order: TypeAlias = tuple[int, ...]
+
+
+def linear(rank: int) -> Order:
+    return tuple(range(rank))
+
+
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
+def reshaped_order(tensor: Tensor, order: Order, shape: Shape) -> Order | None:
+    """The order of `shape` that is the same storage as `tensor` laid out densely in `order`."""
+    assert RESHAPE.strides_rule is not None
+    dense = Strided(tensor, 0, dense_strides(tensor.shape, order))
+    placed = RESHAPE.strides_rule(dense, tensor, shape=shape)
+    return None if placed is None else axis_order(placed.strides)
+
+
+def shared_inputs(op: Op) -> list[tuple[Tensor, int]]:
+    """The inputs of called graphs that only stand for an operand, with that operand's position."""
+    own = 2 + op.attributes["carried"] if op.primitive is LOOP else 0
+    return [
+        pair for graph, positions in op.calls for pair in list(zip(graph.inputs, positions))[own:]
+    ]
+
+
+class Wishes:
+    def __init__(self, ir: Ir) -> None:
+        self.orders: dict[Tensor, Order] = {}
+        """The order of axes that a consumer prefers. Where they disagree, the first is heard."""
+        self.solid: set[Tensor] = set()
+        """Tensors that some consumer needs to have strides."""
+        self.live: set[Tensor] = set()
+        """Tensors that are read at run time. Others are only on the way to a packed weight."""
+        self.frozen: set[Tensor] = set()
+        """Constants, variables that the program does not write, and views of them."""
+        main = ir.main
+        self.frozen.update(x for name, x in main.variables.items() if name not in main.updates)
+        self._find_frozen(main)
+        for tensor in (*main.outputs, *main.updates.values()):
+            self.orders[tensor] = linear(tensor.rank)
+        self._unwind(main)
+
+    def is_frozen(self, tensor: Tensor) -> bool:
+        return tensor.role == "constant" or tensor in self.frozen
+
+    def _find_frozen(self, graph: Graph) -> None:
+        for op in graph.ops:
+            if op.kind is Kind.VIEW and all(map(self.is_frozen, op.inputs)):
+                self.frozen.add(op.result)
+            for inner, position in shared_inputs(op):
+                if self.is_frozen(op.inputs[position]):
+                    self.frozen.add(inner)
+            for callee, _ in op.calls:
+                self._find_frozen(callee)
+
+    def _unwind(self, graph: Graph) -> None:
+        for tensor in (*graph.outputs, *graph.updates.values()):
+            self.live.add(tensor)
+            if tensor.produced_by(CONCAT):
+                self.solid.add(tensor)
+        for op in reversed(graph.ops):
+            if op.kind is Kind.CONTROL:
+                self._through_control(op)
+            elif op.result not in self.live:
+                continue
+            elif op.kind is Kind.VIEW:
+                self._through_view(op)
+            elif op.kind is Kind.PRODUCT:
+                self._of_product(op)
+            else:
+                self.live.update(op.inputs)
+                if op.kind in (Kind.ELEMENTWISE, Kind.UPDATE) and op.result in self.orders:
+                    full = [tensor for tensor in op.inputs if tensor.shape == op.result.shape]
+                    for tensor in full:
+                        self.orders.setdefault(tensor, self.orders[op.result])
+
+    def _through_view(self, op: Op) -> None:
+        source, order = op.inputs[0], self.orders.get(op.result)
+        self.live.update(op.inputs)
+        if op.result in self.solid and op.primitive.strides_rule is not None:
+            self.solid.add(source)
+        if op.primitive is RESHAPE:
+            order = reshaped_order(op.result, order or linear(op.result.rank), source.shape)
+        elif op.primitive is TRANSPOSE and order is not None:
+            order = tuple(op.attributes["order"][axis] for axis in order)
+        if order is not None and len(order) == source.rank:
+            for tensor in op.inputs:
+                self.orders.setdefault(tensor, order)
+
+    def _of_product(self, op: Op) -> None:
+        left, right = op.inputs[:2]
+        packed = op.primitive is not CONV_FILTER_GRADIENT and self.is_frozen(right)
+        read = [left] if packed else [left, right]
+        self.live.update(read)
+        if op.primitive in (CONV, CONV_FILTER_GRADIENT):
+            read = read[: 1 if op.primitive is CONV else 2]
+            self.orders.update((tensor, channels_last(tensor.rank)) for tensor in read)
+        self.solid.update(read)
+
+    def _through_control(self, op: Op) -> None:
+        looping = op.primitive is LOOP
+        carried = op.attributes["carried"] if looping else len(op.outputs)
+        for graph, _ in op.calls:
+            for result, tensor in zip(op.outputs[:carried], graph.outputs[looping:], strict=False):
+                if result in self.orders:
+                    self.orders[tensor] = self.orders[result]
+            self._unwind(graph)
+        if op.primitive.name != "Call":
+            self.live.update(op.inputs[: 2 + carried if looping else 1])
+            self.solid.add(op.inputs[0])
+        for inner, position in shared_inputs(op):
+            if inner in self.live:
+                self.live.add(op.inputs[position])
+                self.solid.add(op.inputs[position])
+        for graph, positions in op.calls:
+            for inner, position in zip(graph.inputs, positions, strict=True):
+                if inner in self.orders:
+                    self.orders[op.inputs[position]] = self.orders[inner]

@@ -1,0 +1,309 @@
+"""Every primitive's kernel against its NumPy meaning, over random shapes and vector widths."""
+
+import dataclasses
+import zlib
+
+import numpy as np
+import pytest
+
+import benday
+from benday import ops
+from benday.compiler import prepare
+from benday.cpu import jit
+from benday.cpu.kernels import describe
+from benday.ir.primitive import PRIMITIVES, Kind
+from benday.memory.plan import Launch
+from benday.ops import indexing, sliding, views
+from benday.ops.apply import apply
+from benday.runtime.program import compile_program
+from benday.runtime.store import Store
+from benday.target import Target
+from reference import interpret
+
+CASES = {}
+AARCH64 = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 32)
+
+
+class Draft:
+    """A graph with random inputs. If `symbolic`, the sizes that `size` draws are symbols."""
+
+    def __init__(self, seed, symbolic, empty):
+        self.random, self.symbolic, self.empty = np.random.default_rng(seed), symbolic, empty
+        self.ir, self.feeds = benday.Ir(), {}
+
+    def number(self, low, high):
+        return int(self.random.integers(low, high + 1))
+
+    def size(self, low=1, high=70):
+        value = self.number(low, high)
+        if self.empty and low == 1:
+            self.empty, value = False, 0
+        return self.ir.symbols.new("n", value) if self.symbolic else value
+
+    def array(self, shape, dtype, low=-4, high=4):
+        shape = [benday.ir.dimensions.example(extent) for extent in shape]
+        if np.dtype(dtype).kind == "f":
+            return self.random.uniform(low / 2, high / 2, shape).astype(dtype)
+        return self.random.integers(0 if dtype == "bool" else low, high, shape).astype(dtype)
+
+    def input(self, *shape, dtype="float32", **limits):
+        name = f"x{len(self.feeds)}"
+        self.feeds[name] = np.asarray(self.array(shape, dtype, **limits))
+        return self.ir.main.input(name, dtype, shape)
+
+    def weight(self, *shape, dtype="float32"):
+        return self.ir.main.constant(self.array(shape, dtype))
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+@case
+def float_elements(d):
+    rows, columns = d.size(1, 40), d.size()
+    x, y = d.input(rows, columns), d.input(columns)
+    positive = ops.abs(x) + 0.5
+    unary = "neg sign floor ceil round relu exp expm1 tanh sigmoid erf sin cos"
+    binary = "add sub mul maximum minimum atan2 equal less less_equal"
+    return [
+        *(getattr(ops, name)(x) for name in unary.split()),
+        *(getattr(ops, name)(x, y) for name in binary.split()),
+        *(function(positive) for function in (ops.sqrt, ops.log, ops.log1p)),
+        *(function(y, positive) for function in (ops.div, ops.fmod, ops.mod)),
+        ops.pow(positive, y),
+        ops.add_bias(ops.scale(x, 0.3), y),
+        ops.require(ops.where(x < y, x, y), positive > 0, "never"),
+        ops.bitcast(x, "int32"),
+    ]
+
+
+@case
+def integer_elements(d):
+    dtype = ["int64", "int32", "int8"][d.number(0, 2)]
+    rows, columns = d.size(1, 9), d.size()
+    x, y = d.input(rows, columns, dtype=dtype), d.input(rows, 1, dtype=dtype)
+    names = "add mul div mod fmod pow bitwise_and bitwise_or bitwise_xor"
+    counted = ops.iota(d.ir.main, columns, dtype) + ops.dimensions(d.ir.main, rows, dtype)
+    shifts = [x << (y & 3), x >> (y & 3), ~x, ops.cast(x, "float16"), counted]
+    return [getattr(ops, name)(x, y) for name in names.split()] + shifts
+
+
+@case
+def strided_views(d):
+    x = d.input(d.size(1, 5), d.size(9, 40), d.size(9, 80))
+    turned = ops.transpose(x, d.random.permutation(3))
+    sliced = ops.slice(x, [1, -1], [99, -99], [1, 2], [2, -d.number(1, 2)])
+    spread = ops.broadcast(ops.narrow(x, 1, 2, 1), x.shape)
+    plain = ops.stop_gradient(ops.identity(views.after(x, x)))
+    return [ops.move_axis(x, 2, 0), turned * 2, sliced, sliced + 1, spread, plain + spread]
+
+
+@case
+def views_without_strides(d):
+    rows, columns = d.size(1, 9), d.size(2, 30)
+    x, y = d.input(rows, columns), d.input(rows, d.number(1, 20))
+    flat = ops.reshape(ops.transpose(x), [-1])
+    joined = ops.concat([x, -y, x], axis=1)
+    padded = ops.pad(x, [1, -1], [2, 3], 7.5, interior=[d.number(0, 1), d.number(0, 2)])
+    return [flat + 1, ops.relu(joined), ops.concat([x * 2, y], 1), padded, ops.concat([x, x]) * 3]
+
+
+@case
+def reductions(d):
+    x = d.input(d.size(1, 6), d.size(1, 40), d.size())
+    axes = [axis for axis in range(3) if d.number(0, 1)] or [d.number(0, 2)]
+    whole = ops.cast(x * 2, "int64")
+    functions = (ops.reduce_sum, ops.reduce_max, ops.reduce_min)
+    products = ops.reduce_prod(x * 0.01 + 1, axes)
+    return [function(each, axes) for function in functions for each in (x, whole)] + [products]
+
+
+@case
+def row_kernels(d):
+    x = d.input(d.size(1, 4), d.size(2, 40), d.size(2, 150))
+    normalized, mean, _ = ops.standardize(x + 1, [1, 2][d.number(0, 1) :], 1e-5)
+    return [ops.softmax(x), ops.softmax(x * 2, 1), ops.log_softmax(x * 3), normalized, mean]
+
+
+@case
+def large_reductions(d):
+    x = d.input(d.size(1, 9), 128, 130)
+    return [ops.reduce_mean(x), ops.reduce_max(x, [0, 1]), ops.reduce_max(ops.reshape(x, [-1]))]
+
+
+@case
+def scans_and_sorts(d):
+    x = d.input(d.size(1, 20), d.size(5, 40))
+    ties = ops.round(x * 2)
+    scans = [ops.cumsum(x, 0), ops.cumsum(x, 1), ops.cumprod(x * 0.1 + 1, d.number(0, 1))]
+    return [*scans, ops.top_indices(ties, 3), ops.top_indices(ties, x.shape[1], largest=False)]
+
+
+@case
+def gathers_and_scatters(d):
+    count, columns = d.size(1, 30), d.size(2, 50)
+    x, rows = d.input(6, columns), d.input(count, dtype="int64", low=-6, high=6)
+    each = d.input(count, columns, dtype="int32", low=-6, high=6)
+    updates = d.input(count, columns)
+    how = ["none", "add", "mul", "max", "min"][d.number(0, 4)]
+    patched = indexing.update_slice(x, d.input(2, 2), (1, 1), (2, -1))
+    return [
+        ops.take(x, rows) + 1,
+        ops.take(ops.transpose(x), rows, 1),
+        ops.take_along_axis(x, each, 0),
+        ops.put(x, rows, updates, reduction=how),
+        ops.scatter(x, updates, [each], [None, 1], reduction=how),
+        ops.assign(ops.identity(x), patched),
+    ]
+
+
+@case
+def pooling(d):
+    x = d.input(d.size(1, 2), d.number(1, 40), d.size(7, 14), d.size(7, 20))
+    x = ops.move_axis(ops.move_axis(x, 1, 3) * 2, 3, 1) if d.number(0, 1) else x
+    sizes, strides, dilations = ([d.number(1, most) for _ in range(2)] for most in (3, 3, 2))
+    padded = ops.pad(x, [0, 0, 1, 0], [0, 0, 1, 2], -9)
+    framed = apply(
+        sliding.WINDOWS, padded, sizes=(*sizes,), strides=(*strides,), dilations=(*dilations,)
+    )
+    steps = {"strides": (*strides,), "dilations": (*dilations,)}
+    laid = apply(sliding.OVERLAP_ADD, framed * 2, extents=padded.shape[2:], **steps)
+    return [ops.window_maximum(framed, 2), ops.reduce_sum(framed, [4, 5]), laid]
+
+
+@case
+def products(d):
+    dtype = ["float32", "float32", "float64", "int32"][d.number(0, 3)]
+    batch, rows, inner, columns = d.size(1, 3), d.size(1, 150), d.number(0, 600), d.number(1, 90)
+    x = d.input(batch, rows, inner, dtype=dtype)
+    turned = ops.transpose(d.input(batch, inner, rows, dtype=dtype), [0, 2, 1])
+    return [
+        ops.relu(x @ d.weight(inner, columns, dtype=dtype) + d.input(columns, dtype=dtype)),
+        turned @ d.input(batch, inner, columns, dtype=dtype),
+        x @ ops.transpose(d.input(columns, inner, dtype=dtype)),
+        d.input(1, inner, dtype=dtype) @ d.weight(2, inner, 150, dtype=dtype),
+    ]
+
+
+@case
+def products_of_symbolic_depth(d):
+    rows, inner, columns = d.size(1, 20), d.size(1, 700), d.size()
+    x = ops.transpose(d.input(inner, rows, dtype="float16"))
+    return [
+        ops.cast(x, "float32") @ d.input(inner, columns),
+        x @ d.input(inner, 1, dtype="float16"),
+    ]
+
+
+@case
+def attention(d):
+    batch, queries, keys, width = d.size(1, 2), d.size(1, 70), d.size(2, 90), d.number(1, 40)
+    q, k, v = (
+        ops.transpose(d.input(batch, n, 3, width), [0, 2, 1, 3]) for n in (queries, keys, keys)
+    )
+    scores = q @ ops.transpose(k, [0, 1, 3, 2]) * 0.3 + d.input(batch, 1, 1, keys)
+    return [
+        ops.reshape(
+            ops.transpose(ops.softmax(scores) @ v, [0, 2, 1, 3]), [batch, queries, 3 * width]
+        )
+    ]
+
+
+def _convolution(d, groups, channels, outputs, rank):
+    x = d.input(
+        d.size(1, 2), groups * channels, *(d.size(5, [60, 14, 7][rank - 1]) for _ in range(rank))
+    )
+    shape = (groups * outputs, channels, *(d.number(1, 3) for _ in range(rank)))
+    geometry = {
+        "strides": [d.number(1, 2) for _ in range(rank)],
+        "dilations": [d.number(1, 2) for _ in range(rank)],
+        "pads": [(d.number(0, 2), d.number(0, 1)) for _ in range(rank)],
+        "groups": groups,
+    }
+    filters = d.input(*shape)
+    frozen = ops.add_bias(ops.conv(x, d.weight(*shape), **geometry), d.input(shape[0]))
+    changing = ops.conv(x, filters, **geometry)
+    op = changing.producer
+    return [
+        ops.relu(frozen),
+        changing,
+        *op.primitive.gradient_rule(frozen * 0.1, changing, *op.inputs, **op.attributes),
+    ]
+
+
+@case
+def convolutions(d):
+    return _convolution(d, d.number(1, 2), d.number(2, 40), d.number(1, 40), d.number(1, 3))
+
+
+@case
+def depthwise_convolutions(d):
+    return _convolution(d, d.number(2, 40), 1, 1, d.number(1, 2))
+
+
+@case
+def deep_convolutions(d):
+    x = d.input(d.size(1, 2), 600, 4, 3)
+    y = d.input(x.shape[0], 32, d.size(8, 20), d.size(8, 20))
+    wide = ops.conv(y, d.weight(48, 32, 3, 3) * 0.1, pads=[(1, 1), (d.number(0, 1), 1)])
+    return [
+        *(ops.conv(x, d.weight(20, 600, n, n) * 0.1, pads=[(n // 2, 0)] * 2) for n in (1, 3)),
+        wide,
+    ]
+
+
+def drafted(name, seed, *, symbolic=False, empty=False):
+    draft = Draft([zlib.crc32(name.encode()), seed], symbolic, empty)
+    draft.ir.main.outputs = CASES[name](draft)
+    return draft
+
+
+def check(draft, target, options):
+    program = compile_program(draft.ir, options, Store(2), target=target)
+    arrays = list(draft.feeds.values())
+    results = program.run(program.bind(arrays), arrays)
+    for position, expected in enumerate(interpret(draft.ir, draft.feeds)):
+        scale = np.abs(expected[np.isfinite(expected)].astype(float)).max(initial=1)
+        tolerance = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-12}.get(expected.dtype.name, 0)
+        np.testing.assert_allclose(
+            results[position],
+            expected,
+            0,
+            tolerance * scale,
+            err_msg=f"output {position}",
+            strict=True,
+        )
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_match_their_meaning(name, lanes):
+    target = dataclasses.replace(jit.host_target(), lanes=lanes, registers=16 if lanes == 8 else 32)
+    options = benday.Options(poison=True)
+    check(drafted(name, lanes), target, options)
+    check(drafted(name, lanes + 1, symbolic=True), target, options)
+    check(drafted(name, lanes + 2, empty=True), target, options)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_match_with_storage_of_their_own(name):
+    options = benday.Options(poison=True, inplace=False, rewrites=[])
+    check(drafted(name, 0), jit.host_target(), options)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_compile_for_aarch64(name):
+    plan = prepare(drafted(name, 1, symbolic=True).ir, benday.Options(), AARCH64)
+    kernels = [describe(step.group, AARCH64) for step in plan.steps if isinstance(step, Launch)]
+    objects = jit.compile_routines([kernel.routine for kernel in kernels], AARCH64)
+    elf_machines = {int.from_bytes(code[18:20], "little") for code in objects.values()}
+    assert elf_machines == {183}
+
+
+def test_the_cases_reach_every_primitive():
+    irs = [drafted(name, 1, symbolic=True).ir for name in CASES]
+    irs += [prepare(ir, benday.Options(), jit.host_target()).ir for ir in irs]
+    reached = {op.primitive.name for ir in irs for op in ir.main.ops}
+    assert reached == {name for name, each in PRIMITIVES.items() if each.kind is not Kind.CONTROL}
