@@ -35,7 +35,7 @@ __all__ = [
 ]
 
 # Names load on first use, so that running a cached program imports neither onnx nor the compiler.
-_SUBMODULES = ("autodiff", "backend", "ops")
+_SUBMODULES = ("autodiff", "backend", "cache", "ops")
 _HOMES = {
     "Builder": "onnx_io.builder",
     "Graph": "ir",

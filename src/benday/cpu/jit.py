@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from llvmlite import binding
 
+from benday.cpu import cache
 from benday.target import Target
 
 if TYPE_CHECKING:
@@ -31,6 +33,7 @@ C_FUNCTIONS = (
 """All that generated code may call: any Python process has these."""
 
 _KEPT_ROUTINES = 2048
+_recent: collections.OrderedDict[tuple[str, Target], bytes] = collections.OrderedDict()
 
 # LLVM compiles on one thread at a time, and a fork must not copy it in the middle of that.
 _lock = threading.RLock()
@@ -81,29 +84,23 @@ def _module(routine: Routine, target: Target) -> Iterator[tuple[Any, Any]]:
             yield machine, module
 
 
-class _Job:
-    """Equal by name and target, and holds the routine only until it is compiled."""
-
-    def __init__(self, routine: Routine, target: Target) -> None:
-        self.key, self.pending = (routine.name, target), [routine]
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Job) and self.key == other.key
-
-
-@functools.lru_cache(maxsize=_KEPT_ROUTINES)
-def _compiled(job: _Job) -> bytes:
-    # A routine's body refers to its graph, and so to weights, which the cache must not keep.
-    with _module(job.pending.pop(), job.key[1]) as (machine, module):
-        return bytes(machine.emit_object(module))
-
-
-def object_code(routine: Routine, target: Target) -> bytes:
+def object_code(routine: Routine, target: Target, *, on_disk: bool = False) -> bytes:
     """An object file that defines this routine alone, for any target."""
-    return _compiled(_Job(routine, target))
+    # Not keyed by the routine, whose body refers to its graph and would keep the weights alive.
+    key = routine.name, target
+    image = _recent.pop(key, None)
+    entry = cache.Entry("kernels", *key) if on_disk and image is None else None
+    image = entry.read() if entry else image
+    if image is None:
+        with _module(routine, target) as (machine, module):
+            image = bytes(machine.emit_object(module))
+        if entry:
+            entry.write(image)
+    with _lock:
+        _recent[key] = image
+        if len(_recent) > _KEPT_ROUTINES:
+            _recent.popitem(last=False)
+    return image
 
 
 def assembly(routine: Routine, target: Target) -> str:
@@ -112,13 +109,15 @@ def assembly(routine: Routine, target: Target) -> str:
         return str(machine.emit_assembly(module))
 
 
-def compile_routines(routines: Iterable[Routine], target: Target) -> dict[str, bytes]:
+def compile_routines(
+    routines: Iterable[Routine], target: Target, *, on_disk: bool = False
+) -> dict[str, bytes]:
     """Object files, by name, for the routines and all that they need."""
     objects: dict[str, bytes] = {}
     pending = list(routines)
     for routine in pending:
         if routine.name not in objects:
-            objects[routine.name] = object_code(routine, target)
+            objects[routine.name] = object_code(routine, target, on_disk=on_disk)
             pending += routine.needs
     return objects
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,8 +21,33 @@ if TYPE_CHECKING:
 _LARGEST = 2**63 - 1
 
 
+def _floor(numerator: int, divisor: int) -> int:
+    return numerator // divisor if divisor else 0
+
+
+def evaluator(executable: Executable) -> Callable[[Sequence[int]], Any]:
+    names: dict[str, Any] = {"floor": _floor}
+    exec(executable.formulas, names)  # Numbers and operators only: no text from a model.
+    evaluate: Callable[[Sequence[int]], Any] = names.pop("evaluate")
+    return evaluate
+
+
+def values_for(
+    executable: Executable, evaluate: Callable[[Sequence[int]], Any], arrays: Sequence[Array]
+) -> tuple[int, ...] | None:
+    """The formulas' values for these inputs, or None if the program does not serve them."""
+    given: list[int] = []
+    for array, declared in zip(arrays, executable.inputs, strict=True):
+        if len(array.shape) != declared.rank:
+            return None
+        given += array.shape
+        if declared.holds_sizes:
+            given += map(int, array.flat)
+    return evaluate(given) if len(given) == len(executable.example) else None
+
+
 class Layout:
-    """The sizes that follow from the formulas' values. Too large a total is refused."""
+    """The sizes that follow from the formulas' values."""
 
     def __init__(self, executable: Executable, values: tuple[int, ...], threads: int) -> None:
         self.values = values

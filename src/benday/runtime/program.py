@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from benday.cpu import jit
+from benday.cpu import cache, jit
 from benday.cpu.executable import Executable
 from benday.cpu.pool import the_pool
 from benday.cpu.tables import DEAD_BYTE, GUARD_BYTE, GUARD_BYTES, Header, Status, Workspace
 from benday.errors import InputError, ModelError
 from benday.memory.arena import lower_bound
 from benday.options import Options
-from benday.runtime.binding import Binding, Layout
+from benday.runtime.binding import Binding, Layout, evaluator, values_for
 from benday.runtime.blocks import LARGE, Bytes, allocate
 from benday.runtime.records import Buffer, Kernel, Memory, Timing
 from benday.runtime.store import Store, Weight
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from benday.ir.types import Array
     from benday.memory.plan import Plan
 
+_PACKED_MEANWHILE = 1 << 23
 _KEPT_BINDINGS = 128
 _KEPT_TABLE_BYTES = 1 << 21
 
@@ -39,6 +40,9 @@ def compile_program(
     target: Target | None = None,
 ) -> Program:
     """The program that computes `outputs`, by default the main graph's."""
+    if options.cache:
+        # Before the compiler is imported, lest an upgrade meanwhile lend its name to older code.
+        cache.code_identity()
     from benday.compiler import prepare
 
     target = target or jit.host_target()
@@ -46,6 +50,8 @@ def compile_program(
 
 
 def build_program(ir: Ir, plan: Plan, options: Options, store: Store, target: Target) -> Program:
+    from concurrent.futures import ThreadPoolExecutor
+
     from benday.cpu.assemble import assemble
     from benday.cpu.driver import DRIVE
     from benday.cpu.kernels import describe
@@ -53,16 +59,19 @@ def build_program(ir: Ir, plan: Plan, options: Options, store: Store, target: Ta
     executable, recipes, routines = assemble(
         ir, plan, lambda group: describe(group, target), options.poison
     )
-    executable = executable._replace(
-        objects=jit.compile_routines(routines, target),
-        driver=jit.compile_routines([DRIVE], jit.host_target()),
-    )
+    if not ir.symbols.symbols:
+        Layout(executable, evaluator(executable)(executable.example), store.threads).check()
     store.declare(ir)
-    return Program(executable, store, store.provide(recipes), lambda: plan)
-
-
-def _floor(numerator: int, divisor: int) -> int:
-    return numerator // divisor if divisor else 0
+    with ThreadPoolExecutor(1) as helper:
+        # Neither NumPy nor LLVM holds the GIL, so weights are packed while kernels compile.
+        many = store.threads > 1 and sum(recipe.size for recipe in recipes) > _PACKED_MEANWHILE
+        packing = helper.submit(store.provide, recipes) if many else None
+        executable = executable._replace(
+            objects=jit.compile_routines(routines, target, on_disk=options.cache),
+            driver=jit.compile_routines([DRIVE], jit.host_target(), on_disk=options.cache),
+        )
+        weights = packing.result() if packing else store.provide(recipes)
+    return Program(executable, store, weights, lambda: plan)
 
 
 class Program:
@@ -82,9 +91,7 @@ class Program:
         self._table = executable.table.copy()
         self._table[:, 0] += np.array(addresses, np.int64)[executable.address_of]
         self._table[Header.POOL, 0] = self._pool.address
-        names: dict[str, Any] = {"floor": _floor}
-        exec(executable.formulas, names)  # Numbers and operators only: no text from a model.
-        self._evaluate = names.pop("evaluate")
+        self._evaluate = evaluator(executable)
         self._sized = [n for n, each in enumerate(executable.inputs) if each.holds_sizes]
         self._bindings: dict[Any, Binding] = {}
         self._capacity = max(4, min(_KEPT_BINDINGS, _KEPT_TABLE_BYTES // self._table.nbytes))
@@ -97,27 +104,15 @@ class Program:
             key += tuple([arrays[position].tobytes() for position in self._sized])
         binding = self._bindings.get(key)
         if binding is None:
-            binding = self._new_binding(arrays)
-            if binding is None:
+            values = values_for(self._executable, self._evaluate, arrays)
+            if values is None:
                 return None
+            binding = Binding(self._executable, values, self._store.threads, self._table)
             for stale in list(self._bindings)[: 1 - self._capacity]:
                 self._bindings.pop(stale, None)
             self._bindings[key] = binding
         self._latest = binding
         return binding
-
-    def _new_binding(self, arrays: Sequence[Array]) -> Binding | None:
-        given: list[int] = []
-        for array, declared in zip(arrays, self._executable.inputs, strict=True):
-            if len(array.shape) != declared.rank:
-                return None
-            given += array.shape
-            if declared.holds_sizes:
-                given += map(int, array.flat)
-        values = self._evaluate(given) if len(given) == len(self._executable.example) else None
-        if values is None:
-            return None
-        return Binding(self._executable, values, self._store.threads, self._table)
 
     def run(self, binding: Binding, arrays: Sequence[Array]) -> list[Array]:
         """`arrays` must be dense, aligned, of the inputs' types and the bound shapes."""

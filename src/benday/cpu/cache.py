@@ -1,0 +1,184 @@
+"""The files of the on-disk cache. Whatever goes wrong with them only makes a lookup miss.
+
+An entry is one file: a header, then its contents. The header holds the format's version, the
+contents' length, and a checksum of the contents and of the entry's name. Names are digests that
+include the identity of the code and of the processor, so an entry is never stale, only unused.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import random
+import struct
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from benday.errors import InputError
+
+HEADER_BYTES = 64
+
+_MAGIC = b"benday cache 1\n\0"
+_HEADER = struct.Struct("<16sQ32s8x")
+_DEFAULT_MEBIBYTES = 4096
+_SHARES = {"kernels": 1 / 32, "programs": 31 / 32}
+"""Each subfolder's part of the limit. Kernels are small, and their number must stay modest."""
+_SUFFIXES = (".entry", ".partial")
+_PIECE, _ROW, _DISK_BLOCK = 1 << 20, 512, 4096
+_chance = random.SystemRandom()
+
+
+def folder() -> Path:
+    """Where the cache is: `BENDAY_CACHE_DIR`, or else the user's cache folder."""
+    if chosen := os.environ.get("BENDAY_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs
+
+    return platformdirs.user_cache_path("benday")
+
+
+def limit() -> int:
+    """In bytes."""
+    given = os.environ.get("BENDAY_CACHE_MIB") or str(_DEFAULT_MEBIBYTES)
+    if not (given.isascii() and given.isdigit() and len(given) < 16):
+        raise InputError(f"BENDAY_CACHE_MIB is {given!r}", hint="set it to a whole number of MiB")
+    return int(given) << 20
+
+
+class Usage(NamedTuple):
+    entries: int
+    bytes: int
+    limit: int
+
+
+def usage() -> Usage:
+    """How many files the cache holds, their total size, and the bound on that size."""
+    sizes = [size for part in _SHARES for _, size, _ in _listing(folder() / part)]
+    return Usage(len(sizes), sum(sizes), limit())
+
+
+def clear() -> None:
+    """Delete the cache's files, and no others. Running sessions are not disturbed."""
+    for part in _SHARES:
+        _trim(folder() / part, 0)
+
+
+def _listing(part: Path) -> list[tuple[int, int, str]]:
+    """The time of last use, the size on disk and the path of each file."""
+    found = []
+    with contextlib.suppress(OSError), os.scandir(part) as files:
+        for file in files:
+            with contextlib.suppress(OSError):
+                if file.name.endswith(_SUFFIXES):
+                    status = file.stat()
+                    found.append((status.st_mtime_ns, max(status.st_size, _DISK_BLOCK), file.path))
+    return found
+
+
+def _trim(part: Path, room: float) -> None:
+    for _, size, path in sorted(_listing(part), reverse=True):
+        room -= size
+        if room < 0:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+
+@functools.cache
+def code_identity() -> str:
+    """A digest of all that decides what a model compiles to, but for the model and the target."""
+    import llvmlite
+
+    total = hashlib.sha256(repr((sys.version, llvmlite.__version__, np.__version__)).encode())
+    package = Path(__file__).parent.parent
+    for path in sorted(package.rglob("*.py")) or sorted(package.rglob("*.pyc")):
+        with contextlib.suppress(OSError):
+            total.update(path.name.encode() + path.read_bytes())
+    return total.hexdigest()
+
+
+def _checksum(name: str, pieces: Iterable[Any]) -> bytes:
+    """Of pieces of `_PIECE` bytes. Weights are long, so only the sums of their rows are hashed."""
+    total = hashlib.sha256(name.encode())
+    for piece in pieces:
+        if len(piece) == _PIECE:
+            piece = np.einsum("ij->i", np.frombuffer(piece, np.uint64).reshape(-1, _ROW // 8))
+        total.update(piece)
+    return total.digest()
+
+
+def _even_pieces(parts: Iterable[Any]) -> Iterator[Any]:
+    """The same bytes in pieces of `_PIECE`, and a shorter last one."""
+    pending = bytearray()
+    for part in parts:
+        rest = memoryview(part)
+        while rest:
+            taken, rest = rest[: _PIECE - len(pending)], rest[_PIECE - len(pending) :]
+            if len(taken) == _PIECE:
+                yield taken
+                continue
+            pending += taken
+            if len(pending) == _PIECE:
+                yield pending
+                pending = bytearray()
+    yield pending
+
+
+class Entry:
+    """The file for `key`, which is anything whose `repr` is the same in every process."""
+
+    def __init__(self, part: str, *key: object) -> None:
+        self._name = hashlib.sha256(repr((code_identity(), key)).encode()).hexdigest()[:40]
+        self._part, self.path = part, folder() / part / f"{self._name}.entry"
+
+    def open(self) -> tuple[BinaryIO, int] | None:
+        """The file at the start of its contents, and their length, if it is there and whole."""
+        with contextlib.suppress(OSError, struct.error), contextlib.ExitStack() as stack:
+            file = stack.enter_context(self.path.open("rb"))
+            magic, length, checksum = _HEADER.unpack(file.read(HEADER_BYTES))
+            status = os.fstat(file.fileno())
+            # An entry is code that will run, so one that another user planted is not believed.
+            trusted = status.st_uid in (os.geteuid(), 0)
+            if not trusted or (magic, length) != (_MAGIC, status.st_size - HEADER_BYTES):
+                return None
+            if checksum == _checksum(self._name, iter(lambda: file.read(_PIECE), b"")):
+                with contextlib.suppress(OSError):
+                    os.utime(self.path)
+                file.seek(HEADER_BYTES)
+                stack.pop_all()
+                return file, length
+        return None
+
+    def read(self) -> bytes | None:
+        if opened := self.open():
+            with contextlib.suppress(OSError), opened[0] as file:
+                return file.read()
+        return None
+
+    def write(self, *parts: Any) -> bool:
+        """Store these bytes. There is no fsync: after a crash, the checksum tells."""
+        length, room = sum(map(len, parts)), limit() * _SHARES[self._part]
+        size = max(HEADER_BYTES + length, _DISK_BLOCK)
+        if size > room / 2:
+            return False
+        draft = self.path.with_name(f"{os.urandom(16).hex()}.partial")
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            # Listing the folder is slow, so it happens about once for each 1/256 of it written.
+            if _chance.random() * room < size * 256:
+                _trim(self.path.parent, room * 15 / 16 - size)
+            with draft.open("xb") as file:
+                file.write(_HEADER.pack(_MAGIC, length, _checksum(self._name, _even_pieces(parts))))
+                file.writelines(parts)
+            draft.replace(self.path)
+        except OSError:
+            return False
+        finally:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+        return True
