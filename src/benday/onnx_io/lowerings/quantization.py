@@ -248,13 +248,16 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(left, right, left_scale, scale, left_zero, zero, bias)
 
 
-def unpacked(packed: Tensor, bits: int) -> Tensor:
-    """The fields of each byte along the last axis, lowest first."""
+def unpacked(packed: Tensor, bits: int, run: int = 1) -> Tensor:
+    """The fields of the bytes along the last axis: the lowest of `run` bytes, then their next."""
     if packed.dtype != _UINT8 or bits not in (1, 2, 4, 8):
         raise ModelError(f"cannot read {packed.describe()} as bytes with fields of {bits} bits")
-    shifts = packed.graph.constant(list(range(0, 8, bits)), _UINT8)
-    fields = (ops.unsqueeze(packed, -1) >> shifts) & (1 << bits) - 1
-    return ops.reshape(fields, [*packed.shape[:-1], packed.shape[-1] * (8 // bits)])
+    # Halving in steps, because constants do not fold where they grow eightfold at once.
+    for width in (4, 2, 1)[: (8 // bits).bit_length() - 1]:
+        *head, length = packed.shape
+        runs = ops.reshape(packed, [*head, length // run, 1, run])
+        packed = ops.reshape(runs >> [[0], [width]] & (1 << width) - 1, [*head, 2 * length])
+    return packed
 
 
 @lowers("MatMulNBits", domain="com.microsoft")

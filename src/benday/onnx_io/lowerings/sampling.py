@@ -59,7 +59,7 @@ def _padded(tap: _Tap, extent: Dim, padding: str, align_corners: int = 0) -> _Ta
     if padding == "reflection":
         period = maximum(2 * (extent - align_corners), 1)
         phase = tap.position % period
-        return tap._replace(position=ops.minimum(phase, (period - 1 + align_corners) - phase))
+        return tap._replace(position=ops.minimum(phase, ops.sub(period - 1 + align_corners, phase)))
     inside = (tap.position >= 0) & (tap.position < extent) if padding == "zeros" else None
     return _Tap(ops.maximum(tap.position, 0), tap.weight, inside)
 

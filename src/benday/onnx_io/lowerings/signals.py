@@ -25,8 +25,6 @@ from benday.ops.apply import normalize_axis
 
 _LONGEST_DIRECT = 512
 """Up to this length, one product with the whole basis is faster than several passes."""
-_LONGEST_IN_FLOAT64 = 32
-"""So few products cost less than moving the data, and bins that cancel then come out clean."""
 _LARGEST_FACTOR = 64
 _LARGEST_TABLE = 2**27
 
@@ -102,7 +100,6 @@ def _fourier(x: Tensor, axis: int, length: Dim | None, inverse: int, onesided: i
         raise ShapeError(f"the transform's length must be from 1 to {_LARGEST_TABLE}, not {length}")
     moved = ops.move_axis(x, axis, -2)
     rows = ops.reshape(moved, [product(moved.shape[:-2]), moved.shape[-2], parts])
-    rows = ops.cast(rows, FLOAT64) if length <= _LONGEST_IN_FLOAT64 else rows
     half = length // 2 + 1
     if inverse and onesided:
         # A real part is all that is kept, so each bin can stand in for its mirror image too.
