@@ -90,6 +90,7 @@ class Compound(Atom):
         elif right_low >= 0:
             divisors = (max(right_low, 1), max(right_high, 1))
             corners = [value // divisor for value in (left_low, left_high) for divisor in divisors]
+            corners += [0] * (right_low == 0)
             low, high = min(corners), max(corners)
         else:
             high = max(abs(left_low), abs(left_high))
@@ -219,7 +220,10 @@ def _exact_quotient(monomial: Monomial, divisor: Monomial) -> Monomial | None:
 
 
 def _floor_divide(numerator: Dim, divisor: Dim) -> Dim:
-    """Floor division. Dividing by zero gives zero, as it does in kernels."""
+    """Floor division. Dividing by zero gives zero, as it does in kernels.
+
+    Common factors cancel, so whoever needs that zero from a symbolic divisor must guard it.
+    """
     if divisor == 0 or numerator == 0:
         return 0
     if not isinstance(divisor, Symbolic):

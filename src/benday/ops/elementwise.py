@@ -105,7 +105,8 @@ def _divide(a: Array, b: Array) -> Any:
 
 def _power(a: Array, b: Array) -> Any:
     if is_float(a.dtype):
-        return np.power(a, b)
+        # For one exponent of 0.5 NumPy takes a square root, which differs at minus infinity.
+        return np.where((a == -np.inf) & (b == 0.5), np.inf, np.power(a, b))
     # A negative exponent leaves something only of 1 and -1.
     return np.where((b >= 0) | (np.abs(a) == 1), np.power(a, np.where(b < 0, b & 1, b)), 0)
 

@@ -68,11 +68,13 @@ def evaluate(primitive: Primitive, arrays: Sequence[Array], attributes: dict[str
         return np.asarray(primitive.meaning_rule(*arrays, **attributes))
 
 
-class _Lazy:
+class Folded:
     """Reads a folded constant by computing it again, so that it holds no memory of its own."""
 
-    def __init__(self, op: Primitive, data: list[Constant], attributes: dict[str, Any]) -> None:
-        self.op, self.data, self.attributes = op, data, attributes
+    def __init__(self, op: Primitive, inputs: Sequence[Tensor], attributes: dict[str, Any]) -> None:
+        self.op, self.attributes = op, attributes
+        self.data = data = [tensor.data for tensor in inputs if tensor.data is not None]
+        self.shapes = [tuple(map(int, tensor.shape)) for tensor in inputs]
         self.depth: int = 1 + max((getattr(each.read, "depth", 0) for each in data), default=0)
 
     def __call__(self) -> Array:
@@ -99,9 +101,8 @@ def fold(
         return _fold_dims(graph, primitive, inputs, attributes, type) if size <= SMALL else None
     if size > max(SMALL, 4 * sum(int(tensor.size) for tensor in inputs)):
         return None
-    data = [tensor.data for tensor in inputs if tensor.data is not None]
-    lazy = _Lazy(primitive, data, attributes)
-    key = digest(primitive.name, attributes, [each.key for each in data])
+    lazy = Folded(primitive, inputs, attributes)
+    key = digest(primitive.name, attributes, [each.key for each in lazy.data])
     if size > SMALL and lazy.depth <= _DEEPEST_LAZY_CHAIN and not may_fail(primitive, attributes):
         return graph.stored(type, Constant(key, lazy))
     try:
@@ -122,7 +123,8 @@ def _is_symbolic(value: Any) -> bool:
 
 def _truncating_divide(left: Dim, right: Dim) -> Dim:
     signs = [1 if guard(side, ">=", 0) else -1 for side in (left, right)]
-    return 0 if right == 0 else (left * signs[0]) // (right * signs[1]) * (signs[0] * signs[1])
+    quotient = 0 if guard(right, "==", 0) else (left * signs[0]) // (right * signs[1])
+    return quotient * (signs[0] * signs[1])
 
 
 _ON_ANY_DIMS: dict[str, Callable[..., Any]] = {
@@ -143,8 +145,8 @@ _ON_ANY_DIMS: dict[str, Callable[..., Any]] = {
 }
 _ON_INTEGER_DIMS: dict[str, Callable[..., Any]] = {
     "Div": _truncating_divide,
-    "Mod": lambda a, b: 0 if b == 0 else a % b,
-    "Fmod": lambda a, b: 0 if b == 0 else a - b * _truncating_divide(a, b),
+    "Mod": lambda a, b: 0 if guard(b, "==", 0) else a % b,
+    "Fmod": lambda a, b: 0 if guard(b, "==", 0) else a - b * _truncating_divide(a, b),
 }
 _REDUCING_DIMS: dict[str, Callable[..., Any]] = {
     "ReduceSum": sum,

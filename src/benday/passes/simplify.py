@@ -50,6 +50,7 @@ def simplify(
         # Folding a comparison of dimensions may have guarded a new equality.
         if len(ir.symbols.replacements) != equalities:
             _make_canonical(graph)
+    _name_weights(source.main, ir.main)
     return ir
 
 
@@ -114,6 +115,13 @@ def _drop_idle_variables(main: Graph) -> None:
         for name, variable in main.variables.items()
         if variable.uses or variable in returned or name in main.updates
     }
+
+
+def _name_weights(source: Graph, main: Graph) -> None:
+    """`Program.layout` also describes a weight that was folded, or that moved into a body."""
+    for name, weight in source._names.items():
+        if weight.role == "constant" and weight.data is not None and name not in main:
+            main.stored(weight.type, weight.data).named(name)
 
 
 def _tensors(graph: Graph) -> set[Tensor]:

@@ -22,7 +22,7 @@ _FUSING = (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.PRODUCT)
 Axes = tuple[int, ...]
 
 
-def _matching_axes(old: Shape, new: Shape) -> list[tuple[Axes, Axes]]:
+def matching_axes(old: Shape, new: Shape) -> list[tuple[Axes, Axes]]:
     """The shortest runs of axes, those of extent 1 aside, with one size in both shapes."""
     sides = [[axis for axis, n in enumerate(shape) if n != 1] for shape in (old, new)]
     starts: dict[Dim, int] = {}
@@ -49,7 +49,7 @@ class _Move:
 
     def __post_init__(self) -> None:
         if self.order is None:
-            self.runs = _matching_axes(self.old, self.new)
+            self.runs = matching_axes(self.old, self.new)
         else:
             self.runs = [((a,), (b,)) for b, a in enumerate(self.order) if self.old[a] != 1]
 
@@ -248,7 +248,7 @@ def transpose_merged_axes(op: Op) -> Tensor | None:
     if turn is None or merge is None or op.result.size == 0:
         return None
     x = merge.inputs[0]
-    runs = _matching_axes(x.shape, merge.result.shape)
+    runs = matching_axes(x.shape, merge.result.shape)
     if any(len(after) != 1 for _, after in runs):
         return None
     merged = {after[0]: before for before, after in runs}
