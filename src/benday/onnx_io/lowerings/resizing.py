@@ -30,12 +30,18 @@ _TRANSFORMS = (
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 )
+_TIE = 1e-6
+"""A place this near the middle of two elements is a tie that a rounded scale has moved."""
 _ROUNDINGS = {
-    "round_prefer_floor": lambda place: ops.ceil(place - 0.5),
-    "round_prefer_ceil": lambda place: ops.floor(place + 0.5),
+    "round_prefer_floor": lambda place: _up_if(place, place - ops.floor(place) > 0.5 + _TIE),
+    "round_prefer_ceil": lambda place: _up_if(place, place - ops.floor(place) >= 0.5 - _TIE),
     "floor": ops.floor,
     "ceil": ops.ceil,
 }
+
+
+def _up_if(place: Tensor, condition: Tensor) -> Tensor:
+    return ops.where(condition, ops.ceil(place), ops.floor(place))
 
 
 class _Axis(NamedTuple):
