@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
+
 import ml_dtypes
 
 from benday import ops
 from benday.errors import ModelError
 from benday.ir.graph import Tensor
-from benday.ir.types import BOOL, FLOAT32, INT32, DType, is_float, is_integer
+from benday.ir.types import BOOL, FLOAT32, INT32, DType, extreme, is_float, is_integer
 from benday.onnx_io.lowerings.common import as_float, check_choice, clamp, element_type
 from benday.onnx_io.registry import lowers
 
@@ -25,15 +27,15 @@ def convert(x: Tensor, dtype: DType, saturate: int = 1, round_mode: str = "up") 
     if dtype.name == "float8_e8m0fnu":
         return ops.bitcast(_biased_exponent(x, saturate, round_mode), dtype)
     if dtype.name.startswith("float8") and saturate:
-        largest = float(ml_dtypes.finfo(dtype).max)
+        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         x = clamp(as_float(x), -largest, largest)
     elif is_float(x.dtype) and is_integer(dtype) and dtype.itemsize == 1:
         # Out of range is undefined. Other runtimes keep a byte's low bits, and the standard's own
         # cases give 0 for the types below a byte.
         x = ops.cast(x, INT32)
         if _bit_width(dtype) < 8:
-            limits = ml_dtypes.iinfo(dtype)
-            x = ops.where((x >= int(limits.min)) & (x <= int(limits.max)), x, 0)
+            low, high = extreme(dtype, highest=False), extreme(dtype, highest=True)
+            x = ops.where((x >= low) & (x <= high), x, 0)
     return ops.cast(x, dtype)
 
 
@@ -62,9 +64,8 @@ def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "
 
 
 def _bit_width(dtype: DType) -> int:
-    if dtype == BOOL:
-        return 8
-    return int((ml_dtypes.finfo(dtype) if is_float(dtype) else ml_dtypes.iinfo(dtype)).bits)
+    """Types below a byte take a whole one, so only the name tells."""
+    return 8 if dtype == BOOL else int(re.findall(r"\d+", dtype.name)[0])
 
 
 @lowers("BitCast", since=26)

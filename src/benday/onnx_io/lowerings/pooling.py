@@ -78,7 +78,7 @@ def _column_major(flat: Tensor, extents: Sequence[Dim]) -> Tensor:
 
 @lowers("AveragePool")
 @in_floats
-def average_pool(x: Tensor, *, count_include_pad: int = 0, **attributes: Any) -> Tensor:
+def average_pool(x: Tensor, /, *, count_include_pad: int = 0, **attributes: Any) -> Tensor:
     declared, window = _pool_geometry(x, **attributes)
     divisor: Tensor | int = 1
     for axis, extent in enumerate(x.shape[2:]):
@@ -103,7 +103,7 @@ def average_pool(x: Tensor, *, count_include_pad: int = 0, **attributes: Any) ->
 
 @lowers("LpPool", since=2)
 @in_floats
-def norm_pool(x: Tensor, *, p: int = 2, **attributes: Any) -> Tensor:
+def norm_pool(x: Tensor, /, *, p: int = 2, **attributes: Any) -> Tensor:
     _, window = _pool_geometry(x, **attributes)
     return root(_window_sums(magnitude_power(x, p), window), p)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ _TRANSFORMS = (
 )
 _TIE = 1e-6
 """A place this near the middle of two elements is a tie that a rounded scale has moved."""
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "round_prefer_floor": lambda place: _up_if(place, place - ops.floor(place) > 0.5 + _TIE),
     "round_prefer_ceil": lambda place: _up_if(place, place - ops.floor(place) >= 0.5 - _TIE),
     "floor": ops.floor,
