@@ -15,6 +15,7 @@ from benday.ir.primitive import PRIMITIVES, Kind
 from benday.memory.plan import Launch
 from benday.ops import indexing, sliding, views
 from benday.ops.apply import apply
+from benday.ops.integers import byte_matmul
 from benday.runtime.program import compile_program
 from benday.runtime.store import Store
 from benday.target import Target
@@ -246,11 +247,36 @@ def depthwise_convolutions(d):
 @case
 def deep_convolutions(d):
     x = d.input(d.size(1, 2), 600, 4, 3)
-    y = d.input(x.shape[0], 32, d.size(8, 20), d.size(8, 20))
-    wide = ops.conv(y, d.weight(48, 32, 3, 3) * 0.1, pads=[(1, 1), (d.number(0, 1), 1)])
+    return [ops.conv(x, d.weight(20, 600, n, n), pads=[(n // 2, 0)] * 2) for n in (1, 3)]
+
+
+@case
+def winograd_convolutions(d):
+    x = d.input(d.size(1, 2), d.number(32, 40), d.size(8, 15), d.size(8, 15))
+    filters, pads = d.input(50, x.shape[1], 3, 3), [(1, 1), (d.number(0, 2), 1)]
+    changing = ops.conv(x, filters, pads=pads)
+    small = ops.conv(d.input(1, 128, 7, 7), d.weight(128, 128, 3, 3), pads=[(1, 1)] * 2)
     return [
-        *(ops.conv(x, d.weight(20, 600, n, n) * 0.1, pads=[(n // 2, 0)] * 2) for n in (1, 3)),
-        wide,
+        ops.relu(changing),
+        small,
+        *benday.grad(ops.reduce_sum(changing * changing), [x, filters]),
+    ]
+
+
+@case
+def byte_products(d):
+    rows, columns, depth = d.size(1, 30), d.size(), d.size()
+    nine_bits = {"dtype": "int16", "low": -255, "high": 256}
+    long, weights = (
+        d.input(d.size(1, 2), rows, 1101, **nine_bits),
+        d.array((1101, 70), "int8", -128, 128),
+    )
+    across = ops.transpose(d.input(depth * 2, rows, **nine_bits))
+    fed = d.input(2, columns, depth * 2, dtype="int8", low=-128, high=128)
+    return [
+        ops.cast(byte_matmul(long, d.ir.main.constant(weights)), "float32") * 0.5,
+        byte_matmul(across, ops.transpose(fed, [0, 2, 1])),
+        byte_matmul(d.input(1, depth, **nine_bits), d.input(depth, 150, dtype="int8")),
     ]
 
 

@@ -11,7 +11,9 @@ from dataclasses import dataclass, field
 from benday.ir.dimensions import Shape
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import Kind
-from benday.ops.fused import PACK, Form, Group, apparent_strides, innermost_axis
+from benday.ir.types import FLOAT32
+from benday.ops.fused import PACK, Form, Group, apparent_strides, innermost_axis, placement
+from benday.ops.products import MATMUL
 from benday.ops.views import CONCAT
 from benday.options import Options
 
@@ -35,12 +37,16 @@ def fuse(graph: Graph, options: Options) -> list[Group]:
     fuser = _Fuser()
     for position, op in enumerate(graph.ops):
         fuser.add(op, position, merge=options.fuse and options.inplace)
-    nodes = sorted(set(fuser.nodes.values()), key=lambda node: node.rank)
     outputs = {*graph.outputs, *graph.updates.values()}
     positions = {op: position for position, op in enumerate(graph.ops)}
+    for node in set(fuser.nodes.values()):
+        node.group.ops.sort(key=positions.__getitem__)
+    for op in graph.ops if options.fuse and options.inplace else ():
+        if op.primitive is MATMUL:
+            fuser.chain_attention(op)
+    nodes = sorted(set(fuser.nodes.values()), key=lambda node: node.rank)
     for node in nodes:
         group, members = node.group, set(node.group.ops)
-        group.ops.sort(key=positions.__getitem__)
         for op in group.ops if group.form is not Form.FREE else ():
             if op.kind is not Kind.VIEW and not node.made.isdisjoint(op.inputs):
                 op.inplace = not op.reason
@@ -88,6 +94,10 @@ def _leader(first: Group, second: Group) -> Group | None:
     return first if rows and (first.shape, first.axes) == (second.shape, second.axes) else None
 
 
+def _is_plain_product(op: Op) -> bool:
+    return op.result.dtype == FLOAT32 and not op.attributes.get("packed")
+
+
 class _Fuser:
     def __init__(self) -> None:
         self.nodes: dict[Tensor, _Node] = {}
@@ -106,6 +116,42 @@ class _Fuser:
                 if len(vectors) > 1:
                     continue
             self._merge(self.nodes[tensor], self.nodes[op.result])
+
+    def chain_attention(self, second: Op) -> None:
+        """Join a MatMul to the row kernel that makes its left operand, and the MatMul before."""
+        weights = second.inputs[0]
+        rows, last = self.nodes.get(weights), self.nodes[second.result]
+        if rows is None or rows.group.form is not Form.ROWS or not _is_plain_product(second):
+            return
+        if rows.group.axes != (weights.rank - 1,) or rows.group.shape != weights.shape:
+            return
+        for head in self._producers(rows):
+            first = next((op for op in head.group.ops if op.primitive is MATMUL), None)
+            if first is None or head.group.form is not Form.PRODUCT or not _is_plain_product(first):
+                continue
+            chain = (head, rows, last)
+            # Whatever else reads the early values must be able to wait for the whole chain.
+            early = head.made | rows.made
+            readers = {self.nodes[op.outputs[0]] for tensor in early for op in tensor.uses}
+            if (
+                first.result.shape == weights.shape
+                and second.result.shape[:-1] == weights.shape[:-1]
+                and placement(first.inputs[0]).strides[-1] == 1
+                and all(node in chain or node.rank > last.rank for node in readers)
+                and early.isdisjoint(rows.loaded)
+                and all(
+                    x not in early for op in last.group.ops if op is not second for x in op.inputs
+                )
+                and second.inputs[1] not in early
+            ):
+                last.group.ops.remove(second)
+                ops = [*head.group.ops, *rows.group.ops, second, *last.group.ops]
+                # No shape: its results overwrite no operand.
+                last.group = Group(Form.ATTENTION, ops)
+                last.made |= early
+                last.read.update({**head.read, **rows.read})
+                self.nodes.update(dict.fromkeys(early, last))
+                return
 
     def _producers(self, node: _Node) -> list[_Node]:
         found = (self.nodes.get(tensor) for tensor in node.read)

@@ -19,8 +19,17 @@ from benday.ops.indexing import GATHER
 from benday.ops.products import CONV, CONV_FILTER_GRADIENT
 from benday.ops.sliding import OVERLAP_ADD
 from benday.ops.views import CONCAT, RESHAPE
+from benday.ops.winograd import WINOGRAD_INPUT, WINOGRAD_OUTPUT
 from benday.options import Options
-from benday.passes.wishes import Order, Wishes, channels_last, linear, reshaped_order, shared_inputs
+from benday.passes.wishes import (
+    BY_TILE,
+    Order,
+    Wishes,
+    channels_last,
+    linear,
+    reshaped_order,
+    shared_inputs,
+)
 from benday.target import Target
 
 _DEEPEST_READ = 12
@@ -89,6 +98,11 @@ class _Chooser:
             self._place_control(op)
         elif op.kind is Kind.VIEW:
             self._place_view(op)
+        elif op.primitive is WINOGRAD_INPUT:
+            self._require_channels_last(op, 0)
+            _own(op.result, BY_TILE)
+        elif op.primitive is WINOGRAD_OUTPUT:
+            self._store(op.result, self._granted(op.result, [channels_last(4)]))
         else:
             natural = self._prepare_product(op) if op.kind is Kind.PRODUCT else self._natural(op)
             self._store(op.result, self._granted(op.result, natural))
@@ -155,9 +169,9 @@ class _Chooser:
         source = op.inputs[0]
         if rule is not None and source.strided is not None:
             result.strided = rule(source.strided, source, **op.attributes)
-        if result.strided is None and live and op.inplace and op.primitive is RESHAPE:
-            if result in wishes.solid or nominal(result.size) >= _LARGE_RESHAPE:
-                self._copy_for_reshape(op)
+        reshaped = result.strided is None and live and op.inplace and op.primitive is RESHAPE
+        if reshaped and (result in wishes.solid or nominal(result.size) >= _LARGE_RESHAPE):
+            self._copy_for_reshape(op)
         if result.strided is None:
             self._depths[result] = 1 + sum(self._depths.get(tensor, 0) for tensor in op.inputs)
         if self._depths.get(result, 0) > _DEEPEST_READ and not live:

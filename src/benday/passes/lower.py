@@ -12,7 +12,8 @@ from benday import ops
 from benday.ir.dimensions import Dim, nominal, product
 from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.primitive import Kind
-from benday.ir.types import compute_dtype
+from benday.ir.types import FLOAT32, compute_dtype
+from benday.ops import winograd
 from benday.ops.apply import apply
 from benday.ops.elementwise import COPY
 from benday.ops.products import CONV, CONV_FILTER_GRADIENT
@@ -20,8 +21,15 @@ from benday.ops.views import AFTER
 from benday.options import Options
 from benday.target import Target
 
+LATE_REWRITES = ("split_reductions", "winograd")
+"""Those of the rules here that `Options.rewrites` can switch off."""
+
 _LARGE_REDUCTION = 1 << 16
 _FEW_RESULTS = 256
+_ROWS_TO_HIDE_WEIGHTS = 13
+"""A product with fewer rows takes as long as with these, waiting for its weights."""
+_TRANSFORM_CYCLES = 1.0
+"""For each element that goes into or comes out of Winograd's products."""
 
 
 def lower(ir: Ir, options: Options, target: Target) -> None:
@@ -124,4 +132,43 @@ def _two_stage_reduction(op: Op, options: Options, target: Target) -> Tensor | N
     return ops.reshape(apply(op.primitive, partial, axes=(axis,)), op.result.shape)
 
 
-_RULES: list[Callable[[Op, Options, Target], Tensor | None]] = [_depthwise, _two_stage_reduction]
+def _winograd(op: Op, options: Options, target: Target) -> Tensor | None:
+    if op.primitive not in (CONV, CONV_FILTER_GRADIENT) or not options._allows("winograd"):
+        return None
+    (x, other), given = op.inputs, op.attributes
+    filters, image = (other, op.result) if op.primitive is CONV else (op.result, other)
+    plain = given["groups"] == 1 and given["strides"] == given["dilations"] == (1, 1)
+    if not plain or filters.shape[2:] != (3, 3) or x.dtype != FLOAT32 or image.size == 0:
+        return None
+    outputs, channels = filters.shape[:2]
+    if not (isinstance(outputs, int) and isinstance(channels, int)) or min(outputs, channels) < 32:
+        return None
+    # A batch of unknown size may well be one image.
+    images = image.shape[0] if isinstance(image.shape[0], int) else 1
+    height, width = map(nominal, image.shape[2:])
+
+    def cycles(tile: int) -> float:
+        tiles = images * -(-height // tile) * -(-width // tile)
+        products = max(tiles, _ROWS_TO_HIDE_WEIGHTS) * outputs * channels / (2 * target.lanes)
+        return (tile + 2) ** 2 * (products + tiles * (outputs + channels) * _TRANSFORM_CYCLES)
+
+    tile = min((2, 4), key=cycles)
+    direct = (
+        max(images * height * width, _ROWS_TO_HIDE_WEIGHTS)
+        * 9
+        * outputs
+        * channels
+        / (2 * target.lanes)
+    )
+    if cycles(tile) > 0.85 * direct:
+        return None
+    if op.primitive is CONV:
+        return winograd.convolve(x, filters, given["pads"], image.shape, tile)
+    return winograd.filter_gradient(x, image, given["pads"], tile)
+
+
+_RULES: list[Callable[[Op, Options, Target], Tensor | None]] = [
+    _depthwise,
+    _winograd,
+    _two_stage_reduction,
+]

@@ -41,7 +41,7 @@ class _Scheduler:
         positions = {op: position for position, op in enumerate(graph.ops)}
         self.places = {
             group: next(
-                (positions[op] for op in group.ops if op.kind is Kind.PRODUCT),
+                (positions[op] for op in reversed(group.ops) if op.kind is Kind.PRODUCT),
                 positions[group.ops[-1]],
             )
             for group in groups

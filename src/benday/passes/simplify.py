@@ -16,6 +16,7 @@ from benday.ir.graph import Graph, Ir, Tensor
 from benday.ops.apply import map_dimensions
 from benday.options import Options
 from benday.passes.copying import copy_inputs, copy_names, copy_ops, prune
+from benday.passes.lower import LATE_REWRITES
 from benday.passes.rewrites import names
 from benday.passes.sweep import Rewriter
 from benday.target import Target
@@ -55,11 +56,12 @@ def simplify(
 
 
 def _check_names(options: Options) -> None:
-    unknown = [name for name in options.rewrites or () if name not in names()]
+    known = sorted([*names(), *LATE_REWRITES])
+    unknown = [name for name in options.rewrites or () if name not in known]
     if unknown:
         raise InputError(
             f"there is no rewrite named {unknown[0]!r}",
-            hint=f"the rewrites are {', '.join(names())}",
+            hint=f"the rewrites are {', '.join(known)}",
         )
 
 

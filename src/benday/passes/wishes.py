@@ -11,8 +11,12 @@ from benday.ir.strides import Strided, axis_order, dense_strides
 from benday.ops.control import LOOP
 from benday.ops.products import CONV, CONV_FILTER_GRADIENT
 from benday.ops.views import CONCAT, RESHAPE, TRANSPOSE
+from benday.ops.winograd import WINOGRAD_INPUT, WINOGRAD_OUTPUT
 
 Order: TypeAlias = tuple[int, ...]
+
+BY_TILE: Order = (1, 0, 2)
+"""Of Winograd's [points, tiles, channels]: a transform then touches one stretch of memory."""
 
 
 def linear(rank: int) -> Order:
@@ -81,6 +85,11 @@ class Wishes:
                 continue
             elif op.kind is Kind.VIEW:
                 self._through_view(op)
+            elif op.primitive in (WINOGRAD_INPUT, WINOGRAD_OUTPUT):
+                (x,) = op.inputs
+                self.live.add(x)
+                self.solid.add(x)
+                self.orders[x] = channels_last(4) if op.primitive is WINOGRAD_INPUT else BY_TILE
             elif op.kind is Kind.PRODUCT:
                 self._of_product(op)
             else:
