@@ -38,8 +38,10 @@ class MatMul(Blocked):
         self.batch_axes = [a for a, n in enumerate(spread) if n != 1 or self.transposes_left]
         self.row_axes = [a for a in range(len(self.shape) - 1) if a not in self.batch_axes]
         batches, rows = (product(self._extents(axes)) for axes in (self.batch_axes, self.row_axes))
-        super().__init__(group, target, batches, rows, self.left.shape[-1], self.shape[-1])
-        self.copies_left = not direct or self.left.dtype != self.dtype
+        self.terms = 1 + self.paired
+        inner = self.left.shape[-1] // self.terms
+        super().__init__(group, target, batches, rows, inner, self.shape[-1])
+        self.copies_left = not direct or self.left.dtype != self.operand_dtype
         self.slab = even_blocks(self.inner, SLAB, 8)
         self.slabs = maximum(ceiling_divide(self.inner, self.slab), 1)
         # Rows that are a multiple of 4 KiB apart would fight over the same cache sets.
@@ -78,12 +80,13 @@ class MatMul(Blocked):
 
     def _copy_left(self, memory: Memory, unit: Unit, start: Dim, depth: Dim) -> None:
         room = self.scratch.at(memory, "left")
+        start, depth = start * self.terms, depth * self.terms
 
         def read(row: Dim, k: Dim, lanes: Lanes) -> Value:
             return memory.read(self.left, self._left_index(unit, unit.row + row, start + k), lanes)
 
         def write(row: Dim, k: Dim, lanes: Lanes, value: Value) -> None:
-            memory.code.store(room, value, row * self.left_stride + k)
+            memory.code.store(room, value, row * self.left_stride * self.terms + k)
 
         if self.transposes_left:
             copy_transposing(memory, unit.rows, depth, read, write)
@@ -120,7 +123,7 @@ class MatMul(Blocked):
         pack_panels(
             memory,
             room,
-            self.dtype,
+            self.operand_dtype,
             stride,
             depth,
             unit.columns,
@@ -129,3 +132,9 @@ class MatMul(Blocked):
             ragged=self.columns % self.width != 0,
         )
         return {"right": room, "panel_stride": stride}
+
+
+class PairedMatMul(MatMul):
+    """The exact product of int16 and int8, in which the tile takes two terms at a time."""
+
+    paired = True

@@ -15,9 +15,10 @@ import functools
 from dataclasses import dataclass
 
 from benday.cpu.builder import Code, Routine, Variable
+from benday.cpu.kernels.pairs import multiply_pairs
 from benday.cpu.values import POINTER, Value
 from benday.ir.dimensions import Dim
-from benday.ir.types import INT64, DType
+from benday.ir.types import INT16, INT64, DType
 from benday.target import Target
 
 _UNROLL = 4
@@ -62,7 +63,8 @@ def tile_height(dtype: DType, target: Target) -> int:
 
 
 @functools.cache
-def tile_routine(dtype: DType, *, strided: bool = False) -> Routine:
+def tile_routine(dtype: DType, *, strided: bool = False, paired: bool = False) -> Routine:
+    """If `paired`, each k is two terms: an int32 of the left operand, an int16 of the right."""
     names = list(Block.__annotations__)
 
     def body(code: Code, *arguments: Value) -> None:
@@ -70,15 +72,17 @@ def tile_routine(dtype: DType, *, strided: bool = False) -> Routine:
         block = Block(*given)  # type: ignore[arg-type]
         if not strided:
             block.left_step = 1
-        _Tiles(code, dtype, block).emit()
+        _Tiles(code, dtype, block, paired).emit()
 
     parameters = tuple(POINTER if name in _POINTERS else INT64 for name in names)
-    return Routine(f"tile_{dtype.name}{'_strided' * strided}", parameters, body)
+    return Routine(f"tile_{dtype.name}{'_strided' * strided}{'_paired' * paired}", parameters, body)
 
 
 class _Tiles:
-    def __init__(self, code: Code, dtype: DType, block: Block) -> None:
+    def __init__(self, code: Code, dtype: DType, block: Block, paired: bool) -> None:
         self.code, self.dtype, self.block, self.panel = code, dtype, block, code.target.panel
+        self.right_dtype = INT16 if paired else dtype
+        self.multiply_add = multiply_pairs if paired else Value.multiply_add
 
     def emit(self) -> None:
         code, block = self.code, self.block
@@ -98,14 +102,18 @@ class _Tiles:
             self.panel * _UNROLL // 2 // code.symbol(code.index(whole).maximum(1), 1)
         )
         with code.loop(block.panels, wide * _PANELS_FOR_ONE_ROW) as panel:
-            further = code.address(block.right, self.dtype, (panel + 1) * block.panel_stride)
+            further = code.address(block.right, self.right_dtype, (panel + 1) * block.panel_stride)
             ahead = (code.index(panel + 1) < code.index(block.panels)).select(
                 further, block.following
             )
             with code.loop(whole) as tile:
                 start = tile * block.taps * (block.depth // _UNROLL) * 2 * share
                 self._tile(
-                    tile * height, height, panel, 1, (code.address(ahead, self.dtype, start), share)
+                    tile * height,
+                    height,
+                    panel,
+                    1,
+                    (code.address(ahead, self.right_dtype, start), share),
                 )
             for low, high in zip([0, *shorter], shorter, strict=False):
                 with code.when((left > low) & (left <= high)):
@@ -131,22 +139,24 @@ class _Tiles:
             ]
             rights = [
                 code.address(
-                    block.right, dtype, (panel + p) * block.panel_stride + tap * block.depth * width
+                    block.right,
+                    self.right_dtype,
+                    (panel + p) * block.panel_stride + tap * block.depth * width,
                 )
                 for p in range(panels)
             ]
 
             def step(k: Dim) -> None:
-                columns = [code.load(right, dtype, k * width, width) for right in rights]
+                columns = [code.load(right, self.right_dtype, k * width, width) for right in rights]
                 factors = [code.load(left, dtype, k * block.left_step) for left in lefts]
                 for total, (r, p) in zip(sums, cells, strict=True):
-                    total.set(columns[p].multiply_add(factors[r], total.get()))
+                    total.set(self.multiply_add(columns[p], factors[r], total.get()))
 
             with code.loop(rounds) as turn:
                 if fetch is not None:
                     for half in (0, 1):
                         place = ((tap * rounds + turn) * 2 + half) * fetch[1]
-                        code.prefetch(code.address(fetch[0], dtype, place), level=2)
+                        code.prefetch(code.address(fetch[0], self.right_dtype, place), level=2)
                 for k in range(_UNROLL):
                     step(turn * _UNROLL + k)
             with code.loop(block.depth, rounds * _UNROLL) as rest:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from benday import ops
 from benday.errors import ModelError, ShapeError, UnsupportedError
-from benday.ir.dimensions import ceiling_divide, guard, pin
+from benday.ir.dimensions import ceiling_divide, guard, pin, product
 from benday.ir.graph import Tensor
-from benday.ir.types import FLOAT32, INT32, DType, as_dtype, extreme, is_float, is_integer
+from benday.ir.types import FLOAT32, INT16, INT32, DType, as_dtype, extreme, is_float, is_integer
 from benday.onnx_io.lowerings import convolutions
 from benday.onnx_io.lowerings.casts import convert
 from benday.onnx_io.lowerings.common import (
     along,
     check_broadcast,
+    check_rank,
     check_shape,
     element_type,
     scalar,
@@ -22,6 +23,8 @@ from benday.onnx_io.lowerings.common import (
 )
 from benday.onnx_io.registry import lowers
 from benday.ops.apply import normalize_axis
+from benday.ops.folding import constant_value
+from benday.ops.integers import byte_matmul
 
 _UINT8 = as_dtype("uint8")
 
@@ -95,8 +98,8 @@ def quantize_linear(
     return with_parameters(formula, x, [scale] if zero is None else [scale, zero], axis, block_size)
 
 
-def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
-    dtype = FLOAT32 if is_float(x.dtype) else INT32
+def _centred(x: Tensor, zero: Tensor | None, integer: DType = INT32) -> Tensor:
+    dtype = FLOAT32 if is_float(x.dtype) else integer
     return ops.cast(x, dtype) if zero is None else ops.cast(x, dtype) - ops.cast(zero, dtype)
 
 
@@ -158,9 +161,26 @@ def matmul_integer(
 ) -> Tensor:
     _check_bytes(left, left_zero)
     _check_bytes(right, right_zero)
-    left_zero = None if left_zero is None else _per_row(left_zero, left)
+    added = [axis for axis, operand in ((-2, left), (-1, right)) if operand.rank == 1]
+    left = ops.unsqueeze(left, 0) if left.rank == 1 else left
+    right = ops.unsqueeze(right, 1) if right.rank == 1 else right
+    for operand in (left, right):
+        check_rank(operand, 2)
+    centred = _centred(left, None if left_zero is None else _per_row(left_zero, left), INT16)
     right_zero = None if right_zero is None else _per_column(right_zero, right)
-    return _centred(left, left_zero) @ _centred(right, right_zero)
+    total = _times_bytes(centred, right, right_zero)
+    return ops.squeeze(total, added) if added else total
+
+
+def _times_bytes(left: Tensor, right: Tensor, zero: Tensor | None) -> Tensor:
+    """left @ (right - zero). The difference would need nine bits, so it is taken afterwards."""
+    zero = right.graph.constant(0, INT32) if zero is None else ops.cast(zero, INT32)
+    if right.dtype == _UINT8:
+        right, zero = ops.bitcast(right ^ 128, "int8"), zero - 128
+    total, known = byte_matmul(left, right), constant_value(zero)
+    if known is not None and not known.any():
+        return total
+    return total - ops.reduce_sum(ops.cast(left, INT32), -1, keepdims=True) * zero
 
 
 @lowers("QLinearMatMul", since=10)
@@ -193,14 +213,34 @@ def conv_integer(
     filters: Tensor,
     zero: Tensor | None = None,
     filter_zero: Tensor | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
     **geometry: Any,
 ) -> Tensor:
     _check_bytes(x, zero)
     _check_bytes(filters, filter_zero)
     # Centring comes first, so that padding stands for the zero point.
-    centred = _centred(x, None if zero is None else scalar(zero))
+    centred = _centred(x, None if zero is None else scalar(zero), INT16)
     filter_zero = None if filter_zero is None else _per_axis(filter_zero, filters, 0)
-    return convolutions.conv(centred, _centred(filters, filter_zero), **geometry)
+    if group != 1:
+        operands = ops.cast(centred, INT32), _centred(filters, filter_zero)
+        return convolutions.conv(*operands, group=group, kernel_shape=kernel_shape, **geometry)
+    check_rank(x, 3)
+    outputs, spatial = filters.shape[0], range(2, x.rank)
+    window = convolutions.geometry(x.shape[2:], kernel_shape or filters.shape[2:], **geometry)
+    check_shape("the filters", filters, [outputs, x.shape[1], *window.sizes])
+    low, high = ([0, 0, *side] for side in zip(*window.pads))
+    framed = ops.windows(
+        ops.pad(centred, low, high), window.sizes, window.strides, window.dilations
+    )
+    depth = product(filters.shape[1:])
+    patches = ops.reshape(
+        ops.move_axis(framed, 1, -1), [x.shape[0], *framed.shape[2 : x.rank], depth]
+    )
+    matrix = ops.reshape(ops.transpose(filters, [*spatial, 1, 0]), [depth, outputs])
+    filter_zero = None if filter_zero is None else ops.reshape(filter_zero, [-1])
+    return ops.move_axis(_times_bytes(patches, matrix, filter_zero), -1, 1)
 
 
 @lowers("QLinearConv", since=10)
