@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from benday.ir import Graph, Ir, Op, Tensor
     from benday.onnx_io.builder import Builder
     from benday.onnx_io.loading import load
+    from benday.runtime.inference import InferenceSession
 
 __version__ = "0.1.0"
 
@@ -22,6 +23,7 @@ __all__ = [
     "CheckpointError",
     "Error",
     "Graph",
+    "InferenceSession",
     "InputError",
     "Ir",
     "ModelError",
@@ -39,6 +41,7 @@ _SUBMODULES = ("autodiff", "backend", "cache", "ops")
 _HOMES = {
     "Builder": "onnx_io.builder",
     "Graph": "ir",
+    "InferenceSession": "runtime.inference",
     "Ir": "ir",
     "Op": "ir",
     "Tensor": "ir",

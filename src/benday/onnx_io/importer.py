@@ -5,30 +5,24 @@ from __future__ import annotations
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from benday import ops
 from benday.errors import Error, ModelError
 from benday.ir.graph import Graph, Ir, Tensor
-from benday.onnx_io.operators import Operators
-from benday.onnx_io.registry import NeedsValue, Node
+from benday.onnx_io import RANDOM_COUNTER
+from benday.onnx_io.operators import Operators, check_signature
+from benday.onnx_io.registry import Lowering, NeedsPython, NeedsValue, Node
 from benday.onnx_io.structure import ModelGraph, ModelNode
-
-RANDOM_COUNTER = "benday.random_counter"
-"""The hidden variable that makes random operators draw anew on each run."""
+from benday.ops.folding import constant_value
 
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 
-
-class NeedsPython(Exception):
-    """A node cannot be part of a native program. `cause` may show that nothing can run it."""
-
-    def __init__(self, reason: str, cause: Error | None = None) -> None:
-        super().__init__(reason)
-        self.reason, self.cause = reason, cause
+Value: TypeAlias = Tensor | list[Tensor] | None
+"""A tensor, a sequence whose elements are known, or an input that is left out."""
 
 
 @contextlib.contextmanager
@@ -70,22 +64,21 @@ class Importer:
         self.ir.folding = True
         self.draws = 0
         self.called: dict[Any, Any] = {}
-        self._make_key = random_key or _counter
-        self._key: Tensor | None = None
+        self._key = None if random_key is None else random_key(self.ir.main)
 
     def random_key(self) -> Tensor:
         self.draws += 1
         if self._key is None:
-            with self.ir.main:
-                self._key = self._make_key(self.ir.main)
+            self._key = self.ir.main.variable(RANDOM_COUNTER, np.int64(0))
         return self._key
 
-
-def _counter(main: Graph) -> Tensor:
-    counter = main.variable(RANDOM_COUNTER, np.int64(0))
-    key = counter + 1
-    ops.assign(counter, key)
-    return key
+    def finish(self, outputs: Sequence[Tensor]) -> Ir:
+        main = self.ir.main
+        main.outputs = outputs
+        if (counter := main.variables.get(RANDOM_COUNTER)) is not None:
+            ops.assign(counter, counter + 1)
+        self.ir.folding = False
+        return self.ir
 
 
 class Scope:
@@ -99,46 +92,46 @@ class Scope:
         importer: Importer,
         source: ModelGraph,
         graph: Graph,
-        outer: Callable[[str], Tensor | None],
+        outer: Callable[[str], Value],
         random_key: Callable[[], Tensor],
         inlined: bool = False,
     ) -> None:
         self.importer, self.source, self.graph = importer, source, graph
         self.outer, self.random_key, self.inlined = outer, random_key, inlined
-        self.tensors: dict[str, Tensor | None] = {"": None}
-        self.results: frozenset[str] = frozenset()
-        """The names that a tensor must bear as its own, not only answer to."""
+        self.values: dict[str, Value] = {"": None}
+        self.used: Collection[str] = ()
+        """The names that something will read."""
+        self.origin: tuple[str, ...] = ()
+        """The node that all ops are credited to, in place of their own."""
 
-    def find(self, name: str) -> Tensor | None:
-        """The tensor of that name, in whichever graph holds it. None is an input left out."""
-        if name not in self.tensors:
+    def find(self, name: str) -> Value:
+        """The value of that name, in whichever graph holds it."""
+        if name not in self.values:
             if name not in self.source.initializers:
                 return self.outer(name)
-            self.define(name, self.initializer(name))
-        return self.tensors[name]
+            stored = self.importer.model.stored(self.source.initializers[name])
+            self.define(name, self.graph.stored(*stored))
+        return self.values[name]
 
-    def initializer(self, name: str) -> Tensor:
-        return self.graph.stored(*self.importer.model.stored(self.source.initializers[name]))
+    def operand(self, name: str) -> Value:
+        return self._captured(self.find(name))
 
-    def operand(self, name: str) -> Tensor | None:
-        tensor = self.find(name)
-        return None if tensor is None else self.graph.capture(tensor)
+    def _captured(self, value: Value) -> Value:
+        if isinstance(value, list):
+            return [self.graph.capture(tensor) for tensor in value]
+        return None if value is None else self.graph.capture(value)
 
-    def required(self, name: str) -> Tensor:
-        tensor = self.operand(name)
-        if tensor is None:
-            raise ModelError(f"a tensor is needed where {name!r} is left out")
-        return tensor
+    def tensor(self, name: str) -> Tensor:
+        """An operand that native control flow can take."""
+        return only_tensors([self.operand(name)])[0]
 
-    def define(self, name: str, tensor: Tensor | None) -> None:
-        if tensor is not None and not self.inlined:
-            tensor = self.graph.capture(tensor)
-            if name in self.results and not tensor.name.startswith("%"):
-                tensor = ops.identity(tensor)
-            first = tensor.name
-            tensor.named(name)
-            tensor.name = name if first.startswith("%") else first
-        self.tensors[name] = tensor
+    def define(self, name: str, value: Value) -> None:
+        if isinstance(value, Tensor) and not self.inlined:
+            value = self.graph.capture(value)
+            first = value.name
+            value.named(name)
+            value.name = name if first.startswith("%") else first
+        self.values[name] = value
 
     def inner(self, node: ModelNode, source: ModelGraph, graph: Graph | None = None) -> Scope:
         """The scope of a body of `node`, which is inlined unless it has a `graph` of its own."""
@@ -148,37 +141,66 @@ class Scope:
     def _key_of(self, node: ModelNode) -> Tensor:
         return mixed(self.random_key(), "\0".join(node.outputs))
 
-    def lower_all(self, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+    def lower_all(self, inputs: Sequence[Value]) -> list[Value]:
         """The outputs of the whole graph, for these inputs."""
+        source = self.source
+        nodes = source.needed(source.outputs)
+        self.used = {*source.outputs, *(name for node in nodes for name in node.reads)}
         with self.graph:
-            for position, name in enumerate(self.source.inputs):
+            for position, name in enumerate(source.inputs):
                 if position < len(inputs):
                     self.define(name, inputs[position])
-                elif name not in self.source.initializers:
+                elif name not in source.initializers:
                     self.define(name, None)
-            for node in self.source.needed(self.source.outputs):
+            for node in nodes:
                 self.lower(node)
-            return [self.required(name) for name in self.source.outputs]
+            return [self.operand(name) for name in source.outputs]
 
     def lower(self, node: ModelNode) -> None:
-        ir = self.importer.ir
-        # The ops of a schema's function body belong to the node that the user wrote.
-        names = ir._nodes if self.inlined and ir._nodes else (node.name,)
-        with self.graph, ir.origin(*names), blamed(node):
+        with self.graph, self.importer.ir.origin(*self.origin or [node.name]), blamed(node):
             results = self._results(node)
             for position, name in enumerate(node.outputs):
-                if name and (position >= len(results) or results[position] is None):
+                if name and position < len(results) and results[position] is not None:
+                    self.define(name, self._captured(results[position]))
+                elif name and (name in self.used or not node.bodies):
                     raise ModelError(f"it has no output {position} to call {name!r}")
-                if name:
-                    self.define(name, self.graph.capture(results[position]))
 
-    def _results(self, node: ModelNode) -> Sequence[Any]:
+    def _results(self, node: ModelNode) -> Sequence[Value]:
+        from benday.onnx_io import control
+
+        importer, operators = self.importer, self.importer.operators
+        lowering, host_op = operators.lowering(node), operators.host_op(node)
+        if not operators.is_replaced(node):
+            check_signature(node)
+            if node.kind == ("", "Constant") and list(node.attributes) == ["value"]:
+                return [self.graph.stored(*importer.model.stored(node.attributes["value"].t))]
+        if lowering is None and host_op is None:
+            if function := operators.function(node):
+                return control.lower_call(self, node, function)
+            if operators.is_control_flow(node):
+                return control.lower_control_flow(self, node)
+        if host_op is not None:
+            operands = [self.operand(name) for name in node.inputs]
+            if node.operator == "Identity" and isinstance(operands[0], list):
+                return operands
+            if lowering is None:
+                return self._folded(node, host_op.function, operands)
+        else:
+            operands = [self._plain_operand(name) for name in node.inputs]
+        if lowering is not None:
+            return self._apply(node, lowering, operands)
+        inner = self.inner(node, operators.expansion(node, operands))
+        inner.origin = self.origin or (node.name,)
+        return inner.lower_all(operands)
+
+    def _plain_operand(self, name: str) -> Value:
+        with contextlib.suppress(NeedsPython):
+            if not isinstance(value := self.operand(name), list):
+                return value
+        raise ModelError(f"it takes tensors, but {name!r} is a sequence or an absent optional")
+
+    def _apply(self, node: ModelNode, lowering: Lowering, operands: list[Value]) -> list[Value]:
         importer = self.importer
-        operands = [self.operand(name) for name in node.inputs]
-        if (lowering := importer.operators.lowering(node)) is None:
-            return self.inner(node, importer.operators.expansion(node, operands)).lower_all(
-                operands
-            )
         attributes = importer.model.attributes(node)
         if lowering.takes_node:
             attributes["node"] = Node(
@@ -194,3 +216,23 @@ class Scope:
             operands.pop()
         results = lowering.function(*operands, **attributes)
         return [results] if isinstance(results, Tensor) else list(results)
+
+    def _folded(
+        self, node: ModelNode, function: Callable[..., Any], operands: list[Value]
+    ) -> list[Value]:
+        """The results of a host op whose operands are all constants."""
+        known = all(x is None or (isinstance(x, Tensor) and x.role == "constant") for x in operands)
+        if known and "Optional" not in node.operator:
+            arrays = [constant_value(x) if isinstance(x, Tensor) else None for x in operands]
+            results = function(*arrays, **self.importer.model.attributes(node))
+            return [
+                self.graph.constant(x) for x in (results if type(results) is tuple else [results])
+            ]
+        raise NeedsPython("NumPy computes it between two native programs")
+
+
+def only_tensors(values: Sequence[Value]) -> list[Tensor]:
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    if len(tensors) < len(values):
+        raise NeedsPython("it passes on a sequence or an optional")
+    return tensors

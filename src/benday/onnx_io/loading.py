@@ -5,17 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 
-from benday.errors import InputError, UnsupportedError
+from benday import ops
+from benday.errors import Error, InputError, ShapeError, UnsupportedError
 from benday.ir.dimensions import Dim
 from benday.ir.graph import Graph, Ir, Tensor
 from benday.ir.types import Array, is_float
-from benday.onnx_io.importer import Importer, Scope
+from benday.onnx_io.importer import Importer, Value, only_tensors
+from benday.onnx_io.main_scope import MainScope
 from benday.onnx_io.model import Model
 from benday.onnx_io.operators import Custom, Operators
-from benday.onnx_io.registry import NeedsValue
+from benday.onnx_io.registry import NeedsPython, NeedsValue
+from benday.onnx_io.structure import ModelNode
 from benday.onnx_io.tensors import element_type
+
+_ONLY_IN_A_SESSION = "an InferenceSession runs such a model, but it cannot be loaded or trained"
 
 
 def load(
@@ -53,31 +59,60 @@ def load(
         operators, dropout=dropout, live_statistics=live_statistics, random_key=random_key
     )
     ir = importer.ir
-    scope = Scope(importer, source, ir.main, _missing, importer.random_key)
+    scope = _NamedScope(importer, source, _missing)
     scope.results = frozenset(wanted)
+    read = {*wanted, *(name for node in nodes for name in node.reads)}
+    scope.used = source.producers if outputs is None else read
     for name in shapes.keys() - set(source.inputs):
         raise InputError(f"the model has no input {name!r}", f"it has {list(source.inputs)}")
+    for name in set(variables or ()) - source.initializers.keys():
+        raise InputError(f"the model has no initializer {name!r}")
     for name in source.inputs:
         if name in shapes or name in examples or name not in source.initializers:
             declared = source.declared[name]
-            scope.tensors[name] = _input(ir, name, declared, shapes.get(name), examples.get(name))
-    for name in set(variables or ()) - source.initializers.keys():
-        raise InputError(f"the model has no initializer {name!r}")
+            tensor = scope.values[name] = _input(
+                ir, name, declared, shapes.get(name), examples.get(name)
+            )
+            # The guards of an `Ir` can hold whole numbers only.
+            if name in examples and not is_float(tensor.dtype):
+                scope.examples[tensor] = examples[name]
     for name, proto in source.initializers.items():
-        if name not in scope.tensors:
+        if name not in scope.values:
             type, data = parsed.stored(proto)
             varies = training and is_float(type.dtype) if variables is None else name in variables
-            scope.tensors[name] = ir.main.stored(type, data, name if varies else None).named(name)
+            scope.values[name] = ir.main.stored(type, data, name if varies else None).named(name)
     for node in nodes:
-        try:
-            scope.lower(node)
-        except NeedsValue as need:
-            raise UnsupportedError(
-                f"{node.describe()}: its shape depends on the value of {need.tensor.describe()}"
-            ) from None
-    ir.main.outputs = [scope.required(name) for name in wanted]
-    ir.folding = False
-    return ir
+        if need := scope.advance(node):
+            raise _no_single_graph(node, need)
+    for name, value in scope.exact.items():
+        ir.main[name].dims = value.astype(np.int64).astype(object)
+    results = [scope.find(name) for name in wanted]
+    for name, result in zip(wanted, results):
+        if not isinstance(result, Tensor):
+            raise UnsupportedError(f"output {name!r} is a sequence", _ONLY_IN_A_SESSION)
+    return importer.finish(only_tensors(results))
+
+
+class _NamedScope(MainScope):
+    results: frozenset[str]
+    """The names that a tensor must bear as its own, not only answer to."""
+
+    def define(self, name: str, value: Value) -> None:
+        if name in self.results and isinstance(value, Tensor) and not value.name.startswith("%"):
+            value = ops.identity(value)
+        super().define(name, value)
+
+
+def _no_single_graph(node: ModelNode, need: NeedsPython | NeedsValue) -> Error:
+    if isinstance(need, NeedsValue):
+        reason = f"a shape depends on the value of {need.tensor.describe()}"
+    elif need.cause is not None and not isinstance(need.cause, ShapeError):
+        return type(need.cause)(f"{node.describe()}: {need.cause.message}", need.cause.hint)
+    else:
+        reason = need.reason
+    return UnsupportedError(
+        f"{node.describe()} cannot be part of a single graph: {reason}", _ONLY_IN_A_SESSION
+    )
 
 
 def _missing(name: str) -> Tensor:

@@ -2,47 +2,82 @@
 
 from __future__ import annotations
 
-import os
-import uuid
+import functools
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import helper
 
 from benday.errors import ModelError
-from benday.ir.constants import Constant, digest
+from benday.ir.constants import SMALL, Constant, digest
 from benday.ir.types import Array, TensorType
 from benday.onnx_io import tensors
+from benday.onnx_io.snapshot import Snapshot
 from benday.onnx_io.structure import ModelNode, domain_of, opsets_of, read_graph
 
 
 class Model:
-    """`source` is a path, serialized bytes or an `onnx.ModelProto`, which is never modified."""
+    """`source` is a path, serialized bytes or an `onnx.ModelProto`, which is never modified.
+
+    The large tensors in `proto` hold no data: `read` gives it.
+    """
 
     def __init__(self, source: Any) -> None:
-        if isinstance(source, onnx.ModelProto):
-            source = source.SerializeToString()
-        is_path = isinstance(source, str | os.PathLike)
-        self.proto = onnx.load(source) if is_path else onnx.load_from_string(source)
-        self.identity = uuid.uuid4().hex
-        self.graph = read_graph(self.proto.graph, opsets_of(self.proto.opset_import), {})
+        self.snapshot = source if isinstance(source, Snapshot) else Snapshot(source)
+        try:
+            self.proto = onnx.ModelProto.FromString(self.snapshot.skeleton)
+        except DecodeError:
+            raise self.snapshot.refusal() from None
+        if not self.proto.HasField("graph"):
+            raise self.snapshot.refusal()
+        opsets = opsets_of(self.proto.opset_import)
+        if not opsets and self.proto.ir_version >= 3:
+            raise ModelError(
+                f"{self.snapshot.label} does not say which opset it uses",
+                hint="it may be truncated; export or download it again",
+            )
+        self.graph = read_graph(self.proto.graph, opsets, {})
         self.graph.require_closed()
         self.functions = {
             (domain_of(function.domain), function.name, function.overload): function
             for function in self.proto.functions
         }
+        for tensor in self.proto.graph.initializer:
+            tensors.check_length(tensor, self._place(tensor))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self.snapshot,)
+
+    def _place(self, proto: onnx.TensorProto) -> tuple[int, int] | None:
+        if proto.data_location != onnx.TensorProto.EXTERNAL:
+            return None
+        if [entry.key for entry in proto.external_data] != ["offset", "length"]:
+            raise ModelError(f"tensor {proto.name!r} has external data, but does not say where")
+        return self.snapshot.place(proto.name, *(entry.value for entry in proto.external_data))
 
     def read(self, proto: Any) -> Array:
         """The value of a dense or sparse tensor of this model. Nobody may write to it."""
         if isinstance(proto, onnx.SparseTensorProto):
             return tensors.densify(proto, self.read)
-        return tensors.decode(proto)
+        place = self._place(proto)
+        tensors.check_length(proto, place)
+        return tensors.decode(proto, None if place is None else self.snapshot.read(*place))
 
     def stored(self, proto: Any) -> tuple[TensorType, Constant]:
-        """A tensor of this model, under a key that is the same each time."""
-        array = self.read(proto)
-        key = digest(self.identity, id(proto))
-        return TensorType(array.dtype, array.shape), Constant.of(array, key)
+        """A tensor of this model, under a key that is the same in every process."""
+        read = functools.partial(self.read, proto)
+        if isinstance(proto, onnx.TensorProto):
+            type = tensors.type_of(proto)
+            if math.prod(proto.dims) <= SMALL:
+                return type, Constant.of(read())
+            tensors.check_length(proto, self._place(proto))
+        else:
+            dense = onnx.TensorProto(dims=proto.dims, data_type=proto.values.data_type)
+            type = tensors.type_of(dense)
+        return type, Constant(digest(self.snapshot.identity, proto.SerializeToString()), read)
 
     def attributes(self, node: ModelNode) -> dict[str, Any]:
         """A node's attributes as lowerings take them."""
@@ -59,8 +94,15 @@ class Model:
             return self.read(value)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
+    def set_aside(self, proto: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, int, int]]:
+        """Each tensor without data in a copy of `self.proto`, with its place in the snapshot."""
+        for tensor in tensors.all_in(proto):
+            if place := self._place(tensor):
+                yield tensor, *place
+
     def to_proto(self) -> onnx.ModelProto:
         """A copy of the whole model, with all its data in memory."""
-        copy = onnx.ModelProto()
-        copy.CopyFrom(self.proto)
+        copy = onnx.ModelProto.FromString(self.snapshot.skeleton)
+        for tensor, offset, length in self.set_aside(copy):
+            tensors.fill(tensor, self.snapshot.read(offset, length).tobytes())
         return copy

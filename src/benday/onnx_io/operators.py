@@ -10,19 +10,18 @@ import onnx
 from onnx import helper
 
 import benday.onnx_io.lowerings  # noqa: F401  Fills the tables.
-from benday.errors import InputError, UnsupportedError
-from benday.ir.graph import Tensor
+from benday.errors import InputError, ModelError, UnsupportedError
 from benday.onnx_io.model import Model
-from benday.onnx_io.registry import LOWERINGS, Lowering
+from benday.onnx_io.registry import HOST_OPS, LOWERINGS, HostOp, Lowering
 from benday.onnx_io.structure import DEEPEST_NESTING, ModelGraph, ModelNode, read_function, too_deep
 
 Custom = Mapping[str | tuple[str, str], Callable[..., Any]]
 
-CONTROL_FLOW = ("If", "Loop", "Scan")
+_CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
 _LISTED_KINDS, _LISTED_NODES = 40, 5
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def schema_of(domain: str, operator: str, opset: int) -> Any:
     try:
         return onnx.defs.get_schema(operator, min(max(opset, 0), 2**31 - 1), domain)
@@ -46,10 +45,20 @@ class Operators:
             name = key if isinstance(key, str) else ".".join(filter(None, key))
             self._custom[name] = Lowering(function, 1)
 
+    def is_replaced(self, node: ModelNode) -> bool:
+        """Whether the user or the model says what the operator means."""
+        function = (node.domain, node.operator, node.overload) in self.model.functions
+        return function or node.qualified_operator in self._custom or node.operator in self._custom
+
+    def host_op(self, node: ModelNode) -> HostOp | None:
+        return None if self.is_replaced(node) else HOST_OPS.get(node.kind)
+
+    def is_control_flow(self, node: ModelNode) -> bool:
+        return not node.domain and node.operator in _CONTROL_FLOW and not self.is_replaced(node)
+
     def lowering(self, node: ModelNode) -> Lowering | None:
-        custom = self._custom.get(node.qualified_operator) or self._custom.get(node.operator)
-        if custom or (node.domain, node.operator, node.overload) in self.model.functions:
-            return custom
+        if self.is_replaced(node):
+            return self._custom.get(node.qualified_operator) or self._custom.get(node.operator)
         versions = reversed(LOWERINGS.get(node.kind, ()))
         return next((each for each in versions if each.since <= node.opset), None)
 
@@ -64,8 +73,8 @@ class Operators:
             self._bodies[key] = read_function(proto, node, proto.attribute_proto)
         return self._bodies[key]
 
-    def expansion(self, node: ModelNode, operands: Sequence[Tensor | None]) -> ModelGraph:
-        """The function body that the operator's schema gives for these operands."""
+    def expansion(self, node: ModelNode, operands: Sequence[Any]) -> ModelGraph:
+        """The function body that the operator's schema gives for these tensors or arrays."""
         schema = schema_of(*node.kind, node.opset)
         versions = _body_versions(node)
         if not versions:
@@ -94,7 +103,7 @@ class Operators:
             if self.lowering(node) is None:
                 if function := self.function(node):
                     bodies = [function]
-                elif not (_is_control_flow(node) or _body_versions(node)):
+                elif not (self.is_control_flow(node) or self.host_op(node) or _body_versions(node)):
                     refused.append((node, _reason(node)))
             for body in bodies:
                 if (body, depth) not in seen:
@@ -104,8 +113,32 @@ class Operators:
             raise unsupported(list(dict.fromkeys(refused)))
 
 
-def _is_control_flow(node: ModelNode) -> bool:
-    return not node.domain and node.operator in CONTROL_FLOW
+def check_signature(node: ModelNode) -> None:
+    """Refuse what the schema forbids and a lowering might misread."""
+    if (signature := _signature(*node.kind, node.opset)) is None:
+        return
+    required, types = signature
+    for position, formal in required:
+        if position >= len(node.inputs) or not node.inputs[position]:
+            raise ModelError(f"its input {position}, {formal!r}, is missing")
+    for name, attribute in node.attributes.items():
+        if types.get(name, attribute.type) != attribute.type:
+            wanted, given = map(
+                onnx.AttributeProto.AttributeType.Name, (types[name], attribute.type)
+            )
+            raise ModelError(f"its attribute {name!r} must be of type {wanted}, not {given}")
+
+
+@functools.lru_cache(1024)
+def _signature(
+    domain: str, operator: str, opset: int
+) -> tuple[list[tuple[int, str]], dict[str, int]] | None:
+    schema = schema_of(domain, operator, opset)
+    if schema is None or opset > onnx.defs.onnx_opset_version():
+        return None
+    single = onnx.defs.OpSchema.FormalParameterOption.Single
+    required = [(n, each.name) for n, each in enumerate(schema.inputs) if each.option == single]
+    return required, {name: int(each.type) for name, each in schema.attributes.items()}
 
 
 def _body_versions(node: ModelNode) -> list[int]:
@@ -115,7 +148,7 @@ def _body_versions(node: ModelNode) -> list[int]:
     return [*(schema.function_opset_versions or schema.context_dependent_function_opset_versions)]
 
 
-def _type_proto(tensor: Tensor | None) -> onnx.TypeProto:
+def _type_proto(tensor: Any) -> onnx.TypeProto:
     if tensor is None:
         return onnx.TypeProto()
     shape = [extent if isinstance(extent, int) else None for extent in tensor.shape]

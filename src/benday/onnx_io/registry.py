@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from benday.errors import Error
 from benday.ir.dimensions import Dim, pin
 from benday.ir.graph import Graph, Tensor
 from benday.ir.types import Array
@@ -65,6 +66,38 @@ def lowers(*operators: str, since: int = 1, domain: str = "") -> Callable[[Funct
         return function
 
     return register
+
+
+@dataclass(frozen=True)
+class HostOp:
+    """An operator that NumPy computes between two segments, unless a lowering can do it.
+
+    The function is called as a lowering is, but with arrays, lists for sequences and None for an
+    absent optional. It returns one such value, or a tuple of them.
+    """
+
+    function: Callable[..., Any]
+    fixed_axes: tuple[int, ...] = ()
+    """The axes of the first result whose sizes are the same on every run."""
+
+
+HOST_OPS: dict[tuple[str, str], HostOp] = {}
+
+
+def runs_on_host(operator: str, fixed_axes: tuple[int, ...] = ()) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        HOST_OPS["", operator] = HostOp(function, fixed_axes)
+        return function
+
+    return register
+
+
+class NeedsPython(Exception):
+    """A node cannot be part of a native program. `cause` is what a single graph would report."""
+
+    def __init__(self, reason: str, cause: Error | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.cause = reason, cause
 
 
 class NeedsValue(Exception):

@@ -31,6 +31,8 @@ class ModelNode:
     bodies: dict[str, ModelGraph] = field(default_factory=dict)
     reads: tuple[str, ...] = ()
     """The inputs that are given, and what the bodies read from outside."""
+    stretch_of: ModelNode | None = None
+    """The Loop of which this node runs some trips; see `control.stretch`."""
 
     @property
     def opset(self) -> int:

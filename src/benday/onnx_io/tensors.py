@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from benday.errors import ModelError, UnsupportedError
-from benday.ir.types import Array, DType, TensorType, as_dtype
+from benday.ir.types import BOOL, Array, DType, TensorType, as_dtype
+
+_LEADS_TO_TENSORS = {
+    "AttributeProto",
+    "GraphProto",
+    "NodeProto",
+    "SparseTensorProto",
+    "TensorProto",
+}
 
 
 def element_type(code: int) -> DType:
@@ -33,16 +43,64 @@ def type_of(proto: onnx.TensorProto) -> TensorType:
     return TensorType(element_type(proto.data_type), shape)
 
 
-def decode(proto: onnx.TensorProto) -> Array:
-    """The value of a tensor whose data lies in the message itself."""
+def _packed_bits(dtype: DType) -> int:
+    """The bits of an element in a file, which packs the types that are narrower than a byte."""
+    narrow = re.match(r"(?:u?int|float)([246])(?!\d)", dtype.name)
+    return int(narrow[1]) if narrow and dtype.itemsize == 1 else 8 * dtype.itemsize
+
+
+def check_length(proto: onnx.TensorProto, place: tuple[int, int] | None) -> None:
+    """Refuse a tensor whose data does not fit its shape. `place` is that of data set aside."""
+    if proto.data_type == onnx.TensorProto.STRING:
+        return
     type = type_of(proto)
-    try:
-        return numpy_helper.to_array(proto).astype(type.dtype, copy=False)
-    except (ValueError, TypeError, IndexError, OverflowError) as error:
+    size, bits = math.prod(proto.dims), _packed_bits(type.dtype)
+    if place is not None or proto.HasField("raw_data"):
+        given = len(proto.raw_data) if place is None else place[1]
+        needed, unit = (size * bits + 7) // 8, "bytes"
+    else:
+        given = len(getattr(proto, helper.tensor_dtype_to_field(proto.data_type)))
+        needed, unit = (size * bits + 7) // 8 if bits in (2, 4) else size, "values"
+    if given != needed:
         raise ModelError(
-            f"the data of tensor {proto.name!r} does not fill {type}: {error}",
+            f"tensor {proto.name!r} has {given} {unit} of data, but {type} needs {needed}",
             hint="the file is damaged; export or download it again",
-        ) from None
+        )
+
+
+def decode(proto: onnx.TensorProto, raw: Array | None) -> Array:
+    """The value of a tensor, whose data is the bytes `raw` if it has been set aside."""
+    dtype = type_of(proto).dtype
+    if raw is not None and _packed_bits(dtype) >= 8:
+        array = raw.view(dtype).reshape(tuple(proto.dims))
+    else:
+        if raw is not None:
+            proto = onnx.TensorProto(dims=proto.dims, data_type=proto.data_type)
+            proto.raw_data = raw.tobytes()
+        array = numpy_helper.to_array(proto).astype(dtype, copy=False)
+    # Kernels rely on a boolean's byte being 0 or 1.
+    return np.asarray(array.view(np.uint8) != 0) if dtype == BOOL else array
+
+
+def fill(proto: onnx.TensorProto, raw: bytes | None) -> None:
+    """Take away the tensor's data, wherever it lies, and give it `raw`."""
+    typed = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
+    for field in (*typed, "raw_data", "external_data", "data_location"):
+        proto.ClearField(field)
+    if raw is not None:
+        proto.raw_data = raw
+
+
+def all_in(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """The tensors of all graphs, attributes and functions."""
+    pending: list[Any] = [model.graph, *model.functions]
+    for proto in pending:
+        if isinstance(proto, onnx.TensorProto):
+            yield proto
+            continue
+        for field, value in proto.ListFields():
+            if field.message_type and field.message_type.name in _LEADS_TO_TENSORS:
+                pending += [value] if hasattr(value, "ListFields") else value
 
 
 def densify(proto: onnx.SparseTensorProto, read: Callable[[onnx.TensorProto], Array]) -> Array:

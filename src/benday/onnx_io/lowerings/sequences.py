@@ -1,0 +1,166 @@
+"""Sequences and optionals.
+
+A sequence that a graph builds from a known number of tensors is a list of them while the graph is
+lowered, and costs nothing. Any other is a list of arrays, between two segments.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from benday import ops
+from benday.errors import InputError, ModelError, ShapeError
+from benday.ir.dimensions import Dim
+from benday.ir.graph import Tensor
+from benday.ir.types import INT64, Array
+from benday.onnx_io.registry import NeedsPython, Node, fixed, lowers, runs_on_host, sizes
+from benday.ops.apply import normalize_axis
+
+_MOST_PIECES = 256
+"""A tensor is split into more pieces than this on the host, to keep the graph small."""
+
+
+def _sequence(value: Any) -> list[Any]:
+    if not isinstance(value, list):
+        raise ModelError("its first input must be a sequence")
+    return value
+
+
+def _element(value: Any) -> Any:
+    if not isinstance(value, Tensor | np.ndarray):
+        raise ModelError("the elements of a sequence must be tensors")
+    return value
+
+
+def _number(position: Tensor | Array) -> int:
+    if isinstance(position, Tensor):
+        if position.role != "constant":
+            raise NeedsPython("its position is known only at run time")
+        position = fixed(position)
+    if position.size != 1 or position.dtype.kind not in "iu":
+        raise ModelError("the position must be one integer")
+    return int(position.item())
+
+
+def _position(position: Tensor | Array | None, length: int, last: int) -> int:
+    number = last if position is None else _number(position)
+    if not -length <= number <= last or last < 0:
+        raise InputError(f"position {number} is out of the range [{-length}, {last}]")
+    return number + length if number < 0 else number
+
+
+@lowers("SequenceEmpty", since=11)
+@runs_on_host("SequenceEmpty")
+def sequence_empty(*, dtype: int = 1) -> tuple[list[Any]]:
+    return ([],)
+
+
+@lowers("SequenceConstruct", since=11)
+@runs_on_host("SequenceConstruct")
+def sequence_construct(*elements: Any) -> tuple[list[Any]]:
+    return (list(map(_element, elements)),)
+
+
+@lowers("SequenceInsert", since=11)
+@runs_on_host("SequenceInsert")
+def sequence_insert(sequence: Any, element: Any, position: Any = None) -> tuple[list[Any]]:
+    at = _position(position, len(_sequence(sequence)), len(sequence))
+    if sequence and sequence[0].dtype != _element(element).dtype:
+        raise ModelError(f"cannot add {element.dtype} to a sequence of {sequence[0].dtype}")
+    return ([*sequence[:at], _element(element), *sequence[at:]],)
+
+
+@lowers("SequenceErase", since=11)
+@runs_on_host("SequenceErase")
+def sequence_erase(sequence: Any, position: Any = None) -> tuple[list[Any]]:
+    at = _position(position, len(_sequence(sequence)), len(sequence) - 1)
+    return ([*sequence[:at], *sequence[at + 1 :]],)
+
+
+@lowers("SequenceAt", since=11)
+@runs_on_host("SequenceAt")
+def sequence_at(sequence: Any, position: Any) -> Any:
+    return sequence[_position(position, len(_sequence(sequence)), len(sequence) - 1)]
+
+
+@lowers("SequenceLength", since=11)
+def sequence_length(sequence: Any, *, node: Node) -> Tensor:
+    return node.graph.constant(len(_sequence(sequence)), INT64)
+
+
+@runs_on_host("SequenceLength")
+def sequence_length_on_host(sequence: Any) -> Array:
+    return np.array(len(_sequence(sequence)), INT64)
+
+
+def _even_pieces(extent: int, size: int) -> list[int]:
+    if size < 1:
+        raise ShapeError(f"cannot split into pieces of size {size}")
+    return [min(size, extent - start) for start in range(0, extent, size)]
+
+
+@lowers("SplitToSequence", since=11)
+def split_to_sequence(
+    x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
+) -> tuple[list[Tensor]]:
+    extent = _element(x).shape[normalize_axis(axis, x.rank)]
+    lengths: Sequence[Dim]
+    if split is not None and split.rank:
+        lengths = sizes(split)
+    else:
+        size = 1 if split is None else _number(split)
+        if not isinstance(extent, int) or extent > _MOST_PIECES * max(size, 1):
+            raise NeedsPython("the number of its pieces is open or large")
+        lengths = _even_pieces(extent, size)
+    pieces = ops.split(x, lengths, axis)
+    return ([ops.squeeze(x, axis) for x in pieces] if split is None and not keepdims else pieces,)
+
+
+@runs_on_host("SplitToSequence")
+def split_to_sequence_on_host(
+    x: Array, split: Array | None = None, *, axis: int = 0, keepdims: int = 1
+) -> list[Array]:
+    extent = x.shape[normalize_axis(axis, x.ndim)]
+    if split is None or not split.ndim:
+        lengths = _even_pieces(extent, 1 if split is None else _number(split))
+    elif sum(lengths := split.tolist()) != extent or min(lengths, default=0) < 0:
+        raise InputError(f"cannot split an axis of size {extent} into {lengths}")
+    pieces = np.split(x, list(itertools.accumulate(lengths)), axis)[:-1]
+    return [piece.squeeze(axis) for piece in pieces] if split is None and not keepdims else pieces
+
+
+@lowers("ConcatFromSequence", since=11)
+def concat_from_sequence(sequence: Any, *, axis: int, new_axis: int = 0) -> Tensor:
+    return ops.concat(
+        [ops.unsqueeze(x, axis) if new_axis else x for x in _sequence(sequence)], axis
+    )
+
+
+@runs_on_host("ConcatFromSequence")
+def concat_from_sequence_on_host(sequence: Any, *, axis: int, new_axis: int = 0) -> Array:
+    try:
+        return (np.stack if new_axis else np.concatenate)(_sequence(sequence), axis)
+    except ValueError as error:
+        raise InputError(f"cannot join the sequence's elements: {error}") from None
+
+
+@runs_on_host("Identity")
+@runs_on_host("Optional")
+def unchanged(value: Any = None, *, type: Any = None) -> Any:
+    return value
+
+
+@runs_on_host("OptionalHasElement")
+def optional_has_element(value: Any = None) -> Array:
+    return np.array(value is not None)
+
+
+@runs_on_host("OptionalGetElement")
+def optional_get_element(value: Any = None) -> Any:
+    if value is None:
+        raise InputError("the optional is absent", hint="feed it, or test it first")
+    return value

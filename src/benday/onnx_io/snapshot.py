@@ -1,0 +1,303 @@
+"""A private copy of a model's bytes, made without importing `onnx`.
+
+Weights are read long after loading, whenever a program needs them in a new layout. Holding them in
+memory would double their size, and reading the user's file again would go wrong once that is
+overwritten. So they wait in a temporary file that has no name.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+import mmap
+import os
+import stat
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from benday.errors import InputError, ModelError
+from benday.ir.types import Array
+from benday.onnx_io import wire
+
+_LARGEST_IN_MEMORY = 4 << 20
+_LARGEST_MESSAGE = 2**31 - 1
+_SMALLEST_SET_ASIDE = 16 << 10
+_PIECE = 1 << 20
+_DEEPEST_MESSAGE = 96
+
+# The fields of each kind of message in onnx.proto that lead to tensors.
+_HOLDS = {
+    "model": {7: "graph", 25: "function"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
+    "function": {7: "node", 11: "attribute"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+}
+_GRAPH, _INITIALIZER = 7, 5
+_NAME, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 8, 9, 13, 14
+_EXPORT_AGAIN = "the file is damaged; export or download it again"
+
+
+class Snapshot:
+    """`source` is a path, serialized bytes or an `onnx.ModelProto`.
+
+    `skeleton` is the serialized model, in which each large or external tensor has become external
+    data with an offset and a length for `read`. Equal `identity` means an equal model.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self.label = "the model"
+        self._path: Path | None = None
+        self._hash = hashlib.sha256()
+        self._copied: dict[tuple[Path, int, int], int] = {}
+        self._start()
+        if isinstance(source, str | os.PathLike):
+            self._path = Path(os.fsdecode(source))
+            self.label = repr(str(self._path))
+            self._append(self._pieces_of_file(self._path))
+        elif isinstance(source, bytes | bytearray | memoryview):
+            self._append([bytes(source)])
+        elif type(source).__name__ == "ModelProto":
+            self._append(_pieces_of_proto(source))
+        else:
+            raise InputError(
+                f"a {type(source).__name__} is no model",
+                hint="pass a path, serialized bytes or an onnx.ModelProto",
+            )
+        with self._mapped() as data:
+            try:
+                self.skeleton = self._rewritten(data, 0, len(data), "model", 0)
+            except wire.Malformed:
+                raise self.refusal() from None
+        self.identity = self._hash.hexdigest()[:32]
+        del self._hash, self._copied
+
+    def place(self, name: str, offset: str, length: str) -> tuple[int, int]:
+        """The numbers in a tensor of the skeleton, which a crafted file could have put there."""
+        digits = all(isinstance(x, str) and x.isascii() and x.isdigit() for x in (offset, length))
+        if not digits or len(offset + length) > 40 or int(offset) + int(length) > self._size:
+            raise ModelError(f"tensor {name!r} has external data, but does not say where")
+        return int(offset), int(length)
+
+    def read(self, offset: int, length: int) -> Array:
+        """A fresh array of bytes."""
+        with self._mapped() as data:
+            return np.frombuffer(data, np.uint8, length, offset).copy()
+
+    def refusal(self) -> ModelError:
+        """Why these bytes are no model."""
+        head = self.read(0, min(self._size, 256)).tobytes().lstrip().lower()
+        if not self._size:
+            return ModelError(f"{self.label} is empty", "export or download it again")
+        if head.startswith(b"version https://git-lfs"):
+            return ModelError(
+                f"{self.label} is a Git LFS pointer, not the model that it points to",
+                hint="run `git lfs pull`, or download the file itself",
+            )
+        if head.startswith(b"<"):
+            return ModelError(
+                f"{self.label} is an HTML or XML page, not an ONNX model",
+                hint="download the raw file, not the page that shows it",
+            )
+        if head.startswith((b"pk\3\4", b"\x80")):
+            return ModelError(
+                f"{self.label} is a zip archive or a pickle, not an ONNX model",
+                hint="if it is a PyTorch checkpoint, convert it with torch.onnx.export",
+            )
+        return ModelError(
+            f"{self.label} is truncated, damaged or not an ONNX model",
+            hint="export or download it again",
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in ("label", "skeleton", "identity")}
+        with self._mapped() as data:
+            return {**state, "data": data[:]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._start()
+        self._write(state.pop("data"))
+        vars(self).update(state)
+
+    def _start(self) -> None:
+        self._file: BinaryIO = io.BytesIO()
+        self._size = 0
+        self._may_spill = True
+
+    @contextlib.contextmanager
+    def _mapped(self) -> Iterator[wire.Buffer]:
+        if isinstance(self._file, io.BytesIO):
+            yield self._file.getvalue()
+        else:
+            with mmap.mmap(self._file.fileno(), self._size, access=mmap.ACCESS_READ) as data:
+                yield data
+
+    def _append(self, pieces: Iterable[bytes]) -> None:
+        for piece in pieces:
+            self._hash.update(piece)
+            self._write(piece)
+
+    def _write(self, piece: bytes) -> None:
+        try:
+            if self._may_spill and self._size + len(piece) > _LARGEST_IN_MEMORY:
+                self._may_spill = False
+                file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                weakref.finalize(self, file.close)
+                with self._mapped() as data:
+                    _write_all(file, data[:])
+                self._file = file
+            _write_all(self._file, piece)
+        except OSError:
+            # A temporary folder that is full or read-only costs memory only.
+            with self._mapped() if self._size else contextlib.nullcontext(b"") as data:
+                self._file = io.BytesIO(data[:])
+            self._file.seek(0, os.SEEK_END)
+            self._file.write(piece)
+        self._size += len(piece)
+
+    def _pieces_of_file(self, path: Path) -> Iterator[bytes]:
+        try:
+            if path.is_dir():
+                inside = sorted(each.name for each in path.glob("*.onnx"))
+                raise ModelError(
+                    f"{self.label} is a folder, not an ONNX file",
+                    hint=f"name a file in it, such as {(inside or ['model.onnx'])[0]!r}",
+                )
+            status = path.stat()
+            if not stat.S_ISREG(status.st_mode):
+                raise ModelError(f"{self.label} is not a regular file", "pass its bytes instead")
+            if status.st_size > _LARGEST_MESSAGE:
+                raise ModelError(
+                    f"{self.label} is larger than the 2 GB that an ONNX file can hold",
+                    hint="if this is the external data, name the .onnx file beside it",
+                )
+            with path.open("rb") as file:
+                yield from iter(lambda: file.read(_PIECE), b"")
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise ModelError(f"cannot read {self.label}: {cause}", "check the path") from None
+
+    def _rewritten(self, data: wire.Buffer, start: int, end: int, kind: str, depth: int) -> bytes:
+        if kind == "tensor":
+            return self._tensor(data, start, end)
+        if depth > _DEEPEST_MESSAGE:
+            raise ModelError(f"{self.label} has subgraphs nested too deeply", "flatten the model")
+        holds, pieces, kept = _HOLDS[kind], [], start
+        for field in wire.fields(data, start, end):
+            if field.is_message and field.number in holds and _may_hold_data(data, field):
+                inner = self._rewritten(
+                    data, field.value, field.end, holds[field.number], depth + 1
+                )
+                pieces += [data[kept : field.start], wire.message(field.number, inner)]
+                kept = field.end
+        return b"".join([*pieces, data[kept:end]])
+
+    def _tensor(self, data: wire.Buffer, start: int, end: int) -> bytes:
+        pieces, entries = [], {}
+        name, external, place = "", False, None
+        for field in wire.fields(data, start, end):
+            if field.number == _DATA_LOCATION:
+                external = field.value == 1
+            elif field.number == _RAW_DATA and field.is_message:
+                place = field.value, field.end - field.value
+            elif field.number == _EXTERNAL_DATA and field.is_message:
+                pair = {x.number: _text(data, x) for x in wire.fields(data, field.value, field.end)}
+                entries[pair.get(1, "")] = pair.get(2, "")
+            else:
+                name = _text(data, field) if field.number == _NAME else name
+                pieces.append(data[field.start : field.end])
+        if external:
+            place = self._copy_external(name, entries)
+        if place is not None:
+            pieces.append(wire.number(_DATA_LOCATION, 1))
+            for key, value in zip((b"offset", b"length"), place):
+                entry = wire.message(1, key) + wire.message(2, b"%d" % value)
+                pieces.append(wire.message(_EXTERNAL_DATA, entry))
+        return b"".join(pieces)
+
+    def _copy_external(self, name: str, entries: dict[str, str]) -> tuple[int, int]:
+        location = entries.get("location", "")
+        what = f"the external data {location!r} of tensor {name!r}"
+        try:
+            path = self._resolve(location, what)
+            size = path.stat().st_size
+            offset = int(entries.get("offset", 0))
+            length = int(entries.get("length", size - offset))
+            if not 0 <= offset <= offset + length <= size:
+                raise ModelError(
+                    f"{what} is truncated: it has {size} bytes, not {length} from offset {offset}",
+                    hint=_EXPORT_AGAIN,
+                )
+            if (path, offset, length) not in self._copied:
+                self._copied[path, offset, length] = self._size
+                with path.open("rb") as file:
+                    file.seek(offset)
+                    sizes = (min(_PIECE, length - done) for done in range(0, length, _PIECE))
+                    self._append(map(file.read, sizes))
+                if self._size - self._copied[path, offset, length] != length:
+                    raise ModelError(f"{what} changed while it was read", "load the model again")
+        except (OSError, ValueError) as error:
+            raise ModelError(
+                f"cannot read {what}: {getattr(error, 'strerror', None) or error}",
+                hint="keep the data file beside the model, under that name",
+            ) from None
+        return self._copied[path, offset, length], length
+
+    def _resolve(self, location: str, what: str) -> Path:
+        if self._path is None:
+            raise ModelError(
+                f"{what} cannot be found, because the model was not given as a path",
+                hint="pass the model's path, or load the data into the ModelProto first",
+            )
+        # A hub's cache links both files into one sibling folder.
+        folders = (os.path.realpath(self._path.parent), Path(os.path.realpath(self._path)).parent)
+        path = Path(os.path.realpath(self._path.parent / location))
+        if not any(path.is_relative_to(folder) for folder in folders):
+            raise ModelError(
+                f"{what} lies outside the model's folder",
+                hint="move the data beside the model, and name it by a relative path",
+            )
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise ModelError(f"{what} is not a regular file", _EXPORT_AGAIN)
+        return path
+
+
+def _write_all(file: BinaryIO, piece: bytes) -> None:
+    rest = memoryview(piece)
+    while rest:
+        rest = rest[file.write(rest) :]
+
+
+def _may_hold_data(data: wire.Buffer, field: wire.Field) -> bool:
+    large = field.end - field.value >= _SMALLEST_SET_ASIDE
+    return large or data.find(b"location", field.value, field.end) >= 0
+
+
+def _text(data: wire.Buffer, field: wire.Field) -> str:
+    return data[field.value : field.end].decode(errors="replace") if field.is_message else ""
+
+
+def _pieces_of_proto(model: Any) -> Iterator[bytes]:
+    """Repeated messages merge when parsed, so a model over 2 GB can be written tensor by tensor."""
+    if not model.HasField("graph"):
+        yield model.SerializeToString()
+        return
+    yield _without(model, "graph") + wire.message(_GRAPH, _without(model.graph, "initializer"))
+    for tensor in model.graph.initializer:
+        content = tensor.SerializeToString()
+        inner = wire.header(_INITIALIZER, len(content))
+        yield wire.header(_GRAPH, len(inner) + len(content)) + inner
+        yield content
+
+
+def _without(proto: Any, name: str) -> bytes:
+    kept = {field.name: value for field, value in proto.ListFields() if field.name != name}
+    serialized: bytes = type(proto)(**kept).SerializeToString()
+    return serialized

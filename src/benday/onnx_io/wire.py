@@ -1,0 +1,78 @@
+"""Just enough of protobuf's wire format to find a model's tensors without parsing the model."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterator
+from typing import NamedTuple
+
+Buffer = bytes | mmap.mmap
+
+_VARINT, _BYTES = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+
+
+class Malformed(Exception):
+    """The bytes are no protobuf message."""
+
+
+class Field(NamedTuple):
+    """The whole field is `[start:end]`. `value` is a number, or where a message's bytes begin."""
+
+    number: int
+    is_message: bool
+    start: int
+    value: int
+    end: int
+
+
+def _varint(data: Buffer, position: int, end: int) -> tuple[int, int]:
+    value = shift = 0
+    while position < end and shift < 70:
+        byte = data[position]
+        value |= (byte & 127) << shift
+        position += 1
+        if byte < 128:
+            return value, position
+        shift += 7
+    raise Malformed
+
+
+def fields(data: Buffer, position: int, end: int) -> Iterator[Field]:
+    while position < end:
+        start = position
+        tag, position = _varint(data, position, end)
+        kind, value = tag & 7, 0
+        if kind == _VARINT:
+            value, position = _varint(data, position, end)
+        elif kind == _BYTES:
+            length, value = _varint(data, position, end)
+            position = value + length
+        elif kind in _FIXED_SIZES:
+            position += _FIXED_SIZES[kind]
+        else:
+            raise Malformed
+        if position > end or tag < 8:
+            raise Malformed
+        yield Field(tag >> 3, kind == _BYTES, start, value, position)
+
+
+def _encoded(value: int) -> bytes:
+    digits = bytearray()
+    while value > 127:
+        digits.append(value & 127 | 128)
+        value >>= 7
+    return bytes([*digits, value])
+
+
+def number(field: int, value: int) -> bytes:
+    return _encoded(field << 3 | _VARINT) + _encoded(value)
+
+
+def header(field: int, length: int) -> bytes:
+    """What precedes a message or a string of `length` bytes."""
+    return _encoded(field << 3 | _BYTES) + _encoded(length)
+
+
+def message(field: int, content: bytes) -> bytes:
+    return header(field, len(content)) + content
