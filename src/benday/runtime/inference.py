@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,12 +12,14 @@ from benday.options import Options
 from benday.runtime.feeds import Interface, Port, clash, require_fed, suggestion
 from benday.runtime.program import Program
 from benday.runtime.records import Timing
+from benday.runtime.saved import Saved, Shelf, restore
 from benday.runtime.segments import Entry, Journey, Run
 from benday.runtime.session import Session, Variants
 
 if TYPE_CHECKING:
     from benday.ir.graph import Ir
     from benday.ir.types import Array
+    from benday.memory.plan import Plan
     from benday.onnx_io.operators import Operators
 
 _PROVIDER = "CPUExecutionProvider"
@@ -34,6 +37,8 @@ class _Fetch:
         self.whole: Variants[Entry] = Variants()
         """The programs that do a whole run by themselves, which need no parsed model."""
         self.journey: Journey | None = None
+        self.saved: list[Saved] | None = None
+        """What the disk cache held for the key when it was first asked."""
 
 
 class InferenceSession(Session):
@@ -60,6 +65,7 @@ class InferenceSession(Session):
         _check_providers(providers)
         self._lowerings = dict(lowerings or {})
         self._ir: Ir | None = None
+        self._shelf: Shelf | None = None
         if type(model).__name__ == "Ir":
             self._ir = model
             self._workshop.store.declare(model)
@@ -69,7 +75,13 @@ class InferenceSession(Session):
             from benday.onnx_io.snapshot import Snapshot
 
             self._snapshot = Snapshot(model)
-            self._interface = self._read_interface()
+            # Nothing identifies the code of a user's own lowerings.
+            if self.options.cache and not self._lowerings:
+                self._shelf = Shelf(self._snapshot.identity, self.options)
+            known = self._shelf.get("interface") if self._shelf else None
+            self._interface = known or self._read_interface()
+            if self._shelf and not known:
+                self._shelf.put("interface", self._interface)
 
     @functools.cached_property
     def _operators(self) -> Operators:
@@ -118,13 +130,15 @@ class InferenceSession(Session):
         if self._ir is not None:
             program, binding, arrays = self._bound_ir(self._ir, fetch, names, values)
             return program.run(binding, arrays)
+        if fetch.saved != [] and (bound := self._recall(fetch, key, values)):
+            return bound[0].run(bound[1], bound[2])
         run = Run(workshop, self._journey(fetch, key))
         try:
             return run.results(values)
         except ShapeError as error:
             raise clash(error, values) from None
         finally:
-            self._remember(fetch, run)
+            self._remember(fetch, run, key, values)
 
     def compile(
         self,
@@ -143,13 +157,13 @@ class InferenceSession(Session):
             self._workshop.latest.program = bound[0]
         elif self._ir is not None:
             self._bound_ir(self._ir, fetch, names, values)
-        else:
+        elif not self._recall(fetch, key, values):
             run = Run(self._workshop, self._journey(fetch, key))
             try:
                 run.segment_at(run.journey.route, 0, values, run.journey.facts, shapes_only=True)
             except ShapeError as error:
                 raise clash(error, values) from None
-            self._remember(fetch, run)
+            self._remember(fetch, run, key, values)
         return self.program
 
     def profile(self, feeds: Mapping[str, Any], runs: int = 5) -> list[Timing]:
@@ -212,9 +226,39 @@ class InferenceSession(Session):
             fetch.journey = Journey(operators, route, facts)
         return fetch.journey
 
-    def _remember(self, fetch: _Fetch, run: Run) -> None:
+    def _remember(self, fetch: _Fetch, run: Run, key: Key, values: Mapping[str, Any]) -> None:
         if run.first is not None and run.first.is_whole and run.first.entry is not None:
             fetch.whole.put_first(run.first.entry)
+            if self._shelf:
+                self._shelf.save((key[0], sorted(key[1])), run.first.entry, values)
+
+    def _recall(self, fetch: _Fetch, key: Key, values: Mapping[str, Any]) -> Any:
+        """A program from the disk cache that serves `values`, with the arguments for its `run`."""
+        workshop = self._workshop
+        with workshop.lock:
+            if fetch.saved is None:
+                fetch.saved = (self._shelf and self._shelf.get((key[0], sorted(key[1])))) or []
+            for saved in fetch.saved:
+                # A twin without programs, so that no program keeps itself alive through it.
+                twin = copy.copy(self)
+                del twin._workshop
+                plan = functools.partial(twin._plan_again, key, saved, self.options)
+                if entry := restore(saved, values, workshop.store, plan):
+                    fetch.whole.put_first(entry)
+                    workshop.compilations += 1
+                    workshop.latest.program = entry.program
+                    return entry.fit(values)
+        return None
+
+    def _plan_again(self, key: Key, saved: Saved, options: Options) -> Plan:
+        from benday.compiler import prepare
+        from benday.cpu.jit import host_target
+        from benday.onnx_io.segments import lower_segment
+
+        journey = self._journey(_Fetch(), key)
+        feeds = saved.example_feeds()
+        lowered = lower_segment(journey.operators, journey.route, 0, feeds, journey.facts)
+        return prepare(lowered.ir, options, host_target())
 
     def _bound_ir(
         self, ir: Ir, fetch: _Fetch, names: Sequence[str] | None, values: Mapping[str, Any]

@@ -1,0 +1,182 @@
+"""The on-disk cache: it is used, it is never stale, and damage to it costs time only."""
+
+import os
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import benday
+from benday import compiler
+from benday.cpu import cache
+
+TEXT = """
+<ir_version: 8, opset_import: ["": 17]>
+lookup (int64[n] ids) => (float[n, 40] y) {
+    [pick] rows = Gather(table, ids)
+    [dense] y = MatMul(rows, w)
+}
+"""
+TABLE = (np.arange(100 * 48, dtype=np.float32) % 11).reshape(100, 48)
+WEIGHT = (np.arange(48 * 40, dtype=np.float32) % 7).reshape(48, 40)
+IDS = np.array([5, 99, 0])
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("BENDAY_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """Grows by one whenever the compiler runs."""
+    calls, prepare = [], compiler.prepare
+    monkeypatch.setattr(compiler, "prepare", lambda *given: calls.append(1) or prepare(*given))
+    return calls
+
+
+def write_model(path, weight=WEIGHT, table=TABLE, **how):
+    model = onnx.parser.parse_model(TEXT)
+    for name, value in {"table": table, "w": weight}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
+    onnx.save(model, path, **how)
+    return path
+
+
+def check(path, weight=WEIGHT, ids=IDS, table=TABLE, **settings):
+    session = benday.InferenceSession(path, **settings)
+    np.testing.assert_array_equal(session.run(None, {"ids": ids})[0], table[ids] @ weight)
+    return session
+
+
+def test_a_second_process_imports_neither_onnx_nor_the_compiler(folder, tmp_path):
+    path = write_model(tmp_path / "model.onnx")
+    check(path)
+    script = (
+        "import sys, benday\n"
+        "print(benday.InferenceSession(sys.argv[1]).run(None, {'ids': [7, 8]})[0].sum())\n"
+        "print(*sys.modules)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script, path], text=True).split()
+    assert float(output[0]) == (TABLE[[7, 8]] @ WEIGHT).sum()
+    assert "benday.runtime.saved" in output
+    assert not {"onnx", "ml_dtypes", "benday.compiler", "benday.ops", "llvmlite.ir"} & set(output)
+
+
+def test_a_loaded_program_is_like_a_compiled_one(folder, tmp_path, planned):
+    path = write_model(tmp_path / "model.onnx")
+    compiled, session = check(path).program, check(path)
+    loaded = session.program
+    assert (loaded.memory, loaded.kernels) == (compiled.memory, compiled.kernels)
+    with pytest.raises(benday.InputError, match="'pick': index 100"):
+        session.run(None, {"ids": [1, 100]})
+    pickle.loads(pickle.dumps(session)).run(None, {"ids": IDS})
+    assert len(planned) == 1
+    assert str(loaded.ir) == str(compiled.ir)
+    assert [x.layout for x in loaded.layout("w")] == [x.layout for x in compiled.layout("w")]
+    assert len(planned) == 2
+
+
+def test_other_outputs_shapes_and_options_get_programs_of_their_own(folder, tmp_path, planned):
+    path = write_model(tmp_path / "model.onnx")
+    for _ in range(2):
+        np.testing.assert_array_equal(check(path).run(["rows"], {"ids": IDS})[0], TABLE[IDS])
+        check(path, ids=IDS[:0])
+        check(path, options=benday.Options(fuse=False))
+        assert len(planned) == 4
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_a_model_that_changes_under_the_same_size_and_date_is_noticed(folder, tmp_path, external):
+    how = {"save_as_external_data": external, "location": "data", "size_threshold": 0}
+    check(write_model(tmp_path / "model.onnx", **how))
+    (tmp_path / "data").unlink(missing_ok=True)
+    for weight in (WEIGHT, -WEIGHT):
+        write_model(tmp_path / "model.onnx", weight, **how)
+        for file in tmp_path.iterdir():
+            os.utime(file, (1, 1))
+        check(tmp_path / "model.onnx", weight)
+        (tmp_path / "data").unlink(missing_ok=True)
+
+
+def test_other_code_or_another_processor_shares_nothing(folder, tmp_path, planned, monkeypatch):
+    import dataclasses
+
+    from benday.cpu import jit
+
+    path = write_model(tmp_path / "model.onnx")
+    check(path)
+    narrow = dataclasses.replace(jit.host_target(), lanes=4, registers=12)
+    monkeypatch.setattr(jit, "host_target", lambda: narrow)
+    check(path)
+    monkeypatch.setattr(cache, "code_identity", lambda: "another")
+    check(path)
+    assert len(planned) == 3
+
+
+def flip(contents, position):
+    return contents[:position] + bytes([contents[position] ^ 4]) + contents[position + 1 :]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda contents: b"",
+        lambda contents: contents[:-1],
+        lambda contents: contents + b"\0",
+        lambda contents: flip(contents, 3),
+        lambda contents: flip(contents, len(contents) // 2),
+    ],
+)
+def test_any_one_damaged_file_costs_time_only(folder, tmp_path, planned, damage):
+    path = write_model(tmp_path / "model.onnx")
+    check(path)
+    files = list(folder.glob("programs/*"))
+    assert len(files) == 3
+    for file in files:
+        file.write_bytes(damage(file.read_bytes()))
+        check(path)
+    check(path)
+    assert len(planned) == 3
+
+
+def test_large_weights_are_mapped_checked_and_outlive_clearing(folder, tmp_path, planned):
+    table = np.tile(TABLE, (900, 1))
+    path = write_model(tmp_path / "model.onnx", table=table)
+    check(path, table=table)
+    largest = max(folder.glob("programs/*"), key=lambda file: file.stat().st_size)
+    largest.write_bytes(flip(largest.read_bytes(), 5_000_003))
+    check(path, table=table)
+    session = check(path, table=table)
+    assert len(planned) == 2
+    assert not any(weight.data.flags.writeable for weight in session.program._weights)
+    (stranger := folder / "programs" / "notes.txt").write_text("not ours")
+    benday.cache.clear()
+    assert benday.cache.usage()[:2] == (0, 0)
+    assert stranger.exists()
+    np.testing.assert_array_equal(session.run(None, {"ids": [-1]})[0], TABLE[-1:] @ WEIGHT)
+
+
+def test_an_unwritable_or_unwanted_cache_is_left_alone(folder, tmp_path):
+    path = write_model(tmp_path / "model.onnx")
+    check(path, options=benday.Options(cache=False))
+    assert not folder.exists()
+    folder.write_text("a file where the folder should be")
+    check(path)
+
+
+def test_the_cache_stays_within_its_limit_and_keeps_what_is_used(folder, monkeypatch):
+    monkeypatch.setenv("BENDAY_CACHE_MIB", "1")
+    entries = [cache.Entry("programs", number) for number in range(30)]
+    for age, entry in enumerate(entries):
+        assert entry.write(bytes(100_000))
+        os.utime(entry.path, (age, age))
+        assert entries[0].read() is not None
+        assert benday.cache.usage().bytes <= 1 << 20
+    assert entries[1].read() is None
+    assert entries[-1].read() is not None
+    assert not cache.Entry("programs", "too large").write(bytes(1 << 20))
