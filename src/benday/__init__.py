@@ -11,6 +11,7 @@ from benday.options import Options
 if TYPE_CHECKING:
     from benday import ops
     from benday.autodiff import grad
+    from benday.cpu.limits import measure_limits
     from benday.ir import Graph, Ir, Op, Tensor
     from benday.onnx_io.builder import Builder
     from benday.onnx_io.loading import load
@@ -33,6 +34,7 @@ __all__ = [
     "UnsupportedError",
     "grad",
     "load",
+    "measure_limits",
     "ops",
 ]
 
@@ -47,6 +49,7 @@ _HOMES = {
     "Tensor": "ir",
     "grad": "autodiff",
     "load": "onnx_io.loading",
+    "measure_limits": "cpu.limits",
 }
 
 

@@ -264,7 +264,7 @@ class Program:
                     store.write(before)
         self._latest = binding
         return [
-            Timing(kernel, int(launches), float(nanoseconds) / 1e9)
+            Timing(kernel, int(launches), float(nanoseconds) / 1e9, self)
             for kernel, (nanoseconds, launches) in zip(self.kernels, np.median(timers[1:], axis=0))
         ]
 

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from benday.runtime.program import Program
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class Timing:
     kernel: Kernel
     launches: int
     seconds: float
+    program: Program | None = field(default=None, repr=False, compare=False)
+    """The program or segment that the kernel belongs to. A host op has none."""
 
     @property
     def flops(self) -> int:
