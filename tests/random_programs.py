@@ -10,6 +10,7 @@ import random
 from collections import ChainMap
 
 import numpy as np
+
 from program_model import VIEWS, Block, Heap, Program, Statement
 
 _LARGEST_VALUE = 300

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from reference import interpret
 
 import benday
 from benday import ops
@@ -11,6 +10,7 @@ from benday.ops.indexing import update_slice
 from benday.ops.views import after
 from benday.passes.rewrites import names
 from benday.passes.simplify import simplify
+from reference import interpret
 
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -1.0, 41.0, 1e-40, 3e38]
 CASES = []

@@ -11,7 +11,7 @@ from benday.ir.types import TensorType
 
 
 def faults(ir: Ir, *, simplified: bool = False) -> list[str]:
-    """What is wrong with the `Ir`. With `simplified`, also by the rules that `simplify` promises."""
+    """What is wrong with the `Ir`. With `simplified`, also by what `simplify` promises."""
     graphs = ir.graph_schedule()
     found = [f"graph {graph.name!r}: {fault}" for graph in graphs for fault in _of_graph(graph)]
     if simplified:

@@ -80,6 +80,9 @@ def written(target: Tensor, value: Tensor, inplace: bool = True) -> Tensor:
             f"cannot write {value.type} in place to {target.describe()}",
             hint="the result must have the first operand's type and shape",
         )
+    if _record(target).view is VERSION:
+        # Otherwise a series of writes, each to the last one's result, would make a long chain.
+        target = _record(target).sources[0]
     roots, shared = _roots(target)
     if target.graph is not value.graph or set(roots) & set(value.graph.captures.values()):
         raise ModelError(

@@ -90,6 +90,7 @@ def copy_ops(
 def copy_names(source: Graph, graph: Graph, copies: Mapping[Tensor, Tensor]) -> None:
     for name, old in source._names.items():
         new = copies.get(old)
-        if new is not None and graph._names.setdefault(name, new) is new:
-            if name == old.name and new.role in ("result", "constant"):
-                new.name = name
+        if new is None or graph._names.setdefault(name, new) is not new:
+            continue
+        if name == old.name and new.role in ("result", "constant"):
+            new.name = name
