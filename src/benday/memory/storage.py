@@ -232,7 +232,8 @@ class _Frame:
                     if fits and operand.dtype.itemsize == result.dtype.itemsize:
                         if reads_in_step(group, operand):
                             dying[buffer] = operand
-        chosen = next((buffer for buffer in dying if buffer in self.local), None)
+        # A lent buffer is kept for the value that may be computed there.
+        chosen = next((x for x in dying if x in self.local or not self.direct), None)
         home = self.bound_for[root].buffer if root in self.bound_for else None
         if home in self.lent and home is not None and self._writable(home):
             vacant = self.last_read.get(timeline.residents[home], -1) < self.position

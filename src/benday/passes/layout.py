@@ -233,7 +233,8 @@ class _Chooser:
         if result.strided is None:
             _own(result, self._granted(result, [_order_of(piece) for piece in op.inputs]))
         for position, piece in enumerate(op.inputs):
-            if piece.strided is None or piece.strided.root is not result:
+            # A view of another piece also lies in the result, but not in its own slot.
+            if self._slots.get(piece) is not op or placement(piece).root is not result:
                 copy = self._copy(piece, linear(piece.rank), "a piece of a Concat", shared=False)
                 op.replace_input(position, copy)
                 self._put_in_slot(copy, op, position)
