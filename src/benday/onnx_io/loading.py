@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 
 from benday import ops
 from benday.errors import Error, InputError, ShapeError, UnsupportedError
@@ -19,7 +18,7 @@ from benday.onnx_io.model import Model
 from benday.onnx_io.operators import Custom, Operators
 from benday.onnx_io.registry import NeedsPython, NeedsValue
 from benday.onnx_io.structure import ModelNode
-from benday.onnx_io.tensors import element_type
+from benday.onnx_io.tensors import declared_shape, element_type
 
 _ONLY_IN_A_SESSION = "an InferenceSession runs such a model, but it cannot be loaded or trained"
 
@@ -69,10 +68,7 @@ def load(
         raise InputError(f"the model has no initializer {name!r}")
     for name in source.inputs:
         if name in shapes or name in examples or name not in source.initializers:
-            declared = source.declared[name]
-            tensor = scope.values[name] = _input(
-                ir, name, declared, shapes.get(name), examples.get(name)
-            )
+            tensor = scope.values[name] = _input(scope, name, shapes.get(name), examples.get(name))
             # The guards of an `Ir` can hold whole numbers only.
             if name in examples and not is_float(tensor.dtype):
                 scope.examples[tensor] = examples[name]
@@ -120,28 +116,16 @@ def _missing(name: str) -> Tensor:
 
 
 def _input(
-    ir: Ir,
-    name: str,
-    declared: onnx.TypeProto,
-    shape: Sequence[Dim | str] | None,
-    example: Array | None,
+    scope: MainScope, name: str, shape: Sequence[Dim | str] | None, example: Array | None
 ) -> Tensor:
+    declared = scope.source.declared[name]
     if not declared.HasField("tensor_type"):
-        raise UnsupportedError(f"input {name!r} is no tensor, so the model is no single graph")
-    dims = declared.tensor_type.shape.dim
-    fixed = {axis: dim.dim_value for axis, dim in enumerate(dims) if dim.dim_value > 0}
+        raise UnsupportedError(f"input {name!r} is no tensor", _ONLY_IN_A_SESSION)
+    labels = declared_shape(declared.tensor_type)
     if shape is None and example is not None:
-        shape = [
-            fixed.get(axis) or ir.symbols.new(f"{name}[{axis}]", size)
-            for axis, size in enumerate(example.shape)
-        ]
-    if shape is None and not declared.tensor_type.HasField("shape"):
-        raise InputError(f"the model gives no shape for input {name!r}", "give it in shapes=")
+        shape = scope.open_sizes(name, example.shape, labels or ())
     if shape is None:
-        shape = [
-            dim.dim_value
-            if dim.HasField("dim_value") and dim.dim_value >= 0
-            else dim.dim_param or f"{name}[{axis}]"
-            for axis, dim in enumerate(dims)
-        ]
-    return ir.main.input(name, element_type(declared.tensor_type.elem_type), shape)
+        if labels is None:
+            raise InputError(f"the model gives no shape for input {name!r}", "give it in shapes=")
+        shape = [f"{name}[{axis}]" if x is None else x for axis, x in enumerate(labels)]
+    return scope.graph.input(name, element_type(declared.tensor_type.elem_type), shape)

@@ -1,8 +1,8 @@
-"""Lowering into an `Ir`'s main graph, where a node that needs a value can get it or end the graph."""
+"""Lowering into an `Ir`'s main graph, where a node can ask for a value or end the graph."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,9 @@ from benday.onnx_io.importer import Importer, Scope, Value
 from benday.onnx_io.registry import NeedsPython, NeedsValue
 from benday.onnx_io.structure import ModelGraph, ModelNode
 
+Labels = tuple[int | str | None, ...]
+"""For each size: any number if it never changes, else its name, if it has one."""
+
 
 class MainScope(Scope):
     def __init__(
@@ -28,16 +31,23 @@ class MainScope(Scope):
         self.exact: dict[str, Array] = {}
         """The inputs that were taken as constants: the graph holds for these values only."""
 
-    def open_shape(self, name: str, shape: Sequence[int], fixed_axes: Collection[int]) -> list[Dim]:
-        new = self.importer.ir.symbols.new
-        return [
-            n if axis in fixed_axes else new(f"{name}[{axis}]", n) for axis, n in enumerate(shape)
-        ]
+    def open_sizes(self, name: str, sizes: Sequence[int], labels: Labels = ()) -> list[Dim]:
+        """Symbols for the sizes that `labels` leaves open. Equal sizes of one label share one."""
+        symbols = self.importer.ir.symbols
+        dims: list[Dim] = []
+        for position, size in enumerate(sizes):
+            label = labels[position] if position < len(labels) else None
+            if isinstance(label, int):
+                dims.append(size)
+                continue
+            twins = [x.dim for x in symbols.symbols if x.name == label and x.example == size]
+            dims.append(twins[0] if twins else symbols.new(label or f"{name}[{position}]", size))
+        return dims
 
-    def give_dims(self, tensor: Tensor, fixed_elements: Collection[int] = ()) -> None:
+    def give_dims(self, tensor: Tensor, labels: Labels = ()) -> None:
         """Make the elements of an input the source of symbols."""
         numbers = [int(number) for number in self.examples[tensor].flat]
-        dims = self.open_shape(f"the value of {tensor.name}", numbers, fixed_elements)
+        dims = self.open_sizes(f"the value of {tensor.name}", numbers, labels)
         tensor.dims = np.array(dims, dtype=object).reshape(self.examples[tensor].shape)
 
     def advance(self, node: ModelNode) -> NeedsPython | NeedsValue | None:

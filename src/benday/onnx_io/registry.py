@@ -77,16 +77,18 @@ class HostOp:
     """
 
     function: Callable[..., Any]
-    fixed_axes: tuple[int, ...] = ()
-    """The axes of the first result whose sizes are the same on every run."""
+    shape: tuple[int | None, ...] = ()
+    """Of the first result: any number for a size that never changes, and None for the others."""
 
 
 HOST_OPS: dict[tuple[str, str], HostOp] = {}
 
 
-def runs_on_host(operator: str, fixed_axes: tuple[int, ...] = ()) -> Callable[[Function], Function]:
+def runs_on_host(
+    operator: str, shape: tuple[int | None, ...] = ()
+) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        HOST_OPS["", operator] = HostOp(function, fixed_axes)
+        HOST_OPS["", operator] = HostOp(function, shape)
         return function
 
     return register

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from benday.errors import InputError
 from benday.ir.constants import Constant, digest
-from benday.ir.dimensions import canonical
+from benday.ir.dimensions import Dim, canonical
 from benday.ir.graph import Ir, Tensor
 from benday.ir.types import Array, TensorType
 from benday.onnx_io.importer import Importer, Value
-from benday.onnx_io.main_scope import MainScope
+from benday.onnx_io.main_scope import Labels, MainScope
 from benday.onnx_io.operators import Operators
 from benday.onnx_io.registry import NeedsPython
 from benday.onnx_io.structure import ModelGraph
@@ -27,10 +27,10 @@ class Stored(NamedTuple):
 
 
 class Shaped(NamedTuple):
-    """Which sizes of a tensor are the same on every run. Programs check it: this only tunes."""
+    """What is expected of a tensor's sizes. Programs check them, so this only tunes."""
 
-    fixed_axes: tuple[int, ...]
-    fixed_elements: tuple[int, ...] | None = None
+    sizes: Labels = ()
+    elements: Labels | None = None
     """The same for its elements, if those are sizes."""
 
 
@@ -97,12 +97,12 @@ def lower_segment(
         elif not isinstance(value, np.ndarray):
             raise NeedsPython("it takes a sequence or an optional")
         else:
-            shape = scope.open_shape(name, value.shape, fact.fixed_axes if fact else ())
+            shape = scope.open_sizes(name, value.shape, fact.sizes if fact else ())
             tensor = main.input(name, value.dtype, shape)
             if not shapes_only:
                 scope.examples[tensor] = value
-                if fact and fact.fixed_elements is not None:
-                    scope.give_dims(tensor, fact.fixed_elements)
+                if fact and fact.elements is not None:
+                    scope.give_dims(tensor, fact.elements)
         scope.define(name, tensor)
         return tensor
 
@@ -135,8 +135,8 @@ def lower_segment(
     tensors, names, known = _crossing(scope, route, end, values, facts)
     by_python = isinstance(need, NeedsPython)
     host_op = operators.host_op(route.nodes[end]) if by_python else None
-    if host_op and host_op.fixed_axes and route.nodes[end].outputs:
-        known[route.nodes[end].outputs[0]] = Shaped(host_op.fixed_axes)
+    if host_op and host_op.shape and route.nodes[end].outputs:
+        known[route.nodes[end].outputs[0]] = Shaped(host_op.shape)
     ir = importer.finish(tensors)
     return Lowered(ir, scope.exact, names, end, by_python, Facts(known), False)
 
@@ -170,10 +170,12 @@ def _crossing(
         else:
             tensors.append(value)
             names.append((name, None))
-            elements = None if value.dims is None else _fixed(value.dims.flat)
-            known[name] = Shaped(_fixed(value.shape), elements)
+            elements = None if value.dims is None else _labels(value.dims.flat)
+            known[name] = Shaped(_labels(value.shape), elements)
     return tensors, names, known
 
 
-def _fixed(dims: Any) -> tuple[int, ...]:
-    return tuple(n for n, dim in enumerate(dims) if isinstance(canonical(dim), int))
+def _labels(dims: Iterable[Dim]) -> Labels:
+    """Sizes that are one expression before a cut are one symbol after it."""
+    spelled = (0 if isinstance(dim, int) else str(dim) for dim in map(canonical, dims))
+    return tuple(digest(x)[:8] if isinstance(x, str) and len(x) > 60 else x for x in spelled)

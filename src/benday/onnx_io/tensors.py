@@ -36,6 +36,18 @@ def element_type(code: int) -> DType:
         raise ModelError(f"{code} is no ONNX element type") from None
 
 
+def declared_shape(type: onnx.TypeProto.Tensor) -> tuple[int | str | None, ...] | None:
+    """Sizes, names, and None for what is left open, which some exporters write as -1."""
+    if not type.HasField("shape"):
+        return None
+    return tuple(
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else str(dim.dim_param) or None
+        for dim in type.shape.dim
+    )
+
+
 def type_of(proto: onnx.TensorProto) -> TensorType:
     shape = tuple(proto.dims)
     if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**60 or len(shape) > 32:

@@ -37,7 +37,7 @@ class Step:
     def _fact(self, name: str) -> Fact:
         facts = self._segment.facts.of
         if name in self._values:
-            return facts.get(name) or Shaped(())
+            return facts.get(name) or Shaped()
         if name in self._route.graph.initializers:
             return Stored(*self._model.stored(self._route.graph.initializers[name]))
         return facts[name] if name else None
@@ -150,7 +150,7 @@ class Step:
         start, most, going, *carried = map(self.value, node.inputs)
         body, obeys = node.bodies["body"], not control.ignores_condition(node)
         trip_shape, condition_shape = control.counter_shapes(body)
-        known = [Shaped(tuple(range(len(shape)))) for shape in (trip_shape, condition_shape)]
+        known = [Shaped(shape) for shape in (trip_shape, condition_shape)]
         rows: list[list[Any]] = [[] for _ in node.outputs[2 + len(carried) :]]
         done, start, most, true = 0, int(start), int(most), np.ones(condition_shape, BOOL)
         while going and done < most:

@@ -52,7 +52,7 @@ class Port(NamedTuple):
 
     @staticmethod
     def of_proto(name: str, type: onnx.TypeProto) -> Port:
-        from benday.onnx_io.tensors import element_type
+        from benday.onnx_io.tensors import declared_shape, element_type
 
         wrappers = []
         while (kind := type.WhichOneof("value")) in ("optional_type", "sequence_type"):
@@ -65,17 +65,11 @@ class Port(NamedTuple):
             dtype = element_type(tensor.elem_type) if tensor.elem_type else None
         except UnsupportedError as error:
             raise UnsupportedError(f"{name!r}: {error.message}", error.hint) from None
-        shape = tuple(
-            dim.dim_value
-            if dim.HasField("dim_value") and dim.dim_value >= 0
-            else dim.dim_param or None
-            for dim in tensor.shape.dim
-        )
-        return Port(name, dtype, shape if tensor.HasField("shape") else None, tuple(wrappers))
+        return Port(name, dtype, declared_shape(tensor), tuple(wrappers))
 
     @property
-    def fixed_axes(self) -> tuple[int, ...]:
-        return tuple(axis for axis, size in enumerate(self.shape or ()) if isinstance(size, int))
+    def is_fixed(self) -> bool:
+        return self.shape is not None and all(isinstance(size, int) for size in self.shape)
 
     @property
     def info(self) -> ValueInfo:
@@ -205,11 +199,7 @@ class Interface:
 
     def stand_ins(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Array]:
         """Arrays that have these shapes but no memory. Inputs of fixed shape may be left out."""
-        given = {
-            x.name: x.shape
-            for x in self.inputs
-            if x.shape is not None and len(x.fixed_axes) == len(x.shape)
-        }
+        given = {x.name: x.shape for x in self.inputs if x.is_fixed}
         arrays = {}
         for name, listed in {**given, **shapes}.items():
             port = self.port(name)

@@ -222,7 +222,7 @@ class InferenceSession(Session):
             route = Route(graph, key[0] or graph.outputs)
             operators.check(route.nodes)
             fed = [*self._interface.inputs, *map(self._interface.port, key[1])]
-            facts = Facts({port.name: Shaped(port.fixed_axes) for port in fed})
+            facts = Facts({port.name: Shaped(port.shape or ()) for port in fed})
             fetch.journey = Journey(operators, route, facts)
         return fetch.journey
 

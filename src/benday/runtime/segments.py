@@ -128,7 +128,7 @@ class Run:
         facts: Facts,
         shapes_only: bool = False,
     ) -> tuple[Segment, Any]:
-        """A segment that serves these values, with the arguments of `_launch` if it has a program."""
+        """A segment that serves these values, and the arguments of `_launch` if it has any."""
 
         def fit(segment: Segment) -> tuple[Segment, Any] | None:
             if segment.known_before != facts.key:

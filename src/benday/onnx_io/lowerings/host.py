@@ -11,7 +11,7 @@ from benday.ops.apply import normalize_axis
 from benday.ops.elementwise import widened
 
 
-@runs_on_host("NonZero", fixed_axes=(0,))
+@runs_on_host("NonZero", shape=(0, None))
 def non_zero(x: Array) -> Array:
     if not x.ndim:
         return np.zeros((0, int(x != 0)), INT64)
@@ -57,7 +57,7 @@ def _setting(value: Array | None, default: float) -> float:
     return default if value is None or not value.size else value.item()
 
 
-@runs_on_host("NonMaxSuppression", fixed_axes=(1,))
+@runs_on_host("NonMaxSuppression", shape=(None, 3))
 def non_max_suppression(
     boxes: Array,
     scores: Array,
