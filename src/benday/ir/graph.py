@@ -155,6 +155,8 @@ class Graph:
         self.variables: dict[str, Tensor] = {}
         self.updates: dict[str, Tensor] = {}
         """The value that each written variable takes when a run ends."""
+        self.volatile: set[str] = set()
+        """Variables that other programs write so often that packing them ahead would not pay."""
         self._outputs: list[Tensor] = []
         self._names: dict[str, Tensor] = {}
         self._serial = next(ir._serials)

@@ -103,6 +103,7 @@ def _copy_main(source: Graph, main: Graph, wanted: Sequence[Tensor]) -> None:
     results = copy_ops(source, main, copies, [*wanted, *updates.values()])
     main._outputs = results[: len(wanted)]
     main.updates = dict(zip(updates, results[len(wanted) :], strict=True))
+    main.volatile = set(source.volatile)
     copy_names(source, main, copies)
 
 

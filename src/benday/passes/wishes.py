@@ -54,7 +54,8 @@ class Wishes:
         self.frozen: set[Tensor] = set()
         """Constants, variables that the program does not write, and views of them."""
         main = ir.main
-        self.frozen.update(x for name, x in main.variables.items() if name not in main.updates)
+        changing = {*main.updates, *main.volatile}
+        self.frozen.update(x for name, x in main.variables.items() if name not in changing)
         self._find_frozen(main)
         for tensor in (*main.outputs, *main.updates.values()):
             self.orders[tensor] = linear(tensor.rank)

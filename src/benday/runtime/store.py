@@ -48,6 +48,10 @@ class Store:
             assert tensor.data is not None
             self._first_values.setdefault(name, tensor.data.read)
 
+    def adopt(self, name: str, home: Array) -> None:
+        """Add a variable that lives in this dense, aligned array."""
+        self._first_values[name], self._homes[name] = home.view, home
+
     def names(self) -> list[str]:
         return list(self._first_values)
 
