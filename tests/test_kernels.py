@@ -266,17 +266,16 @@ def winograd_convolutions(d):
 @case
 def byte_products(d):
     rows, columns, depth = d.size(1, 30), d.size(), d.size()
-    nine_bits = {"dtype": "int16", "low": -255, "high": 256}
-    long, weights = (
-        d.input(d.size(1, 2), rows, 1101, **nine_bits),
-        d.array((1101, 70), "int8", -128, 128),
-    )
-    across = ops.transpose(d.input(depth * 2, rows, **nine_bits))
-    fed = d.input(2, columns, depth * 2, dtype="int8", low=-128, high=128)
+    unsigned = {"dtype": "uint8", "low": 0, "high": 256}
+    long, across = d.input(2, rows, 2101, **unsigned), d.input(depth, rows, **unsigned)
+    fed = d.input(2, columns, depth, dtype="int8", low=-128, high=128)
+    small, large = (d.ir.main.constant(d.array((2101, 70), "int8", -n, n)) for n in (64, 128))
     return [
-        ops.cast(byte_matmul(long, d.ir.main.constant(weights)), "float32") * 0.5,
-        byte_matmul(across, ops.transpose(fed, [0, 2, 1])),
-        byte_matmul(d.input(1, depth, **nine_bits), d.input(depth, 150, dtype="int8")),
+        ops.cast(byte_matmul(long, large), "float32") * 0.5,
+        byte_matmul(long, small),
+        byte_matmul(ops.transpose(across), ops.transpose(fed, [0, 2, 1])),
+        byte_matmul(ops.transpose(d.input(12, rows, **unsigned)), d.weight(12, 9, dtype="int8")),
+        byte_matmul(d.input(1, 30, **unsigned), d.weight(30, 150, dtype="int8")),
     ]
 
 

@@ -16,6 +16,15 @@ class Target:
     """Float32 elements in one vector register."""
     registers: int
 
+    def has(self, feature: str) -> bool:
+        """Whether the processor has the extension, by LLVM's name for it."""
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def sums_bytes(self) -> bool:
+        """Whether one instruction adds four products of uint8 and int8 to an int32, exactly."""
+        return self.has("avx512vnni") or (self.has("avxvnni") and not self.has("avx512bw"))
+
     @property
     def panel(self) -> int:
         """Columns of a product's register tile, and of a packed weight's panels."""

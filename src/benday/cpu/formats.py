@@ -70,7 +70,7 @@ def register(dtype: DType) -> DType:
 def has_feature(target: Target, x86_name: str) -> bool:
     """Whether the target has an x86 extension that every 64-bit Arm has the like of."""
     arm = target.triple.startswith(("aarch64", "arm64"))
-    return arm or f"+{x86_name}" in target.features.split(",")
+    return arm or target.has(x86_name)
 
 
 def decode(raw: Value, dtype: DType) -> Value:

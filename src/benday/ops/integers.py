@@ -1,47 +1,81 @@
-"""The exact product of small integers, two terms to an instruction."""
+"""The exact product of 8-bit integers, several terms to an instruction."""
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
-from benday.errors import ShapeError
-from benday.ir.dimensions import Dim, guard
-from benday.ir.graph import Tensor
+from benday.errors import ModelError
+from benday.ir.dimensions import Dim, ceiling_divide
+from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind, primitive
-from benday.ir.types import INT32, Array, TensorType
+from benday.ir.types import INT16, INT32, Array, TensorType
 from benday.ops import views
 from benday.ops.apply import apply, broadcast_shapes
-from benday.ops.elementwise import cast
+from benday.ops.elementwise import bitcast, bitwise_or, cast
+from benday.ops.folding import constant_value
+from benday.ops.products import product_shape
+from benday.target import Target
+
+_NEVER_SATURATES = 64
+"""Two weights up to this size, each times 255, fit the int16 in which x86 adds them."""
 
 
-@primitive("PairedMatMul", Kind.PRODUCT, differentiable=False)
-def PAIRED_MATMUL(left: Tensor, pairs: Tensor) -> TensorType:
-    """int16 [..., M, 2 K] by int16 [..., K, N], each of which is two int8: row 2 k is the low one."""
-    batch = broadcast_shapes(left.shape[:-2], pairs.shape[:-2])
-    return TensorType(INT32, (*batch, left.shape[-2], pairs.shape[-1]))
+@primitive("ByteMatMul", Kind.PRODUCT, differentiable=False)
+def BYTE_MATMUL(left: Tensor, right: Tensor) -> TensorType:
+    """uint8 [..., M, K] by int8 [..., K, N]. It has no kernel: see `in_words`."""
+    if (left.dtype, right.dtype) != (np.uint8, np.int8):
+        raise ModelError(f"{left.describe()} must be uint8 and {right.describe()} int8")
+    return TensorType(INT32, product_shape(left, right))
 
 
-@PAIRED_MATMUL.meaning
-def _(left: Array, pairs: Array) -> Array:
-    wide = left.astype(np.float64)
-    total = wide[..., 0::2] @ pairs.astype(np.int8) + wide[..., 1::2] @ (pairs >> 8)
-    return np.asarray(total.astype(np.int64).astype(INT32))
-
-
-def _even(x: Tensor, axis: int) -> Tensor:
-    high: list[Dim] = [0] * x.rank
-    high[axis] = x.shape[axis] % 2
-    return views.pad(x, [0] * x.rank, high)
+@BYTE_MATMUL.meaning
+def _exact_product(left: Array, right: Array) -> Array:
+    return np.asarray((left.astype(np.float64) @ right).astype(np.int64).astype(INT32))
 
 
 def byte_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """int16 [..., M, K] by int8 [..., K, N] as int32. A constant `right` stays a byte an element."""
-    if not guard(left.shape[-1], "==", right.shape[-2]):
-        raise ShapeError(
-            f"cannot multiply {left.describe()} by {right.describe()}: the inner sizes differ"
-        )
-    left, right = _even(left, -1), _even(right, -2)
+    return apply(BYTE_MATMUL, *views.aligned([left, right], keep=2))
+
+
+@primitive("WordMatMul", Kind.PRODUCT, differentiable=False)
+def WORD_MATMUL(left: Tensor, words: Tensor, *, terms: int) -> TensorType:
+    """[..., M, terms * K] by [..., K, N] words of that many int8, the first in the lowest byte."""
+    batch = broadcast_shapes(left.shape[:-2], words.shape[:-2])
+    return TensorType(INT32, (*batch, left.shape[-2], words.shape[-1]))
+
+
+@WORD_MATMUL.meaning
+def _(left: Array, words: Array, *, terms: int) -> Array:
+    rows = np.stack([(words >> 8 * term).astype(np.int8) for term in range(terms)], -2)
+    return _exact_product(left, rows.reshape(*words.shape[:-2], left.shape[-1], words.shape[-1]))
+
+
+def in_words(op: Op, target: Target) -> Tensor:
+    """A ByteMatMul as the target does it fastest. Constant weights stay one byte an element."""
+    left, right = op.inputs
+    terms = 4 if target.sums_bytes or (target.has("ssse3") and _is_small(right)) else 2
     *batch, depth, columns = right.shape
-    halves = views.split(views.reshape(right, [*batch, depth // 2, 2, columns]), [1, 1], -2)
-    low, high = (cast(views.squeeze(half, -2), "int16") for half in halves)
-    return apply(PAIRED_MATMUL, *views.aligned([left, low & 255 | high << 8], keep=2))
+    count = ceiling_divide(depth, terms)
+    left, right = _lengthened(left, -1, count * terms), _lengthened(right, -2, count * terms)
+    rows = views.reshape(bitcast(right, "uint8"), [*batch, count, terms, columns])
+    fields = [
+        cast(views.squeeze(row, -2), f"int{8 * terms}") << 8 * term
+        for term, row in enumerate(views.split(rows, [1] * terms, -2))
+    ]
+    left = left if terms == 4 else cast(left, INT16)
+    return apply(WORD_MATMUL, left, functools.reduce(bitwise_or, fields), terms=terms)
+
+
+def _is_small(weights: Tensor) -> bool:
+    known = constant_value(weights)
+    if known is None:
+        return False
+    return max(-int(known.min(initial=0)), int(known.max(initial=0))) <= _NEVER_SATURATES
+
+
+def _lengthened(x: Tensor, axis: int, extent: Dim) -> Tensor:
+    high: list[Dim] = [0] * x.rank
+    high[axis] = extent - x.shape[axis]
+    return views.pad(x, [0] * x.rank, high)

@@ -33,9 +33,7 @@ def _exact(array: Array) -> Array:
     return array.astype(np.float64) if is_float(array.dtype) else widened(array)
 
 
-@primitive("MatMul", Kind.PRODUCT)
-def MATMUL(left: Tensor, right: Tensor) -> TensorType:
-    """[..., M, K] by [..., K, N]; the leading axes broadcast."""
+def product_shape(left: Tensor, right: Tensor) -> Shape:
     if not guard(left.shape[-1], "==", right.shape[-2]):
         raise ShapeError(
             f"cannot multiply {left.describe()} by {right.describe()}: "
@@ -43,7 +41,14 @@ def MATMUL(left: Tensor, right: Tensor) -> TensorType:
             hint="if the weight is stored as [out, in], transpose it first",
         )
     batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    return TensorType(_number_dtype(left, right), (*batch, left.shape[-2], right.shape[-1]))
+    return (*batch, left.shape[-2], right.shape[-1])
+
+
+@primitive("MatMul", Kind.PRODUCT)
+def MATMUL(left: Tensor, right: Tensor) -> TensorType:
+    """[..., M, K] by [..., K, N]; the leading axes broadcast."""
+    shape = product_shape(left, right)
+    return TensorType(_number_dtype(left, right), shape)
 
 
 MATMUL.meaning(lambda left, right: (_exact(left) @ _exact(right)).astype(left.dtype))

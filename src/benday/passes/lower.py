@@ -16,6 +16,7 @@ from benday.ir.types import FLOAT32, compute_dtype
 from benday.ops import winograd
 from benday.ops.apply import apply
 from benday.ops.elementwise import COPY
+from benday.ops.integers import BYTE_MATMUL, in_words
 from benday.ops.products import CONV, CONV_FILTER_GRADIENT
 from benday.ops.views import AFTER
 from benday.options import Options
@@ -167,7 +168,12 @@ def _winograd(op: Op, options: Options, target: Target) -> Tensor | None:
     return winograd.filter_gradient(x, image, given["pads"], tile)
 
 
+def _byte_product(op: Op, options: Options, target: Target) -> Tensor | None:
+    return in_words(op, target) if op.primitive is BYTE_MATMUL else None
+
+
 _RULES: list[Callable[[Op, Options, Target], Tensor | None]] = [
+    _byte_product,
     _depthwise,
     _winograd,
     _two_stage_reduction,

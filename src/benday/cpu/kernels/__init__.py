@@ -8,7 +8,7 @@ from benday.cpu.kernel import Kernel
 from benday.cpu.kernels import winograd
 from benday.cpu.kernels.attention import Attention
 from benday.cpu.kernels.convolution import Conv, FilterGradient
-from benday.cpu.kernels.matmul import MatMul, PairedMatMul
+from benday.cpu.kernels.matmul import MatMul
 from benday.cpu.kernels.matrices import describe_transposition
 from benday.cpu.kernels.rows import describe_rows
 from benday.cpu.kernels.serial import describe_running_total, describe_top_indices, describe_update
@@ -17,7 +17,7 @@ from benday.target import Target
 
 _BY_PRIMITIVE: dict[str, Callable[[Group, Target], Kernel]] = {
     "MatMul": lambda group, target: MatMul(group, target).kernel(),
-    "PairedMatMul": lambda group, target: PairedMatMul(group, target).kernel(),
+    "WordMatMul": lambda group, target: MatMul(group, target).kernel(),
     "Conv": lambda group, target: Conv(group, target).kernel(),
     "ConvFilterGradient": lambda group, target: FilterGradient(group, target).kernel(),
     "WinogradInput": winograd.describe_input,

@@ -17,11 +17,11 @@ from benday.cpu.kernel import Kernel
 from benday.cpu.kernels.frame import Frame, Index, Lanes, Memory, unravel
 from benday.cpu.kernels.matrices import Read, copy_rows, copy_transposing
 from benday.cpu.kernels.point import Point, cost
-from benday.cpu.kernels.tile import Block, tile_height, tile_routine
+from benday.cpu.kernels.tile import Block, right_dtype, tile_height, tile_routine
 from benday.cpu.values import BYTE, Value
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum
 from benday.ir.primitive import Kind
-from benday.ir.types import INT16, DType
+from benday.ir.types import DType
 from benday.ops.fused import Group
 from benday.target import Target
 
@@ -97,7 +97,6 @@ class Blocked(abc.ABC):
 
     kind: str
     strided = False
-    paired = False
 
     def __init__(
         self, group: Group, target: Target, batches: Dim, rows: Dim, inner: Dim, columns: Dim
@@ -105,9 +104,10 @@ class Blocked(abc.ABC):
         self.group, self.target = group, target
         self.op = next(op for op in group.ops if op.kind is Kind.PRODUCT)
         self.dtype = formats.register(self.op.result.dtype)
-        self.operand_dtype = INT16 if self.paired else self.dtype
+        self.terms: int = self.op.attributes.get("terms", 1)
+        self.right_dtype = right_dtype(self.dtype, self.terms)
         self.batches, self.rows, self.inner, self.columns = batches, rows, inner, columns
-        self.height, self.width = tile_height(self.dtype, target), target.panel
+        self.height, self.width = tile_height(self.dtype, target, self.terms), target.panel
         self.panels = ceiling_divide(columns, self.width)
         self.most_rows = _MOST_ROWS // self.height * self.height
         self.block_rows = even_blocks(rows, self.most_rows, self.height)
@@ -125,7 +125,7 @@ class Blocked(abc.ABC):
 
     @property
     def routine(self) -> Routine:
-        return tile_routine(self.dtype, strided=self.strided, paired=self.paired)
+        return tile_routine(self.dtype, strided=self.strided, terms=self.terms)
 
     @abc.abstractmethod
     def start_rows(self, memory: Memory, unit: Unit) -> None:
@@ -164,10 +164,10 @@ class Blocked(abc.ABC):
     ) -> dict[str, Dim | Value]:
         """The arguments for a right operand whose panels are already in memory."""
         code, stride = memory.code, self.inner * self.width
-        right = code.address(weights, self.operand_dtype, unit.panel * stride + start * self.width)
-        next_unit = code.address(weights, self.operand_dtype, (unit.panel + unit.panels) * stride)
+        right = code.address(weights, self.right_dtype, unit.panel * stride + start * self.width)
+        next_unit = code.address(weights, self.right_dtype, (unit.panel + unit.panels) * stride)
         following = last.select(
-            next_unit, code.address(right, self.operand_dtype, length * self.width)
+            next_unit, code.address(right, self.right_dtype, length * self.width)
         )
         return {"right": right, "panel_stride": stride, "following": following}
 
@@ -227,6 +227,6 @@ class Blocked(abc.ABC):
             units=self.batches * self.row_blocks * ceiling_divide(self.panels, self.block_panels),
             work=padded * self.inner // (2 * lanes) + size * cost(self.group.ops) // lanes,
             scratch=self.scratch.size,
-            operations=2 * size * self.inner * (1 + self.paired),
+            operations=2 * size * self.inner * self.terms,
             needs=[self.routine],
         )

@@ -38,10 +38,9 @@ class MatMul(Blocked):
         self.batch_axes = [a for a, n in enumerate(spread) if n != 1 or self.transposes_left]
         self.row_axes = [a for a in range(len(self.shape) - 1) if a not in self.batch_axes]
         batches, rows = (product(self._extents(axes)) for axes in (self.batch_axes, self.row_axes))
-        self.terms = 1 + self.paired
-        inner = self.left.shape[-1] // self.terms
+        inner = self.left.shape[-1] // op.attributes.get("terms", 1)
         super().__init__(group, target, batches, rows, inner, self.shape[-1])
-        self.copies_left = not direct or self.left.dtype != self.operand_dtype
+        self.copies_left = not direct or (self.terms == 1 and self.left.dtype != self.dtype)
         self.slab = even_blocks(self.inner, SLAB, 8)
         self.slabs = maximum(ceiling_divide(self.inner, self.slab), 1)
         # Rows that are a multiple of 4 KiB apart would fight over the same cache sets.
@@ -123,7 +122,7 @@ class MatMul(Blocked):
         pack_panels(
             memory,
             room,
-            self.operand_dtype,
+            self.right_dtype,
             stride,
             depth,
             unit.columns,
@@ -132,9 +131,3 @@ class MatMul(Blocked):
             ragged=self.columns % self.width != 0,
         )
         return {"right": room, "panel_stride": stride}
-
-
-class PairedMatMul(MatMul):
-    """The exact product of int16 and int8, in which the tile takes two terms at a time."""
-
-    paired = True

@@ -14,11 +14,13 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass
 
+import numpy as np
+
 from benday.cpu.builder import Code, Routine, Variable
-from benday.cpu.kernels.pairs import multiply_pairs
+from benday.cpu.kernels.words import multiply_words
 from benday.cpu.values import POINTER, Value
 from benday.ir.dimensions import Dim
-from benday.ir.types import INT16, INT64, DType
+from benday.ir.types import INT64, DType
 from benday.target import Target
 
 _UNROLL = 4
@@ -58,13 +60,20 @@ class Block:
 _POINTERS = ("table", "right", "following", "out")
 
 
-def tile_height(dtype: DType, target: Target) -> int:
+def right_dtype(dtype: DType, terms: int) -> DType:
+    return dtype if terms == 1 else np.dtype(f"int{8 * terms}")
+
+
+def tile_height(dtype: DType, target: Target, terms: int = 1) -> int:
+    if terms == 4:
+        # A row's registers go to a vector of ones and to the products on their way to the sums.
+        return min(target.tile_rows, (target.registers - 5) // 2)
     return target.tile_rows if dtype.itemsize <= 4 else 2
 
 
 @functools.cache
-def tile_routine(dtype: DType, *, strided: bool = False, paired: bool = False) -> Routine:
-    """If `paired`, each k is two terms: an int32 of the left operand, an int16 of the right."""
+def tile_routine(dtype: DType, *, strided: bool = False, terms: int = 1) -> Routine:
+    """With several `terms`, each k is a word of that many small integers: see `multiply_words`."""
     names = list(Block.__annotations__)
 
     def body(code: Code, *arguments: Value) -> None:
@@ -72,21 +81,21 @@ def tile_routine(dtype: DType, *, strided: bool = False, paired: bool = False) -
         block = Block(*given)  # type: ignore[arg-type]
         if not strided:
             block.left_step = 1
-        _Tiles(code, dtype, block, paired).emit()
+        _Tiles(code, dtype, block, terms).emit()
 
     parameters = tuple(POINTER if name in _POINTERS else INT64 for name in names)
-    return Routine(f"tile_{dtype.name}{'_strided' * strided}{'_paired' * paired}", parameters, body)
+    return Routine(f"tile_{dtype.name}{'_strided' * strided}_{terms}", parameters, body)
 
 
 class _Tiles:
-    def __init__(self, code: Code, dtype: DType, block: Block, paired: bool) -> None:
+    def __init__(self, code: Code, dtype: DType, block: Block, terms: int) -> None:
         self.code, self.dtype, self.block, self.panel = code, dtype, block, code.target.panel
-        self.right_dtype = INT16 if paired else dtype
-        self.multiply_add = multiply_pairs if paired else Value.multiply_add
+        self.terms, self.right_dtype = terms, right_dtype(dtype, terms)
+        self.multiply_add = multiply_words if terms > 1 else Value.multiply_add
 
     def emit(self) -> None:
         code, block = self.code, self.block
-        height = tile_height(self.dtype, code.target)
+        height = tile_height(self.dtype, code.target, self.terms)
         rows = code.index(block.rows)
         # One row has too few accumulators to hide the latency of a sum, unless it is wide.
         wide = code.symbol(

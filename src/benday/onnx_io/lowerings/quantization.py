@@ -9,7 +9,7 @@ from benday import ops
 from benday.errors import ModelError, ShapeError, UnsupportedError
 from benday.ir.dimensions import ceiling_divide, guard, pin, product
 from benday.ir.graph import Tensor
-from benday.ir.types import FLOAT32, INT16, INT32, DType, as_dtype, extreme, is_float, is_integer
+from benday.ir.types import FLOAT32, INT32, DType, as_dtype, extreme, is_float, is_integer
 from benday.onnx_io.lowerings import convolutions
 from benday.onnx_io.lowerings.casts import convert
 from benday.onnx_io.lowerings.common import (
@@ -98,8 +98,8 @@ def quantize_linear(
     return with_parameters(formula, x, [scale] if zero is None else [scale, zero], axis, block_size)
 
 
-def _centred(x: Tensor, zero: Tensor | None, integer: DType = INT32) -> Tensor:
-    dtype = FLOAT32 if is_float(x.dtype) else integer
+def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
+    dtype = FLOAT32 if is_float(x.dtype) else INT32
     return ops.cast(x, dtype) if zero is None else ops.cast(x, dtype) - ops.cast(zero, dtype)
 
 
@@ -166,21 +166,34 @@ def matmul_integer(
     right = ops.unsqueeze(right, 1) if right.rank == 1 else right
     for operand in (left, right):
         check_rank(operand, 2)
-    centred = _centred(left, None if left_zero is None else _per_row(left_zero, left), INT16)
+    left_zero = None if left_zero is None else _per_row(left_zero, left)
     right_zero = None if right_zero is None else _per_column(right_zero, right)
-    total = _times_bytes(centred, right, right_zero)
+    total = _centred_product(left, right, left_zero, right_zero)
     return ops.squeeze(total, added) if added else total
 
 
-def _times_bytes(left: Tensor, right: Tensor, zero: Tensor | None) -> Tensor:
-    """left @ (right - zero). The difference would need nine bits, so it is taken afterwards."""
-    zero = right.graph.constant(0, INT32) if zero is None else ops.cast(zero, INT32)
-    if right.dtype == _UINT8:
-        right, zero = ops.bitcast(right ^ 128, "int8"), zero - 128
-    total, known = byte_matmul(left, right), constant_value(zero)
-    if known is not None and not known.any():
-        return total
-    return total - ops.reduce_sum(ops.cast(left, INT32), -1, keepdims=True) * zero
+def _recoded(x: Tensor, zero: Tensor | None, dtype: str) -> tuple[Tensor, Tensor | None]:
+    """The same differences from a byte of `dtype` and an int32 zero point, or None if it is 0."""
+    zero = x.graph.constant(0, INT32) if zero is None else ops.cast(zero, INT32)
+    if x.dtype != dtype:
+        x = ops.bitcast(ops.bitcast(x, _UINT8) ^ 128, dtype)
+        zero = zero + (128 if dtype == "uint8" else -128)
+    known = constant_value(zero)
+    return x, zero if known is None or known.any() else None
+
+
+def _centred_product(
+    left: Tensor, right: Tensor, left_zero: Tensor | None, right_zero: Tensor | None
+) -> Tensor:
+    """(left - left_zero) @ (right - right_zero), multiplied out: a difference needs nine bits."""
+    left, left_zero = _recoded(left, left_zero, "uint8")
+    right, right_zero = _recoded(right, right_zero, "int8")
+    total = byte_matmul(left, right)
+    if left_zero is not None:
+        total = total - left_zero * ops.reduce_sum(ops.cast(right, INT32), -2, keepdims=True)
+    if right_zero is not None:
+        total = total - right_zero * ops.reduce_sum(_centred(left, left_zero), -1, keepdims=True)
+    return total
 
 
 @lowers("QLinearMatMul", since=10)
@@ -220,27 +233,26 @@ def conv_integer(
 ) -> Tensor:
     _check_bytes(x, zero)
     _check_bytes(filters, filter_zero)
-    # Centring comes first, so that padding stands for the zero point.
-    centred = _centred(x, None if zero is None else scalar(zero), INT16)
+    zero = x.graph.constant(0, x.dtype) if zero is None else scalar(zero)
     filter_zero = None if filter_zero is None else _per_axis(filter_zero, filters, 0)
     if group != 1:
-        operands = ops.cast(centred, INT32), _centred(filters, filter_zero)
+        operands = _centred(x, zero), _centred(filters, filter_zero)
         return convolutions.conv(*operands, group=group, kernel_shape=kernel_shape, **geometry)
     check_rank(x, 3)
     outputs, spatial = filters.shape[0], range(2, x.rank)
     window = convolutions.geometry(x.shape[2:], kernel_shape or filters.shape[2:], **geometry)
     check_shape("the filters", filters, [outputs, x.shape[1], *window.sizes])
     low, high = ([0, 0, *side] for side in zip(*window.pads))
-    framed = ops.windows(
-        ops.pad(centred, low, high), window.sizes, window.strides, window.dilations
-    )
+    # Padding stands for the zero point, which need not be a constant.
+    padded = ops.pad(x ^ zero, low, high) ^ zero if any(n != 0 for n in low + high) else x
+    framed = ops.windows(padded, window.sizes, window.strides, window.dilations)
     depth = product(filters.shape[1:])
     patches = ops.reshape(
         ops.move_axis(framed, 1, -1), [x.shape[0], *framed.shape[2 : x.rank], depth]
     )
     matrix = ops.reshape(ops.transpose(filters, [*spatial, 1, 0]), [depth, outputs])
     filter_zero = None if filter_zero is None else ops.reshape(filter_zero, [-1])
-    return ops.move_axis(_times_bytes(patches, matrix, filter_zero), -1, 1)
+    return ops.move_axis(_centred_product(patches, matrix, zero, filter_zero), -1, 1)
 
 
 @lowers("QLinearConv", since=10)
