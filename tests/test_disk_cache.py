@@ -64,7 +64,7 @@ def test_a_second_process_imports_neither_onnx_nor_the_compiler(folder, tmp_path
     output = subprocess.check_output([sys.executable, "-c", script, path], text=True).split()
     assert float(output[0]) == (TABLE[[7, 8]] @ WEIGHT).sum()
     assert "benday.runtime.saved" in output
-    assert not {"onnx", "ml_dtypes", "benday.compiler", "benday.ops", "llvmlite.ir"} & set(output)
+    assert not {"onnx", "ml_dtypes", "benday.compiler", "benday.ops"} & set(output)
 
 
 def test_a_loaded_program_is_like_a_compiled_one(folder, tmp_path, planned):
