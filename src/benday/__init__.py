@@ -15,22 +15,38 @@ if TYPE_CHECKING:
     from benday.ir import Graph, Ir, Op, Tensor
     from benday.onnx_io.builder import Builder
     from benday.onnx_io.loading import load
+    from benday.ops.host import NumpyOperator
     from benday.runtime.inference import InferenceSession
+    from benday.training.losses import L1, BinaryCrossEntropy, CrossEntropy, MeanSquaredError
+    from benday.training.optimizers import SGD, Adagrad, Adam, AdamW, Lamb, RMSprop
+    from benday.training.session import TrainingSession
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "L1",
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "BinaryCrossEntropy",
     "Builder",
     "CheckpointError",
+    "CrossEntropy",
     "Error",
     "Graph",
     "InferenceSession",
     "InputError",
     "Ir",
+    "Lamb",
+    "MeanSquaredError",
     "ModelError",
+    "NumpyOperator",
     "Op",
     "Options",
+    "RMSprop",
     "Tensor",
+    "TrainingSession",
     "UnsupportedError",
     "grad",
     "load",
@@ -41,12 +57,24 @@ __all__ = [
 # Names load on first use, so that running a cached program imports neither onnx nor the compiler.
 _SUBMODULES = ("autodiff", "backend", "cache", "ops")
 _HOMES = {
+    "Adagrad": "training.optimizers",
+    "Adam": "training.optimizers",
+    "AdamW": "training.optimizers",
+    "BinaryCrossEntropy": "training.losses",
     "Builder": "onnx_io.builder",
+    "CrossEntropy": "training.losses",
     "Graph": "ir",
     "InferenceSession": "runtime.inference",
     "Ir": "ir",
+    "L1": "training.losses",
+    "Lamb": "training.optimizers",
+    "MeanSquaredError": "training.losses",
+    "NumpyOperator": "ops.host",
     "Op": "ir",
+    "RMSprop": "training.optimizers",
+    "SGD": "training.optimizers",
     "Tensor": "ir",
+    "TrainingSession": "training.session",
     "grad": "autodiff",
     "load": "onnx_io.loading",
     "measure_limits": "cpu.limits",

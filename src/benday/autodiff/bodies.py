@@ -18,12 +18,12 @@ from benday.autodiff.called import (
     ExpectedConnectionType,
     GradOpInType,
 )
-from benday.autodiff.editing import copied_inputs, inputs_like, prune, redirect
+from benday.autodiff.editing import copied_inputs, inputs_like, prune, redirect, zero_gradient
 from benday.autodiff.loops import loop_gradients
 from benday.autodiff.sweep import sweep
 from benday.errors import ModelError
 from benday.ir.graph import Graph, Op, Tensor
-from benday.ir.types import is_float
+from benday.ir.types import compute_dtype, is_float
 from benday.ops import views
 from benday.ops.control import CALL, LOOP, replay
 
@@ -83,7 +83,10 @@ class Bodies:
         backward = graph.ir.create_graph(f"{graph.name.removesuffix('.forward')}.backward")
         inputs = copied_inputs(backward, graph)
         outputs = inputs_like(backward, graph.outputs)
-        seeds = inputs_like(backward, [graph.outputs[at] for at in given])
+        seeds = [
+            backward.input(None, compute_dtype(outputs[at].dtype), outputs[at].shape)
+            for at in given
+        ]
         with backward:
             mapped = replay(graph, backward, inputs)
             results = [mapped[tensor] for tensor in graph.outputs]
@@ -135,7 +138,7 @@ class Bodies:
             with graph.ir.create_graph(f"{graph.name}.gradients") as branch:
                 found = _call_backward(helper, position, op, given)
                 branch.outputs = [
-                    found.get(at) or branch.zeros(x.dtype, x.shape) for at, x in wanted.items()
+                    found.get(at) or zero_gradient(branch, x) for at, x in wanted.items()
                 ]
             branches.append(branch)
         return dict(zip(wanted, ops.cond(op.inputs[0], *branches), strict=True))

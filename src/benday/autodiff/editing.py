@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from benday.ir.graph import Graph, Op, Tensor
+from benday.ir.types import compute_dtype
+from benday.ops import cast
 
 
 def needed(ops: Sequence[Op], results: Iterable[Tensor]) -> list[Op]:
@@ -44,3 +46,12 @@ def copied_inputs(graph: Graph, source: Graph) -> list[Tensor]:
     for tensor, model in zip(inputs, source.inputs, strict=True):
         tensor.dims = model.dims
     return inputs
+
+
+def widened(tensor: Tensor) -> Tensor:
+    dtype = compute_dtype(tensor.dtype)
+    return tensor if dtype == tensor.dtype else cast(tensor, dtype)
+
+
+def zero_gradient(graph: Graph, tensor: Tensor) -> Tensor:
+    return graph.zeros(compute_dtype(tensor.dtype), tensor.shape)

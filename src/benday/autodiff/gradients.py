@@ -49,7 +49,7 @@ def grad(
         first = len(graph.ops)
         found = sweep(graph, pairs, starts, Bodies())
         # Each result is a tensor of its own, which the caller may name or write to.
-        results = [ops.identity(gradient) for gradient in found]
+        results = [ops.identity(ops.cast(g, x.dtype)) for g, x in zip(found, starts, strict=True)]
     prune(graph, results, first)
     return results[0] if isinstance(wrt, Tensor) else results
 

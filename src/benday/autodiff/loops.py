@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from benday import ops
 from benday.autodiff.activity import members, union
 from benday.autodiff.called import GradOpInType
-from benday.autodiff.editing import copied_inputs, inputs_like
+from benday.autodiff.editing import copied_inputs, inputs_like, zero_gradient
 from benday.ir.dimensions import Dim, maximum, nominal
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import BOOL, INT64, TensorType
@@ -48,7 +48,7 @@ class _Reversal:
         self.start = self.operands[2 : 2 + self.carried]
         self.body = bodies.closed(body)
 
-        # A carried value needs a gradient if it varies with `wrt` and a given result varies with it.
+        # A carried value needs a gradient if it lies on a path from `wrt` to a given result.
         masks = bodies.activity.of_loop(op)
         wrt |= sum(4 << at for at in range(self.carried) if masks[at] & wrt)
         wrt &= union(masks[at] for at in given)
@@ -70,7 +70,7 @@ class _Reversal:
         last = []
         for at in self.inputs:
             seed = self.given.get(at - 2) if at < 2 + self.carried else None
-            last.append(seed or self.graph.zeros(self.operands[at].dtype, self.operands[at].shape))
+            last.append(seed or zero_gradient(self.graph, self.operands[at]))
         length = self._bound()
         if length is None:
             first = self._from_checkpoints(last)

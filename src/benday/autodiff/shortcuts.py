@@ -2,17 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
+from typing import TypeAlias
 
 from benday import ops
+from benday.autodiff.editing import widened
 from benday.ir.graph import Op, Tensor
 from benday.ops.folding import constant_value
+from benday.ops.products import MATMUL, swap_last
 from benday.ops.reductions import REDUCE_SUM
 
+Terms: TypeAlias = Sequence[tuple[Tensor, Tensor | None]]
+"""Tensors, each with a part of its gradient."""
 
-def shortcut(op: Op, gradient: Tensor, wrt: Container[Tensor]) -> list[tuple[Tensor, Tensor]]:
+
+def shortcut(op: Op, gradient: Tensor, wrt: Container[Tensor]) -> Terms:
     """The terms that replace the op's own, if any. They skip no tensor of `wrt`."""
-    return _softmax(op, gradient, wrt)
+    return _softmax(op, gradient, wrt) or _transposed_product(op, gradient)
+
+
+def _transposed_product(op: Op, gradient: Tensor) -> Terms:
+    """Compute a product the other way round, if that makes its rows the operand's rows."""
+    product = gradient.produced_by(MATMUL)
+    if op.primitive.name != "Transpose" or product is None:
+        return []
+    *outer, rows, columns = op.attributes["order"]
+    if rows != gradient.rank - 1:
+        return []
+    left, right = product.inputs
+    turned, order = swap_last(right) @ swap_last(left), [*outer, columns, rows]
+    if order != sorted(order):
+        turned = ops.transpose(turned, [order.index(axis) for axis in sorted(order)])
+    return [(op.inputs[0], turned)]
 
 
 def _made_by(tensor: Tensor, name: str) -> Op | None:
@@ -24,7 +45,7 @@ def _is_one(tensor: Tensor) -> bool:
     return value is not None and bool(value == 1)
 
 
-def _softmax(op: Op, gradient: Tensor, wrt: Container[Tensor]) -> list[tuple[Tensor, Tensor]]:
+def _softmax(op: Op, gradient: Tensor, wrt: Container[Tensor]) -> Terms:
     """exp(x) over its sum needs only its result, not the exponentials too."""
     if op.primitive.name not in ("Mul", "Div"):
         return []
@@ -40,5 +61,6 @@ def _softmax(op: Op, gradient: Tensor, wrt: Container[Tensor]) -> list[tuple[Ten
         return []
     if op.result.shape != weights.shape or any(x in wrt for x in (weights, factor, total)):
         return []
-    mean = ops.reduce_sum(gradient * op.result, summed.attributes["axes"], keepdims=True)
-    return [(exponential.inputs[0], (gradient - mean) * op.result)]
+    result = widened(op.result)
+    mean = ops.reduce_sum(gradient * result, summed.attributes["axes"], keepdims=True)
+    return [(exponential.inputs[0], (gradient - mean) * result)]

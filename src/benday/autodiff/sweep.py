@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from benday import ops
-from benday.autodiff.shortcuts import shortcut
+from benday.autodiff.editing import widened, zero_gradient
+from benday.autodiff.shortcuts import Terms, shortcut
 from benday.errors import UnsupportedError
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import Kind
@@ -21,12 +22,14 @@ if TYPE_CHECKING:
 def sweep(
     graph: Graph, seeds: Iterable[tuple[Tensor, Tensor]], wrt: Sequence[Tensor], bodies: Bodies
 ) -> list[Tensor]:
-    """The gradient for each of `wrt`, given those of some results. It leaves dead ops behind."""
+    """The gradient for each of `wrt`, given those of some results. It leaves dead ops behind.
+
+    The gradients of small floats are float32, in which they do not underflow.
+    """
     forward = list(graph.ops)
     active = bodies.activity.spread(forward, dict.fromkeys(wrt, 1))
-    totals = _Totals()
+    totals, kept = _Totals(), set(wrt)
     lacking: dict[str, None] = {}
-    kept = set(wrt)
     with graph:
         for tensor, seed in seeds:
             totals.add(tensor, seed)
@@ -35,14 +38,8 @@ def sweep(
             if not (reached and op.primitive.differentiable and any(map(active.get, op.inputs))):
                 continue
             with graph.ir.origin(*op.nodes):
-                terms: Iterable[tuple[Tensor, Tensor | None]]
                 if op.kind is Kind.CONTROL:
-                    given = {
-                        at: totals.full(x) for at, x in enumerate(op.outputs) if x in totals.sums
-                    }
-                    wanted = sum(1 << at for at, x in enumerate(op.inputs) if x in active)
-                    found = bodies.gradients(op, given, wanted)
-                    terms = [(op.inputs[at], gradient) for at, gradient in found.items()]
+                    terms = _control_terms(op, totals, active, bodies)
                 elif op.primitive.gradient_rule is None:
                     lacking[f"{op.primitive.name} in {', '.join(map(repr, op.nodes))}"] = None
                     terms = [(x, graph.zeros(x.dtype, x.shape)) for x in op.inputs]
@@ -59,13 +56,20 @@ def sweep(
         return [totals.full(tensor) for tensor in wrt]
 
 
-def _terms(op: Op, totals: _Totals) -> list[tuple[Tensor, Tensor | None]]:
+def _control_terms(op: Op, totals: _Totals, active: Container[Tensor], bodies: Bodies) -> Terms:
+    given = {at: totals.full(x) for at, x in enumerate(op.outputs) if x in totals.sums}
+    wanted = sum(1 << at for at, x in enumerate(op.inputs) if x in active)
+    return [(op.inputs[at], term) for at, term in bodies.gradients(op, given, wanted).items()]
+
+
+def _terms(op: Op, totals: _Totals) -> Terms:
     rule, result = op.primitive.gradient_rule, op.result
     assert rule is not None
+    values = [widened(tensor) for tensor in (result, *op.inputs)]
     if op.kind is not Kind.ELEMENTWISE:
-        terms = rule(totals.full(result), result, *op.inputs, **op.attributes)
+        terms = rule(totals.full(result), *values, **op.attributes)
         return list(zip(op.inputs, terms, strict=True))
-    terms = rule(totals.sums[result], result, *op.inputs, **op.attributes)
+    terms = rule(totals.sums[result], *values, **op.attributes)
     return [
         (x, term if term is None or x.shape == result.shape else _summed(term, result, x))
         for x, term in zip(op.inputs, terms, strict=True)
@@ -92,6 +96,7 @@ class _Totals:
     def add(self, tensor: Tensor, term: Tensor) -> None:
         while spread := term.produced_by(views.BROADCAST):
             term = spread.inputs[0]
+        term = widened(term)
         if tensor in self.sums:
             term = self._plus(tensor, term)
         self.sums[tensor] = term
@@ -110,7 +115,7 @@ class _Totals:
 
     def full(self, tensor: Tensor) -> Tensor:
         if tensor not in self.sums:
-            return tensor.graph.zeros(tensor.dtype, tensor.shape)
+            return zero_gradient(tensor.graph, tensor)
         return _shaped(self.sums[tensor], tensor)
 
 

@@ -1,0 +1,1 @@
+"""Training: losses, optimizers, the training session, checkpoints and replicas."""

@@ -1,0 +1,88 @@
+"""The checkpoint file: arrays in safetensors, with a record that describes and guards them."""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from benday.errors import CheckpointError
+from benday.files import replaced
+from benday.ir.types import Array, TensorType
+
+VERSION = 1
+_KEY = "benday.checkpoint"
+
+
+def write(path: str | os.PathLike[str], arrays: Mapping[str, Array], facts: dict[str, Any]) -> None:
+    record = {"facts": facts, "checksums": {name: _checksum(x) for name, x in arrays.items()}}
+    sealed = {"version": VERSION, "checksum": _seal(record), **record}
+    with replaced(path) as file:
+        file.write(safetensors.numpy.save(dict(arrays), {_KEY: json.dumps(sealed)}))
+
+
+def read(path: str | os.PathLike[str]) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The arrays and facts of a whole, undamaged checkpoint."""
+    where = f"checkpoint {os.fspath(path)!r}"
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            record = _record(where, file.metadata() or {})
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except OSError as error:
+        raise CheckpointError(f"cannot read {where}: {error}", "check the path") from error
+    except (safetensors.SafetensorError, ValueError, TypeError, AttributeError) as error:
+        raise _damaged(where, str(error)) from error
+    for name in sorted(arrays.keys() | record["checksums"].keys()):
+        if name not in arrays or record["checksums"].get(name) != _checksum(arrays[name]):
+            raise _damaged(where, f"{name!r} is not what was saved")
+    return arrays, record["facts"]
+
+
+def require_fit(
+    path: str | os.PathLike[str], arrays: Mapping[str, Array], types: Mapping[str, TensorType]
+) -> None:
+    """The checkpoint must hold arrays of exactly these names and types."""
+    for name in [*types, *arrays]:
+        found = TensorType(arrays[name].dtype, arrays[name].shape) if name in arrays else None
+        if found != types.get(name):
+            raise CheckpointError(
+                f"checkpoint {os.fspath(path)!r} has {found or 'nothing'} for {name!r}, but this "
+                f"session has {types.get(name) or 'nothing'}",
+                hint="load it with the model, `trainable` patterns and optimizer that saved it",
+            )
+
+
+def _record(where: str, metadata: Mapping[str, str]) -> dict[str, Any]:
+    if _KEY not in metadata:
+        raise CheckpointError(
+            f"{where} is a safetensors file, but no checkpoint of Benday's",
+            hint="give plain weights to set_weights",
+        )
+    record: dict[str, Any] = json.loads(metadata[_KEY])
+    version = record.pop("version", None)
+    if version != VERSION:
+        raise CheckpointError(
+            f"{where} has format version {version!r}, but this Benday reads version {VERSION}",
+            hint="load it with the Benday that wrote it, or a newer one",
+        )
+    if record.pop("checksum", None) != _seal(record):
+        raise _damaged(where, "its record is not what was saved")
+    return record
+
+
+def _damaged(where: str, cause: str) -> CheckpointError:
+    return CheckpointError(f"{where} is damaged: {cause}", hint="use an earlier copy")
+
+
+def _seal(record: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(record, sort_keys=True).encode())
+
+
+def _checksum(array: Array) -> int:
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

@@ -1,0 +1,105 @@
+"""A step that several ranks take together.
+
+Each rank's program only stages its gradients. When all have succeeded, the staged values are summed
+in place, and every rank applies the same update to the same weights.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from benday.ir.types import FLOAT64, Array, is_float
+from benday.training import state
+from benday.training.batches import rows_of
+from benday.training.problem import Request, Task
+from benday.training.programs import Programs
+from benday.training.replicas import Replicas
+
+Prepared = tuple[dict[str, Array] | None, float]
+"""A rank's checked feeds, or None if it has no rows, and their weight in the mean."""
+
+
+class Team:
+    def __init__(self, replicas: Replicas, programs: Programs) -> None:
+        self.replicas, self.programs = replicas, programs
+        self.store, self.problem = programs.workshop.store, programs.problem
+        weights, statistics = self.problem.weights, self.problem.statistics
+        self.staged = self._flatten(state.STAGED) if self.problem.optimizer else []
+        self.pending = self._flatten(state.PENDING) if self.problem.optimizer else []
+        state.flatten(self.store, {state.slot(state.STAGED, x): t for x, t in statistics.items()})
+        with self.store.lock:
+            replicas.broadcast(state.homes(self.store, [*weights, *statistics]))
+
+    def _flatten(self, kind: str) -> list[Array]:
+        types = {state.slot(kind, x): state.wide(t) for x, t in self.problem.weights.items()}
+        return state.flatten(self.store, types)
+
+    def shares(
+        self, task: str, prepare: Callable[[], Prepared], settings: Mapping[str, Any]
+    ) -> tuple[dict[str, Array] | None, float, float]:
+        """This rank's feeds, its loss's factor in the whole batch's, and that batch's weight."""
+        mine: list[Prepared] = []
+
+        def announce() -> tuple[float, Mapping[str, Any]]:
+            mine.append(prepare())
+            return mine[0][1], settings
+
+        weights, given = zip(*self.replicas.together(task, announce), strict=True)
+        self.replicas.require_equal(list(given))
+        values, weight = mine[0]
+        if getattr(self.problem.loss, "reduction", "mean") == "sum":
+            return values, 1, 1
+        return values, weight / (sum(weights) or 1), sum(weights)
+
+    def step(
+        self,
+        values: dict[str, Array] | None,
+        share: float,
+        request: Request,
+        numbers: dict[str, Array],
+        last: bool,
+    ) -> list[Array]:
+        """The whole batch's loss, then this rank's fetched tensors."""
+        results: list[Array] = []
+
+        def stage() -> tuple[float, int]:
+            if values is None:
+                begun = self.store.home(state.PHASE) > 0
+                for position, staged in enumerate(self.staged):
+                    staged[:] = self.pending[position] if begun else 0
+                return 0, 0
+            results[:] = self.programs.call(request, {**values, **numbers}).run()
+            return float(results[0]) * share, rows_of(values)
+
+        losses, rows = zip(*self.replicas.together("a step's gradients", stage), strict=True)
+        statistics = self._mean_statistics(rows)
+        if last:
+            self.replicas.add_up(self.staged)
+            program = getattr(self.programs.workshop.latest, "program", None)
+            self.programs.call(Request(Task.APPLY), numbers).run()
+            self.programs.workshop.latest.program = program
+        else:
+            for pending, staged in zip(self.pending, self.staged, strict=True):
+                pending[:] = staged
+            statistics |= {x: self.store.read(x) + 1 for x in (state.STEPS, state.PHASE)}
+        self.store.write(statistics)
+        return [np.array(sum(losses)), *results[1:]]
+
+    def _mean_statistics(self, rows: tuple[int, ...]) -> dict[str, Array]:
+        share, types = rows[self.replicas.rank] / (sum(rows) or 1), self.problem.statistics
+        if not (types and any(rows)):
+            return {}
+        parts = [self.store.read(state.slot(state.STAGED, name)).ravel() for name in types]
+        flat = np.concatenate([part.astype(FLOAT64) for part in parts])
+        flat = flat * share if share else np.zeros_like(flat)
+        self.replicas.add_up([flat])
+        means = np.split(flat, np.cumsum([part.size for part in parts])[:-1])
+        return {
+            name: (mean if is_float(type.dtype) else mean.round())
+            .astype(type.dtype)
+            .reshape(state.sizes(type))
+            for (name, type), mean in zip(types.items(), means, strict=True)
+        }

@@ -1,0 +1,166 @@
+"""Losses: each compares a tensor of the model with a target, which it adds as an input."""
+
+from __future__ import annotations
+
+import abc
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+import numpy as np
+
+from benday import ops
+from benday.errors import InputError
+from benday.ir.dimensions import Shape, example, guard
+from benday.ir.graph import Tensor
+from benday.ir.types import INT64, Array, DType, compute_dtype, is_float
+from benday.ops.apply import normalize_axis, same_shape
+from benday.ops.reductions import positions
+
+
+@dataclass(frozen=True)
+class Loss(abc.ABC):
+    prediction: str
+    """The name of a tensor of the model."""
+    target: str
+    """The name of the new input, or of a tensor that the model already has."""
+    _: KW_ONLY
+    reduction: Literal["mean", "sum"] = "mean"
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.prediction, str) and isinstance(self.target, str)):
+            raise InputError(
+                f"{type(self).__name__} takes the names of the prediction and the target",
+                hint='for example ("logits", "labels")',
+            )
+        if self.reduction not in ("mean", "sum"):
+            raise InputError(f"there is no reduction {self.reduction!r}", 'use "mean" or "sum"')
+
+    def _target_type(self, prediction: Tensor) -> tuple[DType, Shape]:
+        return prediction.dtype, prediction.shape
+
+    def _count(self, target: Array) -> int:
+        """The number of terms in the mean."""
+        return target.size
+
+    def _build(self, prediction: Tensor, target: Tensor) -> Tensor:
+        dtype = compute_dtype(prediction.dtype)
+        target = self._shaped(target, prediction.shape, prediction)
+        terms = self._terms(ops.cast(prediction, dtype), ops.cast(target, dtype))
+        return ops.reduce_mean(terms) if self.reduction == "mean" else ops.reduce_sum(terms)
+
+    @abc.abstractmethod
+    def _terms(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """The loss of each element or, with axes of extent 1, of each group of them."""
+
+    def _shaped(self, target: Tensor, shape: Shape, prediction: Tensor) -> Tensor:
+        """Only axes of extent 1 may differ: to broadcast [n] against [n, 1] is a classic fault."""
+        if target.rank == len(shape):
+            fits = same_shape(target.shape, shape)
+        else:
+            long = ([n for n in each if not guard(n, "==", 1)] for each in (target.shape, shape))
+            fits = same_shape(*long)
+        if not fits:
+            raise InputError(
+                f"the target {self.target!r} has the shape {_sizes(target.shape)}, which does not "
+                f"fit the prediction {self.prediction!r} of shape {_sizes(prediction.shape)}",
+                hint=f"give it the shape {_sizes(shape)}",
+            )
+        return ops.reshape(target, shape)
+
+
+def _sizes(shape: Shape) -> list[int]:
+    return [example(extent) for extent in shape]
+
+
+@dataclass(frozen=True)
+class MeanSquaredError(Loss):
+    """(prediction - target)²."""
+
+    def _terms(self, prediction: Tensor, target: Tensor) -> Tensor:
+        error = prediction - target
+        return error * error
+
+
+@dataclass(frozen=True)
+class L1(Loss):
+    """|prediction - target|."""
+
+    def _terms(self, prediction: Tensor, target: Tensor) -> Tensor:
+        return abs(prediction - target)
+
+
+@dataclass(frozen=True)
+class BinaryCrossEntropy(Loss):
+    """For logits, or with `from_logits=False` for probabilities, and targets from 0 to 1."""
+
+    _: KW_ONLY
+    from_logits: bool = True
+
+    def _terms(self, prediction: Tensor, target: Tensor) -> Tensor:
+        if self.from_logits:
+            # One selection for both parts keeps the slope right at exactly 0.
+            positive = prediction > 0
+            tail = ops.log1p(ops.exp(ops.where(positive, -prediction, prediction)))
+            return ops.where(positive, prediction, 0) - prediction * target + tail
+        inside = (prediction >= 0) & (prediction <= 1)
+        message = f"{self.prediction!r} holds a value that is no probability"
+        chance = ops.require(prediction, inside, message)
+        yes, no = (ops.log(ops.maximum(each, 1e-12)) for each in (chance, 1 - chance))
+        return -(target * yes + (1 - target) * no)
+
+
+@dataclass(frozen=True)
+class CrossEntropy(Loss):
+    """For logits with classes on `axis`, and integer labels that lack that axis."""
+
+    _: KW_ONLY
+    axis: int = -1
+    ignore_index: int = -100
+    """Labels of this value count in neither the sum nor the mean's divisor."""
+    label_smoothing: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.label_smoothing <= 1:
+            raise InputError(f"label_smoothing must be from 0 to 1, not {self.label_smoothing}")
+
+    def _target_type(self, prediction: Tensor) -> tuple[DType, Shape]:
+        axis = normalize_axis(self.axis, prediction.rank)
+        return INT64, prediction.shape[:axis] + prediction.shape[axis + 1 :]
+
+    def _count(self, target: Array) -> int:
+        return int(np.count_nonzero(target != self.ignore_index))
+
+    def _build(self, prediction: Tensor, target: Tensor) -> Tensor:
+        if is_float(target.dtype):
+            raise InputError(
+                f"the labels {target.describe()} must be integers", "give each class's number"
+            )
+        labels = self._shaped(target, self._target_type(prediction)[1], prediction)
+        labels = ops.unsqueeze(ops.cast(labels, INT64), self.axis)
+        logits = ops.cast(prediction, compute_dtype(prediction.dtype))
+        total = ops.reduce_sum(self._terms(logits, labels))
+        if self.reduction == "sum":
+            return total
+        count = ops.reduce_sum(ops.cast(~ops.equal(labels, self.ignore_index), INT64))
+        return total / ops.cast(ops.maximum(count, 1), total.dtype)
+
+    def _terms(self, prediction: Tensor, target: Tensor) -> Tensor:
+        axis = normalize_axis(self.axis, prediction.rank)
+        ignored = ops.equal(target, self.ignore_index)
+        known = ignored | (target >= 0) & (target < prediction.shape[axis])
+        message = (
+            f"{self.target!r} holds a label that is neither one of the classes on axis {axis} of "
+            f"{self.prediction!r} nor ignore_index, {self.ignore_index}"
+        )
+        label = ops.cast(ops.require(target, known, message), "int32")
+        # A selection in place of a Gather keeps the loss, and its gradient, to one row kernel.
+        highest = ops.stop_gradient(ops.reduce_max(prediction, axis, keepdims=True))
+        shifted = prediction - highest
+        chosen = ops.where(ops.equal(positions(prediction, [axis]), label), shifted, 0)
+        score = ops.reduce_sum(chosen, axis, keepdims=True)
+        if self.label_smoothing:
+            mean = ops.reduce_mean(shifted, axis, keepdims=True)
+            score = score * (1 - self.label_smoothing) + mean * self.label_smoothing
+        total = ops.log(ops.reduce_sum(ops.exp(shifted), axis, keepdims=True))
+        return ops.where(ignored, 0, total - score)

@@ -1,0 +1,169 @@
+"""What is trained, and the graph for each kind of call."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from benday import ops
+from benday.errors import InputError
+from benday.ir.graph import Ir, Tensor
+from benday.ir.types import Array, TensorType, is_float
+from benday.runtime.feeds import require_fed
+from benday.training import graphs, state
+from benday.training.losses import Loss
+from benday.training.optimizers import Optimizer
+from benday.training.sources import IrSource, OnnxSource
+
+
+class Task(enum.Enum):
+    RUN = enum.auto()
+    """The named tensors, in evaluation mode."""
+    EVALUATE = enum.auto()
+    """The loss, then the named tensors, in evaluation mode."""
+    GRADIENTS = enum.auto()
+    """The gradients of the named tensors."""
+    STEP = enum.auto()
+    """The loss and the named tensors, with an update."""
+    ACCUMULATE = enum.auto()
+    """As STEP, but the gradients are added to the pending ones."""
+    STAGE = enum.auto()
+    """As ACCUMULATE, but the sums are staged: nothing lasts until all ranks have succeeded."""
+    APPLY = enum.auto()
+    """Only the update, from the staged gradients."""
+
+
+class Request(NamedTuple):
+    task: Task
+    names: tuple[str, ...] = ()
+    accumulates: bool = False
+
+
+class Built(NamedTuple):
+    ir: Ir
+    stored_bytes: int = 0
+    """How much of the forward pass the backward pass would read, if none were recomputed."""
+
+
+@dataclass
+class Problem:
+    source: OnnxSource | IrSource
+    loss: Loss | str
+    optimizer: Optimizer | None
+    weights: dict[str, TensorType]
+    statistics: dict[str, TensorType]
+    dropout: bool
+    live_statistics: bool
+    clips: bool
+    rank: int
+
+    @property
+    def new_input(self) -> str | None:
+        """The loss's target, if the model does not have it."""
+        loss = self.loss
+        return None if isinstance(loss, str) or loss.target in self.source.names else loss.target
+
+    def build(
+        self, request: Request, values: Mapping[str, Array], segment_bytes: int | None
+    ) -> Built:
+        task, names, accumulates = request
+        if task is Task.APPLY:
+            updater = self._updater(Ir())
+            staged = {name: updater.slot(state.STAGED, name) for name in self.weights}
+            updater.update(staged, averages=True)
+            updater.count(updated=True)
+            return Built(updater.ir)
+        ir, loss, named = self._forward(request, values)
+        main = ir.main
+        if loss is None or task is Task.EVALUATE:
+            main.outputs = named if loss is None else [loss, *named]
+            main.updates.clear()
+            return Built(ir)
+        if task is Task.GRADIENTS:
+            for tensor in named:
+                if not is_float(tensor.dtype):
+                    raise InputError(f"{tensor.describe()} has no gradient", "only floats have one")
+            found, stored = graphs.backward(loss, named, segment_bytes)
+            main.outputs = [ops.cast(x, like.dtype) for x, like in zip(found, named, strict=True)]
+            main.updates.clear()
+            main.volatile.update(self.weights)
+            return Built(ir, stored)
+
+        updater, loss = self._updater(ir), graphs.checked(loss)
+        main.outputs = [loss, *named]
+        main.volatile.update(self.weights)
+        seed = updater.share(loss) if task is Task.STAGE else None
+        wrt = [main.variables[name] for name in self.weights]
+        found, stored = graphs.backward(loss, wrt, segment_bytes, seed)
+        gradients = dict(zip(self.weights, found, strict=True))
+        if accumulates:
+            gradients = updater.with_pending(gradients)
+        if task is Task.STAGE:
+            updater.keep(state.STAGED, gradients)
+            updater.stage_statistics(list(self.statistics))
+        elif task is Task.ACCUMULATE:
+            updater.keep(state.PENDING, gradients)
+            updater.count(updated=False)
+        else:
+            updater.update(gradients, averages=accumulates)
+            updater.count(updated=True)
+        return Built(ir, stored)
+
+    def _updater(self, ir: Ir) -> graphs.Updater:
+        assert self.optimizer is not None
+        return graphs.Updater(ir, self.weights, self.optimizer, self.clips)
+
+    def _forward(
+        self, request: Request, values: Mapping[str, Array]
+    ) -> tuple[Ir, Tensor | None, list[Tensor]]:
+        task, source = request.task, self.source
+        ends = [] if task is Task.RUN else loss_reads(self.loss, source)
+        results = list(dict.fromkeys([*ends, *request.names]))
+        require_fed(source.inputs_for(results), values)
+        variables = {*self.weights, *self.statistics}
+        if task is Task.GRADIENTS:
+            variables.update(name for name in request.names if name in source.stored_names())
+        how: dict[str, Any] = {}
+        if task not in (Task.RUN, Task.EVALUATE):
+            how = {"dropout": self.dropout, "live_statistics": self.live_statistics}
+            how["random_key"] = functools.partial(graphs.random_key, rank=self.rank)
+        examples = {name: values[name] for name in source.interface.ports if name in values}
+        ir = source.lower(results, examples, variables, **how)
+        main = ir.main
+        tensors = dict(zip(results, main.outputs, strict=True))
+        if task is Task.GRADIENTS:
+            own = {**main.variables, **{tensor.name: tensor for tensor in main.inputs}}
+            named = [own.get(name) or tensors[name] for name in request.names]
+        else:
+            # If it is a weight, an Identity keeps its value from before the update.
+            named = [ops.identity(tensors[name]) for name in request.names]
+        if task is Task.RUN:
+            return ir, None, named
+        with ir.origin("loss"):
+            if isinstance(self.loss, str):
+                return ir, graphs.total(tensors[self.loss]), named
+            prediction = tensors[self.loss.prediction]
+            if not is_float(prediction.dtype):
+                raise InputError(f"the prediction {prediction.describe()} is no float tensor")
+            target = tensors.get(self.loss.target) or _target(self.loss, prediction, values)
+            return ir, self.loss._build(prediction, target), named
+
+
+def loss_reads(loss: Loss | str, source: OnnxSource | IrSource) -> Sequence[str]:
+    """The model's tensors that the loss is made of."""
+    if isinstance(loss, str):
+        return [loss]
+    return [loss.prediction, *[loss.target] * (loss.target in source.names)]
+
+
+def _target(loss: Loss, prediction: Tensor, values: Mapping[str, Array]) -> Tensor:
+    main = prediction.graph
+    dtype, shape = loss._target_type(prediction)
+    if loss.target in values:
+        example, symbols = values[loss.target], main.ir.symbols
+        dtype = example.dtype
+        shape = tuple(symbols.new(f"{loss.target}[{a}]", n) for a, n in enumerate(example.shape))
+    return main.input(loss.target, dtype, shape)

@@ -1,0 +1,131 @@
+"""A training session's compiled programs, and the search for one that meets a memory limit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from benday.compiler import prepare
+from benday.cpu import jit
+from benday.errors import InputError, ShapeError
+from benday.ir.dimensions import example
+from benday.ir.graph import Ir
+from benday.ir.types import Array
+from benday.memory import arena
+from benday.runtime.binding import Binding
+from benday.runtime.feeds import clash
+from benday.runtime.program import Program
+from benday.runtime.session import Variants, Workshop, pinning_nodes
+from benday.training.problem import Built, Problem, Request
+
+_SHRINK = 0.75
+"""Each attempt's segments are at most this share of the last one's."""
+_MOST_SEGMENTS = 256
+_PATIENCE = 3
+"""How many attempts in a row may find no smaller arena."""
+
+
+class Call(NamedTuple):
+    program: Program
+    binding: Binding
+    arrays: tuple[Array, ...]
+
+    def run(self) -> list[Array]:
+        return self.program.run(self.binding, self.arrays)
+
+
+@dataclass
+class Programs:
+    problem: Problem
+    workshop: Workshop
+    memory_limit: int | None
+
+    def call(self, request: Request, values: Mapping[str, Array]) -> Call:
+        """A program for `request` that serves `values`, compiled if need be."""
+        problem, workshop = self.problem, self.workshop
+        form = problem.optimizer._form() if problem.optimizer else None
+        target = values.get(problem.new_input or "")
+        overridden = tuple(x.name for x in problem.source.interface.overridable if x.name in values)
+        key = request, form, overridden, None if target is None else target.dtype
+        variants: Variants[tuple[Program, list[str]]] = workshop.keep(key, Variants)
+
+        def fit(item: tuple[Program, list[str]]) -> Call | None:
+            call = _bound(*item, values)
+            return call if call and self._allows(call.binding.arena_bytes) else None
+
+        found = variants.find(fit)
+        if found is None:
+            with workshop.lock:
+                found = variants.find(fit) or self._compile(request, values, variants)
+        workshop.latest.program = found.program
+        return found
+
+    def _allows(self, arena_bytes: int) -> bool:
+        return self.memory_limit is None or arena_bytes <= self.memory_limit
+
+    def _compile(
+        self,
+        request: Request,
+        values: Mapping[str, Array],
+        variants: Variants[tuple[Program, list[str]]],
+    ) -> Call:
+        def attempt(segment_bytes: int | None) -> tuple[Call | None, int, Built]:
+            try:
+                built = self.problem.build(request, values, segment_bytes)
+            except ShapeError as error:
+                raise clash(error, values) from None
+            ir = built.ir
+            if self.memory_limit is not None and not self._allows(size := self._arena_of(ir)):
+                return None, size, built
+            item = self.workshop.compile(ir), [tensor.name for tensor in ir.main.inputs]
+            call = _bound(*item, {**_stand_ins(ir), **values})
+            assert call is not None
+            if not self._allows(call.binding.arena_bytes):
+                return None, call.binding.arena_bytes, built
+            variants.add(item, pinning_nodes(ir))
+            return call, call.binding.arena_bytes, built
+
+        return self._search(attempt)
+
+    def _search(self, attempt: Callable[[int | None], tuple[Call | None, int, Built]]) -> Call:
+        """Shorter segments keep less and recompute more, until their borders are what is kept."""
+        call, size, built = attempt(None)
+        segment, smallest, misses = built.stored_bytes, size, 0
+        while call is None:
+            assert self.memory_limit is not None
+            aimed = segment - (size - self.memory_limit)
+            segment = int(min(max(aimed, segment * _SHRINK**3), segment * _SHRINK))
+            if misses == _PATIENCE or segment <= built.stored_bytes // _MOST_SEGMENTS:
+                raise InputError(
+                    f"memory_limit is {self.memory_limit} bytes, but the smallest plan found for "
+                    f"these shapes needs {smallest} bytes ({smallest / 2**20:.1f} MiB)",
+                    hint="raise the limit, or use smaller batches with accumulate",
+                )
+            call, size, built = attempt(segment)
+            smallest, misses = min(smallest, size), 0 if size < smallest else misses + 1
+        return call
+
+    def _arena_of(self, ir: Ir) -> int:
+        """Found without generating code, and without asking the machine for the memory."""
+        plan = prepare(ir, self.workshop.options, jit.host_target())
+        buffers = [x for x in dict.fromkeys(plan.buffers.values()) if x.place == "arena"]
+        sizes = [arena.aligned(example(buffer.size)) for buffer in buffers]
+        return arena.sweep(arena.stack([(x.first, x.last) for x in buffers], sizes), sizes)[0]
+
+
+def _stand_ins(ir: Ir) -> dict[str, Array]:
+    return {
+        tensor.name: np.broadcast_to(np.zeros((), tensor.dtype), list(map(example, tensor.shape)))
+        for tensor in ir.main.inputs
+    }
+
+
+def _bound(program: Program, names: list[str], values: Mapping[str, Array]) -> Call | None:
+    if not all(name in values for name in names):
+        return None
+    arrays = tuple([values[name] for name in names])
+    binding = program.bind(arrays)
+    return None if binding is None else Call(program, binding, arrays)

@@ -1,0 +1,138 @@
+"""Several processes that train one model, over an MPI communicator."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from benday import errors
+from benday.errors import Error, InputError, UnsupportedError
+from benday.ir.types import Array
+
+Result = TypeVar("Result")
+
+_BUCKET_BYTES = 1 << 20
+"""MPI sums a bucket through a buffer of its own, which should stay in the cache."""
+_SPIN_SECONDS = 2e-3
+_NAP_SECONDS = 2e-4
+
+
+class Replicas:
+    """Every method is collective: all ranks must call it, in the same order."""
+
+    def __init__(self, communicator: Any) -> None:
+        try:
+            from mpi4py import MPI
+        except (ImportError, RuntimeError) as error:
+            raise UnsupportedError(
+                f"replicas need mpi4py and an MPI library: {error}",
+                hint="pip install 'benday[mpi]', and also mpich if the machine has no MPI",
+            ) from error
+        if not isinstance(communicator, MPI.Intracomm) or communicator == MPI.COMM_NULL:
+            raise InputError(
+                f"replicas must be an mpi4py communicator, not {communicator!r}",
+                hint="pass mpi4py.MPI.COMM_WORLD, and start the script with mpiexec",
+            )
+        self._mpi, self._communicator = MPI, communicator
+        self.rank, self.size = communicator.rank, communicator.size
+        if self.size > 1:
+            _abort_on_uncaught_errors()
+
+    def together(self, task: str, action: Callable[[], Result]) -> list[Result]:
+        """Each rank's result of `action`. If it fails on any rank, this raises on all."""
+        result = failure = None
+        try:
+            result = action()
+        except Exception as error:
+            failure = error
+        self._wait_for_all()
+        reports = self._communicator.allgather((task, failure and _describe(failure), result))
+        for rank, (other, _, _) in enumerate(reports):
+            if other != task:
+                raise InputError(
+                    f"rank {self.rank} is at {task}, but rank {rank} is at {other}",
+                    hint="every rank must make the same calls, in the same order",
+                )
+        if failure is not None:
+            raise failure
+        for rank, (_, described, _) in enumerate(reports):
+            if described:
+                kind, message, hint = described
+                raise getattr(errors, kind)(f"on rank {rank}: {message}", hint)
+        return [result for _, _, result in reports]
+
+    def require_equal(self, settings: list[Mapping[str, Any]]) -> None:
+        """`settings` has an entry for each rank. This alone is not collective."""
+        for rank, own in enumerate(settings):
+            for name in {**settings[0], **own}:
+                if own.get(name) != settings[0].get(name):
+                    raise InputError(
+                        f"ranks 0 and {rank} differ in {name}: {settings[0].get(name)} "
+                        f"against {own.get(name)}",
+                        hint="give every rank the same model and the same settings",
+                    )
+
+    def threads(self, usable: int) -> int:
+        """This rank's share of the CPUs that it has in common with others on its machine."""
+        cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        places = self._communicator.allgather((platform.node(), cpus))
+        sharers = sum(host == platform.node() and bool(cpus & theirs) for host, theirs in places)
+        return max(1, usable // sharers)
+
+    def add_up(self, arrays: Iterable[Array]) -> None:
+        """Replace each dense array by its sum over the ranks."""
+        for bucket in _buckets(arrays):
+            self._communicator.Allreduce(self._mpi.IN_PLACE, bucket)
+
+    def broadcast(self, arrays: Iterable[Array]) -> None:
+        """Overwrite each dense array with rank 0's."""
+        for bucket in _buckets(arrays):
+            self._communicator.Bcast(bucket.view("uint8"))
+
+    def gather(self, array: Array) -> list[Array]:
+        """Each rank's array on rank 0, and nothing on the others."""
+        found: list[Array] = self._communicator.gather(array) or []
+        return found
+
+    def scatter(self, arrays: list[Array] | None) -> Array:
+        """This rank's entry of rank 0's list."""
+        mine: Array = self._communicator.scatter(arrays)
+        return mine
+
+    def _wait_for_all(self) -> None:
+        # A blocking call would spin on a core that a slower rank may need, and ignore Ctrl-C.
+        request, patience = self._communicator.Ibarrier(), time.monotonic() + _SPIN_SECONDS
+        while not request.Test():
+            if time.monotonic() > patience:
+                time.sleep(_NAP_SECONDS)
+
+
+def _buckets(arrays: Iterable[Array]) -> Iterable[Array]:
+    for array in arrays:
+        flat, step = array.reshape(-1), _BUCKET_BYTES // array.itemsize
+        yield from (flat[start : start + step] for start in range(0, flat.size, step))
+
+
+def _describe(error: Exception) -> tuple[str, str, str | None]:
+    if isinstance(error, Error) and hasattr(errors, type(error).__name__):
+        return type(error).__name__, error.message, error.hint
+    return "Error", f"{type(error).__name__}: {error}", None
+
+
+@functools.cache
+def _abort_on_uncaught_errors() -> None:
+    """Otherwise a rank that dies of an exception waits for the others, while they wait for it."""
+    from mpi4py.run import set_abort_status
+
+    report = sys.excepthook
+
+    def report_and_abort(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        set_abort_status(1)
+        report(kind, error, trace)
+
+    sys.excepthook = report_and_abort

@@ -1,0 +1,117 @@
+"""A session's state as a checkpoint's arrays, and back."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from typing import Any
+
+import numpy as np
+
+from benday.errors import CheckpointError
+from benday.ir.types import Array, TensorType
+from benday.runtime.store import Store
+from benday.training import checkpoints, state
+from benday.training.problem import Problem
+from benday.training.replicas import Replicas
+
+Path = str | os.PathLike[str]
+
+
+def _variables(problem: Problem) -> dict[str, tuple[str, TensorType]]:
+    """For each array of a checkpoint but the pending gradients: its variable and its type."""
+    found = {}
+    for name, type in {**problem.weights, **problem.statistics}.items():
+        has_master = problem.optimizer and name in problem.weights and state.wide(type) != type
+        variable = state.slot(state.MASTER, name) if has_master else name
+        found[f"weights/{name}"] = variable, state.wide(type)
+    for kind in problem.optimizer._slots() if problem.optimizer else ():
+        for name, type in problem.weights.items():
+            found[f"optimizer/{kind}/{name}"] = state.slot(kind, name), state.wide(type)
+    return found
+
+
+def _counter_name(variable: str) -> str:
+    return variable.removeprefix(state.PREFIX)
+
+
+def save(
+    path: Path, problem: Problem, store: Store, replicas: Replicas | None, given: dict[str, Any]
+) -> None:
+    """`given` holds the optimizer's settings as they were when the session was made."""
+    facts: dict[str, Any] = {_counter_name(x): int(store.read(x)) for x in state.COUNTERS}
+    arrays = {}
+    if facts["phase"]:
+        if replicas:
+            replicas.together("save_checkpoint", lambda: None)
+        for name in problem.weights:
+            own = store.home(state.slot(state.PENDING, name))
+            for rank, pending in enumerate(replicas.gather(own) if replicas else [own]):
+                arrays[f"pending/{rank}/{name}"] = pending
+    if replicas and replicas.rank:
+        return
+    for key, (variable, type) in _variables(problem).items():
+        arrays[key] = store.home(variable).astype(type.dtype, copy=False)
+    settings = dataclasses.asdict(problem.optimizer) if problem.optimizer else {}
+    facts["ranks"] = replicas.size if replicas else 1
+    facts["optimizer"] = _optimizer_name(problem)
+    facts["changed"] = {name: value for name, value in settings.items() if value != given[name]}
+    checkpoints.write(path, arrays, facts)
+
+
+def _optimizer_name(problem: Problem) -> str:
+    return type(problem.optimizer).__name__ if problem.optimizer else "no optimizer"
+
+
+def _read(path: Path, problem: Problem) -> tuple[dict[str, Array], dict[str, Any]]:
+    arrays, facts = checkpoints.read(path)
+    if facts["optimizer"] != _optimizer_name(problem):
+        raise CheckpointError(
+            f"checkpoint {os.fspath(path)!r} was trained with {facts['optimizer']}, but this "
+            f"session has {_optimizer_name(problem)}",
+            hint="use the same optimizer; to change it, carry the weights over with set_weights",
+        )
+    types = {key: type for key, (_, type) in _variables(_resumed(problem, facts)).items()}
+    for rank in range(facts["ranks"] if facts["phase"] else 0):
+        types |= {f"pending/{rank}/{x}": state.wide(type) for x, type in problem.weights.items()}
+    checkpoints.require_fit(path, arrays, types)
+    return arrays, facts
+
+
+def _resumed(problem: Problem, facts: dict[str, Any]) -> Problem:
+    optimizer = problem.optimizer and dataclasses.replace(problem.optimizer, **facts["changed"])
+    return dataclasses.replace(problem, optimizer=optimizer)
+
+
+def load(path: Path, problem: Problem, store: Store, replicas: Replicas | None) -> None:
+    """With replicas only rank 0 reads the file, so the others need not see it."""
+    arrays: dict[str, Array] = {}
+
+    def read() -> dict[str, Any]:
+        if replicas and replicas.rank:
+            return {}
+        found, facts = _read(path, problem)
+        arrays.update(found)
+        return facts
+
+    facts = replicas.together("load_checkpoint", read)[0] if replicas else read()
+    values = {name: np.array(facts[_counter_name(name)], np.int64) for name in state.COUNTERS}
+    for key, (variable, type) in _variables(_resumed(problem, facts)).items():
+        value = arrays.pop(key) if key in arrays else np.empty(state.sizes(type), type.dtype)
+        if replicas:
+            replicas.broadcast([value])
+        values[variable] = value
+    for name, type in {**problem.weights, **problem.statistics}.items():
+        value = values.get(state.slot(state.MASTER, name), values.get(name))
+        values[name] = np.asarray(value).astype(type.dtype, copy=False)
+    for name in problem.weights if facts["phase"] else ():
+        saved = [arrays[f"pending/{rank}/{name}"] for rank in range(facts["ranks"]) if arrays]
+        size = replicas.size if replicas else 1
+        if saved and len(saved) != size:
+            saved = [np.asarray(sum(saved)), *[np.zeros_like(saved[0])] * (size - 1)]
+        values[state.slot(state.PENDING, name)] = replicas.scatter(saved) if replicas else saved[0]
+    if problem.optimizer:
+        for name, value in facts["changed"].items():
+            setattr(problem.optimizer, name, value)
+        state.declare_slots(store, problem.weights, problem.optimizer._slots())
+    store.write(values)

@@ -1,0 +1,438 @@
+"""`TrainingSession`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+import os
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, overload
+
+import numpy as np
+
+from benday.errors import InputError, UnsupportedError
+from benday.ir.graph import Ir
+from benday.ir.types import FLOAT64, INT64, Array, compute_dtype, is_float
+from benday.options import Options
+from benday.runtime.feeds import Interface, Port, require_fed, suggestion
+from benday.runtime.inference import InferenceSession, _names
+from benday.runtime.program import Program
+from benday.runtime.records import Timing
+from benday.runtime.session import Session
+from benday.training import fitting, graphs, resuming, state
+from benday.training.batches import Data, Feeds, rows_of
+from benday.training.distributed import Prepared, Team
+from benday.training.losses import CrossEntropy, Loss
+from benday.training.optimizers import Optimizer
+from benday.training.problem import Problem, Request, Task, loss_reads
+from benday.training.programs import Programs
+from benday.training.replicas import Replicas
+from benday.training.sources import IrSource, OnnxSource
+from benday.training.weights import select
+
+
+class TrainingSession(Session):
+    """Trains a model as native code: one program holds the forward pass, gradients and update.
+
+    `model` is a path, serialized bytes, an `onnx.ModelProto` or a `benday.Ir`, and is never
+    modified. `loss` is a loss object or the name of a tensor, which is summed. `trainable` holds
+    glob patterns over the names of weights and of the nodes that read them. `accumulate` steps make
+    one update, from their mean gradient. `memory_limit` bounds the arena, in bytes. `replicas` is
+    an mpi4py communicator, over whose ranks the gradients are averaged.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        loss: Loss | str,
+        optimizer: Optimizer | None = None,
+        *,
+        trainable: Iterable[str] | None = None,
+        dropout: bool = True,
+        batch_norm: Literal["frozen", "live"] = "frozen",
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        seed: int = 0,
+        memory_limit: int | None = None,
+        replicas: Any = None,
+        threads: int | None = None,
+        options: Options | None = None,
+        lowerings: Mapping[Any, Callable[..., Any]] | None = None,
+    ) -> None:
+        def set_up(rank: int) -> None:
+            Session.__init__(self, threads, options)
+            _check_settings(loss, optimizer, batch_norm, clip_norm)
+            self._accumulate, self._clip_norm = _whole("accumulate", accumulate, 1), clip_norm
+            limit = None if memory_limit is None else _whole("memory_limit", memory_limit, 0)
+            source = IrSource(model) if isinstance(model, Ir) else OnnxSource(model, lowerings)
+            self._require_known(loss_reads(loss, source), source)
+            live = batch_norm == "live"
+            census = source.census(loss_reads(loss, source), live)
+            stored = {name: source.stored(name) for name in [*census.users, *census.statistics]}
+            types = {name: type for name, (type, _) in stored.items()}
+            weights = {name: types[name] for name in select(census, types, trainable)}
+            statistics = {name: types[name] for name in census.statistics}
+            self._problem = Problem(
+                source, loss, optimizer, weights, statistics, dropout, live, bool(clip_norm), rank
+            )
+            self._programs = Programs(self._problem, self._workshop, limit)
+            changing = {name: stored[name] for name in [*weights, *statistics]}
+            signed = (_whole("seed", seed, -(2**63)) + 2**63) % 2**64 - 2**63
+            state.declare_model(self._workshop.store, changing, signed)
+
+        self._team: Team | None = None
+        if replicas is None:
+            set_up(0)
+        else:
+            self._join(Replicas(replicas), set_up, share_cpus=threads is None)
+        self._given = dataclasses.asdict(optimizer) if optimizer else {}
+        self._declared: tuple[str, ...] | None = None
+        self._declare_slots()
+        own, target = self._problem.source.interface, self._problem.new_input
+        added = [Port(target, INT64 if self._classifies else None, None)] if target else []
+        self._interface = Interface([*own.inputs, *added], own.outputs, own.overridable)
+
+    def _join(self, replicas: Replicas, set_up: Callable[[int], None], share_cpus: bool) -> None:
+        def describe() -> dict[str, Any]:
+            set_up(replicas.rank)
+            problem, source = self._problem, self._problem.source
+            frozen = set(source.stored_names()) - {*problem.weights, *problem.statistics}
+            return {
+                "the model's nodes": source.structure(),
+                **{f"trainable {name!r}": str(type) for name, type in problem.weights.items()},
+                **{
+                    f"the checksum of frozen {x!r}": _checksum(source.stored(x)[1].read())
+                    for x in sorted(frozen)
+                },
+                "loss": repr(problem.loss),
+                "optimizer": repr(problem.optimizer),
+                "dropout": problem.dropout,
+                "live batch_norm": problem.live_statistics,
+                "accumulate": self._accumulate,
+                "clip_norm": self._clip_norm,
+                "seed": self._count(state.SEED),
+            }
+
+        replicas.require_equal(replicas.together("the start of a session", describe))
+        share = replicas.threads(self.threads)
+        if share_cpus:
+            self._workshop.store.threads = share
+        self._team = Team(replicas, self._programs)
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """Its settings, such as `lr`, may be changed between steps."""
+        return self._problem.optimizer
+
+    @property
+    def steps(self) -> int:
+        """How many steps have succeeded, those before a loaded checkpoint included."""
+        return self._count(state.STEPS)
+
+    @overload
+    def step(self, feeds: Feeds, outputs: None = None) -> float: ...
+    @overload
+    def step(self, feeds: Feeds, outputs: Sequence[str]) -> list[Array]: ...
+    def step(self, feeds: Feeds, outputs: Sequence[str] | None = None) -> float | list[Array]:
+        """Train on one batch. The result is the loss before the update, or the named tensors."""
+        (loss, *fetched), _ = self._step(_given(feeds), outputs, by_rows=False)
+        return float(loss) if outputs is None else fetched
+
+    def fit(
+        self,
+        data: Data,
+        epochs: int = 1,
+        batch_size: int | None = None,
+        validation: Data | None = None,
+        *,
+        shuffle: bool = True,
+        shard: bool = True,
+        progress: bool = True,
+        resume: bool = False,
+        on_step: Callable[[], object] | None = None,
+    ) -> list[dict[str, float]]:
+        """Train on a dict of arrays, or an iterable of feeds. The result has a dict for each epoch.
+
+        With `resume`, the first `steps` batches are skipped. With replicas, each rank takes its
+        rows of every batch, unless `shard` is off because each has data of its own.
+        """
+        return fitting.fit(
+            self,
+            data,
+            validation,
+            epochs=_whole("epochs", epochs, 0),
+            batch_size=None if batch_size is None else _whole("batch_size", batch_size, 1),
+            shuffle=shuffle,
+            shard=shard,
+            progress=progress,
+            resume=resume,
+            on_step=on_step,
+        )
+
+    def gradients(self, feeds: Feeds, wrt: Sequence[str] | None = None) -> dict[str, Array]:
+        """The gradients that `step` would find, for the trainable weights or the named tensors."""
+        found: dict[str, Array] = {}
+
+        def compute() -> Prepared:
+            names = tuple(self._problem.weights) if wrt is None else self._fetched(wrt)
+            values, weight = self._prepare(_given(feeds), by_rows=False)
+            assert values is not None
+            results = self._programs.call(Request(Task.GRADIENTS, names), values).run()
+            found.update(zip(names, results, strict=True))
+            return values, weight
+
+        if self._team is None:
+            compute()
+            return found
+        _, share, _ = self._team.shares("gradients", compute, {"wrt": wrt and list(wrt)})
+        for name in found:
+            if name in self._problem.source.stored_names():
+                term = np.array(found[name].astype(compute_dtype(found[name].dtype)) * share)
+                self._team.replicas.add_up([term])
+                found[name] = term.astype(found[name].dtype, copy=False)
+        return found
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Feeds) -> list[Any]:
+        """Evaluate with the current weights, without dropout and with the stored statistics."""
+        source, target = self._problem.source, self._problem.new_input
+        names = self._fetched(output_names) or tuple(x.name for x in source.interface.outputs)
+        if isinstance(input_feed, Mapping) and target in input_feed:
+            input_feed = {name: value for name, value in input_feed.items() if name != target}
+        values = self._checked(input_feed)
+        try:
+            return self._programs.call(Request(Task.RUN, names), values).run()
+        except UnsupportedError:
+            if not isinstance(source, OnnxSource):
+                raise
+        # What follows the loss's tensors may depend on data, which only segments can run.
+        with self._workshop.lock:
+            weights = self._current()
+            key = [_checksum(value) for value in weights.values()]
+            held: dict[str, Any] = self._workshop.keep("segments", dict)
+            if held.get("key") != key:
+                settings = {"threads": self.threads, "options": self.options}
+                model = source.with_weights(weights)
+                session = InferenceSession(model, lowerings=source.lowerings, **settings)  # type: ignore[arg-type]
+                held.update(key=key, session=session)
+            results: list[Any] = held["session"].run(names, values)
+            return results
+
+    def compile(
+        self,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        outputs: Sequence[str] | None = None,
+    ) -> Program:
+        """The `Program` of a step (without an optimizer: of `gradients`), without running it."""
+        shapes, target = dict(shapes or {}), self._problem.new_input
+        values = self._problem.source.interface.stand_ins(
+            {name: shape for name, shape in shapes.items() if name != target}
+        )
+        if target in shapes:
+            port = Port(target, INT64 if self._classifies else np.dtype(np.float32), None)
+            values |= Interface([port], []).stand_ins({target: shapes[target]})
+        if self.optimizer is None:
+            request = Request(Task.GRADIENTS, tuple(self._problem.weights))
+            return self._programs.call(request, values).program
+        with self._workshop.lock:
+            request = self._request(self._fetched(outputs), last=True)
+            return self._programs.call(request, values | self._numbers(1)).program
+
+    def profile(self, feeds: Feeds, runs: int = 5) -> list[Timing]:
+        """The time of each kernel of a step that updates. Nothing changes."""
+        with self._workshop.lock:
+            request = self._request((), last=True)
+            values = self._checked(feeds, complete=True) | self._numbers(1)
+            call = self._programs.call(request, values)
+            return call.program.time_kernels(call.binding, call.arrays, runs)
+
+    def weights(self) -> dict[str, Array]:
+        """Copies of the trainable weights, in the file's names, shapes and types."""
+        with self._workshop.lock:
+            return {name: self._workshop.store.read(name) for name in self._problem.weights}
+
+    def set_weights(self, values: Mapping[str, Any]) -> None:
+        """Replace some trainable weights: all of these, or none if any value does not fit."""
+        weights, new = self._problem.weights, {}
+
+        def convert() -> dict[str, Any]:
+            for name, value in values.items():
+                if name not in weights:
+                    hint = suggestion(name, list(weights))
+                    raise InputError(f"there is no trainable weight named {name!r}", hint)
+                shape = tuple(state.sizes(weights[name]))
+                new[name] = Port(name, weights[name].dtype, shape).converted(value)
+            return {"the weights that are set": sorted(new)}
+
+        with self._workshop.lock:
+            if self._team is None:
+                convert()
+            else:
+                replicas = self._team.replicas
+                replicas.require_equal(replicas.together("set_weights", convert))
+                new = {name: np.array(new[name]) for name in sorted(new)}
+                replicas.broadcast(new.values())
+            masters = {
+                state.slot(state.MASTER, name): value.astype(compute_dtype(value.dtype))
+                for name, value in new.items()
+                if self.optimizer and compute_dtype(value.dtype) != value.dtype
+            }
+            self._workshop.store.write(new | masters)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the given model with the current weights. With replicas, rank 0 does."""
+        if not self._problem.rank:
+            self._problem.source.save(path, self._current())
+
+    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Write all that `load_checkpoint` needs to go on with the same bits."""
+        with self._workshop.lock:
+            self._declare_slots()
+            replicas = self._team and self._team.replicas
+            resuming.save(path, self._problem, self._workshop.store, replicas, self._given)
+
+    def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Go on from a checkpoint. A damaged or mismatched one changes nothing."""
+        with self._workshop.lock:
+            replicas = self._team and self._team.replicas
+            resuming.load(path, self._problem, self._workshop.store, replicas)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._team is not None:
+            raise InputError("a session with replicas cannot be pickled", "use save_checkpoint")
+        return vars(self)
+
+    def _step(
+        self, feeds: Feeds | None, outputs: Sequence[str] | None, by_rows: bool
+    ) -> tuple[list[Array], float]:
+        """The loss and the fetched tensors, and the batch's weight in a mean over batches."""
+        with self._workshop.lock:
+            last = self._count(state.PHASE) + 1 >= self._accumulate
+            requests = []
+
+            def prepare() -> Prepared:
+                requests.append(self._request(self._fetched(outputs), last))
+                return self._prepare(feeds, by_rows)
+
+            if self._team is None:
+                values, weight = prepare()
+                assert values is not None
+                return self._programs.call(requests[0], values | self._numbers(1)).run(), weight
+            settings = {"optimizer": repr(self.optimizer)}
+            values, share, weight = self._team.shares("step", prepare, settings)
+            return self._team.step(values, share, requests[0], self._numbers(share), last), weight
+
+    def _evaluate(self, feeds: Feeds) -> tuple[float, float, float]:
+        """A batch's weighted loss, its weighted share of right labels, and its weight."""
+        (values, weight), loss = self._prepare(feeds, by_rows=True), self._problem.loss
+        assert values is not None
+        if not (isinstance(loss, CrossEntropy) and self._classifies):
+            (value,) = self._programs.call(Request(Task.EVALUATE), values).run()
+            return float(value) * weight, 0, weight
+        value, logits = self._programs.call(
+            Request(Task.EVALUATE, (loss.prediction,)), values
+        ).run()
+        labels = values[loss.target].ravel()
+        right = (logits.argmax(loss.axis).ravel() == labels) & (labels != loss.ignore_index)
+        return float(value) * weight, int(right.sum()) * weight / (loss._count(labels) or 1), weight
+
+    def _prepare(self, feeds: Feeds | None, by_rows: bool) -> Prepared:
+        if feeds is None:
+            return None, 0
+        values, loss = self._checked(feeds, complete=True), self._problem.loss
+        if isinstance(loss, Loss) and loss.reduction == "sum":
+            return values, 1
+        if isinstance(loss, Loss) and loss.target in values:
+            return values, loss._count(values[loss.target])
+        return values, rows_of(values) if by_rows or isinstance(loss, Loss) else 1
+
+    def _checked(self, feeds: Feeds, complete: bool = False) -> dict[str, Array]:
+        values, target = self._interface.checked(feeds, complete=False), self._problem.new_input
+        if complete and target:
+            require_fed([target], values)
+            if not (self._classifies or is_float(values[target].dtype)):
+                values[target] = values[target].astype(FLOAT64)
+        for port in self._interface.overridable:
+            if port.name in values and port.name in self._problem.weights:
+                raise InputError(
+                    f"{port.name!r} is trained, so it cannot be fed", "use set_weights"
+                )
+        return values
+
+    def _request(self, names: tuple[str, ...], last: bool) -> Request:
+        if self.optimizer is None:
+            raise InputError("this session has no optimizer", "give it optimizer=benday.AdamW()")
+        self._declare_slots()
+        task = Task.STAGE if self._team else Task.STEP if last else Task.ACCUMULATE
+        return Request(task, names, self._accumulate > 1 or self._count(state.PHASE) > 0)
+
+    def _numbers(self, share: float) -> dict[str, Array]:
+        assert self.optimizer is not None
+        own = share, 1 / (self._count(state.PHASE) + 1), self._clip_norm or 0
+        more = self.optimizer._numbers(self._count(state.UPDATES) + 1)
+        return {graphs.NUMBERS: np.array([*own, *more.values()], FLOAT64)}
+
+    def _declare_slots(self) -> None:
+        """A momentum that is switched on later needs state from then on."""
+        if self.optimizer and tuple(slots := self.optimizer._slots()) != self._declared:
+            state.declare_slots(self._workshop.store, self._problem.weights, slots)
+            self._declared = tuple(slots)
+
+    def _fetched(self, names: Sequence[str] | None) -> tuple[str, ...]:
+        listed = () if names is None else _names(names) or ()
+        self._require_known(listed, self._problem.source)
+        return listed
+
+    @staticmethod
+    def _require_known(names: Sequence[str], source: OnnxSource | IrSource) -> None:
+        for name in names:
+            if name not in source.names:
+                hint = suggestion(name, list(source.names))
+                raise InputError(f"the model's main graph has no tensor named {name!r}", hint)
+
+    def _current(self) -> dict[str, Array]:
+        with self._workshop.lock:
+            names = [*self._problem.weights, *self._problem.statistics]
+            return {name: self._workshop.store.read(name) for name in names}
+
+    def _count(self, name: str) -> int:
+        return int(self._workshop.store.home(name))
+
+    @property
+    def _classifies(self) -> bool:
+        """Whether the loss has class labels that are fed."""
+        loss, inputs = self._problem.loss, self._problem.source.interface.ports
+        return isinstance(loss, CrossEntropy) and bool(
+            self._problem.new_input or loss.target in inputs
+        )
+
+
+def _given(feeds: Feeds | None) -> Feeds:
+    """Inside, None stands for a rank without rows; from a user it is a mistake."""
+    return {} if feeds is None else feeds
+
+
+def _checksum(array: Array) -> int:
+    return zlib.crc32(array.tobytes())
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    whole = isinstance(value, numbers.Real) and math.isfinite(value) and value == math.floor(value)
+    if not whole or isinstance(value, bool) or value < least:
+        raise InputError(f"{name} cannot be {value!r}", f"give a whole number of at least {least}")
+    return int(value)
+
+
+def _check_settings(loss: Any, optimizer: Any, batch_norm: Any, clip_norm: Any) -> None:
+    if not isinstance(loss, Loss | str):
+        raise InputError(
+            f"loss cannot be {loss!r}",
+            hint='give a tensor\'s name, or a loss such as benday.CrossEntropy("logits", "labels")',
+        )
+    if not isinstance(optimizer, Optimizer | None):
+        raise InputError(f"optimizer cannot be {optimizer!r}", "give one such as benday.AdamW()")
+    if batch_norm not in ("frozen", "live"):
+        raise InputError(f"batch_norm cannot be {batch_norm!r}", 'use "frozen" or "live"')
+    if clip_norm is not None and not (isinstance(clip_norm, numbers.Real) and float(clip_norm) > 0):
+        raise InputError(f"clip_norm cannot be {clip_norm!r}", "give a positive number, or None")

@@ -1,0 +1,175 @@
+"""The two kinds of model that can be trained, behind one interface."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from benday.errors import InputError, ShapeError
+from benday.ir.constants import Constant, digest
+from benday.ir.dimensions import Dim, Symbol, example, guard, substitute
+from benday.ir.graph import Graph, Ir, Op, Tensor
+from benday.ir.types import Array, TensorType
+from benday.onnx_io import saving, tensors
+from benday.onnx_io.loading import load
+from benday.onnx_io.model import Model
+from benday.onnx_io.operators import Custom, Operators
+from benday.ops.apply import map_dimensions
+from benday.runtime.feeds import Interface, Port
+from benday.training.weights import Census, census_of_ir, census_of_model
+
+Stored: TypeAlias = tuple[TensorType, Constant]
+
+
+class OnnxSource:
+    def __init__(self, model: Any, lowerings: Custom | None) -> None:
+        self.model, self.lowerings = Model(model), lowerings
+        graph = self.model.graph
+        self.interface = Interface.of_model(self.model)
+        self.names = dict.fromkeys([*graph.outputs, *graph.inputs, *graph.initializers])
+        self.names.update(dict.fromkeys(graph.producers))
+
+    def stored(self, name: str) -> Stored:
+        return self.model.stored(self.model.graph.initializers[name])
+
+    def stored_names(self) -> Collection[str]:
+        return self.model.graph.initializers.keys()
+
+    def census(self, results: Sequence[str], live: bool) -> Census:
+        Operators(self.model, self.lowerings).check(self.model.graph.needed(results))
+        return census_of_model(self.model.graph, results, live)
+
+    def inputs_for(self, results: Sequence[str]) -> list[str]:
+        read = {*results, *(x for node in self.model.graph.needed(results) for x in node.reads)}
+        return [port.name for port in self.interface.inputs if port.name in read]
+
+    def structure(self) -> str:
+        nodes = [node.SerializeToString() for node in self.model.proto.graph.node]
+        return digest(nodes, self.model.proto.opset_import, self.model.proto.functions)
+
+    def lower(
+        self, results: Sequence[str], examples: Mapping[str, Array], variables: set[str], **how: Any
+    ) -> Ir:
+        """`how` holds the arguments of `load` that switch training on."""
+        # Inputs that the results do not need may be absent, and may have no declared shape.
+        absent = {port.name: () for port in self.interface.inputs if port.name not in examples}
+        ir = load(
+            self.model,
+            absent,
+            self.lowerings,
+            outputs=results,
+            examples=examples,
+            variables=variables,
+            **how,
+        )
+        ir.main.inputs = [tensor for tensor in ir.main.inputs if tensor.name not in absent]
+        return ir
+
+    def save(self, path: str | os.PathLike[str], weights: Mapping[str, Array]) -> None:
+        saving.save(self.model, path, weights)
+
+    def with_weights(self, weights: Mapping[str, Array]) -> Any:
+        proto = self.model.to_proto()
+        for tensor in proto.graph.initializer:
+            if tensor.name in weights:
+                tensors.fill(tensor, saving._raw(weights[tensor.name]))
+        return proto
+
+
+class IrSource:
+    """The variables are the weights. Those that the graph writes itself count as statistics."""
+
+    def __init__(self, ir: Ir) -> None:
+        self.ir = ir
+        ports = (map(Port.of_tensor, each) for each in (ir.main.inputs, ir.main.outputs))
+        self.interface = Interface(*ports)
+        self.names = dict.fromkeys([*(x.name for x in ir.main.outputs), *ir.main._names])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from benday.runtime.pickling import PickledIr
+
+        return IrSource, (PickledIr(self.ir),)
+
+    def stored(self, name: str) -> Stored:
+        variable = self.ir.main.variables[name]
+        assert variable.data is not None
+        return variable.type, variable.data
+
+    def stored_names(self) -> Collection[str]:
+        return self.ir.main.variables.keys()
+
+    def census(self, results: Sequence[str], live: bool) -> Census:
+        return census_of_ir(self.ir, [self._named()[name] for name in results])
+
+    def inputs_for(self, results: Sequence[str]) -> list[str]:
+        return [port.name for port in self.interface.inputs]
+
+    def structure(self) -> str:
+        return digest([[op.type for op in graph.ops] for graph in self.ir.graph_schedule()])
+
+    def _named(self) -> dict[str, Tensor]:
+        main = self.ir.main
+        return {**{x.name: x for x in main.outputs}, **{name: main[name] for name in main._names}}
+
+    def lower(
+        self, results: Sequence[str], examples: Mapping[str, Array], variables: set[str], **_: Any
+    ) -> Ir:
+        """A copy, whose symbols have the sizes of `examples` as theirs."""
+        source, ir, named = self.ir.main, Ir(), self._named()
+        sizes: dict[Symbol, Dim] = {}
+        pairs = [pair for x in source.inputs for pair in zip(x.shape, examples[x.name].shape)]
+        for symbol in self.ir.symbols.symbols:
+            size = next((size for dim, size in pairs if dim == symbol.dim), symbol.example)
+            sizes[symbol] = ir.symbols.new(symbol.name, size)
+        resized = functools.partial(substitute, value_of=sizes.__getitem__)
+        fits = all(guard(resized(x.expression), x.relation, 0) for x in self.ir.symbols.guards)
+        if not fits or any(example(resized(dim)) != size for dim, size in pairs):
+            declared = ", ".join(tensor.describe() for tensor in source.inputs)
+            raise ShapeError(f"the graph was built for {declared}", "equal names mean equal sizes")
+        copy = _copier(source, ir.main, resized)
+        ir.main.variables = {name: copy(x) for name, x in source.variables.items()}
+        ir.main.updates = {name: copy(x._current()) for name, x in source.updates.items()}
+        ir.main._names = {name: copy(tensor) for name, tensor in named.items()}
+        ir.main._names.update({x.name: x for x in (*ir.main.inputs, *ir.main.variables.values())})
+        ir.main.outputs = [copy(named[name]) for name in results]
+        return ir
+
+    def save(self, path: str | os.PathLike[str], weights: Mapping[str, Array]) -> None:
+        raise InputError(
+            "a benday.Ir cannot be saved as ONNX", hint="use weights() or save_checkpoint"
+        )
+
+
+def _copier(
+    source: Graph, graph: Graph, resized: Callable[[Dim], Dim]
+) -> Callable[[Tensor], Tensor]:
+    """Copy a graph and those that it calls into another `Ir`. The result maps its tensors."""
+    copies: dict[Tensor, Tensor] = {}
+    graphs = {source: graph}
+
+    def copy(old: Tensor) -> Tensor:
+        if old not in copies:
+            type = TensorType(old.dtype, tuple(map(resized, old.shape)))
+            new = copies[old] = Tensor(graphs[old.graph], type, old.role)
+            new.data = old.data
+            if old.role in ("input", "variable") and old.graph is source:
+                new.name = old.name
+            if old.dims is not None:
+                dims = [resized(dim) for dim in old.dims.flat]
+                new.dims = np.array(dims, dtype=object).reshape(old.dims.shape)
+        return copies[old]
+
+    for old in reversed(source.ir.graph_schedule()):
+        new = graphs[old] = graph if old is source else graph.ir.create_graph(old.name)
+        new.inputs, new.outputs = list(map(copy, old.inputs)), list(map(copy, old.outputs))
+        for op in old.ops:
+            attributes = map_dimensions(op.attributes, resized)
+            if op.calls:
+                attributes["graphs"] = tuple(graphs[callee] for callee, _ in op.calls)
+            inputs, outputs = list(map(copy, op.inputs)), list(map(copy, op.outputs))
+            new.ops.append(Op(op.primitive, inputs, outputs, attributes, op.nodes))
+    return copy

@@ -1,0 +1,102 @@
+"""Everything that training changes, as variables in a session's store."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from benday.ir.constants import Constant
+from benday.ir.graph import Ir
+from benday.ir.types import INT64, Array, TensorType, compute_dtype
+from benday.memory.arena import aligned
+from benday.runtime.blocks import allocate
+from benday.runtime.store import Store
+
+PREFIX = "benday."
+
+STEPS = f"{PREFIX}steps"
+UPDATES = f"{PREFIX}updates"
+PHASE = f"{PREFIX}phase"
+"""How many steps' gradients are pending."""
+SEED = f"{PREFIX}seed"
+COUNTERS = (STEPS, UPDATES, PHASE, SEED)
+
+MASTER = "master"
+"""The float32 value of a weight that is stored in a smaller type."""
+PENDING = "pending"
+"""The sum of the gradients since the last update. It means nothing while PHASE is 0."""
+STAGED = "staged"
+"""A gradient or a statistic on its way to the other ranks."""
+
+
+def slot(kind: str, weight: str) -> str:
+    return f"{PREFIX}{kind}/{weight}"
+
+
+def wide(type: TensorType) -> TensorType:
+    return TensorType(compute_dtype(type.dtype), type.shape)
+
+
+def sizes(type: TensorType) -> list[int]:
+    return [int(extent) for extent in type.shape]
+
+
+def filled(type: TensorType, value: float) -> Constant:
+    """It takes no memory until a program needs the variable."""
+    return Constant.of(np.broadcast_to(np.array(value, type.dtype), sizes(type)))
+
+
+def declare(store: Store, first_values: Mapping[str, tuple[TensorType, Constant]]) -> None:
+    """Add those of these variables that the store does not have yet."""
+    ir = Ir()
+    for name, (type, data) in first_values.items():
+        ir.main.stored(type, data, name)
+    store.declare(ir)
+
+
+def declare_model(
+    store: Store, stored: Mapping[str, tuple[TensorType, Constant]], seed: int
+) -> None:
+    scalar = TensorType(INT64, ())
+    counters = {name: (scalar, filled(scalar, seed * (name == SEED))) for name in COUNTERS}
+    declare(store, {**stored, **counters})
+
+
+def declare_slots(
+    store: Store, weights: Mapping[str, TensorType], slots: Mapping[str, float]
+) -> None:
+    values = {}
+    for name, type in weights.items():
+        for kind, first in {**slots, PENDING: 0}.items():
+            values[slot(kind, name)] = wide(type), filled(wide(type), first)
+        if wide(type) != type:
+            values[slot(MASTER, name)] = wide(type), _widened(store, name)
+    declare(store, values)
+
+
+def _widened(store: Store, name: str) -> Constant:
+    value = store.read(name)
+    return Constant.of(value.astype(compute_dtype(value.dtype)))
+
+
+def flatten(store: Store, types: Mapping[str, TensorType]) -> list[Array]:
+    """Give these new variables homes that lie side by side, in one array for each type."""
+    flats = []
+    for dtype in sorted({type.dtype for type in types.values()}, key=str):
+        shapes = {name: sizes(type) for name, type in types.items() if type.dtype == dtype}
+        lengths = [math.prod(shape) * dtype.itemsize for shape in shapes.values()]
+        block = allocate(sum(map(aligned, lengths)))
+        flats.append(block.view(dtype))
+        for (name, shape), length in zip(shapes.items(), lengths, strict=True):
+            store.adopt(name, block[:length].view(dtype).reshape(shape))
+            block = block[aligned(length) :]
+    return flats
+
+
+def homes(store: Store, names: Iterable[str]) -> list[Array]:
+    """The arrays themselves, for a caller that holds the store's lock and may write to them."""
+    names = list(names)
+    store.changing(frozenset(names))
+    return [store.home(name) for name in names]
