@@ -1,0 +1,5 @@
+from operator_table import PAGE, page
+
+
+def test_the_page_of_operators_is_current():
+    assert PAGE.read_text() == page(), "run: python tests/operator_table.py"

@@ -1,0 +1,136 @@
+"""Writes the tables of docs/operators.md. Run it as `python tests/operator_table.py`."""
+
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+import benday
+import benday.onnx_io.lowerings
+from benday.ir.types import is_float
+from benday.onnx_io.registry import HOST_OPS, LOWERINGS
+from differences import project
+from node_cases import feeds_of, node_cases
+from operator_cases import CASES
+from reference import interpret
+
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+MARK = "<!-- Written by tests/operator_table.py from here on. -->\n"
+OLDEST_OPSET = 6
+CONTROL_FLOW = {
+    **dict.fromkeys(("If", "Loop", "Scan"), "native or host"),
+    "SequenceMap": "host",
+}
+
+# No node case takes a float tensor through these operators alone and gives one back.
+CHAIN = """
+<ir_version: 10, opset_import: ["": 18]>
+chain (float[2, 3] x, bool c, int64 trips) => (float[] y) {
+    zero = Constant <value = int64 {0}> ()
+    a = If (c) <then_branch = t () => (float[] p) { p = Sin(x) },
+                else_branch = e () => (float[] q) { q = Cos(x) }>
+    b = Loop (trips, c, a) <body = l (int64 i, bool go, float[] v) => (bool on, float[] w) {
+        on = Identity(go)
+        w = Sin(v)
+    }>
+    rows = SplitToSequence(b)
+    row = SequenceAt(rows, zero)
+    one = SequenceConstruct(x)
+    two = SequenceInsert(one, row)
+    last = SequenceErase(two, zero)
+    y = ConcatFromSequence <axis = 0> (last)
+}
+"""
+
+
+def examples():
+    """For each operator, models whose result comes through it, with their feeds."""
+    found = defaultdict(list)
+    for case in CASES:
+        found["", case.operator].append((case.model(), case.feeds({"N": 2, "H": 6, "W": 7})))
+    for case in node_cases().values():
+        node, *others = case.model.graph.node
+        if not others:
+            found[node.domain, node.op_type].append(
+                (case.model, feeds_of(case, case.data_sets[0][0]))
+            )
+    chain = onnx.parser.parse_model(CHAIN)
+    feeds = {"x": np.ones((2, 3), np.float32), "c": np.array(True), "trips": np.array(2)}
+    for node in chain.graph.node[1:]:
+        found["", node.op_type].append((chain, feeds))
+    return found
+
+
+def has_gradient(model, feeds):
+    """Whether some input gets a gradient that is not zero, while the others are constants."""
+    if not all(isinstance(value, np.ndarray) for value in feeds.values()):
+        return False
+    for name in (name for name, value in feeds.items() if is_float(value.dtype)):
+        held = onnx.ModelProto.FromString(model.SerializeToString())
+        held.graph.initializer.extend(numpy_helper.from_array(x, key) for key, x in feeds.items())
+        try:
+            ir = benday.load(held, examples={name: feeds[name]})
+            loss = project(
+                [y for y in ir.main.outputs if is_float(y.dtype)], np.random.default_rng(0)
+            )
+            (gradient,) = interpret(ir, feeds, outputs=benday.grad(loss, [ir.main[name]]))
+        except benday.Error:
+            continue
+        if np.nan_to_num(gradient.astype(np.float64)).any():
+            return True
+    return False
+
+
+def how_it_runs(kind, schema):
+    if kind[1] in CONTROL_FLOW:
+        return CONTROL_FLOW[kind[1]]
+    if kind in LOWERINGS:
+        return "native or host" if kind in HOST_OPS and kind[1] != "Identity" else "native"
+    if kind in HOST_OPS:
+        return "host"
+    return "function body" if schema.has_function or schema.has_context_dependent_function else None
+
+
+def tables():
+    history, samples = defaultdict(list), examples()
+    for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda s: s.since_version):
+        history[schema.domain, schema.name].append(schema)
+    rows, refused = [], []
+    for kind, schemas in sorted(history.items()):
+        domain, operator = kind
+        name, how = ".".join(filter(None, kind)), how_it_runs(kind, schemas[-1])
+        if how is None:
+            refused.append(name)
+            continue
+        versions = [schema.since_version for schema in schemas]
+        oldest = max([n for n in versions if n <= OLDEST_OPSET and not domain], default=0)
+        listed = ", ".join(str(n) for n in versions if n >= oldest)
+        flows = any(has_gradient(*sample) for sample in samples[kind])
+        rows.append(f"| {name} | {listed} | {how} | {'yes' if flows else 'no'} |")
+    others = defaultdict(list)
+    for domain, operator in sorted(LOWERINGS.keys() - history.keys()):
+        others[domain or "ai.onnx"].append(operator)
+    return "\n".join(
+        [
+            "\n## Standard operators\n",
+            "| Operator | Versions | Runs as | Gradient |",
+            "|---|---|---|---|",
+            *rows,
+            "\n## Operators that ONNX Runtime adds\n",
+            "| Domain | Native operators |",
+            "|---|---|",
+            *(f"| {domain} | {', '.join(names)} |" for domain, names in others.items()),
+            "\n## Refused operators\n",
+            ", ".join(refused) + ".\n",
+        ]
+    )
+
+
+def page():
+    return PAGE.read_text().partition(MARK)[0] + MARK + tables()
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
