@@ -1,0 +1,49 @@
+"""Figures as a Markdown table, and the means over several of them."""
+
+import statistics
+
+from benchmarks.rows import Figure
+
+SMALL_INFERENCE = ["minilm-1x16", "minilm-1x128", "resnet50"]
+INFERENCE = [*SMALL_INFERENCE, "minilm-8x256", "distilgpt2-1x64"]
+TRAINING = ["train-mlp", "train-cnn", "train-bert"]
+
+HEADER = "| Figure | Measured | Score | Target | Met |\n|---|---|---|---|---|"
+
+
+def means(figures):
+    """Geometric means, for the groups that were measured whole."""
+    found = {figure.name: figure for figure in figures}
+
+    def score(figure):
+        return figure.score
+
+    def over_eager(figure):
+        return figure.values["PyTorch"] / figure.values["Benday"]
+
+    for title, names, measure, target in [
+        ("mean of MiniLM 1x16, 1x128 and ResNet-50", SMALL_INFERENCE, score, 1.0),
+        ("mean of those, MiniLM 8x256 and distilgpt2", INFERENCE, score, 1.25),
+        ("mean of training, over PyTorch eager", TRAINING, over_eager, 1.2),
+        ("mean of training, over the faster peer", TRAINING, score, 1.6),
+    ]:
+        if found.keys() >= set(names):
+            mean = statistics.geometric_mean(measure(found[name]) for name in names)
+            yield Figure(title, "", {}, mean, at_least=target)
+
+
+def number(value):
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def table_line(figure, limit):
+    measured = ", ".join(
+        f"{label} {number(value)} {figure.unit}".strip() for label, value in figure.values.items()
+    )
+    if figure.flops:
+        rate = figure.flops / figure.values["Benday"] / 1e6
+        measured += f"; {rate:.0f} GFLOP/s, {rate / limit:.0%} of the limit"
+    bounds = {"≥": figure.at_least, "≤": figure.at_most}
+    target = "".join(f"{sign} {bound:g}" for sign, bound in bounds.items() if bound is not None)
+    verdict = {True: "yes", False: "**no**", None: ""}[figure.met]
+    return f"| {figure.name} | {measured} | {number(figure.score)} | {target} | {verdict} |"

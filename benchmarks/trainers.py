@@ -1,0 +1,59 @@
+"""The training engines behind one interface: a function that takes a step and returns the loss."""
+
+import functools
+import os
+
+import numpy as np
+
+from benchmarks import models
+
+RATE = 1e-4
+
+
+def benday_session(model, threads, **settings):
+    import benday
+
+    return benday.TrainingSession(
+        models.path(model),
+        loss=benday.CrossEntropy("logits", "labels"),
+        optimizer=benday.AdamW(lr=RATE),
+        threads=threads,
+        **settings,
+    )
+
+
+def torch_trainer(model, feeds, threads, wrap=lambda network: network):
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(models.FOLDER / "inductor"))
+    import torch
+
+    from benchmarks import networks
+
+    torch.set_num_threads(threads)
+    network = wrap(networks.build(model))
+    optimizer = torch.optim.AdamW(network.parameters(), lr=RATE, fused=True)
+    x, labels = torch.from_numpy(feeds["x"]), torch.from_numpy(feeds["labels"])
+
+    def step():
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(network(x), labels)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def open_trainer(engine, model, feeds, threads):
+    if engine == "Benday":
+        return functools.partial(benday_session(model, threads).step, feeds)
+    if engine == "PyTorch":
+        return torch_trainer(model, feeds, threads)
+    import torch
+
+    return torch_trainer(model, feeds, threads, torch.compile)
+
+
+def check_losses(losses):
+    """Equal first losses show that the engines train the same weights in the same way."""
+    for engine, values in losses.items():
+        np.testing.assert_allclose(values, losses["PyTorch"], rtol=1e-3, err_msg=engine)

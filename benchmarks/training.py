@@ -1,0 +1,59 @@
+"""Training steps beside PyTorch, eager and compiled, with fused AdamW."""
+
+import functools
+
+import numpy as np
+
+from benchmarks import models, trainers
+from benchmarks.probes import in_new_process, three_steps
+from benchmarks.rows import Figure, cost, row, speedup
+from benchmarks.timing import take_turns
+
+
+@row("train-bert", batch=8, length=64)
+@row("train-cnn", batch=32)
+@row("train-mlp", batch=128)
+def step(name, settings, **shape):
+    feeds = models.feeds(name, **shape)
+    engines = ["Benday", "PyTorch"] + ([] if settings.quick else ["torch.compile"])
+    steps = {
+        engine: trainers.open_trainer(engine, name, feeds, settings.threads) for engine in engines
+    }
+    trainers.check_losses({engine: [step() for _ in range(3)] for engine, step in steps.items()})
+    yield speedup(name, take_turns(steps, settings), at_least=1.1)
+
+
+@row("train-peak-memory")
+def peak_memory(name, settings):
+    for model, shape, limit in [
+        ("train-mlp", {"batch": 128}, None),
+        ("train-cnn", {"batch": 32}, None),
+        ("train-bert", {"batch": 8, "length": 64}, 600),
+    ]:
+        models.path(model)
+        peaks, losses = {}, {}
+        for engine in ("Benday", "PyTorch"):
+            _, peaks[engine], losses[engine] = in_new_process(
+                three_steps, engine, settings.threads, model, shape
+            )
+        trainers.check_losses(losses)
+        yield Figure(f"{model} peak memory", "MiB", peaks, peaks["Benday"], at_most=limit)
+
+
+@row("train-memory-limit")
+def memory_limit(name, settings):
+    feeds = models.feeds("train-bert", batch=8, length=256)
+    free = trainers.benday_session("train-bert", settings.threads)
+    arena = free.compile({key: feed.shape for key, feed in feeds.items()}).memory.arena_bytes
+    limited = trainers.benday_session("train-bert", settings.threads, memory_limit=arena // 2)
+    expected = free.gradients(feeds)
+    for weight, gradient in limited.gradients(feeds).items():
+        np.testing.assert_allclose(gradient, expected[weight], rtol=1e-4, atol=1e-7, err_msg=weight)
+
+    sessions = {"limited": limited, "default": free}
+    np.testing.assert_allclose(*([s.step(feeds), s.step(feeds)] for s in sessions.values()), 1e-4)
+    sizes = {key: session.program.memory.arena_bytes / 2**20 for key, session in sessions.items()}
+    yield cost(f"{name} arena", "MiB", sizes, at_most=0.5)
+    steps = {key: functools.partial(session.step, feeds) for key, session in sessions.items()}
+    seconds = take_turns(steps, settings, rounds=3)
+    yield cost(f"{name} step", "s", seconds, at_most=1.4)

@@ -1,0 +1,1 @@
+"""The `benday` command. It is built on the public names alone."""

@@ -1,0 +1,140 @@
+"""Comparing two runs of a model, and tracing a wrong output back to where it starts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import benday
+from benday.tools.feeds import Array
+from benday.tools.terminal import shape_text
+
+_PLAIN = benday.Options(inplace=False, zero_copy=False, fuse=False, rewrites=[])
+
+
+@dataclass(frozen=True)
+class Finding:
+    tensor: str
+    node: str | None
+    operator: str | None
+    problem: str
+    reaches_output: bool = True
+
+    def __str__(self) -> str:
+        maker = f" from node {self.node!r}" if self.node else ""
+        operator = f" ({self.operator})" if self.operator else ""
+        harm = "" if self.reaches_output else ", but the outputs are finite"
+        return f"tensor {self.tensor!r}{maker}{operator} {self.problem}{harm}"
+
+
+def differs(actual: Any, expected: Any) -> str | None:
+    """How two results differ by more than a change in the order of sums explains, if they do."""
+    if not (isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)):
+        if type(actual) is not type(expected) or len(actual or ()) != len(expected or ()):
+            return "in its number of tensors"
+        return next(filter(None, map(differs, actual or (), expected or ())), None)
+    if actual.shape != expected.shape:
+        return f"in shape: {shape_text(actual.shape)} against {shape_text(expected.shape)}"
+    if "float" in actual.dtype.name:
+        tolerance = 1e-3 if actual.dtype.itemsize >= 4 else 2e-2
+        actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+        # The error of a sum goes with the size of its terms, for which the neighbours stand in.
+        scale = np.abs(expected[np.isfinite(expected)])
+        slack = tolerance * max(scale.mean() if scale.size else 0, 1e-3)
+        wrong = ~np.isclose(actual, expected, tolerance, slack, equal_nan=True)
+    else:
+        wrong = actual != expected
+    if not wrong.any():
+        return None
+    at = np.unravel_index(wrong.argmax(), wrong.shape)
+    return (
+        f"in {wrong.sum()} of {wrong.size} elements, first at {shape_text(at)}: "
+        f"{actual[at]:.7g} against {expected[at]:.7g}"
+    )
+
+
+def _count(test: Callable[[Array], Array], value: Any) -> int:
+    arrays = value if isinstance(value, list) else [] if value is None else [value]
+    return sum(np.count_nonzero(test(x)) for x in arrays if "float" in x.dtype.name)
+
+
+class _Ancestry:
+    """The tensors of the main graph that its outputs depend on."""
+
+    def __init__(self, model: Path) -> None:
+        import onnx
+
+        graph = onnx.load(model, "protobuf", load_external_data=False).graph
+        self.producers = {name: node for node in graph.node for name in node.output if name}
+        self.reads: dict[str, list[str]] = {}
+        pending = [output.name for output in graph.output]
+        for name in pending:
+            if name not in self.reads:
+                self.reads[name] = _reads(self.producers[name]) if name in self.producers else []
+                pending += self.reads[name]
+        outer = [each.name for each in (*graph.input, *graph.initializer)]
+        listed = dict.fromkeys([*outer, *self.producers, *pending[: len(graph.output)]])
+        self.names = [name for name in listed if name in self.reads]
+        """In the file's order."""
+
+    def origin(self, name: str, problems: Mapping[str, str], worse: Mapping[str, int]) -> str:
+        """Follow operands with problems, the `worse` ones first, to a tensor that has none such."""
+        order = {each: position for position, each in enumerate(problems)}
+        seen = {name}
+        while causes := [x for x in self.reads[name] if x in problems and x not in seen]:
+            name = min(causes, key=lambda each: (not worse.get(each), order[each]))
+            seen.add(name)
+        return name
+
+    def finding(self, name: str, problem: str, reaches_output: bool = True) -> Finding:
+        node = self.producers.get(name)
+        maker = (None, None) if node is None else (node.name, node.op_type)
+        return Finding(name, *maker, problem, reaches_output)
+
+
+def _reads(node: Any) -> list[str]:
+    """Its operands, and the names that its bodies use, among which are the ones they capture."""
+    nodes, names = [node], []
+    for each in nodes:
+        names += each.input
+        for body in (attribute.g for attribute in each.attribute if attribute.HasField("g")):
+            nodes += body.node
+            names += [output.name for output in body.output]
+    return names
+
+
+def compare_with_plain(model: Path, session: Any, feeds: Mapping[str, Array]) -> list[Finding]:
+    """Where values first stop being finite, and where `session` first leaves the plain program."""
+    ancestry = _Ancestry(model)
+    plain = benday.InferenceSession(model, threads=session.threads, options=_PLAIN)
+    outputs = dict(zip((each.name for each in session.get_outputs()), session.run(None, feeds)))
+    expected = dict(zip(ancestry.names, plain.run(ancestry.names, feeds)))
+    findings = []
+
+    nans = {name: _count(np.isnan, value) for name, value in expected.items()}
+    infinite = {
+        name: f"is not finite: {nans[name]} NaN and {infinities} infinite values"
+        for name, value in expected.items()
+        if (infinities := _count(np.isinf, value)) or nans[name]
+    }
+    if infinite:
+        # An attention mask is infinite on purpose, so a NaN is the better trail.
+        start = next(name for name in (*outputs, *infinite) if name in infinite)
+        name = ancestry.origin(start, infinite, nans)
+        findings.append(ancestry.finding(name, infinite[name], start in outputs))
+
+    def differences(values: Mapping[str, Any]) -> dict[str, str]:
+        found = {name: differs(value, expected[name]) for name, value in values.items()}
+        return {name: f"differs from the plain one {how}" for name, how in found.items() if how}
+
+    if wrong := differences(outputs):
+        # Fetching a tensor stores it, which may undo the fusion at fault: then the output stands.
+        wrong_inside = differences(dict(zip(ancestry.names, session.run(ancestry.names, feeds))))
+        problems = wrong_inside | wrong
+        name = ancestry.origin(next(iter(wrong)), problems, {})
+        findings.append(ancestry.finding(name, problems[name]))
+    return findings

@@ -1,0 +1,48 @@
+"""The arguments and options that several commands share."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import benday
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="NAME=FILE.npy",
+        help="An input's value. A FILE.npz gives several, by their names. May be repeated.",
+    ),
+]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        "-s",
+        metavar="NAME=1x128",
+        help="The shape of a generated input, or the size of a named dimension. May be repeated.",
+    ),
+]
+Threads = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Default: all CPUs that may be used.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def check_destination(output: Path, *sources: Path) -> None:
+    """Refuse, before any long work, a file that cannot be written or that the command reads."""
+    if output.is_dir() or not output.parent.is_dir() or not os.access(output.parent, os.W_OK):
+        raise benday.InputError(
+            f"cannot write {str(output)!r}", hint="name a file in a writable folder that exists"
+        )
+    if any(os.path.realpath(output) == os.path.realpath(source) for source in sources):
+        raise benday.InputError(
+            f"{str(output)!r} is read by this command, and would be overwritten",
+            hint="choose another name",
+        )

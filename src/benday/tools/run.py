@@ -1,0 +1,88 @@
+"""`benday run`."""
+
+from __future__ import annotations
+
+import zipfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import benday
+from benday.files import replaced
+from benday.tools import terminal
+from benday.tools.feeds import Array, read_feeds, storable
+from benday.tools.parameters import Inputs, Json, Model, Threads, check_destination
+
+_VALUES_SHOWN = 6
+
+
+def run(
+    model: Model,
+    inputs: Inputs = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="Save the results.")
+    ] = None,
+    fetch: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A tensor to compute in place of the model's outputs."),
+    ] = None,
+    threads: Threads = None,
+    as_json: Json = False,
+) -> None:
+    """Run a model on arrays from NumPy files."""
+    if output is not None:
+        check_destination(output, model)
+    with terminal.working("Compiling and running"):
+        session = benday.InferenceSession(model, threads=threads)
+        names = fetch or [each.name for each in session.get_outputs()]
+        values = session.run(fetch or None, read_feeds(session.get_inputs(), inputs))
+    results = _flattened(dict(zip(names, values)))
+    if output is not None:
+        _save(output, results)
+
+    if as_json:
+        records = [
+            {"name": name, "dtype": array.dtype.name, "shape": array.shape}
+            | ({"values": _plain(array).tolist()} if output is None else {})
+            for name, array in results.items()
+        ]
+        terminal.print_json({"outputs": records, "file": output and str(output)})
+        return
+    terminal.print_table(
+        (name, f"{array.dtype.name}{terminal.shape_text(array.shape)}", _preview(array))
+        for name, array in results.items()
+    )
+    if output is not None:
+        terminal.say(f"Saved {output}")
+
+
+def _flattened(values: dict[str, Any]) -> dict[str, Array]:
+    """Each element of a sequence under NAME/INDEX. An absent optional is left out."""
+    arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+    for name, value in values.items():
+        for index, element in enumerate(value if isinstance(value, list) else ()):
+            key = f"{name}/{index}"
+            while key in arrays:
+                key += "_"
+            arrays[key] = element
+    return arrays
+
+
+def _plain(array: Array) -> Array:
+    return array.astype(storable(array.dtype), copy=False)
+
+
+def _preview(array: Array) -> str:
+    first = _plain(array.flat[:_VALUES_SHOWN]).tolist()
+    words = [f"{value:.6g}" if isinstance(value, float) else str(value) for value in first]
+    return " ".join(words) + " ..." * (array.size > _VALUES_SHOWN)
+
+
+def _save(path: Path, arrays: dict[str, Array]) -> None:
+    # numpy.savez takes names as keywords, and so cannot save an output called "file".
+    with replaced(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, _plain(array))

@@ -1,0 +1,83 @@
+"""Output for people and for scripts. Text from a model is never markup or a control sequence."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import benday
+
+
+def printable(text: object) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def say(line: str = "") -> None:
+    print(printable(line))
+
+
+def complain(lines: str) -> None:
+    print(*map(printable, lines.split("\n")), sep="\n", file=sys.stderr)
+
+
+def print_table(rows: Iterable[Sequence[object]], numbers: int = 0) -> None:
+    """Indented columns, the first `numbers` of them set flush right. No cell is cut short."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    for row in cells:
+        padded = [
+            cell.rjust(width) if column < numbers else cell.ljust(width)
+            for column, (cell, width) in enumerate(zip(row, widths))
+        ]
+        print("  " + "  ".join(padded).rstrip())
+
+
+def print_json(document: dict[str, Any]) -> None:
+    print(json.dumps({"version": 1, **_finite(document)}, indent=2))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those become null."""
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def describe_error(error: benday.Error) -> dict[str, str | None]:
+    return {"type": type(error).__name__, "message": error.message, "hint": error.hint}
+
+
+@contextlib.contextmanager
+def working(activity: str) -> Iterator[None]:
+    """A spinner, on a terminal only."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+
+    with Console(stderr=True).status(activity):
+        yield
+
+
+def duration(seconds: float) -> str:
+    return _scaled(seconds * 1e6, 1000, ["us", "ms", "s"])
+
+
+def size(count: int) -> str:
+    return _scaled(count, 1024, ["B", "KiB", "MiB", "GiB"])
+
+
+def _scaled(value: float, step: int, units: list[str]) -> str:
+    while value >= step and len(units) > 1:
+        value, units = value / step, units[1:]
+    return f"{value:.0f} {units[0]}" if value >= 100 else f"{value:.3g} {units[0]}"
+
+
+def shape_text(shape: Iterable[object]) -> str:
+    return "[" + ", ".join("?" if extent is None else str(extent) for extent in shape) + "]"
