@@ -59,7 +59,7 @@ class Attention:
         self.passes = Passes(between, shape, list(dict.fromkeys([self.second.inputs[0], *stored])))
         self.passes.keep_costly_values()
         self.nest = Nest(shape, range(len(shape)), [len(shape) - 1], None)
-        self.nest.vector, self.nest.width = self.nest.inner[0], self.width
+        self.nest.vector, self.nest.width = self.nest.inner[0], 2 * self.width
         self.cycles = cost(between)
         self.block_rows = even_blocks(self.queries, _ROWS_IN_A_UNIT, target.tile_rows)
         self.scratch = Scratch()

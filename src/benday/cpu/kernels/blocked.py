@@ -30,6 +30,7 @@ SLAB = 512
 _MOST_ROWS = 132
 _MOST_PANELS = 4
 _WANTED_UNITS = 12
+_ROWS_WORTH_HALVING = 84
 
 
 @dataclass(frozen=True)
@@ -96,13 +97,14 @@ class Blocked(abc.ABC):
     """`batches` products of [rows, inner] by [inner, columns]."""
 
     kind: str
-    strided = False
+    tapped = strided = False
 
     def __init__(
         self, group: Group, target: Target, batches: Dim, rows: Dim, inner: Dim, columns: Dim
     ) -> None:
         self.group, self.target = group, target
         self.op = next(op for op in group.ops if op.kind is Kind.PRODUCT)
+        packed = self.op.attributes.get("packed") or self.op.primitive.name == "Conv"
         self.dtype = formats.register(self.op.result.dtype)
         self.terms: int = self.op.attributes.get("terms", 1)
         self.right_dtype = right_dtype(self.dtype, self.terms)
@@ -110,12 +112,18 @@ class Blocked(abc.ABC):
         self.height, self.width = tile_height(self.dtype, target, self.terms), target.panel
         self.panels = ceiling_divide(columns, self.width)
         self.most_rows = _MOST_ROWS // self.height * self.height
-        self.block_rows = even_blocks(rows, self.most_rows, self.height)
+        blocks = ceiling_divide(rows, self.most_rows)
+        if packed:
+            # Two threads that each take half of the rows keep them in their own caches.
+            even = ceiling_divide(rows, 2 * self.most_rows) * 2
+            blocks = maximum(blocks, minimum(even, ceiling_divide(rows, _ROWS_WORTH_HALVING)))
+        tiles = ceiling_divide(rows, maximum(blocks, 1) * self.height)
+        self.block_rows = maximum(tiles, 1) * self.height
         self.row_blocks = ceiling_divide(rows, self.block_rows)
         # Narrow blocks give the threads enough units; few rows need wide ones to be worth a call.
         balanced = batches * self.row_blocks * self.panels // _WANTED_UNITS
         worthwhile = ceiling_divide(2 * self.height, maximum(rows, 1))
-        self.block_panels = minimum(maximum(maximum(balanced, worthwhile), 1), _MOST_PANELS)
+        self.block_panels = minimum(maximum(balanced, worthwhile), _MOST_PANELS)
         self.out_stride = _MOST_PANELS * self.width
         self.scratch = Scratch()
         self.reserve("out", self.most_rows * self.out_stride)
@@ -125,7 +133,7 @@ class Blocked(abc.ABC):
 
     @property
     def routine(self) -> Routine:
-        return tile_routine(self.dtype, strided=self.strided, terms=self.terms)
+        return tile_routine(self.dtype, tapped=self.tapped, strided=self.strided, terms=self.terms)
 
     @abc.abstractmethod
     def start_rows(self, memory: Memory, unit: Unit) -> None:

@@ -33,6 +33,7 @@ class Conv(Blocked):
         if adjacent and not self.padded[-1]:
             self.depth, self.sizes[-1] = self.channels * self.sizes[-1], 1
         self.taps = math.prod(self.sizes)
+        self.tapped = self.taps > 1
         self.scratch.reserve("table", self.taps * self.most_rows * 8)
         self.reserve("zeros", self.depth + self.width)
 
@@ -96,7 +97,7 @@ class FilterGradient(Blocked):
     """
 
     kind = "filter_gradient"
-    strided = True
+    tapped = strided = True
 
     def __init__(self, group: Group, target: Target) -> None:
         op = next(op for op in group.ops if op.kind is Kind.PRODUCT)

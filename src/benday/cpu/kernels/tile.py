@@ -35,6 +35,7 @@ class Block:
     """Pointers as [tap][row]. Rows past the last, up to a whole tile, must be readable."""
     table_stride: Dim
     taps: Dim
+    """It must be 1 unless the routine is `tapped`."""
     skip: Dim
     """Added to each pointer of the table."""
     depth: Dim
@@ -72,19 +73,23 @@ def tile_height(dtype: DType, target: Target, terms: int = 1) -> int:
 
 
 @functools.cache
-def tile_routine(dtype: DType, *, strided: bool = False, terms: int = 1) -> Routine:
+def tile_routine(
+    dtype: DType, *, tapped: bool = False, strided: bool = False, terms: int = 1
+) -> Routine:
     """With several `terms`, each k is a word of that many small integers: see `multiply_words`."""
     names = list(Block.__annotations__)
 
     def body(code: Code, *arguments: Value) -> None:
         given = [x if x.dtype == POINTER else code.symbol(x, -(2**62)) for x in arguments]
         block = Block(*given)  # type: ignore[arg-type]
+        if not tapped:
+            block.taps = 1
         if not strided:
             block.left_step = 1
         _Tiles(code, dtype, block, terms).emit()
 
     parameters = tuple(POINTER if name in _POINTERS else INT64 for name in names)
-    return Routine(f"tile_{dtype.name}{'_strided' * strided}_{terms}", parameters, body)
+    return Routine(f"tile_{dtype.name}_{tapped:d}{strided:d}{terms}", parameters, body)
 
 
 class _Tiles:
