@@ -14,6 +14,7 @@ from benday.errors import InputError, ModelError, UnsupportedError
 from benday.onnx_io.model import Model
 from benday.onnx_io.registry import HOST_OPS, LOWERINGS, HostOp, Lowering
 from benday.onnx_io.structure import DEEPEST_NESTING, ModelGraph, ModelNode, read_function, too_deep
+from benday.ops.host import NumpyOperator
 
 Custom = Mapping[str | tuple[str, str], Callable[..., Any]]
 
@@ -37,13 +38,16 @@ class Operators:
 
     def __init__(self, model: Model, custom: Custom | None = None) -> None:
         self.model = model
-        self._custom: dict[Any, Lowering] = {}
+        self._custom: dict[str, Lowering | HostOp] = {}
         self._bodies: dict[Any, ModelGraph] = {}
         for key, function in (custom or {}).items():
             if not callable(function):
                 raise InputError(f"the lowering of {key!r} is no function")
             name = key if isinstance(key, str) else ".".join(filter(None, key))
-            self._custom[name] = Lowering(function, 1)
+            if isinstance(function, NumpyOperator) and function.result_type is None:
+                self._custom[name] = HostOp(function.function)
+            else:
+                self._custom[name] = Lowering(function, 1)
 
     def is_replaced(self, node: ModelNode) -> bool:
         """Whether the user or the model says what the operator means."""
@@ -51,14 +55,18 @@ class Operators:
         return function or node.qualified_operator in self._custom or node.operator in self._custom
 
     def host_op(self, node: ModelNode) -> HostOp | None:
-        return None if self.is_replaced(node) else HOST_OPS.get(node.kind)
+        if not self.is_replaced(node):
+            return HOST_OPS.get(node.kind)
+        custom = self._custom.get(node.qualified_operator) or self._custom.get(node.operator)
+        return custom if isinstance(custom, HostOp) else None
 
     def is_control_flow(self, node: ModelNode) -> bool:
         return not node.domain and node.operator in _CONTROL_FLOW and not self.is_replaced(node)
 
     def lowering(self, node: ModelNode) -> Lowering | None:
         if self.is_replaced(node):
-            return self._custom.get(node.qualified_operator) or self._custom.get(node.operator)
+            custom = self._custom.get(node.qualified_operator) or self._custom.get(node.operator)
+            return custom if isinstance(custom, Lowering) else None
         versions = reversed(LOWERINGS.get(node.kind, ()))
         return next((each for each in versions if each.since <= node.opset), None)
 

@@ -94,7 +94,7 @@ def fold(
         return from_dims(graph, values.reshape(attributes["shape"]), type.dtype)
     if any(tensor.role != "constant" and tensor.dims is None for tensor in inputs):
         return None
-    if primitive.meaning_rule is None or _is_symbolic((*type.shape, *attributes.values())):
+    if primitive.meaning_rule is None or is_symbolic((*type.shape, *attributes.values())):
         return None
     size = int(type.size)
     if any(tensor.dims is not None for tensor in inputs):
@@ -117,8 +117,8 @@ def may_fail(primitive: Primitive, attributes: dict[str, Any]) -> bool:
     return bool(attributes.get("checked")) or primitive.name == "Require"
 
 
-def _is_symbolic(value: Any) -> bool:
-    return isinstance(value, Symbolic) or (type(value) is tuple and any(map(_is_symbolic, value)))
+def is_symbolic(value: Any) -> bool:
+    return isinstance(value, Symbolic) or (type(value) is tuple and any(map(is_symbolic, value)))
 
 
 def _truncating_divide(left: Dim, right: Dim) -> Dim:

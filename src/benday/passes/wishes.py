@@ -9,6 +9,7 @@ from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.strides import Strided, axis_order, dense_strides
 from benday.ops.control import LOOP
+from benday.ops.folding import is_symbolic
 from benday.ops.products import CONV, CONV_FILTER_GRADIENT
 from benday.ops.views import CONCAT, RESHAPE, TRANSPOSE
 from benday.ops.winograd import WINOGRAD_INPUT, WINOGRAD_OUTPUT
@@ -67,7 +68,9 @@ class Wishes:
     def _find_frozen(self, graph: Graph) -> None:
         for op in graph.ops:
             if op.kind is Kind.VIEW and all(map(self.is_frozen, op.inputs)):
-                self.frozen.add(op.result)
+                # A view that changes with the inputs' shapes cannot be packed beforehand.
+                if not is_symbolic((*op.result.shape, *op.attributes.values())):
+                    self.frozen.add(op.result)
             for inner, position in shared_inputs(op):
                 if self.is_frozen(op.inputs[position]):
                     self.frozen.add(inner)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from benday.cpu import cache, jit
+from benday.cpu import cache, callbacks, jit
 from benday.cpu.executable import Executable
 from benday.cpu.pool import the_pool
 from benday.cpu.tables import DEAD_BYTE, GUARD_BYTE, GUARD_BYTES, Header, Status, Workspace
@@ -185,6 +185,8 @@ class Program:
             raise AssertionError(f"the guard zone after the buffer of {names} was overwritten")
         nodes, message = self._executable.kernels[culprit].checks[check - 1]
         where = f"node {nodes[0]!r}: " if nodes else ""
+        if message == callbacks.FAILED:
+            raise callbacks.failure(index, where)
         if message is not None:
             raise InputError(where + message, hint="check the values that are fed")
         raise InputError(

@@ -8,6 +8,7 @@ from benday.cpu.kernel import Kernel
 from benday.cpu.kernels import winograd
 from benday.cpu.kernels.attention import Attention
 from benday.cpu.kernels.convolution import Conv, FilterGradient
+from benday.cpu.kernels.host import describe_host
 from benday.cpu.kernels.matmul import MatMul
 from benday.cpu.kernels.matrices import describe_transposition
 from benday.cpu.kernels.rows import describe_rows
@@ -27,6 +28,7 @@ _BY_PRIMITIVE: dict[str, Callable[[Group, Target], Kernel]] = {
     "CumSum": describe_running_total,
     "CumProd": describe_running_total,
     "TopIndices": describe_top_indices,
+    "Host": describe_host,
 }
 
 
