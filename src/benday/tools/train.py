@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import os
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -41,6 +42,7 @@ def _option(panel: str, help: str, *names: str, **settings: Any) -> Any:
 
 
 def train(
+    context: typer.Context,
     model: Model,
     data: Annotated[
         Path, _option("Task", "A row for each example, by input name.", metavar="DATA.npz")
@@ -63,15 +65,18 @@ def train(
     trainable: Annotated[
         list[str] | None, _option("Task", "Train only these. May be repeated.", metavar="GLOB")
     ] = None,
-    epochs: Annotated[int, _option("Steps", "Passes over the data.", min=1)] = 1,
-    batch_size: Annotated[int, _option("Steps", "Examples a step, on all ranks.", min=1)] = 32,
+    epochs: Annotated[int, _option("Steps", "Passes over the data.", min=1, metavar="N")] = 1,
+    batch_size: Annotated[
+        int | None, _option("Steps", "Default: the model's own, or 32.", min=1, metavar="N")
+    ] = None,
     optimizer: Annotated[
-        Optimizer, _option("Steps", "With PyTorch's defaults.", case_sensitive=False)
+        Optimizer,
+        _option("Steps", f"{', '.join(Optimizer)}.", case_sensitive=False, metavar="NAME"),
     ] = Optimizer.AdamW,
     lr: Annotated[float | None, _option("Steps", "The learning rate.")] = None,
     weight_decay: Annotated[float | None, _option("Steps", "The optimizer's.")] = None,
     momentum: Annotated[float | None, _option("Steps", "For sgd and rmsprop.")] = None,
-    accumulate: Annotated[int, _option("Steps", "Steps for each update.", min=1)] = 1,
+    accumulate: Annotated[int, _option("Steps", "Steps for each update.", min=1, metavar="N")] = 1,
     clip_norm: Annotated[float | None, _option("Steps", "The largest gradient norm.")] = None,
     batch_norm: Annotated[
         BatchNorm, _option("Steps", "Whether statistics follow the batches.")
@@ -79,7 +84,7 @@ def train(
     memory_limit: Annotated[
         int | None, _option("Steps", "Recompute to fit the arena in this.", min=1, metavar="MiB")
     ] = None,
-    seed: Annotated[int, _option("Steps", "For shuffling and dropout.", min=0)] = 0,
+    seed: Annotated[int, _option("Steps", "For shuffling and dropout.", min=0, metavar="N")] = 0,
     checkpoint: Annotated[
         Path | None,
         _option("Checkpoints", "Default: TUNED.checkpoint.safetensors.", metavar="FILE"),
@@ -92,7 +97,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a model on arrays from a NumPy file, and save it as ONNX."""
-    world = _world()
+    world = context.with_resource(_world())
     leads = world is None or world.rank == 0
     checkpoint = checkpoint or output.parent / f"{output.stem}.checkpoint.safetensors"
     if leads:
@@ -148,18 +153,25 @@ def train(
         terminal.say(f"Saved {output} after {session.steps} steps")
 
 
-def _world() -> Any:
+@contextlib.contextmanager
+def _world() -> Iterator[Any]:
     """The communicator of all ranks, or None outside an MPI job."""
     if not any(name in os.environ for name in _RANK_VARIABLES):
-        return None
+        yield None
+        return
     try:
-        from mpi4py import MPI
+        from mpi4py import MPI, run
     except (ImportError, RuntimeError) as error:
         raise benday.UnsupportedError(
             f"this is a rank of an MPI job, which needs mpi4py: {error}",
             hint="install Benday with its `mpi` extra",
         ) from error
-    return MPI.COMM_WORLD
+    try:
+        yield MPI.COMM_WORLD
+    except (benday.Error, KeyboardInterrupt):
+        # A rank that failed alone would wait at its exit for others that are waiting for it.
+        run.set_abort_status(1)
+        raise
 
 
 def _protect_unfinished(checkpoint: Path, output: Path) -> None:
@@ -212,9 +224,7 @@ def _loss(name: str, predictions: list[str], targets: list[str]) -> Any:
     def plain(spelling: str) -> str:
         return spelling.lower().replace("-", "").replace("_", "")
 
-    spellings = {
-        plain(each): kind for pair in _LOSSES.items() for each in pair for kind in pair[1:]
-    }
+    spellings = {plain(each): kind for short, kind in _LOSSES.items() for each in (short, kind)}
     if plain(name) not in spellings:
         if targets:
             raise benday.InputError(

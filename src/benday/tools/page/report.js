@@ -56,9 +56,7 @@ function showSummary() {
     Weights: bytes(memory.weight_bytes),
   };
   for (const [term, value] of Object.entries(facts)) {
-    const tile = element("div", "", element("dt", "", term), element("dd", "", value));
-    if (term.includes("/")) tile.style.flexBasis = "250px";
-    byId("summary").append(tile);
+    byId("summary").append(element("div", "", element("dt", "", term), element("dd", "", value)));
   }
 }
 
@@ -96,8 +94,8 @@ function kernelRow(kernel, longest) {
     ? element("details", "nodes", element("summary", "", `${first} and ${others.length} more`),
       ...others.map((name) => element("div", "", name)))
     : element("div", "nodes", first);
-  const about = element("td", "", element("b", "", kernel.ops.join(" + ")), nodes,
-    element("div", "note", kernel.why));
+  const ops = kernel.ops.map((op) => op.replace(/Inplace$/, "")).join(" + ");
+  const about = element("td", "", element("b", "", ops), nodes, element("div", "note", kernel.why));
   const [work, unit] = kernel.arithmetic ? [kernel.flops, "GFLOP/s"] : [kernel.bytes, "GB/s"];
   const figures = [duration(kernel.seconds), kernel.seconds ? giga(work / kernel.seconds, unit) : ""];
   return timeRow([element("td", "number", kernel.index), about], figures, kernel, longest);
