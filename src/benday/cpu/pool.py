@@ -36,11 +36,16 @@ class Pool:
 
     def grow(self, threads: int) -> None:
         allocate = ctypes.PYFUNCTYPE(_ADDRESS)(("PyThread_allocate_lock", ctypes.pythonapi))
+        acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _ADDRESS, ctypes.c_int)(
+            ("PyThread_acquire_lock", ctypes.pythonapi)
+        )
         with self._growing:
             while self.threads < threads:
                 # Counted first: an interrupt may cost a worker, but never starts one twice.
                 number, self.threads = self.threads, self.threads + 1
-                self._words[Shared.LOCKS + number] = allocate()
+                # The lock starts out taken: the worker waits to take it, and a caller releases it.
+                self._words[Shared.LOCKS + number] = lock = allocate()
+                acquire(lock, 0)
                 worker = threading.Thread(
                     target=self._live, args=(number,), name=f"benday-{number}", daemon=True
                 )

@@ -19,6 +19,8 @@ _FIELD = 20
 _MASK = (1 << _FIELD) - 1
 _CHUNK_WORK = 4000
 _CHUNKS_PER_THREAD = 32
+_BITE = 4
+"""Sixteenths of the chunks that are left, which a thread claims at once."""
 _SPINS_PER_YIELD = 128
 _SPINS_BEFORE_CALLER_YIELDS = 2048
 _PATIENCE_IN_A_RUN, _PATIENCE_BETWEEN_RUNS = 20_000_000, 500_000
@@ -63,7 +65,7 @@ def _help(code: Code, address: Value, thread: Value, team: Value) -> None:
             seen = claims.get()
             front, back = seen & _MASK, seen >> _FIELD & _MASK
             # Large bites at first keep claims few, and small ones at the end keep the balance.
-            count, forward = ((back - front) >> 2).maximum(1), (thread & 1).equals(0)
+            count, forward = ((back - front) * _BITE >> 4).maximum(1), (thread & 1).equals(0)
             rest = forward.select(seen + count, seen - (count << _FIELD))
             with code.when(pool.swap(place, seen, rest)):
                 first = forward.select(front, back - count)

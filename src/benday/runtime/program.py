@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -13,16 +16,18 @@ from benday.cpu import cache, callbacks, jit
 from benday.cpu.executable import Executable
 from benday.cpu.pool import the_pool
 from benday.cpu.tables import DEAD_BYTE, GUARD_BYTE, GUARD_BYTES, Header, Status, Workspace
-from benday.errors import InputError, ModelError
+from benday.errors import InputError
 from benday.memory.arena import lower_bound
 from benday.options import Options
 from benday.runtime.binding import Binding, Layout, evaluator, values_for
 from benday.runtime.blocks import LARGE, Bytes, allocate
+from benday.runtime.feeds import Port, require_fed
 from benday.runtime.records import Buffer, Kernel, Memory, Timing
 from benday.runtime.store import Store, Weight
 from benday.target import Target
 
 if TYPE_CHECKING:
+    from benday.cpu.weights import Recipe
     from benday.ir.graph import Ir, Tensor
     from benday.ir.types import Array
     from benday.memory.plan import Plan
@@ -30,6 +35,10 @@ if TYPE_CHECKING:
 _PACKED_MEANWHILE = 1 << 23
 _KEPT_BINDINGS = 128
 _KEPT_TABLE_BYTES = 1 << 21
+_GARBAGE_BYTES = 1 << 21
+
+_dropped: list[int] = []
+"""Roughly the bytes that the graphs of each dead program hold."""
 
 
 def compile_program(
@@ -44,34 +53,50 @@ def compile_program(
         # Before the compiler is imported, lest an upgrade meanwhile lend its name to older code.
         cache.code_identity()
     from benday.compiler import prepare
-
-    target = target or jit.host_target()
-    return build_program(ir, prepare(ir, options, target, outputs), options, store, target)
-
-
-def build_program(ir: Ir, plan: Plan, options: Options, store: Store, target: Target) -> Program:
-    from concurrent.futures import ThreadPoolExecutor
-
+    from benday.cpu import kernels
     from benday.cpu.assemble import assemble
     from benday.cpu.driver import DRIVE
-    from benday.cpu.kernels import describe
 
+    if sum(_dropped) > _GARBAGE_BYTES:
+        # Graphs are cyclic, and Python's collector counts objects, not the weights that they hold.
+        _dropped.clear()
+        gc.collect()
+    target = target or jit.host_target()
+    plan = prepare(ir, options, target, outputs)
     executable, recipes, routines = assemble(
-        ir, plan, lambda group: describe(group, target), options.poison
+        ir, plan, lambda group: kernels.describe(group, target), options.poison
     )
     if not ir.symbols.symbols:
         Layout(executable, evaluator(executable)(executable.example), store.threads).check()
     store.declare(ir)
-    with ThreadPoolExecutor(1) as helper:
-        # Neither NumPy nor LLVM holds the GIL, so weights are packed while kernels compile.
-        many = store.threads > 1 and sum(recipe.size for recipe in recipes) > _PACKED_MEANWHILE
-        packing = helper.submit(store.provide, recipes) if many else None
+    with _packing_meanwhile(store, recipes) as weights:
         executable = executable._replace(
             objects=jit.compile_routines(routines, target, on_disk=options.cache),
             driver=jit.compile_routines([DRIVE], jit.host_target(), on_disk=options.cache),
         )
-        weights = packing.result() if packing else store.provide(recipes)
-    return Program(executable, store, weights, lambda: plan)
+    program = Program(executable, store, weights or store.provide(recipes), lambda: plan)
+    weakref.finalize(program, _dropped.append, program._weight_bytes + 1024).atexit = False
+    return program
+
+
+@contextlib.contextmanager
+def _packing_meanwhile(store: Store, recipes: Sequence[Recipe]) -> Iterator[list[Weight]]:
+    """Neither NumPy nor LLVM holds the GIL. If the list stays empty, the caller must pack."""
+    weights: list[Weight] = []
+
+    def pack() -> None:
+        with contextlib.suppress(Exception):
+            weights.extend(store.provide(recipes))
+
+    helper = threading.Thread(target=pack)
+    if store.threads > 1 and sum(recipe.size for recipe in recipes) > _PACKED_MEANWHILE:
+        with contextlib.suppress(RuntimeError):
+            helper.start()
+    try:
+        yield weights
+    finally:
+        if helper.ident is not None:
+            helper.join()
 
 
 class Program:
@@ -86,8 +111,10 @@ class Program:
         self._homes = [store.home(name) for name in executable.variables]
         self._derived = [weight for weight in weights if weight.recipe is not None]
         self._uses_variables = bool(self._homes or self._derived)
+        held = [*(weight.data for weight in weights), *self._homes]
+        self._weight_bytes = sum(array.nbytes for array in held)
         addresses = [0, *(self._library[name] for name in executable.routines)]
-        addresses += [array.ctypes.data for array in (*(x.data for x in weights), *self._homes)]
+        addresses += [array.ctypes.data for array in held]
         self._table = executable.table.copy()
         self._table[:, 0] += np.array(addresses, np.int64)[executable.address_of]
         self._table[Header.POOL, 0] = self._pool.address
@@ -198,8 +225,6 @@ class Program:
     def _layout(self) -> Layout:
         if self._latest is None:
             values = self._evaluate(self._executable.example)
-            if values is None:
-                raise ModelError("the program has no shapes yet", hint="run it first")
             self._latest = Layout(self._executable, values, self._store.threads)
         return self._latest
 
@@ -211,9 +236,8 @@ class Program:
     @property
     def memory(self) -> Memory:
         layout = self._layout
-        held = sum(x.data.size for x in self._weights) + sum(x.nbytes for x in self._homes)
         bound = lower_bound(self._executable.lifetimes, layout.sizes)
-        return Memory(layout.arena_bytes, bound, held)
+        return Memory(layout.arena_bytes, bound, self._weight_bytes)
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -241,7 +265,9 @@ class Program:
 
     def profile(self, feeds: Mapping[str, Any], runs: int = 5) -> list[Timing]:
         """Each kernel's median time over `runs` runs, after one to warm up. No variable changes."""
-        arrays = tuple(_fed(feeds, each.name, each.dtype) for each in self._executable.inputs)
+        ports = [Port(each.name, each.dtype, None) for each in self._executable.inputs]
+        require_fed([port.name for port in ports], feeds)
+        arrays = tuple(port.converted(feeds[port.name]) for port in ports)
         binding = self.bind(arrays)
         if binding is None:
             raise InputError(
@@ -277,9 +303,3 @@ class Program:
 def _new_workspace(size: int) -> tuple[int, int, Bytes]:
     block = allocate(size)
     return size, block.ctypes.data, block
-
-
-def _fed(feeds: Mapping[str, Any], name: str, dtype: Any) -> Array:
-    if name not in feeds:
-        raise InputError(f"input {name!r} is not fed", hint="give the feeds that `run` takes")
-    return np.require(feeds[name], dtype, "CAE")
