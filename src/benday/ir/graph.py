@@ -16,7 +16,7 @@ import numpy as np
 from benday.errors import Error, ModelError
 from benday.ir.constants import Constant
 from benday.ir.dimensions import Dim, Shape, Symbolic, Symbols, canonical, product
-from benday.ir.operators import Operators
+from benday.ir.operators import Operators, _call
 from benday.ir.primitive import Kind, Primitive
 from benday.ir.types import Array, DType, TensorType, as_dtype
 
@@ -204,10 +204,8 @@ class Graph:
         return tensor
 
     def zeros(self, dtype: Any, shape: Iterable[Dim | str]) -> Tensor:
-        from benday import ops
-
         type = self._type(dtype, shape)
-        return ops.broadcast(self.constant(0, type.dtype), type.shape)
+        return _call("broadcast", self.constant(0, type.dtype), type.shape)
 
     def capture(self, tensor: Tensor) -> Tensor:
         """The tensor that stands in this graph for `tensor`, which may belong to another."""

@@ -59,7 +59,7 @@ def differs(actual: Any, expected: Any) -> str | None:
 
 def _count(test: Callable[[Array], Array], value: Any) -> int:
     arrays = value if isinstance(value, list) else [] if value is None else [value]
-    return sum(np.count_nonzero(test(x)) for x in arrays if "float" in x.dtype.name)
+    return sum(int(test(x).sum()) for x in arrays if "float" in x.dtype.name)
 
 
 class _Ancestry:
@@ -92,8 +92,7 @@ class _Ancestry:
 
     def finding(self, name: str, problem: str, reaches_output: bool = True) -> Finding:
         node = self.producers.get(name)
-        maker = (None, None) if node is None else (node.name, node.op_type)
-        return Finding(name, *maker, problem, reaches_output)
+        return Finding(name, node and node.name, node and node.op_type, problem, reaches_output)
 
 
 def _reads(node: Any) -> list[str]:
