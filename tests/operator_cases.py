@@ -113,6 +113,7 @@ def windows():
         {"kernel_shape": [2, 3], "strides": [3, 2], "dilations": [2, 1], "ceil_mode": 1},
         {"kernel_shape": [3, 4], "strides": [2, 1], "auto_pad": "SAME_LOWER"},
         {"kernel_shape": [2, 2], "strides": [2, 2]},
+        {"kernel_shape": [5, 6], "pads": [2, 3, 2, 1]},
     ]:
         yield Case("MaxPool", 12, [IMAGE], settings)
         yield Case("AveragePool", 19, [IMAGE], settings)

@@ -8,9 +8,12 @@ from benday import ops
 from benday.errors import ShapeError
 from benday.ir.dimensions import Dim, guard
 from benday.ir.graph import Tensor
+from benday.ir.types import INT32
 from benday.onnx_io.lowerings.common import (
+    along,
     check_choice,
     check_length,
+    clamp,
     integers,
     positions,
     scalar,
@@ -46,9 +49,11 @@ def _pad(
     check_length("pads", pads, 2 * len(chosen))
     amounts = dict(zip(chosen, zip(pads, pads[len(chosen) :])))
     if mode != "constant":
-        for axis, (before, behind) in amounts.items():
-            x = _continue_axis(x, axis, before, behind, mode)
-        return x
+        changed = sorted(axis for axis in chosen if amounts[axis] != (0, 0))
+        sources = {axis: _sources(x, axis, *amounts[axis], mode) for axis in changed}
+        shape = [sources[a].shape[0] if a in sources else n for a, n in enumerate(x.shape)]
+        follows = [None if axis in sources else axis for axis in range(x.rank)]
+        return ops.gather(x, list(sources.values()), follows, shape, checked=False)
     low, high = ([amounts.get(axis, (0, 0))[end] for axis in range(x.rank)] for end in (0, 1))
     known = constant_value(filler := scalar(filler))
     if known is not None:
@@ -60,41 +65,24 @@ def _pad(
     return padded
 
 
-def _continue_axis(x: Tensor, axis: int, before: Dim, behind: Dim, mode: str) -> Tensor:
-    """Pad one axis with its own elements. Negative amounts crop first."""
+def _sources(x: Tensor, axis: int, before: Dim, behind: Dim, mode: str) -> Tensor:
+    """The position in `x` of each element of a padded axis. Negative amounts crop first."""
     front, back = (-amount if guard(amount, "<", 0) else 0 for amount in (before, behind))
-    before, behind, extent = before + front, behind + back, x.shape[axis] - front - back
-    grows = before != 0 or behind != 0
-    if not guard(extent, ">=", int(grows)):
+    extent, length = x.shape[axis] - front - back, x.shape[axis] + before + behind
+    if not guard(extent, ">=", 0) or (guard(extent, "==", 0) and guard(length, ">", 0)):
         raise ShapeError(f"axis {axis} of {x.describe()} has nothing left to pad with")
-    if extent != x.shape[axis]:
-        x = ops.narrow(x, axis, front, extent)
-    if not grows:
-        return x
-    skip = int(mode == "reflect")
-    if mode == "edge" or all(guard(amount + skip, "<=", extent) for amount in (before, behind)):
-        # As views, the original elements are still read a vector at a time.
-        ends = _border(x, axis, before, mode, front=True), _border(x, axis, behind, mode)
-        return ops.concat([piece for piece in (ends[0], x, ends[1]) if piece is not None], axis)
-    source = ops.iota(x.graph, before + extent + behind) - before
-    if mode == "reflect":
-        # With one element the period is 0, and an integer modulo 0 is 0.
-        source = ops.sub(extent - 1, abs(source % (2 * extent - 2) - (extent - 1)))
+    place, last = ops.iota(x.graph, length, INT32) - (before + front), extent - 1
+    if mode == "edge":
+        place = clamp(place, 0, last)
+    elif mode == "wrap":
+        place = place % extent
     else:
-        source = source % extent
-    return ops.take(x, source, axis, checked=False)
-
-
-def _border(x: Tensor, axis: int, amount: Dim, mode: str, front: bool = False) -> Tensor | None:
-    extent = x.shape[axis]
-    if amount == 0:
-        return None
-    if mode == "wrap":
-        return ops.narrow(x, axis, extent - amount if front else 0, amount)
-    if mode == "reflect":
-        return ops.flip(ops.narrow(x, axis, 1 if front else extent - 1 - amount, amount), axis)
-    edge = ops.narrow(x, axis, 0 if front else extent - 1, 1)
-    return ops.broadcast(edge, [*x.shape[:axis], amount, *x.shape[axis + 1 :]])
+        place = abs(place)
+        if not (guard(before, "<=", last) and guard(behind, "<=", last)):
+            # With one element the period is 0, and an integer modulo 0 is 0.
+            place = place % (2 * last)
+        place = ops.sub(last, abs(place - last))
+    return along(place + front, axis, x.rank)
 
 
 @lowers("CenterCropPad", since=18)

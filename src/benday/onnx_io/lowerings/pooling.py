@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from benday import ops
-from benday.ir.dimensions import Dim, pin, product
+from benday.ir.dimensions import Dim, nominal, pin, product
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64, extreme
 from benday.onnx_io.lowerings.common import (
@@ -25,6 +26,9 @@ from benday.onnx_io.lowerings.common import (
 from benday.onnx_io.lowerings.convolutions import Geometry, Ints, geometry
 from benday.onnx_io.registry import Node, lowers, sizes
 from benday.ops.products import swap_last
+
+_READS_WORTH_A_PASS = 3
+"""What storing an element between two passes costs, in reads."""
 
 
 def _pool_geometry(
@@ -48,20 +52,42 @@ def _frames(x: Tensor, window: Geometry, filler: float) -> Tensor:
     return ops.windows(ops.pad(x, low, high, filler), *window[:3])
 
 
+def _line(window: Geometry, axis: int, trailing: int = 0) -> Geometry:
+    """The windows of one axis, followed by `trailing` axes that are left as they are."""
+    sizes, strides, dilations = ((part[axis], *[1] * trailing) for part in window[:3])
+    return Geometry(sizes, strides, dilations, (window.pads[axis], *[(0, 0)] * trailing))
+
+
+def _passes(x: Tensor, window: Geometry) -> list[Geometry]:
+    """The window, or one for each axis where that reads less. Row by row, ties keep their order."""
+    rank = len(window.sizes)
+    extents = [nominal(extent) for extent in x.shape[-rank:]]
+    passes, reads = [], 0
+    for axis in reversed(range(rank)):
+        padded = extents[axis] + sum(map(nominal, window.pads[axis]))
+        extents[axis] = (padded - window.spans[axis]) // window.strides[axis] + 1
+        reads += math.prod(extents) * (window.sizes[axis] + _READS_WORTH_A_PASS)
+        passes.append(_line(window, axis, rank - axis - 1))
+    return passes if reads < math.prod(extents) * math.prod(window.sizes) else [window]
+
+
 def _window_sums(x: Tensor, window: Geometry) -> Tensor:
-    return ops.reduce_sum(_frames(x, window, 0), range(-len(window.sizes), 0))
+    for each in _passes(x, window):
+        x = ops.reduce_sum(_frames(x, each, 0), range(-len(each.sizes), 0))
+    return x
 
 
 @lowers("MaxPool")
 def max_pool(x: Tensor, *, storage_order: int = 0, node: Node, **attributes: Any) -> list[Tensor]:
     check_choice("storage_order", storage_order, (0, 1))
     _, window = _pool_geometry(x, **attributes)
-    rank = x.rank - 2
-    framed = _frames(x, window, extreme(x.dtype, highest=False))
-    peaks = ops.window_maximum(framed, rank)
+    lowest, peaks = extreme(x.dtype, highest=False), x
+    for each in _passes(x, window):
+        peaks = ops.window_maximum(_frames(peaks, each, lowest), len(each.sizes))
     if not any(node.outputs[1:]):
         return [peaks]
-    nowhere, axes = extreme(INT64, highest=True), range(-rank, 0)
+    nowhere, axes = extreme(INT64, highest=True), range(2 - x.rank, 0)
+    framed = _frames(x, window, lowest)
     places = _frames(ops.reshape(ops.iota(x.graph, x.size), x.shape), window, nowhere)
     hit = ops.equal(framed, ops.unsqueeze(peaks, axes)) | ~ops.equal(framed, framed)
     first = ops.reduce_min(ops.where(hit, places, nowhere), axes)
@@ -87,12 +113,7 @@ def average_pool(x: Tensor, /, *, count_include_pad: int = 0, **attributes: Any)
             # What only `ceil_mode` added never counts.
             beyond = declared.pads[axis][1]
             extent, low, high = low + extent + beyond, 0, high - beyond
-        line = Geometry(
-            window.sizes[axis : axis + 1],
-            window.strides[axis : axis + 1],
-            window.dilations[axis : axis + 1],
-            ((low, high),),
-        )
+        line = _line(window, axis)._replace(pads=((low, high),))
         if low == high == 0:
             divisor = divisor * window.sizes[axis]
         else:
