@@ -24,14 +24,19 @@ class Options:
     """Fill dead storage with NaN bytes and check guard zones."""
     cache: bool = True
     """Keep compiled programs in the user's cache folder, or in `BENDAY_CACHE_DIR`."""
+    out_of_place: Sequence[str] = ()
+    """The names of nodes whose ops get storage of their own, as all do with `inplace` off."""
 
     def __post_init__(self) -> None:
-        if isinstance(self.rewrites, str):
-            raise InputError(
-                "rewrites must be a list of names", hint=f"write rewrites=[{self.rewrites!r}]"
-            )
-        if self.rewrites is not None:
-            object.__setattr__(self, "rewrites", tuple(self.rewrites))
+        for field in ("rewrites", "out_of_place"):
+            names = getattr(self, field)
+            if isinstance(names, str):
+                raise InputError(f"{field} must be a list of names", hint=f"write [{names!r}]")
+            if names is not None:
+                object.__setattr__(self, field, tuple(names))
+
+    def _in_place(self, nodes: Sequence[str]) -> bool:
+        return self.inplace and not any(node in self.out_of_place for node in nodes)
 
     def _allows(self, rewrite: str) -> bool:
         return self.rewrites is None or rewrite in self.rewrites

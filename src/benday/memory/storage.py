@@ -191,7 +191,7 @@ class _Frame:
             elif op.kind is Kind.CONTROL:
                 self._call(op)
             elif op.kind is Kind.UPDATE:
-                op.inplace = self._take_or_copy(op, 0, op.result, self.options.inplace)
+                op.inplace = self._take_or_copy(op, 0, op.result, self.options._in_place(op.nodes))
                 self.timeline.launch(group)
             elif group.form is not Form.FREE:
                 for result in group.results:
@@ -224,7 +224,7 @@ class _Frame:
         if root in timeline.buffers:
             return
         dying = {}
-        if self.options.inplace and root is result and result.shape == group.shape:
+        if self.options._in_place(group.nodes) and root is result and result.shape == group.shape:
             for operand in group.operands:
                 if operand.strided is not None and self._dies_here(operand.strided.root):
                     buffer = timeline.buffer(operand.strided.root)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from benday.ir.dimensions import Shape
+from benday.ir.dimensions import Shape, nominal
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.types import FLOAT32
@@ -19,6 +19,8 @@ from benday.options import Options
 
 _MOST_OPS = 96
 _LONGEST_SEARCH = 96
+_WIDEST_HEADS = 512
+"""Of a key and a value together. Each thread packs all of a head's, and sweeps them often."""
 
 
 @dataclass(eq=False)
@@ -36,13 +38,13 @@ def fuse(graph: Graph, options: Options) -> list[Group]:
     """The graph's groups, in an order in which they can run."""
     fuser = _Fuser()
     for position, op in enumerate(graph.ops):
-        fuser.add(op, position, merge=options.fuse and options.inplace)
+        fuser.add(op, position, merge=options.fuse and options._in_place(op.nodes))
     outputs = {*graph.outputs, *graph.updates.values()}
     positions = {op: position for position, op in enumerate(graph.ops)}
     for node in set(fuser.nodes.values()):
         node.group.ops.sort(key=positions.__getitem__)
-    for op in graph.ops if options.fuse and options.inplace else ():
-        if op.primitive is MATMUL:
+    for op in graph.ops:
+        if op.primitive is MATMUL and options.fuse and options._in_place(op.nodes):
             fuser.chain_attention(op)
     nodes = sorted(set(fuser.nodes.values()), key=lambda node: node.rank)
     for node in nodes:
@@ -143,6 +145,7 @@ class _Fuser:
                     x not in early for op in last.group.ops if op is not second for x in op.inputs
                 )
                 and second.inputs[1] not in early
+                and nominal(first.inputs[0].shape[-1] + second.result.shape[-1]) <= _WIDEST_HEADS
             ):
                 last.group.ops.remove(second)
                 ops = [*head.group.ops, *rows.group.ops, second, *last.group.ops]

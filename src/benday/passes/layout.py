@@ -162,7 +162,7 @@ class _Chooser:
     def _place_view(self, op: Op) -> None:
         result, rule, wishes = op.result, op.primitive.strides_rule, self.wishes
         live = result in wishes.live
-        op.inplace = self.options.inplace
+        op.inplace = self.options._in_place(op.nodes)
         if op.primitive is CONCAT and live and self._is_stored(op):
             self._fill_slots(op)
             return
@@ -205,7 +205,7 @@ class _Chooser:
 
     def _reserve_slots(self, op: Op) -> None:
         graph = op.result.graph
-        if not self.options.inplace:
+        if not self.options._in_place(op.nodes):
             return
         for piece in op.inputs:
             computed = piece.producer is not None and piece.producer.kind in _COMPUTED_IN_PLACE
@@ -219,8 +219,8 @@ class _Chooser:
 
     def _is_stored(self, concat: Op) -> bool:
         result = concat.result
-        wanted = result in self.wishes.solid or len(concat.inputs) > 4 or not self.options.inplace
-        return wanted or result.strided is not None
+        wanted = result in self.wishes.solid or len(concat.inputs) > 4
+        return wanted or not self.options._in_place(concat.nodes) or result.strided is not None
 
     def _put_in_slot(self, tensor: Tensor, concat: Op, position: int) -> None:
         axis, strides = concat.attributes["axis"], placement(concat.result).strides

@@ -10,6 +10,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from benday.cpu import formats
 from benday.cpu.builder import Routine, Variable
@@ -25,11 +26,20 @@ from benday.ir.types import DType
 from benday.ops.fused import Group
 from benday.target import Target
 
-SLAB = 512
-"""Of the inner dimension. With `_MOST_ROWS` rows, the left block takes half of a 512 KiB cache."""
-_MOST_ROWS = 132
-_MOST_PANELS = 4
+
+class Limits(NamedTuple):
+    """Of a block. Its left operand, `rows` by `slab`, takes half of a 512 KiB cache."""
+
+    rows: int
+    slab: int
+    panels: int
+
+
+_FOR_PACKED = Limits(rows=132, slab=512, panels=4)
+_FOR_UNPACKED = Limits(rows=264, slab=256, panels=8)
+"""Copying an operand into scratch memory is repaid by a larger block."""
 _WANTED_UNITS = 12
+_ROWS_FETCHED_AHEAD = 4
 _ROWS_WORTH_HALVING = 84
 
 
@@ -105,13 +115,14 @@ class Blocked(abc.ABC):
         self.group, self.target = group, target
         self.op = next(op for op in group.ops if op.kind is Kind.PRODUCT)
         packed = self.op.attributes.get("packed") or self.op.primitive.name == "Conv"
+        self.limits = _FOR_PACKED if packed else _FOR_UNPACKED
         self.dtype = formats.register(self.op.result.dtype)
         self.terms: int = self.op.attributes.get("terms", 1)
         self.right_dtype = right_dtype(self.dtype, self.terms)
         self.batches, self.rows, self.inner, self.columns = batches, rows, inner, columns
         self.height, self.width = tile_height(self.dtype, target, self.terms), target.panel
         self.panels = ceiling_divide(columns, self.width)
-        self.most_rows = _MOST_ROWS // self.height * self.height
+        self.most_rows = self.limits.rows // self.height * self.height
         blocks = ceiling_divide(rows, self.most_rows)
         if packed:
             # Two threads that each take half of the rows keep them in their own caches.
@@ -123,8 +134,8 @@ class Blocked(abc.ABC):
         # Narrow blocks give the threads enough units; few rows need wide ones to be worth a call.
         balanced = batches * self.row_blocks * self.panels // _WANTED_UNITS
         worthwhile = ceiling_divide(2 * self.height, maximum(rows, 1))
-        self.block_panels = minimum(maximum(balanced, worthwhile), _MOST_PANELS)
-        self.out_stride = _MOST_PANELS * self.width
+        self.block_panels = minimum(maximum(balanced, worthwhile), self.limits.panels)
+        self.out_stride = self.limits.panels * self.width
         self.scratch = Scratch()
         self.reserve("out", self.most_rows * self.out_stride)
 
@@ -182,7 +193,7 @@ class Blocked(abc.ABC):
     def _body(self, memory: Memory, first: Value, last: Value) -> None:
         code = memory.code
         block_rows = code.symbol(self.block_rows, 1, self.most_rows)
-        block_panels = code.symbol(self.block_panels, 1, _MOST_PANELS)
+        block_panels = code.symbol(self.block_panels, 1, self.limits.panels)
         row_blocks = code.symbol(ceiling_divide(self.rows, block_rows))
         column_blocks = code.symbol(ceiling_divide(self.panels, block_panels))
         prepared = Variable(code.index(-1))
@@ -211,11 +222,22 @@ class Blocked(abc.ABC):
 
     def _epilogue(self, memory: Memory, unit: Unit) -> None:
         code, sums = memory.code, self.scratch.at(memory, "out")
+        # Weights and optimizer state were last touched a whole step ago.
+        cold = [
+            x
+            for x in self.group.operands
+            if x.role == "variable" and x.shape == self.group.shape and x not in self.op.inputs
+        ]
         with code.loop(unit.rows) as row:
 
             def step(column: Dim, lanes: Lanes) -> None:
                 place = unit.panel * self.width + column + lanes.offset
                 index = self.result_index(unit.batch, unit.row + row, place)
+                ahead = self.result_index(
+                    unit.batch, unit.row + row + _ROWS_FETCHED_AHEAD, place - lanes.offset
+                )
+                for tensor in cold:
+                    code.prefetch(memory.address(tensor, ahead))
                 value = code.load(sums, self.dtype, row * self.out_stride + column, lanes.count)
                 Point(memory, index, lanes, {self.op.result: value}).store(self.group.results)
 

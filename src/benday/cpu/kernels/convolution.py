@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from benday.cpu.kernels.blocked import SLAB, Blocked, Unit, even_blocks, pack_panels
+from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels
 from benday.cpu.kernels.frame import Index, Lanes, Memory, dot, unravel
 from benday.cpu.values import BYTE, POINTER, Value
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum, nominal, product
@@ -67,11 +67,11 @@ class Conv(Blocked):
         weights = code.address(memory.pointers[self.filters], self.dtype, panels)
         # A slab is a part of the only tap, or some whole taps.
         if self.taps == 1:
-            extent, slab = self.depth, code.symbol(even_blocks(self.depth, SLAB, 8), 1)
+            extent, slab = self.depth, code.symbol(even_blocks(self.depth, self.limits.slab, 8), 1)
         else:
             extent, slab = (
                 self.taps,
-                even_blocks(self.taps, max(1, 2 * SLAB // max(1, nominal(self.depth)))),
+                even_blocks(self.taps, max(1, 2 * self.limits.slab // max(1, nominal(self.depth)))),
             )
         slabs = code.symbol(maximum(ceiling_divide(extent, slab), 1))
         with code.loop(slabs) as number:
@@ -108,7 +108,7 @@ class FilterGradient(Blocked):
         self.length = self.gradient.shape[-1]
         inner = product(self.lines) * self.length
         super().__init__(group, target, groups, product(self.entries), inner, shape[0] // groups)
-        self.slab = max(1, SLAB // 2 // max(1, nominal(self.length)))
+        self.slab = max(1, self.limits.slab // max(1, nominal(self.length)))
         self.scratch.reserve("offsets", self.most_rows * 8)
         self.scratch.reserve("table", self.slab * self.most_rows * 8)
         self.reserve("right", self.slab * self.length * self.out_stride)

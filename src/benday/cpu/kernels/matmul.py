@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from benday.cpu.kernels.blocked import SLAB, Blocked, Unit, even_blocks, pack_panels
+from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels
 from benday.cpu.kernels.frame import Index, Lanes, Memory, broadcast_index, unravel
 from benday.cpu.kernels.matrices import copy_rows, copy_transposing
 from benday.cpu.values import POINTER, Value
@@ -41,15 +41,15 @@ class MatMul(Blocked):
         inner = self.left.shape[-1] // op.attributes.get("terms", 1)
         super().__init__(group, target, batches, rows, inner, self.shape[-1])
         self.copies_left = not direct or (self.terms == 1 and self.left.dtype != self.dtype)
-        self.slab = even_blocks(self.inner, SLAB, 8)
+        self.slab = even_blocks(self.inner, self.limits.slab, 8)
         self.slabs = maximum(ceiling_divide(self.inner, self.slab), 1)
         # Rows that are a multiple of 4 KiB apart would fight over the same cache sets.
-        self.left_stride = SLAB + 16
+        self.left_stride = self.limits.slab + 16
         self.scratch.reserve("table", self.most_rows * 8)
         if self.copies_left:
             self.reserve("left", self.most_rows * self.left_stride)
         if not self.packed:
-            self.reserve("right", SLAB * self.out_stride)
+            self.reserve("right", self.limits.slab * self.out_stride)
 
     def _extents(self, axes: Sequence[int]) -> list[Dim]:
         return [self.shape[axis] for axis in axes]
@@ -94,7 +94,7 @@ class MatMul(Blocked):
 
     def accumulate(self, memory: Memory, unit: Unit) -> None:
         code = memory.code
-        slab, slabs = code.symbol(self.slab, 1, SLAB), code.symbol(self.slabs, 1)
+        slab, slabs = code.symbol(self.slab, 1, self.limits.slab), code.symbol(self.slabs, 1)
         batch = self.result_index(unit.batch, 0, 0)[:-2]
         with code.loop(slabs) as number:
             start = number * slab

@@ -2,7 +2,8 @@
 
     for each panel of the right operand:           stays in the first-level cache
         for each tile of rows:                     accumulators stay in registers
-            for each tap, for each k in depth:     out[row, :] += left[tap][row][k] * right[tap, k, :]
+            for each tap, for each k in depth:
+                out[row, :] += left[tap][row][k] * right[tap, k, :]
 
 Rows of the left operand are found through a table of pointers, so a convolution needs no patch
 matrix and a batch needs no particular strides. Each element is summed in the order of (tap, k)
