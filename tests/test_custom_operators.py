@@ -7,7 +7,8 @@ import benday
 from benday import ops
 from onnx_text import POISONED, floats, parse, run, session_of
 
-MODEL = "g (float[N, 2] x) => (float[N, 2] y) { t = Transpose(x) [mine] y = local.Mine <power = 3> (t) }"
+MODEL = """
+g (float[N, 2] x) => (float[N, 2] y) { t = Transpose(x) [mine] y = local.Mine <power = 3> (t) }"""
 
 
 def power(x, *, power):

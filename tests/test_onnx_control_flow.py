@@ -11,7 +11,8 @@ def is_native(session, primitive):
 
 STACKING = """
 g (int64 trips, bool go, float[N] s) => (float[N] last, float[T, N] all) {
-  last, all = Loop(trips, go, s) <body = b (int64 i, bool c, float[N] x) => (bool c2, float[N] y, float[N] row) {
+  last, all = Loop(trips, go, s) <body = b (int64 i, bool c, float[N] x)
+      => (bool c2, float[N] y, float[N] row) {
     one = Constant <value = float {1}> ()
     c2 = Identity(c)
     y = Add(x, one)
@@ -52,7 +53,8 @@ def test_a_loop_of_no_trips_stacks_nothing(trips, go):
 def test_carried_values_are_assigned_in_parallel(outputs, nodes, start, trips, expected):
     session = session_of(f"""
     g (int64 n, float a, float b) => (float c, float d) <float one = {{1}}> {{
-      c, d = Loop(n, , a, b) <body = b (int64 i, bool go, float p, float q) => (bool go, {outputs}) {{ {nodes} }}>
+      c, d = Loop(n, , a, b) <body = b (int64 i, bool go, float p, float q)
+          => (bool go, {outputs}) {{ {nodes} }}>
     }}""")
     assert run(session, n=trips, a=start[0], b=start[1]) == expected
 
@@ -60,15 +62,18 @@ def test_carried_values_are_assigned_in_parallel(outputs, nodes, start, trips, e
 def test_a_body_input_hides_an_outer_name():
     session = session_of("""
     g (float a, float b) => (float y) <int64 n = {3}> {
-      y = Loop(n, , b) <body = body (int64 i, bool go, float b) => (bool go, float c) { c = Add(b, a) }>
+      y = Loop(n, , b)
+        <body = body (int64 i, bool go, float b) => (bool go, float c) { c = Add(b, a) }>
     }""")
     assert run(session, a=3, b=6) == [15]
 
 
 def counting(trips, condition):
     return session_of(f"""
-    g (float limit, int64 n) => (float last, float[T] all) <float zero = {{0}}, float one = {{1}}, bool yes = {{1}}> {{
-      last, all = Loop({trips}, {condition}, zero) <body = b (int64 i, bool c, float x) => (bool more, float y, float f) {{
+    g (float limit, int64 n) => (float last, float[T] all)
+        <float zero = {{0}}, float one = {{1}}, bool yes = {{1}}> {{
+      last, all = Loop({trips}, {condition}, zero)
+          <body = b (int64 i, bool c, float x) => (bool more, float y, float f) {{
         y = Add(x, one)
         more = Less(y, limit)
         f = Cast <to = 1> (i)
@@ -92,7 +97,8 @@ def test_a_loop_with_a_count_and_no_condition_ignores_its_body_s():
 def test_a_carried_value_may_grow():
     session = session_of("""
     g (int64 n, float[1] x) => (float[M] y, float[T] sums) {
-      y, sums = Loop(n, , x) <body = b (int64 i, bool c, float[K] p) => (bool c, float[L] q, float s) {
+      y, sums = Loop(n, , x)
+          <body = b (int64 i, bool c, float[K] p) => (bool c, float[L] q, float s) {
         s = ReduceSum <keepdims = 0> (p)
         t = ReduceSum(p)
         q = Concat <axis = 0> (p, t)
@@ -157,9 +163,10 @@ CUT = "nz = NonZero(one) f = Cast <to = 1> (nz) z = ReduceSum <keepdims = 0> (f)
 def test_scan_follows_axes_and_directions(nodes):
     session = session_of(f"""
     g (float[2] s, float[2, T] x, float[1] one) => (float[2] last, float[2, T] all) {{
-      last, all = Scan(s, x) <num_scan_inputs = 1, scan_input_axes = [-1], scan_input_directions = [1],
-                              scan_output_axes = [1], scan_output_directions = [1],
-        body = b (float[2] p, float[2] row) => (float[2] sum, float[2] t) {{ sum = Add(p, row) {nodes} }}>
+      last, all = Scan(s, x) <num_scan_inputs = 1, scan_input_axes = [-1],
+        scan_input_directions = [1], scan_output_axes = [1], scan_output_directions = [1],
+        body = b (float[2] p, float[2] row) => (float[2] sum, float[2] t) {{
+          sum = Add(p, row) {nodes} }}>
     }}""")
     results = run(session, s=[0, 100], x=[[1, 2, 3], [4, 5, 6]], one=[1])
     assert results == [[6, 115], [[6, 5, 3], [115, 111, 106]]]
@@ -171,7 +178,8 @@ def test_scan_of_opset_8_has_a_batch_with_lengths():
         """
     g (int64[2] n, float[2] s, float[2, 3] x) => (float[2] last, float[2, 3] all) {
       last, all = Scan(n, s, x) <num_scan_inputs = 1, directions = [1],
-        body = b (float p, float row) => (float sum, float t) { sum = Add(p, row) t = Identity(sum) }>
+        body = b (float p, float row) => (float sum, float t) {
+          sum = Add(p, row) t = Identity(sum) }>
     }""",
         opset=8,
     )
@@ -218,10 +226,11 @@ def test_random_operators_draw_anew_for_each_node_call_trip_and_run():
     g (float[4] x) => (float[4] a, float[4] b, float[3, 4] rows) <int64 n = {3}> {
       a = local.Draw(x)
       b = local.Draw(x)
-      rows = Loop(n, ) <body = b (int64 i, bool c) => (bool c, float[4] r) { r = local.Draw(x) }>
+      rows = Loop(n, "")
+        <body = b (int64 i, bool c) => (bool c, float[4] r) { r = local.Draw(x) }>
     }
     <function> Draw (x) => (y) { y = RandomUniformLike(x) }
-    """.replace("(n, )", '(n, "")')
+    """
     session, feeds = session_of(text), {"x": floats(0, 0, 0, 0)}
     first, second = (np.vstack(session.run(None, feeds)) for _ in range(2))
     assert np.unique([first, second]).size == 40

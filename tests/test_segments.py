@@ -8,7 +8,8 @@ import benday
 from onnx_text import floats, listed, parse, run, session_of
 
 SELECTING = """
-g (float[N, 2] x) => (float[M, 3] y, int64[2] shape) <float[2, 3] w = {1, 2, 3, 4, 5, 6}, int64[1] axes = {1}> {
+g (float[N, 2] x) => (float[M, 3] y, int64[2] shape)
+  <float[2, 3] w = {1, 2, 3, 4, 5, 6}, int64[1] axes = {1}> {
   doubled = Add(w, w)
   shape = Shape(x)
   sums = ReduceSum <keepdims = 0> (x, axes)

@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from benday import ops
-from benday.errors import Error, ModelError
+from benday.errors import ModelError
 from benday.ir.graph import Graph, Ir, Tensor
 from benday.onnx_io import RANDOM_COUNTER
-from benday.onnx_io.operators import Operators, check_signature
-from benday.onnx_io.registry import Lowering, NeedsPython, NeedsValue, Node
+from benday.onnx_io.operators import Operators, blamed, check_signature
+from benday.onnx_io.registry import Lowering, NeedsPython, Node
 from benday.onnx_io.structure import ModelGraph, ModelNode
 from benday.ops.folding import constant_value
 
@@ -23,24 +23,6 @@ _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 
 Value: TypeAlias = Tensor | list[Tensor] | None
 """A tensor, a sequence whose elements are known, or an input that is left out."""
-
-
-@contextlib.contextmanager
-def blamed(node: ModelNode) -> Iterator[None]:
-    """Errors name the node. A lowering meets malformed attributes as whatever Python raises."""
-    try:
-        yield
-    except (NeedsValue, NeedsPython):
-        raise
-    except Error as error:
-        error.message = f"{node.describe()}: {error.message}"
-        error.args = (error.message,)
-        raise
-    except Exception as error:
-        raise ModelError(
-            f"{node.describe()}: {type(error).__name__}: {error}",
-            hint="check its inputs and attributes against the operator's specification",
-        ) from error
 
 
 def mixed(key: Tensor, number: Tensor | str) -> Tensor:

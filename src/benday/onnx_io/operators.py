@@ -2,24 +2,45 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
 from onnx import helper
 
 import benday.onnx_io.lowerings  # noqa: F401  Fills the tables.
-from benday.errors import InputError, ModelError, UnsupportedError
+from benday.errors import Error, InputError, ModelError, UnsupportedError
 from benday.onnx_io.model import Model
-from benday.onnx_io.registry import HOST_OPS, LOWERINGS, HostOp, Lowering
+from benday.onnx_io.registry import HOST_OPS, LOWERINGS, HostOp, Lowering, NeedsPython, NeedsValue
 from benday.onnx_io.structure import DEEPEST_NESTING, ModelGraph, ModelNode, read_function, too_deep
 from benday.ops.host import NumpyOperator
 
 Custom = Mapping[str | tuple[str, str], Callable[..., Any]]
 
+MOST_NODES = 1_000_000
+
 _CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
 _LISTED_KINDS, _LISTED_NODES = 40, 5
+
+
+@contextlib.contextmanager
+def blamed(node: ModelNode) -> Iterator[None]:
+    """Errors name the node. A lowering meets malformed attributes as whatever Python raises."""
+    try:
+        yield
+    except (NeedsValue, NeedsPython):
+        raise
+    except Error as error:
+        error.message = f"{node.describe()}: {error.message}"
+        error.args = (error.message,)
+        raise
+    except Exception as error:
+        raise ModelError(
+            f"{node.describe()}: {type(error).__name__}: {error}",
+            hint="check its inputs and attributes against the operator's specification",
+        ) from error
 
 
 @functools.lru_cache(1024)
@@ -103,20 +124,34 @@ class Operators:
     def check(self, nodes: Iterable[ModelNode]) -> None:
         """Refuse all unsupported nodes at once, those of subgraphs and functions too."""
         refused: list[tuple[ModelNode, str]] = []
-        pending, seen = [(node, 0) for node in nodes], set()
-        for node, depth in pending:
-            if depth > DEEPEST_NESTING:
-                raise too_deep(node.describe())
+        sizes: dict[tuple[ModelGraph, int], int] = {}
+
+        def size_of(node: ModelNode, depth: int) -> int:
+            """In nodes, with all calls expanded. The recursion is as deep as the nesting."""
             bodies = list(node.bodies.values())
-            if self.lowering(node) is None:
-                if function := self.function(node):
+            if self.lowering(node) is None and self.host_op(node) is None:
+                with blamed(node):
+                    function = self.function(node)
+                if function:
                     bodies = [function]
-                elif not (self.is_control_flow(node) or self.host_op(node) or _body_versions(node)):
+                elif not (self.is_control_flow(node) or _body_versions(node)):
                     refused.append((node, _reason(node)))
             for body in bodies:
-                if (body, depth) not in seen:
-                    seen.add((body, depth))
-                    pending += [(inner, depth + 1) for inner in body.needed(body.outputs)]
+                if depth == DEEPEST_NESTING:
+                    raise too_deep(node.describe())
+                if (body, depth) not in sizes:
+                    inner = body.needed(body.outputs)
+                    sizes[body, depth] = sum(size_of(each, depth + 1) for each in inner)
+            return 1 + sum(sizes[body, depth] for body in bodies)
+
+        total = 0
+        for node in nodes:
+            total += size_of(node, 0)
+            if total > MOST_NODES:
+                raise ModelError(
+                    f"the model has more than {MOST_NODES:,} nodes once its functions are expanded",
+                    hint="express repetition as a Loop",
+                )
         if refused:
             raise unsupported(list(dict.fromkeys(refused)))
 

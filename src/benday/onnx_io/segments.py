@@ -112,10 +112,13 @@ def lower_segment(
     for name in route.graph.inputs if is_first else ():
         if isinstance(values.get(name), np.ndarray):
             enter(name)
-    end, need = start, None
+    end, by_python = start, False
     while end < len(route.nodes):
         inputs, symbols = len(main.inputs), len(importer.ir.symbols.symbols)
         if need := scope.advance(route.nodes[end]):
+            by_python = isinstance(need, NeedsPython)
+            # Its traceback leads back to this frame, and would keep the session alive.
+            del need
             for tensor in main.inputs[inputs:]:
                 scope.exact.pop(tensor.name, None)
                 del scope.values[tensor.name]
@@ -128,12 +131,11 @@ def lower_segment(
             scope.values.get(name, values.get(name, np.empty(0))), Tensor | np.ndarray
         )
 
-    if is_first and need is None and all(map(is_tensor, route.wanted)):
+    if is_first and end == len(route.nodes) and all(map(is_tensor, route.wanted)):
         ir = importer.finish([scope.tensor(name) for name in route.wanted])
         outputs = [(name, None) for name in route.wanted]
         return Lowered(ir, scope.exact, list(outputs), end, False, Facts({}), True)
     tensors, names, known = _crossing(scope, route, end, values, facts)
-    by_python = isinstance(need, NeedsPython)
     host_op = operators.host_op(route.nodes[end]) if by_python else None
     if host_op and host_op.shape and route.nodes[end].outputs:
         known[route.nodes[end].outputs[0]] = Shaped(host_op.shape)

@@ -11,7 +11,7 @@ import numpy as np
 from benday.errors import InputError, ModelError, ShapeError, UnsupportedError
 from benday.ir.types import BOOL, INT64, Array, is_integer
 from benday.onnx_io import control
-from benday.onnx_io.importer import blamed
+from benday.onnx_io.operators import blamed
 from benday.onnx_io.segments import Fact, Facts, Route, Shaped, Stored
 from benday.onnx_io.structure import ModelGraph, ModelNode
 from benday.ops.apply import normalize_axis

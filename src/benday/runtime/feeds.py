@@ -129,7 +129,11 @@ class Port(NamedTuple):
             with np.errstate(all="ignore"):
                 result = array.astype(wanted)
                 unchanged = (result.astype(given) == array) & ((result < 0) == (array < 0))
-            if unchanged.all() or (is_float(given) and is_float(wanted)):
+            if is_float(given) and is_float(wanted):
+                # Floats may round, but a list can hold integers among them.
+                array = np.array(value, object)
+                unchanged |= np.frompyfunc(lambda x: type(x) is not int, 1, 1)(array) == 1
+            if unchanged.all():
                 return dense(result)
             problem += f", and casting would change {array[~unchanged].flat[0]}"
         raise InputError(problem, hint=f"cast it with .astype({wanted.name!r}) if that is meant")

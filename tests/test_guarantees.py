@@ -1,0 +1,196 @@
+"""What holds for every session: threads, fork, pickling, Ctrl-C and bounded memory."""
+
+import gc
+import multiprocessing
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from onnx import numpy_helper
+
+import benday
+from benday import ops
+from benday.runtime.session import KEPT_KEYS, KEPT_VARIANTS, usable_cpus
+from onnx_text import parse, run, session_of
+
+X = np.random.default_rng(0).standard_normal((200, 256), np.float32)
+
+
+def layer(cut=False):
+    last = "at = NonZero(s) rows = Transpose(at) y = GatherND(s, rows)" if cut else "y = Neg(s)"
+    model = parse(f"g (float[N, 256] x) => (float y) {{ t = MatMul(x, w) s = Softmax(t) {last} }}")
+    weight = np.random.default_rng(1).standard_normal((256, 256), np.float32) / 16
+    model.graph.initializer.append(numpy_helper.from_array(weight, "w"))
+    return model
+
+
+def bits(session, rows=200):
+    return session.run(None, {"x": X[:rows]})[0].tobytes()
+
+
+def counter(depth=1):
+    ir = benday.Ir()
+    total, x = ir.main.variable("total", np.float32(0)), ir.main.input("x", "float32", ["n"])
+    x = ops.slice(x, [0], [(x.shape[0] + 1) // 2])
+    for _ in range(depth):
+        x = x + 1
+    ir.main.outputs = [ops.add(total, ops.reduce_sum(x), inplace=True).named("y")]
+    return ir
+
+
+def test_results_do_not_depend_on_threads_or_on_which_shape_came_first():
+    sessions = [
+        benday.InferenceSession(layer(), threads=n, options=benday.Options(cache=False))
+        for n in (1, 2, 5)
+    ]
+    bits(sessions[1], rows=1)
+    assert len({bits(session) for session in sessions for _ in range(3)}) == 1
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_many_threads_share_a_session_and_compile_once(cut):
+    session, peer = (benday.InferenceSession(layer(cut), threads=2) for _ in range(2))
+    lengths = [*range(2, 200, 9)] * 3
+    with ThreadPoolExecutor(6) as pool:
+        results = list(pool.map(lambda rows: bits(session, rows), lengths))
+    assert results == [bits(peer, rows) for rows in lengths]
+    assert session.compilations == peer.compilations
+
+
+def test_each_thread_has_its_own_latest_program():
+    session = benday.InferenceSession(layer())
+    mine = session.compile({"x": (2, 256)})
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(session.compile, {"x": (2, 256)}, ["t"]).result()
+    assert session.program is mine is not other
+
+
+def test_writes_to_variables_from_many_threads_all_count():
+    session = benday.InferenceSession(counter())
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: run(session, x=[0, 9]), range(200)))
+    assert session.variables()["total"] == 200
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_runs_and_compiles_while_its_parent_held_the_lock():
+    session = benday.InferenceSession(layer(), threads=2)
+    expected, held, done = bits(session), threading.Event(), threading.Event()
+
+    def hold():
+        with session._workshop.lock:
+            held.set()
+            done.wait()
+
+    def child():
+        sys.exit(bits(session) != expected or session.run(["t"], {"x": X})[0].shape != X.shape)
+
+    threading.Thread(target=hold).start()
+    held.wait()
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    done.set()
+    process.join(60)
+    assert process.exitcode == 0
+
+
+def test_pickled_sessions_work_in_another_process(tmp_path):
+    path = tmp_path / "m.onnx"
+    path.write_bytes(layer(cut=True).SerializeToString())
+    of_file, of_ir = benday.InferenceSession(path), benday.InferenceSession(counter(depth=400))
+    expected = bits(of_file)
+    of_ir.set_variables({"total": 5})
+    path.unlink()
+    script = (
+        "import pickle, sys; a, b, x = pickle.load(sys.stdin.buffer);"
+        "pickle.dump((a.run(None, {'x': x}), b.run(None, {'x': [1, 2, 3]})), sys.stdout.buffer)"
+    )
+    given = pickle.dumps((of_file, of_ir, X))
+    child = subprocess.run([sys.executable, "-c", script], input=given, stdout=subprocess.PIPE)
+    (y,), (total,) = pickle.loads(child.stdout)
+    assert (y.tobytes(), total) == (expected, 5 + 401 + 402)
+
+
+@pytest.mark.parametrize("extra", ["t = Identity(p)", "at = NonZero(p) t = Cast <to = 1> (at)"])
+def test_ctrl_c_stops_an_endless_loop_and_the_session_goes_on(extra):
+    session = session_of(f"""
+    g (int64 n, float[1] x) => (float[1] y) {{
+      y = Loop(n, , x) <body = b (int64 i, bool c, float[1] p) => (bool c, float[1] q) {{
+        {extra} s = ReduceMin <keepdims = 0> (t) q = Max(p, s)
+      }}>
+    }}""")
+    assert run(session, n=2, x=[3]) == [[3]]
+    timer = threading.Timer(0.1, signal.raise_signal, [signal.SIGINT])
+    with pytest.raises(KeyboardInterrupt):
+        timer.start()
+        session.run(None, {"n": 2**62, "x": [3]})
+    assert run(session, n=2, x=[4]) == [[4]]
+
+
+def test_a_bad_index_is_named_and_the_next_call_works():
+    session = session_of("""
+    g (int64[N] i) => (float[N] y) <float[4] w = {0, 1, 2, 3}> { [pick] y = Gather(w, i) }""")
+    for indices, culprit in [([1, 4], 4), ([-5], -5)]:
+        assert run(session, i=[-4, -1]) == [[0, 3]]
+        with pytest.raises(benday.InputError, match=rf"'pick'.*index {culprit} .*\[-4, 3\]"):
+            session.run(None, {"i": indices})
+
+
+def test_a_tensor_larger_than_the_machine_is_refused():
+    session = session_of("g (int64[2] s) => (float[A, B] y) { y = ConstantOfShape(s) }")
+    for side in (2**22, 2**40):
+        with pytest.raises(benday.Error, match=r"memory|large"):
+            session.run(None, {"s": [side, side]})
+    assert run(session, s=[1, 2]) == [[[0, 0]]]
+
+
+@pytest.mark.filterwarnings("ignore:the model has been compiled")
+def test_a_session_keeps_a_bounded_number_of_programs():
+    session = session_of("g (float[1] x, float[1] s) => (float[M] y) { y = Resize(x, , s) }")
+    programs = weakref.WeakSet()
+    for count in range(1, KEPT_VARIANTS + 5):
+        assert run(session, x=[1], s=[count]) == [[1] * count]
+        programs.add(session.program)
+    gc.collect()
+    assert len(programs) == KEPT_VARIANTS
+    for count in range(1, KEPT_KEYS + 5):
+        session.run(["x"] * count, {"x": [1]})
+        programs.add(session.program)
+    gc.collect()
+    assert len(programs) == KEPT_KEYS
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_a_dropped_session_frees_its_weights_without_the_collector(cut):
+    gc.disable()
+    try:
+        session = benday.InferenceSession(layer(cut))
+        bits(session)
+        store = weakref.ref(session._workshop.store)
+        del session
+        assert store() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("files", "limited"),
+    [
+        ({"cpu.max": "50000 100000"}, True),
+        ({"cpu.max": "max 100000"}, False),
+        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, True),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, False),
+    ],
+)
+def test_default_threads_follow_a_container_s_quota(tmp_path, files, limited):
+    unlimited = usable_cpus(tmp_path)
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text + "\n")
+    assert usable_cpus(tmp_path) == (1 if limited else unlimited)
