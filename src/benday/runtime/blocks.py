@@ -77,7 +77,7 @@ class Recycler:
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> Any:
         block = self._take(size)
         # Through a memoryview, so that every view of the result has `lease` itself as its base.
-        lease = np.frombuffer(memoryview(block), np.uint8, size)
+        lease = np.frombuffer(block.data, np.uint8, size)
         weakref.finalize(lease, Recycler._keep, weakref.ref(self), block).atexit = False
         return lease.view(dtype).reshape(shape)
 

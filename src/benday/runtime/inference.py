@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from benday.errors import InputError, ModelError, ShapeError, UnsupportedError
 from benday.options import Options
+from benday.runtime.binding import Binding
 from benday.runtime.feeds import Interface, Port, clash, require_fed, suggestion
 from benday.runtime.program import Program
 from benday.runtime.records import Timing
@@ -26,6 +27,9 @@ _PROVIDER = "CPUExecutionProvider"
 
 Key = tuple[tuple[str, ...] | None, frozenset[str]]
 """The fetched names, and the initializers that are fed."""
+
+Bound = tuple[Program, Binding, tuple["Array", ...]]
+"""A program, and the arguments for its `run`."""
 
 _NOTHING: frozenset[str] = frozenset()
 
@@ -232,7 +236,7 @@ class InferenceSession(Session):
             if self._shelf:
                 self._shelf.save((key[0], sorted(key[1])), run.first.entry, values)
 
-    def _recall(self, fetch: _Fetch, key: Key, values: Mapping[str, Any]) -> Any:
+    def _recall(self, fetch: _Fetch, key: Key, values: Mapping[str, Any]) -> Bound | None:
         """A program from the disk cache that serves `values`, with the arguments for its `run`."""
         workshop = self._workshop
         with workshop.lock:
@@ -262,7 +266,7 @@ class InferenceSession(Session):
 
     def _bound_ir(
         self, ir: Ir, fetch: _Fetch, names: Sequence[str] | None, values: Mapping[str, Any]
-    ) -> Any:
+    ) -> Bound:
         """One program serves all the shapes that an `Ir` allows."""
         require_fed(self._interface.ports, values)
         with self._workshop.lock:
