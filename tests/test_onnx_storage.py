@@ -33,7 +33,8 @@ def test_half_of_a_split_outlives_its_negation():
 def test_a_view_s_reader_does_not_overwrite_what_another_reads(step):
     nodes = ["r = Reshape(t, shape) p = Relu(r)", "q = Mul(t, three)"][::step]
     session = session_of(f"""
-    g (float[4] x) => (float[2, 2] p, float[4] q) <int64[2] shape = {{2, 2}}, float three = {{3}}> {{
+    g (float[4] x) => (float[2, 2] p, float[4] q)
+        <int64[2] shape = {{2, 2}}, float three = {{3}}> {{
       t = Neg(x) {" ".join(nodes)}
     }}""")
     assert run(session, x=floats(1, -2, 3, -4)) == [[[0, 2], [0, 4]], [-3, 6, -9, 12]]

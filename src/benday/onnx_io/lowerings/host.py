@@ -15,7 +15,7 @@ from benday.ops.elementwise import widened
 def non_zero(x: Array) -> Array:
     if not x.ndim:
         return np.zeros((0, int(x != 0)), INT64)
-    return np.array(np.nonzero(widened(x)), INT64)
+    return np.array(x.nonzero(), INT64)
 
 
 @runs_on_host("Compress")
