@@ -238,8 +238,10 @@ function showTip(buffer, { clientX, clientY }) {
   const roles = { owner: "", view: "view: ", inplace: "in place: " };
   const lines = tensors.slice(0, LINES_IN_TIP).map(([name, how]) => roles[how] + name);
   if (tensors.length > LINES_IN_TIP) lines.push(`and ${tensors.length - LINES_IN_TIP} more`);
+  const writer = kernels[first]?.nodes.at(-1);
   tip.replaceChildren(
     element("b", "", `${bytes(size)} at ${bytes(offset)}, kernels ${first} to ${last}`),
+    element("div", "", writer ? `Lives from ${writer}` : ""),
     ...lines.map((line) => element("div", "nodes", line)),
   );
   tip.style.left = "0";
