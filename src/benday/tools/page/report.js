@@ -138,7 +138,7 @@ byId("more").addEventListener("click", () => showKernels(shownRows + 5 * ROWS_AT
 const canvas = byId("arena");
 const MARGIN = { left: 76, right: 8, top: 12, bottom: 24 };
 const wholeRun = [0, Math.max(1, kernels.length)];
-const ceiling = Math.max(1, memory.arena_bytes);
+let ceiling = Math.max(1, memory.arena_bytes);
 let [start, end] = wholeRun;
 let dragFrom = null;
 
@@ -186,7 +186,7 @@ function drawArena(pointed = null, dragTo = null) {
   pen.fillStyle = colour("faint");
   pen.textAlign = "right";
   for (const part of [0, 0.25, 0.5, 0.75, 1]) {
-    pen.fillText(bytes(part * memory.arena_bytes), MARGIN.left - 8, toY(part * ceiling) + 4);
+    pen.fillText(bytes(Math.floor(part * ceiling)), MARGIN.left - 8, toY(part * ceiling) + 4);
   }
   pen.fillText("kernel", MARGIN.left - 14, toY(0) + 18);
   pen.textAlign = "center";
@@ -252,6 +252,9 @@ function showTip(buffer, { clientX, clientY }) {
 function zoom(from, to) {
   start = Math.min(Math.max(0, Math.floor(from)), wholeRun[1] - 1);
   end = Math.max(Math.min(wholeRun[1], Math.ceil(to)), start + 1);
+  ceiling = buffers
+    .filter(({ first, last }) => first < end && last >= start)
+    .reduce((top, { offset, size }) => Math.max(top, offset + size), 1);
   byId("unzoom").hidden = end - start === wholeRun[1];
   drawArena();
 }
