@@ -117,6 +117,12 @@ def test_batch_first_recurrences_are_transposed_ones(operator, gates):
     assert_allclose(swapped[1], last.swapaxes(0, 1), atol=1e-6)
 
 
+def test_a_local_response_wider_than_the_channels_sums_them_all():
+    x = normal(2, 3, 4)
+    expected = x / (1 + (x * x).sum(1, keepdims=True))
+    assert_allclose(run_node("LRN", 13, x, size=2**40, alpha=2.0**40, beta=1.0), expected, 1e-5)
+
+
 def test_half_precision_is_computed_in_float32():
     x = np.float16([[300, 301, 302, 303], [0, 0, 0, 0]])
     result = run_node("LayerNormalization", 17, x, np.ones(4, np.float16), epsilon=1e-12)
@@ -179,6 +185,17 @@ def test_dropout_drops_only_when_asked_and_its_gradient_uses_the_same_mask(case)
     assert_array_equal(gradient, result)
 
 
+def test_a_training_session_overrules_the_models_training_mode():
+    x, stored = normal(50, 2), [floats(1, 1), floats(0, 0), floats(0, 0), floats(1, 1)]
+    for case in [
+        Case("Dropout", 13, [x.shape, floats(0.5), np.array(True)]),
+        Case("BatchNormalization", 15, [x.shape, *stored], {"training_mode": 1, "epsilon": 0.0}),
+    ]:
+        assert not np.allclose(poisoned_session(case.model()).run(None, {"x0": x})[0], x)
+        session = benday.TrainingSession(case.model(), loss="y0", optimizer=benday.SGD(lr=0.0))
+        assert_array_equal(session.run(["y0"], {"x0": x})[0], x)
+
+
 def test_live_statistics_are_folded_into_the_stored_ones():
     x, stored = normal(6, 2, 5), [floats(1, 1), floats(0, 0), floats(1, 2), floats(3, 4)]
     model = Case("BatchNormalization", 15, [x.shape, *stored], {"momentum": 0.75}).model()
@@ -200,6 +217,10 @@ IMAGE, NO_LENGTH = (1, 2, 4, 4), Fed((1,), lambda *_: [9], "int32")
         (Case("ConvTranspose", 11, [IMAGE, (2, 2, 3, 3)], {"pads": [9] * 4}), "crop"),
         (Case("MaxPool", 12, [IMAGE], {"kernel_shape": [2, 2], "strides": [0, 1]}), "positive"),
         (Case("AveragePool", 11, [IMAGE], {"kernel_shape": [2]}), "must have 2 element"),
+        (
+            Case("MaxPool", 12, [(1, 1, 4)], {"kernel_shape": [2**40], "auto_pad": "SAME_UPPER"}),
+            "longer",
+        ),
         (Case("Pad", 13, [IMAGE, ints(1, 1)]), "must have 8 element"),
         (Case("Pad", 13, [(0,), ints(1, 1)], {"mode": "edge"}), "nothing left"),
         (Case("Resize", 13, [IMAGE, None, floats(1, 1, 0, 2)]), "positive and finite"),

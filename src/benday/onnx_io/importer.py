@@ -36,8 +36,8 @@ class Importer:
         self,
         operators: Operators,
         *,
-        dropout: bool = False,
-        live_statistics: bool = False,
+        dropout: bool | None = None,
+        live_statistics: bool | None = None,
         random_key: Callable[[Graph], Tensor] | None = None,
     ) -> None:
         self.operators, self.model = operators, operators.model

@@ -32,8 +32,8 @@ def load(
     outputs: Sequence[str] | None = None,
     examples: Mapping[str, Array] | None = None,
     variables: Collection[str] | None = None,
-    dropout: bool = False,
-    live_statistics: bool = False,
+    dropout: bool | None = None,
+    live_statistics: bool | None = None,
     random_key: Callable[[Graph], Tensor] | None = None,
 ) -> Ir:
     """An ONNX model as an `Ir`, in whose main graph every tensor keeps its name.
@@ -45,8 +45,8 @@ def load(
     With `training` the float initializers are variables, or else exactly those in `variables`.
     With `outputs` these tensors are the outputs, and only the nodes that they need are lowered.
     `dropout` makes Dropout drop, and `live_statistics` makes BatchNormalization use and store the
-    batch's statistics. `random_key(main_graph)` gives the int64 scalar that random operators draw
-    from; by default it counts the runs.
+    batch's statistics; False stops them, and None leaves it to the model. `random_key(main_graph)`
+    gives the int64 scalar that random operators draw from; by default it counts the runs.
     """
     parsed = model if isinstance(model, Model) else Model(model)
     source, shapes, examples = parsed.graph, shapes or {}, examples or {}

@@ -28,9 +28,9 @@ class Node:
     opset: int
     outputs: tuple[bool, ...]
     """For each output that the node lists, whether it has a name."""
-    dropout: bool = False
-    """Whether Dropout drops even though the model does not ask it to."""
-    live_statistics: bool = False
+    dropout: bool | None = None
+    """Whether Dropout drops. None, here and below, leaves it to the node's `training_mode`."""
+    live_statistics: bool | None = None
     """Whether BatchNormalization uses the batch's statistics, and assigns the running ones."""
     random_key: Callable[[], Tensor] | None = None
     """An int64 scalar for `ops.random_bits`, different for each node, trip and run."""

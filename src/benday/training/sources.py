@@ -64,7 +64,8 @@ class OnnxSource:
             outputs=results,
             examples=examples,
             variables=variables,
-            **how,
+            # The session decides, even where the model was exported in training mode.
+            **{"dropout": False, "live_statistics": False, **how},
         )
         ir.main.inputs = [tensor for tensor in ir.main.inputs if tensor.name not in absent]
         return ir

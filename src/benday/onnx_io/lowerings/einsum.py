@@ -19,6 +19,7 @@ from benday.ops.apply import broadcast_shapes, common_dtype
 Labels = Sequence[str]
 """Letters, and for the axes of an ellipsis their positions counted from its end, such as "-2"."""
 
+_PARTNERS_TRIED = 16
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
 
@@ -104,14 +105,15 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
         for label, extent in zip(labels, x.shape):
             (extents[label],) = broadcast_shapes((extents.get(label, 1),), (extent,))
     result, *rest = (_factor(widen(x), labels, extents) for x, labels in zip(operands, named))
+    uses = Counter([*wanted, *(label for factor in rest for label in factor.labels)])
     while rest:
         # Greedily, the partner that leaves the smallest result.
-        uses = Counter([*wanted, *(label for factor in rest for label in factor.labels)])
         kept = [
             {a for a in (*result.labels, *other.labels) if uses[a] > (a in other.labels)}
-            for other in rest
+            for other in rest[:_PARTNERS_TRIED]
         ]
         costs = [math.prod(nominal(extents[label]) for label in labels) for labels in kept]
         best = costs.index(min(costs))
+        uses.subtract(rest[best].labels)
         result = _contract(result, rest.pop(best), kept[best], extents)
     return ops.cast(result.summed_to(wanted).arranged(*zip(wanted)), common_dtype(*operands))

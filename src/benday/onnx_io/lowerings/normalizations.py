@@ -61,7 +61,7 @@ def batch_normalization(
     gain, offset, mean, variance = (_per_channel(wide, v, shape) for v in (scale, bias, *stored))
     # Before opset 14, asking for the statistics is what selects training.
     asked = training_mode or (node.opset < 14 and not is_test and any(node.outputs[1:]))
-    if not (asked or node.live_statistics):
+    if not (asked if node.live_statistics is None else node.live_statistics):
         factor = gain / ops.sqrt(variance + epsilon)
         result = ops.cast(wide * factor + (offset - mean * factor), x.dtype)
         return [result if x.rank > 1 else ops.squeeze(result, 1), *stored, *stored]
@@ -168,7 +168,10 @@ def local_response_normalization(
 ) -> Tensor:
     check_rank(x, 2)
     rows, others = ops.move_axis(x, 1, -1), [0] * (x.rank - 1)
-    padded = ops.pad(rows, [*others, (size - 1) // 2], [*others, size // 2])
-    framed = ops.windows(padded, [size], [1], [1])
+    # Neighbours further away than there are channels never exist.
+    low, high = (
+        n if guard(n, "<=", x.shape[1]) else x.shape[1] for n in ((size - 1) // 2, size // 2)
+    )
+    framed = ops.windows(ops.pad(rows, [*others, low], [*others, high]), [low + 1 + high], [1], [1])
     base = ops.move_axis(ops.reduce_sum(framed * framed, -1), -1, 1) * (alpha / size) + bias
     return x / ops.sqrt(base * ops.sqrt(base)) if beta == 0.75 else x * base**-beta

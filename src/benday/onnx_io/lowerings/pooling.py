@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from benday import ops
-from benday.ir.dimensions import Dim, nominal, pin, product
+from benday.errors import UnsupportedError
+from benday.ir.dimensions import Dim, guard, nominal, pin, product
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64, extreme
 from benday.onnx_io.lowerings.common import (
@@ -27,6 +28,8 @@ from benday.onnx_io.lowerings.convolutions import Geometry, Ints, geometry
 from benday.onnx_io.registry import Node, lowers, sizes
 from benday.ops.products import swap_last
 
+_LARGEST_OVERHANG = 2**16
+"""Padding takes no memory but is read, so nothing else would limit the time that it takes."""
 _READS_WORTH_A_PASS = 3
 """What storing an element between two passes costs, in reads."""
 
@@ -37,6 +40,12 @@ def _pool_geometry(
     """The windows as declared, and with the further padding that `ceil_mode` amounts to."""
     check_rank(x, 3)
     declared = geometry(x.shape[2:], auto_pad=auto_pad, **attributes)
+    for extent, span in zip(x.shape[2:], declared.spans):
+        if not guard(span, "<=", extent + _LARGEST_OVERHANG):
+            raise UnsupportedError(
+                f"a window of {span} is over {_LARGEST_OVERHANG} longer than {x.describe()}",
+                hint="use a window that is no longer than twice the input",
+            )
     if not ceil_mode or auto_pad.startswith("SAME"):
         return declared, declared
     # No window may start in the padding behind the input.

@@ -113,9 +113,14 @@ def dropout_12(
 ) -> list[Tensor]:
     rate = node.graph.constant(0.5, FLOAT32) if ratio is None else ops.cast(scalar(ratio), FLOAT32)
     if not node.dropout:
-        training = node.graph.constant(False) if training_mode is None else scalar(training_mode)
-        never = constant_value(training) == 0
-        rate = node.graph.constant(0, FLOAT32) if never else ops.where(training, rate, 0)
+        if (
+            node.dropout is False
+            or training_mode is None
+            or constant_value(scalar(training_mode)) == 0
+        ):
+            rate = node.graph.constant(0, FLOAT32)
+        else:
+            rate = ops.where(scalar(training_mode), rate, 0)
     if constant_value(rate) == 0:
         return [ops.identity(x), ops.broadcast(node.graph.constant(True, BOOL), x.shape)]
     rate = ops.stop_gradient(rate)
