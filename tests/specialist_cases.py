@@ -139,7 +139,10 @@ QUANTIZED = [
                 None,
                 weights(9),
             ),
-            K=72, N=9, bits=bits, block_size=32,
+            K=72,
+            N=9,
+            bits=bits,
+            block_size=32,
         )
         for bits, zeros in [
             (4, None),
@@ -171,7 +174,9 @@ ATTENTION = [
             "RotaryEmbedding",
             23,
             *(("N", "H", 24), *ROTATIONS, whole(0, 40, "N", "H")),
-            num_heads=2, rotary_embedding_dim=8, interleaved=interleaved,
+            num_heads=2,
+            rotary_embedding_dim=8,
+            interleaved=interleaved,
         )
         for interleaved in (0, 1)
     ),
@@ -193,12 +198,16 @@ ATTENTION = [
     microsoft(
         "Attention",
         *(TOKENS, weights(16, 48), weights(48), None, (2, *PAST)),
-        outputs=2, num_heads=2, unidirectional=1,
+        outputs=2,
+        num_heads=2,
+        unidirectional=1,
     ),
     microsoft(
         "Attention",
         *(TOKENS, weights(16, 28), weights(28), None, None, (1, 2, "H", "H")),
-        num_heads=2, qkv_hidden_sizes=[8, 8, 12], scale=0.2,
+        num_heads=2,
+        qkv_hidden_sizes=[8, 8, 12],
+        scale=0.2,
     ),
     microsoft(
         "MultiHeadAttention",
@@ -210,7 +219,9 @@ ATTENTION = [
     microsoft(
         "MultiHeadAttention",
         *(TOKENS, TOKENS, TOKENS, None, None, None, PAST, PAST),
-        outputs=3, num_heads=2, unidirectional=1,
+        outputs=3,
+        num_heads=2,
+        unidirectional=1,
     ),
 ]
 
@@ -223,12 +234,15 @@ FUSED = [
     microsoft(
         "SkipLayerNormalization",
         *(TOKENS, (1, "H", 16), weights(16), weights(16), weights(16)),
-        outputs=4, unnamed=(1, 2),
+        outputs=4,
+        unnamed=(1, 2),
     ),
     microsoft(
         "SkipSimplifiedLayerNormalization",
         *(TOKENS, TOKENS, weights(16), weights(16)),
-        outputs=4, unnamed=(1, 2), epsilon=0.1,
+        outputs=4,
+        unnamed=(1, 2),
+        epsilon=0.1,
     ),
     microsoft(
         "EmbedLayerNormalization",
@@ -244,7 +258,9 @@ FUSED = [
     microsoft(
         "FusedConv",
         *(("N", 3, "H", "W"), weights(4, 3, 3, 3), weights(4), ("N", 4, "H", "W")),
-        pads=[1] * 4, activation="Clip", activation_params=[0.0, 1.0],
+        pads=[1] * 4,
+        activation="Clip",
+        activation_params=[0.0, 1.0],
     ),
     microsoft(
         "FusedGemm",
@@ -274,7 +290,9 @@ SAMPLING = [
             "GridSample",
             20,
             *(IMAGE, between(-2.5, 2.5, "N", 5, "W", 2)),
-            mode=mode, padding_mode=padding, align_corners=aligned,
+            mode=mode,
+            padding_mode=padding,
+            align_corners=aligned,
         )
         for (mode, padding), aligned in zip(
             itertools.product(["linear", "nearest", "cubic"], ["zeros", "border", "reflection"]),
@@ -287,7 +305,9 @@ SAMPLING = [
         "RoiAlign",
         16,
         *(IMAGE, regions(6), whole(0, 2, 6)),
-        output_height=2, output_width=3, spatial_scale=0.7,
+        output_height=2,
+        output_width=3,
+        spatial_scale=0.7,
     ),
     standard(
         "RoiAlign",
@@ -304,7 +324,15 @@ SAMPLING = [
         17,
         *(
             IMAGE,
-            floats([0, 1, 1, 6, 5], [1, -3, 2.5, 30, 4], [1, 40, 40, 50, 50], [0, 3, 3, 3, 3]),
+            Fed(
+                (4, 5),
+                lambda *_: [
+                    [0, 1, 1, 6, 5],
+                    [1, -3, 2.5, 30, 4],
+                    [1, 40, 40, 50, 50],
+                    [0, 3, 3, 3, 3],
+                ],
+            ),
         ),
         pooled_shape=[2, 3],
     ),
@@ -312,7 +340,10 @@ SAMPLING = [
         "DeformConv",
         19,
         *(IMAGE, weights(6, 2, 3, 2), ("N", 24, "H", "W"), weights(6), ("N", 12, "H", "W")),
-        group=2, offset_group=2, pads=[1, 2, 1, 0], dilations=[1, 2],
+        group=2,
+        offset_group=2,
+        pads=[1, 2, 1, 0],
+        dilations=[1, 2],
     ),
 ]
 

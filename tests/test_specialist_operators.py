@@ -5,7 +5,8 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import benday
-from single_nodes import Fed, peer_session, poisoned_session, run_node
+from differences import compare, project
+from single_nodes import Case, Fed, peer_session, poisoned_session, run_node
 from specialist_cases import CASES, ROTATIONS, codes, microsoft, scales, standard, weights
 
 SIZES = [{"N": 2, "H": 7, "W": 9}, {"N": 3, "H": 6, "W": 20}]
@@ -29,6 +30,30 @@ def test_one_program_agrees_with_the_peer_at_every_size(case):
         assert_close(session.run(None, feeds), peer.run(None, feeds))
         programs.append(session.program)
     assert programs[0] is programs[1]
+
+
+DIFFERENTIABLE = {
+    (case.operator, case.attributes.get("mode")): case
+    for case in reversed(CASES)
+    if case.operator in ("Attention", "RotaryEmbedding", "GridSample", "RoiAlign", "DeformConv")
+    and type(case) is Case
+}
+
+
+@pytest.mark.parametrize("case", DIFFERENTIABLE.values(), ids=str)
+def test_gradient(case):
+    feeds = case.feeds({"N": 2, "H": 3, "W": 4}, "float64")
+    ir = benday.load(case.model("float64"), examples=feeds)
+    wrt = [tensor for tensor in ir.main.inputs if tensor.dtype == np.float64]
+    loss = project(ir.main.outputs, np.random.default_rng(0))
+    compare(ir, loss, wrt, benday.grad(loss, wrt), feeds)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "Attention" in case.operator], ids=str)
+def test_attention_is_one_blocked_kernel(case):
+    session = benday.InferenceSession(case.model())
+    session.run(None, case.feeds(SIZES[0]))
+    assert [kernel.kind for kernel in session.program.kernels].count("attention") == 1
 
 
 def grouped_attention(packed, **attributes):
@@ -101,7 +126,9 @@ def test_fourier_transforms_of_any_length(length, parts, inverse, onesided):
         microsoft(
             "MatMulNBits",
             *((3, 256), codes("uint8", 128, 8, 16), scales(128, 8)),
-            K=256, N=128, block_size=32,
+            K=256,
+            N=128,
+            block_size=32,
         ),
         standard(
             "DequantizeLinear", 21, codes("int8", 250, 128), scales(8, 128), axis=0, block_size=32
@@ -139,11 +166,26 @@ def test_bad_nodes_are_named(case, message):
 
 
 GGUF = {
-    "q4_0": (32, 18), "q4_1": (32, 20), "q5_0": (32, 22), "q5_1": (32, 24), "q8_0": (32, 34),
-    "q8_1": (32, 36), "q2_k": (256, 84), "q3_k": (256, 110), "q4_k": (256, 144),
-    "q5_k": (256, 176), "q6_k": (256, 210), "q8_k": (256, 292), "iq4_nl": (32, 18),
-    "iq4_xs": (256, 136), "tq1_0": (256, 54), "tq2_0": (256, 66), "mxfp4": (32, 17),
-    "nvfp4": (64, 36), "q1_0": (128, 18), "q2_0": (64, 18),
+    "q4_0": (32, 18),
+    "q4_1": (32, 20),
+    "q5_0": (32, 22),
+    "q5_1": (32, 24),
+    "q8_0": (32, 34),
+    "q8_1": (32, 36),
+    "q2_k": (256, 84),
+    "q3_k": (256, 110),
+    "q4_k": (256, 144),
+    "q5_k": (256, 176),
+    "q6_k": (256, 210),
+    "q8_k": (256, 292),
+    "iq4_nl": (32, 18),
+    "iq4_xs": (256, 136),
+    "tq1_0": (256, 54),
+    "tq2_0": (256, 66),
+    "mxfp4": (32, 17),
+    "nvfp4": (64, 36),
+    "q1_0": (128, 18),
+    "q2_0": (64, 18),
 }
 """Elements and bytes of a block."""
 

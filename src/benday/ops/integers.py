@@ -25,7 +25,7 @@ _NEVER_SATURATES = 64
 @primitive("ByteMatMul", Kind.PRODUCT, differentiable=False)
 def BYTE_MATMUL(left: Tensor, right: Tensor) -> TensorType:
     """uint8 [..., M, K] by int8 [..., K, N]. It has no kernel: see `in_words`."""
-    if (left.dtype, right.dtype) != (np.uint8, np.int8):
+    if left.dtype != np.uint8 or right.dtype != np.int8:
         raise ModelError(f"{left.describe()} must be uint8 and {right.describe()} int8")
     return TensorType(INT32, product_shape(left, right))
 
