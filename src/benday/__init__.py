@@ -15,7 +15,10 @@ if TYPE_CHECKING:
     from benday.ir import Graph, Ir, Op, Tensor
     from benday.onnx_io.builder import Builder
     from benday.onnx_io.loading import load
+    from benday.onnx_io.saving import save
+    from benday.onnx_io.standard import lower
     from benday.ops.host import NumpyOperator
+    from benday.passes.simplify import rewrite_names
     from benday.runtime.inference import InferenceSession
     from benday.training.losses import L1, BinaryCrossEntropy, CrossEntropy, MeanSquaredError
     from benday.training.optimizers import SGD, Adagrad, Adam, AdamW, Lamb, RMSprop
@@ -50,8 +53,11 @@ __all__ = [
     "UnsupportedError",
     "grad",
     "load",
+    "lower",
     "measure_limits",
     "ops",
+    "rewrite_names",
+    "save",
 ]
 
 # Names load on first use, so that running a cached program imports neither onnx nor the compiler.
@@ -77,7 +83,10 @@ _HOMES = {
     "TrainingSession": "training.session",
     "grad": "autodiff",
     "load": "onnx_io.loading",
+    "lower": "onnx_io.standard",
     "measure_limits": "cpu.limits",
+    "rewrite_names": "passes.simplify",
+    "save": "onnx_io.saving",
 }
 
 

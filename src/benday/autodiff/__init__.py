@@ -10,7 +10,7 @@ from benday.autodiff.called import (
     GradInOutMapper,
     GradOpInType,
 )
-from benday.autodiff.gradients import grad
+from benday.autodiff.gradients import grad, has_gradient
 
 __all__ = [
     "BwdGraphInfo",
@@ -22,4 +22,5 @@ __all__ = [
     "GradOpInType",
     "differentiate",
     "grad",
+    "has_gradient",
 ]

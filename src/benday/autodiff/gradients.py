@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, overload
 
 from benday import ops
+from benday.autodiff.activity import Activity, union
 from benday.autodiff.bodies import Bodies
 from benday.autodiff.editing import prune
+from benday.autodiff.recompute import recompute_nodes
 from benday.autodiff.sweep import sweep
 from benday.errors import ModelError
 from benday.ir.graph import Graph, Tensor
@@ -17,20 +19,35 @@ from benday.ops.writes import original
 
 
 @overload
-def grad(loss: Tensor | Sequence[Tensor], wrt: Tensor, seed: Any = None) -> Tensor: ...
+def grad(
+    loss: Tensor | Sequence[Tensor],
+    wrt: Tensor,
+    seed: Any = None,
+    *,
+    recompute: Collection[str] = (),
+) -> Tensor: ...
 @overload
 def grad(
-    loss: Tensor | Sequence[Tensor], wrt: Sequence[Tensor], seed: Any = None
+    loss: Tensor | Sequence[Tensor],
+    wrt: Sequence[Tensor],
+    seed: Any = None,
+    *,
+    recompute: Collection[str] = (),
 ) -> list[Tensor]: ...
 def grad(
-    loss: Tensor | Sequence[Tensor], wrt: Tensor | Sequence[Tensor], seed: Any = None
+    loss: Tensor | Sequence[Tensor],
+    wrt: Tensor | Sequence[Tensor],
+    seed: Any = None,
+    *,
+    recompute: Collection[str] = (),
 ) -> Tensor | list[Tensor]:
     """Add the gradient of `loss` for each tensor of `wrt` to the loss's graph.
 
     `seed` is the gradient of the loss itself: by default ones, which sums a loss that is no scalar.
     Several losses take a list of seeds, and their gradients add up. A tensor that the loss does
     not depend on gets zeros. An input or variable that is written in place stands for its value
-    before the first write.
+    before the first write. The results of the nodes named in `recompute` are not stored for the
+    backward pass, which computes them again.
     """
     losses, sources = _floats(loss, "the loss"), _floats(wrt, "wrt")
     seeds = [seed] * len(losses) if seed is None or isinstance(loss, Tensor) else list(seed)
@@ -51,7 +68,20 @@ def grad(
         # Each result is a tensor of its own, which the caller may name or write to.
         results = [ops.identity(ops.cast(g, x.dtype)) for g, x in zip(found, starts, strict=True)]
     prune(graph, results, first)
+    if recompute:
+        recompute_nodes(graph, first, pairs[-1][0], frozenset(recompute))
     return results[0] if isinstance(wrt, Tensor) else results
+
+
+def has_gradient(loss: Tensor | Sequence[Tensor], wrt: Sequence[Tensor]) -> list[bool]:
+    """For each tensor of the loss's graph in `wrt`, whether any gradient flows to it."""
+    losses = _floats(loss, "the loss")
+    marks = {original(tensor): 1 << at for at, tensor in enumerate(_floats(wrt, "wrt"))}
+    own = [marks[original(tensor)] for tensor in wrt]
+    for graph in {each.graph for each in losses}:
+        Activity().spread(graph.ops, marks)
+    reached = union(marks.get(each._current(), 0) for each in losses)
+    return [bool(mark & reached) for mark in own]
 
 
 def _floats(given: Any, what: str) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """Computing forward values again in the backward pass, in place of storing them.
 
-Both functions work on a graph whose ops before `first` are the forward pass, and whose later ops
+These functions work on a graph whose ops before `first` are the forward pass, and whose later ops
 read forward values. `anchor` is the forward pass's last result.
 """
 
@@ -84,10 +84,21 @@ def recompute_segments(graph: Graph, first: int, anchor: Tensor, segment_bytes: 
     dropped = {
         op
         for op in forward[: max(cuts, default=0)]
-        if op.kind is not Kind.CONTROL and op.primitive is not REQUIRE
-        if op.result not in kept and op.result not in fixed
+        if _can_repeat(op, fixed) and op.result not in kept
     }
     _rewrite(graph, first, anchor, dropped, lambda op: False)
+
+
+def recompute_nodes(graph: Graph, first: int, anchor: Tensor, nodes: frozenset[str]) -> None:
+    """Recompute the ops that came from these nodes of the model."""
+    forward = graph.ops[:first]
+    fixed = _fixed(forward)
+    dropped = {op for op in forward if _can_repeat(op, fixed) and not nodes.isdisjoint(op.nodes)}
+    _rewrite(graph, first, anchor, dropped, lambda op: False)
+
+
+def _can_repeat(op: Op, fixed: set[Tensor]) -> bool:
+    return op.kind is not Kind.CONTROL and op.primitive is not REQUIRE and op.result not in fixed
 
 
 def _cuts(stored: Sequence[int], crossing: Sequence[int], segment_bytes: int) -> set[int]:

@@ -147,10 +147,14 @@ class Builder:
         return name
 
     def weight(self, name: str, value: Any) -> str:
-        """Add an initializer, a copy of `value`, to the main graph."""
-        array = np.asarray(value)
-        tensor = numpy_helper.from_array(array.astype(as_dtype(array.dtype), copy=False), name)
+        """Add an initializer, a copy of an array or an `onnx.TensorProto`, to the main graph."""
+        if isinstance(value, onnx.TensorProto):
+            tensor = copy.deepcopy(value)
+        else:
+            array = np.asarray(value)
+            tensor = numpy_helper.from_array(array.astype(as_dtype(array.dtype), copy=False))
         self._claim(name)
+        tensor.name = name
         self._root._graph.initializer.append(tensor)
         self._root._remember(name, tensor)
         return name

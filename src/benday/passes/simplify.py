@@ -55,8 +55,13 @@ def simplify(
     return ir
 
 
+def rewrite_names() -> list[str]:
+    """The names that `Options.rewrites` may hold."""
+    return sorted({*names(), *LATE_REWRITES})
+
+
 def _check_names(options: Options) -> None:
-    known = sorted([*names(), *LATE_REWRITES])
+    known = rewrite_names()
     unknown = [name for name in options.rewrites or () if name not in known]
     if unknown:
         raise InputError(
