@@ -1,0 +1,308 @@
+"""PopART's `Builder`: its ids and conventions, around `benday.Builder`."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+import benday
+from popart import models
+from popart.annotations import EXCLUDED_PATTERNS, RECOMPUTE, Annotating
+from popart.dialect import BROADCAST, GROUPED, result_types
+from popart.enums import RecomputeType, ReplicatedStreamMode
+from popart.errors import popart_exception, translated
+from popart.graphcore import AiGraphcoreOpset1
+from popart.models import GRAPHCORE
+from popart.opsets import OPSETS, Opset
+from popart.settings import InputSettings, VariableSettings
+from popart.tensors import TensorInfo, encode, numpy_type
+
+defaultAiOnnxOpset = 10
+defaultAiGraphcoreOpset = 1
+
+_graph_numbers = itertools.count()
+
+
+def _fixing(version: int) -> Any:
+    return property(lambda self: self._opset(version))
+
+
+def _settings_and_name(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, str]:
+    """The optional settings and the optional name that end the arguments of an input."""
+    known = ("settings", "variableSettings", "debugContext", "debugPrefix")
+    given = [*arguments, *keywords.values()]
+    settings = [each for each in given if isinstance(each, InputSettings | VariableSettings)]
+    names = [each for each in given if each not in settings]
+    if keywords.keys() - set(known) or len(settings) > 1 or len(names) > 1:
+        raise TypeError("an input takes its settings and a debugContext, and nothing more")
+    return next(iter(settings), None), str(next(iter(names), ""))
+
+
+class Builder(Annotating):
+    def __init__(
+        self, modelProtoOrFilename: Any = None, opsets: Mapping[str, int] | None = None
+    ) -> None:
+        model = None if modelProtoOrFilename is None else models.read_model(modelProtoOrFilename)
+        version = None if model is None else models.standard_opset(model)
+        if opsets is not None:
+            if not opsets.keys() >= {"ai.onnx", GRAPHCORE} or opsets[GRAPHCORE] != 1:
+                raise popart_exception('opsets needs a version of "ai.onnx", and "ai.graphcore": 1')
+            if version not in (None, opsets["ai.onnx"]):
+                raise popart_exception(f"the model has opset {version}, not {opsets['ai.onnx']}")
+            version = opsets["ai.onnx"]
+        if version is not None and version not in OPSETS:
+            raise popart_exception(
+                f"ai.onnx opset {version} is not one of 6 to 11; benday.Builder takes any opset"
+            )
+        with translated():
+            self._begin(benday.Builder(model, opset=version or defaultAiOnnxOpset), None)
+        self._version = version
+        if model is not None:
+            graph = self._inner.graph
+            graph.name = model.graph.name
+            self._producers.update({name: node for node in graph.node for name in node.output})
+            self._notes = {entry.key: entry.value for entry in model.metadata_props}
+            self._own.update(self._producers, (x.name for x in (*graph.input, *graph.initializer)))
+            self._below.update(name for node in models.all_nodes(graph) for name in node.output)
+
+    def _begin(self, inner: benday.Builder, parent: Builder | None) -> None:
+        super().__init__()
+        self._inner, self._version = inner, None
+        self._lineage: list[Builder] = [self, *(parent._lineage if parent else ())]
+        self._own: set[str] = set()
+        self._below: set[str] = set()
+        self._suffixes: dict[str, int] = {}
+        self._notes = {}
+        inner.graph.name = f"BuilderGraph_{next(_graph_numbers)}"
+
+    aiOnnxOpset6, aiOnnxOpset7, aiOnnxOpset8 = _fixing(6), _fixing(7), _fixing(8)
+    aiOnnxOpset9, aiOnnxOpset10, aiOnnxOpset11 = _fixing(9), _fixing(10), _fixing(11)
+
+    @property
+    def aiOnnx(self) -> Opset:
+        return self._opset(self._version or defaultAiOnnxOpset)
+
+    @property
+    def aiGraphcore(self) -> AiGraphcoreOpset1:
+        return AiGraphcoreOpset1(self)
+
+    aiGraphcoreOpset1 = aiGraphcore
+
+    def _opset(self, version: int) -> Opset:
+        if self._version not in (None, version):
+            raise RuntimeError(
+                f"this builder uses ai.onnx opset {self._version}, so it cannot use {version} too"
+            )
+        root = self._lineage[-1]
+        # The main graph's choice is the model's. Until it makes one, a subgraph's stands in.
+        if self._version is None and (self is root or root._version is None):
+            self._inner.use_domain("", version)
+        self._version = version
+        return Opset(self, version)
+
+    def addInputTensor(self, *arguments: Any, **keywords: Any) -> str:
+        """`(tensorInfo, settings, debugContext)` or `(dataType, shape, settings, debugContext)`."""
+        leading = [keywords.pop(x) for x in ("tensorInfo", "dataType", "shape") if x in keywords]
+        given = [*arguments, *leading]
+        if given and isinstance(given[0], TensorInfo):
+            info, rest = given[0], given[1:]
+        else:
+            info, rest = TensorInfo(*given[:2]), given[2:]
+        settings, stem = _settings_and_name(rest, keywords)
+        name = self._new_id(stem or "input")
+        with translated():
+            sizes = [None if extent < 0 else extent for extent in info.shape()]
+            self._inner.input(name, numpy_type(info.dataType()), sizes)
+        if settings and settings.replicatedStreamMode is ReplicatedStreamMode.Broadcast:
+            self._notes[BROADCAST + name] = "1"
+        return name
+
+    def addInitializedInputTensor(self, initVal: Any, *arguments: Any, **keywords: Any) -> str:
+        """Also from a subgraph, the initializer goes to the main graph."""
+        array, root = np.asarray(initVal), self._lineage[-1]
+        settings, stem = _settings_and_name(arguments, keywords)
+        if array.dtype == np.float64:
+            raise popart_exception("an initializer cannot be float64; convert it to float32")
+        tensor = encode(array)
+        name = root._new_id(stem or "init_input", self._scope)
+        with translated():
+            root._inner.weight(name, tensor)
+        type = helper.make_tensor_type_proto(tensor.data_type, array.shape)
+        root._inner.graph.input.add(name=name, type=type)
+        if settings not in (None, VariableSettings()):
+            group = settings.sharedVariableDomain
+            described = [group.type, group.replicaGroupSize, settings.retrievalMode]
+            root._notes[GROUPED + name] = json.dumps(described)
+        return name
+
+    def addUntypedInputTensor(self, debugContext: Any = "") -> str:
+        if len(self._lineage) == 1:
+            raise popart_exception("only a subgraph can have an input without a type")
+        return self._inner.input(self._new_id(str(debugContext) or "input"), None, None)
+
+    def addInputTensorFromParentGraph(self, tensorId: str) -> None:
+        if not any(tensorId in ancestor._own for ancestor in self._lineage[1:]):
+            raise popart_exception(f"no graph around this one has a tensor {tensorId!r}")
+        with translated():
+            self._inner.input(tensorId, self._inner.dtype(tensorId), self._inner.shape(tensorId))
+        self._own.add(tensorId)
+
+    def addOutputTensor(self, outputName: str) -> None:
+        if outputName in self._own or outputName not in self._inner:
+            with translated():
+                self._inner.output(outputName)
+        else:
+            self._inner.graph.output.add(name=outputName)
+
+    def createSubgraphBuilder(self) -> Builder:
+        child = object.__new__(Builder)
+        child._begin(self._inner.subgraph(""), self)
+        return child
+
+    def setGraphName(self, name: str) -> None:
+        self._inner.graph.name = name
+
+    def reshape_const(
+        self, aiOnnx: Opset, args: Sequence[str], shape: Sequence[int], debugContext: Any = ""
+    ) -> str:
+        sizes = aiOnnx.constant(np.array(shape, np.int64), debugContext=f"{debugContext}_const")
+        return str(aiOnnx.reshape([*args, sizes], debugContext))
+
+    def checkpointOutput(self, nodeOutputNames: Iterable[str]) -> list[str]:
+        tags = {RECOMPUTE: RecomputeType.Checkpoint, EXCLUDED_PATTERNS: ["PreUniRepl", "PostNRepl"]}
+        names = self._operands("checkpointOutput", nodeOutputNames, 0, 2**31)
+        return [self._add("", "Identity", [name], 1, tags, "")[0] for name in names]
+
+    def getModelProto(self) -> bytes:
+        return bytes(self._model().SerializeToString())
+
+    def saveModelProto(self, filename: Any) -> None:
+        with translated():
+            benday.save(self._model(), filename)
+
+    def getTensorShape(self, id: str) -> list[int]:
+        with translated():
+            shape = self._inner.shape(id) or ()
+        return [extent if isinstance(extent, int) else -1 for extent in shape]
+
+    def getTensorDtypeString(self, id: str) -> str:
+        with translated():
+            dtype = self._inner.dtype(id)
+        if dtype is None:
+            raise popart_exception(f"the type of {id!r} could not be inferred")
+        return str(dtype.name)
+
+    def getInputTensorIds(self) -> list[str]:
+        return [value.name for value in self._inner.graph.input]
+
+    def getOutputTensorIds(self) -> list[str]:
+        return [value.name for value in self._inner.graph.output]
+
+    def getValueTensorIds(self) -> list[str]:
+        return list(self._producers)
+
+    def isInitializer(self, id: str) -> bool:
+        return any(each.name == id for each in self._lineage[-1]._inner.graph.initializer)
+
+    def _model(self) -> onnx.ModelProto:
+        model = self._lineage[-1]._inner.model
+        if len(self._lineage) > 1:
+            model.graph.CopyFrom(self._inner.graph)
+        used = {node.domain or "ai.onnx" for node in models.all_nodes(model.graph)} or {"ai.onnx"}
+        imports = [each for each in model.opset_import if (each.domain or "ai.onnx") in used]
+        models.replace(model.opset_import, imports)
+        model.ir_version = max(model.ir_version, onnx.IR_VERSION_2019_9_19)
+        helper.set_model_props(model, self._notes)
+        return model
+
+    def _new_id(self, stem: str, scope: str | None = None) -> str:
+        base = (self._scope if scope is None else scope) + stem
+        while True:
+            suffix = self._suffixes.get(base, 0)
+            self._suffixes[base] = suffix + 1
+            name = f"{base}/{suffix}" if suffix else base
+            if name not in self._below and not any(name in each._own for each in self._lineage):
+                break
+        self._own.add(name)
+        for ancestor in self._lineage[1:]:
+            ancestor._below.add(name)
+        return name
+
+    def _operands(self, op_type: str, args: Iterable[str], least: int, most: int) -> list[str]:
+        if isinstance(args, str):
+            raise TypeError(f"the inputs of {op_type} are a list; write [{args!r}]")
+        names = list(args)
+        if not least <= len(names) <= most:
+            bound = f"at least {least}" if len(names) < least else f"at most {most}"
+            raise popart_exception(f"{op_type} has {len(names)} inputs, but takes {bound}")
+        for name in names:
+            if not isinstance(name, str):
+                raise TypeError(f"an input of {op_type} is an id, not a {type(name).__name__}")
+            if name and name not in self._inner:
+                raise popart_exception(f"{op_type} has the unknown input {name!r}")
+        return names
+
+    def _add(
+        self,
+        domain: str,
+        op_type: str,
+        inputs: Sequence[str],
+        count: int,
+        attributes: Mapping[str, Any],
+        debugContext: Any,
+    ) -> list[str]:
+        """Add a node. What does not fit together is left for the session to report."""
+        outputs = [self._new_id(f"{op_type}:{index}") for index in range(count)]
+        written = {key: value for key, value in attributes.items() if value is not None}
+        name = self._scope + str(debugContext) if str(debugContext) else ""
+        inner = self._inner
+        with translated():
+            inner.node(
+                op_type,
+                inputs,
+                outputs,
+                self._tags | written,
+                domain=domain,
+                name=name,
+                check=False,
+            )
+        node = inner.graph.node[-1]
+        self._producers.update(dict.fromkeys(outputs, node))
+        shapes = [inner.shape(output) for output in outputs]
+        if any(isinstance(n, int) and n < 0 for shape in shapes for n in shape or ()):
+            raise popart_exception(f"{op_type} would give a negative dimension: {shapes}")
+        if not all(map(self._is_known, outputs)):
+            self._infer_by_lowering(node)
+        return outputs
+
+    def _is_known(self, name: str) -> bool:
+        shape = self._inner.shape(name)
+        return shape is not None and all(isinstance(extent, int) for extent in shape)
+
+    def _infer_by_lowering(self, node: onnx.NodeProto) -> None:
+        """For what ONNX's inference does not know, the operator's own lowering is the rule."""
+        part = onnx.GraphProto()
+        for name in models.reads(node):
+            makers = [each._producers[name] for each in self._lineage if name in each._producers]
+            dtype = self._inner.dtype(name) if name in self._inner else None
+            if makers and makers[0].op_type == "Constant":
+                part.node.append(makers[0])
+            elif dtype is not None and self._is_known(name):
+                code = helper.np_dtype_to_tensor_dtype(dtype)
+                part.input.append(
+                    helper.make_tensor_value_info(name, code, self._inner.shape(name))
+                )
+            else:
+                return
+        part.node.append(node)
+        with contextlib.suppress(benday.Error, popart_exception):
+            types = result_types(part, self._inner.opset or defaultAiOnnxOpset, node.output)
+            for name, (dtype, shape) in zip(node.output, types):
+                self._inner.declare(name, dtype, shape)

@@ -1,0 +1,230 @@
+"""Turning a model in PopART's dialect of ONNX into one that `benday.load` reads."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import onnx
+from onnx import GraphProto, NodeProto, helper
+
+import benday
+from popart import models
+from popart.errors import popart_exception
+from popart.ids import HIDDEN, of_replica
+from popart.lowerings import LOWERINGS
+from popart.lowerings.collectives import COLLECTIVES
+from popart.models import GRAPHCORE
+from popart.tensors import DType
+
+BROADCAST, GROUPED = "popart.broadcast:", "popart.variable_settings:"
+"""Prefixes of keys in the model's metadata. An input's id follows."""
+
+_FUNCTIONS = "popart.calls"
+_WITH_EFFECTS = ("Abort", "CopyVarUpdate")
+
+
+def is_graphcore(node: NodeProto, *op_types: str) -> bool:
+    return node.domain == GRAPHCORE and node.op_type in op_types
+
+
+def written_by(node: NodeProto, training: bool) -> list[tuple[str, str]]:
+    """The inputs that the node overwrites if they are initializers, each with its new value."""
+    if is_graphcore(node, "CopyVarUpdate"):
+        return [(node.input[0], node.output[0])]
+    if node.op_type == "BatchNormalization" and training:
+        return [pair for pair in zip(node.input[3:], node.output[1:]) if all(pair)]
+    return []
+
+
+def _needs_main_graph(node: NodeProto) -> bool:
+    return is_graphcore(node, *_WITH_EFFECTS, *COLLECTIVES) or bool(written_by(node, True))
+
+
+def _node(op_type: str, inputs: Sequence[str], outputs: Sequence[str], **given: Any) -> NodeProto:
+    return helper.make_node(op_type, inputs, outputs, **given)
+
+
+@functools.cache
+def _attributes_taken(domain: str, op_type: str, opset: int) -> Collection[str] | None:
+    """The attributes that mean something to the operator, or None if all may."""
+    if lowering := LOWERINGS.get((domain, op_type)):
+        parameters = inspect.signature(lowering).parameters.values()
+        if all(each.kind is not each.VAR_KEYWORD for each in parameters):
+            return {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+    if domain or not onnx.defs.has(op_type, opset):
+        return None
+    return set(onnx.defs.get_schema(op_type, opset).attributes)
+
+
+class Translation:
+    """Changes `model` in place. Afterwards each node is named after its first output."""
+
+    def __init__(self, model: onnx.ModelProto, *, strided_groups: bool = False) -> None:
+        self.model, self._strided_groups = model, strided_groups
+        self.described: dict[str, tuple[str, dict[str, Any]]] = {}
+        """For each node, the name that the user gave it and its annotations."""
+        self._opset = models.standard_opset(model) or 10
+        if models.standard_opset(model) is None:
+            model.opset_import.add(domain="", version=self._opset)
+        model.opset_import.add(domain=_FUNCTIONS, version=1)
+        self._serial = 0
+        self._expand(model.graph)
+
+    def _fresh(self) -> str:
+        self._serial += 1
+        return f"{HIDDEN}{self._serial}"
+
+    def _expand(self, graph: GraphProto) -> None:
+        models.replace(graph.node, [new for node in graph.node for new in self._expanded(node)])
+
+    def _expanded(self, node: NodeProto) -> Iterator[NodeProto]:
+        node.domain = "" if node.domain == "ai.onnx" else node.domain
+        for body in models.bodies(node):
+            self._expand(body)
+            # An input "from the parent graph" that no operand feeds is what ONNX calls a capture.
+            if not node.domain and node.op_type in ("If", "Loop", "Scan"):
+                del body.input[len(node.input) * (node.op_type != "If") :]
+        if is_graphcore(node, "Call"):
+            yield from self._call(node, models.attributes(node)["callee"])
+        elif is_graphcore(node, "PackedDataBlock"):
+            yield from self._packed(node, **models.attributes(node))
+        else:
+            if is_graphcore(node, "Abort"):
+                node.output.append(self._fresh())
+            if is_graphcore(node, "GroupNormalization") and self._strided_groups:
+                node.attribute.append(helper.make_attribute("strided", 1))
+            if is_graphcore(node, "PrintTensor"):
+                node.attribute.append(helper.make_attribute("tensor", node.input[0]))
+            yield node
+
+    def _call(self, node: NodeProto, callee: GraphProto) -> Iterator[NodeProto]:
+        if (len(node.input), len(node.output)) != (len(callee.input), len(callee.output)):
+            raise popart_exception(
+                f"a Call's numbers of inputs and outputs differ from those of {callee.name!r}"
+            )
+        inputs, outputs = ([each.name for each in side] for side in (callee.input, callee.output))
+        captured = models.captures(callee)
+        nodes = [_node("Constant", [], [x.name], value=x) for x in callee.initializer]
+        nodes += callee.node
+        if any(map(_needs_main_graph, nodes)):
+            given = dict(zip(captured, captured)) | dict(zip(inputs, node.input))
+            prefix = self._fresh()
+
+            def rename(name: str) -> str:
+                return given.get(name) or f"{prefix}/{name}"
+
+            yield from (models.renamed(each, rename) for each in nodes)
+            yield from (_node("Identity", [rename(a)], [b]) for a, b in zip(outputs, node.output))
+            return
+        name = f"{callee.name}#{len(self.model.functions)}"
+        self.model.functions.add(
+            name=name, domain=_FUNCTIONS, input=inputs + captured, output=outputs, node=nodes
+        )
+        call = _node(name, [*node.input, *captured], node.output, name=node.name, domain=_FUNCTIONS)
+        call.attribute.extend(each for each in node.attribute if each.name.startswith("__"))
+        yield call
+
+    def _packed(self, node: NodeProto, **attributes: Any) -> Iterator[NodeProto]:
+        """Unpack each triple of data, offsets and lengths, scan the callback, and pack again."""
+        lengths, callback = attributes["maxSequenceLengths"], attributes["callback"]
+        if len(node.input) != 3 * len(lengths) + 2 or len(callback.input) != len(lengths):
+            raise popart_exception(
+                "PackedDataBlock takes data, offsets and lengths for each input of its callback, "
+                "then the result's offsets and lengths"
+            )
+        unpacked, scanned = [self._fresh() for _ in lengths], self._fresh()
+        for index, (name, longest) in enumerate(zip(unpacked, lengths)):
+            given = {"longest": longest, "batch": attributes["callbackBatchSize"]}
+            triple = node.input[3 * index : 3 * index + 3]
+            yield _node(HIDDEN + "Unpack", triple, [name], domain=GRAPHCORE, **given)
+        yield _node("Scan", unpacked, [scanned], body=callback, num_scan_inputs=len(unpacked))
+        inputs, size = [scanned, *node.input[-2:]], attributes["resultSize"]
+        yield _node(HIDDEN + "Pack", inputs, node.output, domain=GRAPHCORE, size=size)
+
+    def check_bodies(self, replicas: int, training: bool) -> None:
+        """Refuse the effects that cannot leave an If, a Loop or a Scan."""
+        main = self.model.graph
+        weights = {tensor.name for tensor in main.initializer}
+        outer = [*main.node, *(node for function in self.model.functions for node in function.node)]
+        for node in (x for each in outer for b in models.bodies(each) for x in models.all_nodes(b)):
+            writes = any(name in weights for name, _ in written_by(node, training))
+            exchanges = replicas > 1 and is_graphcore(node, *COLLECTIVES)
+            if writes or exchanges or is_graphcore(node, *_WITH_EFFECTS):
+                raise popart_exception(
+                    f"{node.op_type} is not supported inside If, Loop or Scan; move it out"
+                )
+
+    def fuse_softmax_gradients(self, spared: Collection[str]) -> None:
+        """Let each Nll of a Softmax send its gradient straight to the logits."""
+        nodes = self.model.graph.node
+        made = {x.output[0]: x for x in nodes if x.op_type == "Softmax" and not x.domain}
+        for node in nodes:
+            if is_graphcore(node, "Nll") and node.input[0] in made and node.input[0] not in spared:
+                softmax = made[node.input[0]]
+                axis = models.attributes(softmax).get("axis", 1 if self._opset < 13 else -1)
+                node.input.append(softmax.input[0])
+                node.attribute.append(helper.make_attribute("softmax_axis", axis))
+
+    def replicate(
+        self, count: int, shared_inputs: Collection[str], private: Collection[str]
+    ) -> None:
+        """Put the replicas side by side in one graph.
+
+        They read one copy of each of `shared_inputs`, and of each initializer that is not `private`.
+        """
+        if count == 1:
+            return
+        graph = self.model.graph
+        renames = [functools.partial(of_replica, replica=r, replicas=count) for r in range(count)]
+        shared = {x.name for x in graph.initializer if x.name not in private} | set(shared_inputs)
+        nodes = [_node("Identity", [x], [rename(x)]) for x in sorted(shared) for rename in renames]
+        for node in graph.node:
+            copies = [models.renamed(node, rename) for rename in renames]
+            if is_graphcore(node, *COLLECTIVES):
+                copies[0].input[:] = [each.input[0] for each in copies]
+                copies[0].output[:] = [each.output[0] for each in copies]
+                del copies[1:]
+            nodes += copies
+        models.replace(graph.node, nodes)
+        for field in (graph.input, graph.initializer):
+            originals = [each for each in field if each.name not in shared]
+            for original in originals:
+                name = original.name
+                for rename in renames[1:]:
+                    field.append(original)
+                    field[-1].name = rename(name)
+                original.name = renames[0](name)
+
+    def finish(self) -> onnx.ModelProto:
+        graph = self.model.graph
+        for field in ("output", "value_info"):
+            graph.ClearField(field)
+        outer = [*graph.node, *(node for each in self.model.functions for node in each.node)]
+        inner = [
+            x for node in outer for body in models.bodies(node) for x in models.all_nodes(body)
+        ]
+        for node in outer + inner:
+            notes = [each for each in node.attribute if each.name.startswith("__")]
+            key = next(filter(None, node.output), node.op_type)
+            self.described[key] = node.name, {x.name: helper.get_attribute_value(x) for x in notes}
+            node.name = key
+            taken = _attributes_taken(node.domain, node.op_type, self._opset)
+            for index, attribute in reversed(list(enumerate(node.attribute))):
+                annotation = attribute.name.startswith("__") and node.op_type not in COLLECTIVES
+                if annotation or (taken is not None and attribute.name not in taken):
+                    del node.attribute[index]
+        return self.model
+
+
+def result_types(
+    graph: GraphProto, opset: int, outputs: Sequence[str]
+) -> list[tuple[DType, list[int]]]:
+    """The types of some tensors of a small graph, as a session would find them."""
+    if any(is_graphcore(node, "ReplicatedReduceScatter") for node in graph.node):
+        raise popart_exception("the shape depends on the number of replicas")
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
+    ir = benday.load(Translation(model).finish(), lowerings=LOWERINGS, outputs=list(outputs))
+    return [(x.dtype, [int(extent) for extent in x.shape]) for x in ir.main.outputs]

@@ -1,0 +1,132 @@
+"""Losses."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from benday import Tensor, ops
+from popart.lowerings.table import expect, expect_shape, lowers, sizes, wide
+from popart.tensors import numpy_type
+
+_IMPOSSIBLE = -1e30
+"""The logarithm of 0, but finite, so that no gradient meets infinity minus infinity."""
+
+
+def _reduced(x: Tensor, reduction: str) -> Tensor:
+    expect(reduction in ("Sum", "Mean", "None"), f"unknown reduction {reduction!r}")
+    if reduction == "None":
+        return ops.identity(x)
+    return ops.reduce_sum(x) if reduction == "Sum" else ops.reduce_mean(x)
+
+
+def _with_gradient_of(surrogate: Tensor, value: Tensor) -> Tensor:
+    return ops.stop_gradient(value) + (surrogate - ops.stop_gradient(surrogate))
+
+
+@lowers("IdentityLoss")
+def identity_loss(x: Tensor, *, reduction: str = "Mean") -> Tensor:
+    return _reduced(x, reduction)
+
+
+@lowers("L1")
+def l1(x: Tensor, *, reduction: str = "Mean", **attributes: Any) -> Tensor:
+    expect(x.rank, f"L1 needs at least one axis, and {x.describe()} has none")
+    return ops.cast(_reduced(abs(wide(x)) * attributes["lambda"], reduction), x.dtype)
+
+
+@lowers("Nll")
+def negative_log_likelihood(
+    probabilities: Tensor,
+    labels: Tensor,
+    logits: Tensor | None = None,
+    *,
+    reduction: str = "Mean",
+    ignoreIndex: int | None = None,
+    inputIsLogProbability: int = 0,
+    softmax_axis: int = -1,
+    node: Any,
+) -> Tensor:
+    """Given the `logits` whose Softmax the probabilities are, the gradient goes straight there."""
+    expect(probabilities.rank, f"{probabilities.describe()} needs an axis of classes")
+    expect_shape(labels, sizes(probabilities)[:-1])
+    expect(labels.dtype.kind in "iu", f"the labels {labels.describe()} must be integers")
+    # An unsigned label of all ones is the usual ignoreIndex, -1.
+    labels = ops.cast(labels, "int32")
+    kept = node.graph.constant(True) if ignoreIndex is None else ~ops.equal(labels, ignoreIndex)
+    chosen = ops.unsqueeze(ops.where(kept, labels, 0), -1)
+
+    def at_labels(x: Tensor) -> Tensor:
+        return ops.squeeze(ops.take_along_axis(x, chosen, -1), -1)
+
+    picked = at_labels(wide(probabilities))
+    if inputIsLogProbability:
+        losses = -picked
+    else:
+        floor = 6.104e-5 if probabilities.dtype.itemsize == 2 else 1e-7
+        surrogate = picked * ops.stop_gradient(-1 / ops.maximum(picked, 1e-10))
+        if logits is not None and softmax_axis in (-1, logits.rank - 1):
+            surrogate = -ops.maximum(at_labels(ops.log_softmax(wide(logits))), _IMPOSSIBLE)
+        losses = _with_gradient_of(surrogate, -ops.log(ops.maximum(picked, floor)))
+    if ignoreIndex is None:
+        return ops.cast(_reduced(losses, reduction), probabilities.dtype)
+    losses = ops.where(kept, losses, 0)
+    if reduction == "Mean":
+        count = ops.maximum(ops.reduce_sum(ops.cast(kept, losses.dtype)), 1)
+        return ops.cast(ops.reduce_sum(losses) / count, probabilities.dtype)
+    return ops.cast(_reduced(losses, reduction), probabilities.dtype)
+
+
+def _log_sum(terms: list[Tensor]) -> Tensor:
+    stacked = ops.concat([ops.unsqueeze(term, 0) for term in terms])
+    highest = ops.stop_gradient(ops.reduce_max(stacked, 0))
+    return highest + ops.log(ops.reduce_sum(ops.exp(stacked - highest), 0))
+
+
+@lowers("Ctc")
+def connectionist_temporal_classification(
+    log_probabilities: Tensor,
+    targets: Tensor,
+    input_lengths: Tensor,
+    target_lengths: Tensor,
+    *,
+    reduction: str = "Mean",
+    blank: int = 0,
+    outDataType: str = "UNDEFINED",
+    zeroInfinity: int = 0,
+    node: Any,
+) -> list[Tensor]:
+    """The forward recursion over the targets with a blank before, between and after them."""
+    expect(log_probabilities.rank == 3 and targets.rank == 2, "Ctc takes [T, N, C] and [N, S]")
+    (steps, batch, classes), longest = sizes(log_probabilities), sizes(targets)[1]
+    expect(0 <= blank < classes, f"blank {blank} is not one of the {classes} classes")
+    expect_shape(targets, [batch, longest])
+    expect_shape(input_lengths, [batch])
+    expect_shape(target_lengths, [batch])
+    graph, states = node.graph, 2 * longest + 1
+    durations, lengths = (
+        ops.unsqueeze(ops.cast(each, "int64"), 1) for each in (input_lengths, target_lengths)
+    )
+    labels = ops.where(ops.iota(graph, longest) < lengths, ops.cast(targets, "int64"), blank)
+    symbols = ops.pad(labels, [0, 1], [0, 1 if longest else 0], blank, interior=[0, 1])
+    may_skip = ~ops.equal(symbols, ops.pad(symbols, [0, 2], [0, -2], blank))
+    scores = ops.maximum(wide(log_probabilities), _IMPOSSIBLE)
+    emitted = ops.gather(scores, [symbols], [0, 1, None], [steps, batch, states])
+    # Before the first step, every path stands at the first blank and has emitted nothing.
+    start = ops.pad(graph.zeros(scores.dtype, [batch, 1]), [0, 0], [0, states - 1], _IMPOSSIBLE)
+    with graph.ir.create_graph(f"{node.name} step") as step:
+        trip, going = step.input(None, "int64", ()), step.input(None, "bool", ())
+        before = step.input(None, *start.type)
+        moved, jumped = (ops.pad(before, [0, n], [0, -n], _IMPOSSIBLE) for n in (1, 2))
+        arrived = _log_sum([before, moved, ops.where(may_skip, jumped, _IMPOSSIBLE)])
+        after = arrived + ops.take(emitted, trip, checked=False)
+        step.outputs = [going, ops.where(trip < durations, after, before)]
+    (final,) = ops.loop(step, [start], steps)
+    padded = ops.pad(final, [0, 1], [0, 0], _IMPOSSIBLE)
+    ends = [ops.take_along_axis(padded, lengths * 2 + offset, 1) for offset in (0, 1)]
+    losses = -_log_sum(ends)
+    losses = ops.where(losses > -_IMPOSSIBLE / 2, 0 if zeroInfinity else math.inf, losses)
+    if reduction == "Mean":
+        losses = losses / ops.cast(ops.maximum(lengths, 1), losses.dtype)
+    dtype = log_probabilities.dtype if outDataType == "UNDEFINED" else numpy_type(outDataType)
+    return [ops.cast(_reduced(ops.squeeze(losses, 1), reduction), dtype), final]

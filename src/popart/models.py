@@ -1,0 +1,96 @@
+"""Reading ONNX models and walking over them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper
+
+import benday
+from popart.errors import popart_exception, translated
+from popart.tensors import unpack
+
+GRAPHCORE = "ai.graphcore"
+
+
+def read_model(source: Any) -> onnx.ModelProto:
+    """A private copy of a model that is given as bytes or as a path."""
+    if isinstance(source, str | os.PathLike | onnx.ModelProto):
+        with translated():
+            model = benday.Builder(source).model
+    else:
+        try:
+            model = onnx.load_from_string(source)
+        except DecodeError:
+            raise popart_exception("the given bytes are no ONNX model") from None
+    for tensor in stored_tensors(model.graph):
+        unpack(tensor)
+    return model
+
+
+def standard_opset(model: onnx.ModelProto) -> int | None:
+    return next((x.version for x in model.opset_import if x.domain in ("", "ai.onnx")), None)
+
+
+def bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [each.g for each in node.attribute if each.type == onnx.AttributeProto.GRAPH]
+
+
+def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """The graph and all that are nested in it, outer ones first."""
+    yield graph
+    for node in graph.node:
+        for body in bodies(node):
+            yield from graphs(body)
+
+
+def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    return (node for each in graphs(graph) for node in each.node)
+
+
+def stored_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    for each in graphs(graph):
+        yield from each.initializer
+        yield from (x.t for node in each.node for x in node.attribute if x.HasField("t"))
+
+
+def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    """The node's inputs, and what its bodies take from the graphs around them."""
+    captured = (name for body in bodies(node) for name in captures(body))
+    return list(dict.fromkeys([*filter(None, node.input), *captured]))
+
+
+def captures(graph: onnx.GraphProto) -> list[str]:
+    own = {each.name for each in (*graph.input, *graph.initializer)}
+    own.update(name for node in graph.node for name in node.output)
+    read = [name for node in graph.node for name in reads(node)] + [x.name for x in graph.output]
+    return [name for name in dict.fromkeys(read) if name not in own]
+
+
+def renamed(node: onnx.NodeProto, rename: Callable[[str], str]) -> onnx.NodeProto:
+    """A copy of the node in which every tensor has another name, in its bodies too."""
+    copy = onnx.NodeProto()
+    copy.CopyFrom(node)
+    inner = [graph for body in bodies(copy) for graph in graphs(body)]
+    for each in (copy, *(nested for graph in inner for nested in graph.node)):
+        each.input[:] = [name and rename(name) for name in each.input]
+        each.output[:] = [name and rename(name) for name in each.output]
+    for graph in inner:
+        for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
+            value.name = rename(value.name)
+    return copy
+
+
+def replace(field: Any, items: list[Any]) -> None:
+    """Make a repeated field hold `items`, which may be its own."""
+    before = len(field)
+    field.extend(items)
+    del field[:before]

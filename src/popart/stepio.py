@@ -1,0 +1,190 @@
+"""Moving micro-batches between the caller's arrays and a session."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from popart.errors import popart_exception, popart_runtime_error
+from popart.log import log
+from popart.tensors import Array, DType
+
+
+class Stream(NamedTuple):
+    """An input or an anchor, of which one run moves `transfers` values."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    transfers: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def _contiguous(arrays: Mapping[str, Any], owner: str) -> dict[str, Array]:
+    result = {name: np.asarray(array) for name, array in arrays.items()}
+    for name, array in result.items():
+        if not array.flags.c_contiguous:
+            raise popart_exception(
+                f"{owner} cannot use the array for {name!r}, which is not C-contiguous; "
+                "pass numpy.ascontiguousarray(array)"
+            )
+    return result
+
+
+def _check(stream: Stream, array: Array, written: bool) -> None:
+    narrowed = not written and (array.dtype, stream.dtype) == (np.int64, np.int32)
+    if array.dtype != stream.dtype and not narrowed:
+        raise popart_runtime_error(
+            f"the array for {stream.name!r} has the type {array.dtype}, but the model's is "
+            f"{stream.dtype}; convert it with astype"
+        )
+    if written and not array.flags.writeable:
+        raise popart_runtime_error(f"the array for anchor {stream.name!r} is read-only")
+
+
+def _wrong_count(stream: Stream, array: Array, transfers: int) -> str:
+    return (
+        f"the array for {stream.name!r} has {array.size} elements, but {transfers * stream.size} "
+        f"are expected: {transfers} times the shape {list(stream.shape)}"
+    )
+
+
+class IStepIO(abc.ABC):
+    _asserts = True
+
+    def enableRuntimeAsserts(self, enable: bool) -> None:
+        self._asserts = enable
+
+    @abc.abstractmethod
+    def _begin(
+        self,
+        inputs: Mapping[str, Stream],
+        anchors: Mapping[str, Stream],
+        unused: Collection[str],
+        first_run: bool,
+    ) -> None:
+        """Raise whatever can be known before the run changes anything."""
+
+    @abc.abstractmethod
+    def _read(self, stream: Stream) -> Array:
+        """The next value, which stays as it is until the micro-batch has run."""
+
+    @abc.abstractmethod
+    def _write(self, stream: Stream, value: Array) -> None: ...
+
+
+class PyStepIO(IStepIO):
+    """Reads from and fills the given arrays in C order, wrapping round at their ends."""
+
+    def __init__(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
+        self._arrays = _contiguous(inputs, "PyStepIO"), _contiguous(outputs, "PyStepIO")
+        self._positions: dict[tuple[bool, str], int] = {}
+
+    def _begin(
+        self,
+        inputs: Mapping[str, Stream],
+        anchors: Mapping[str, Stream],
+        unused: Collection[str],
+        first_run: bool,
+    ) -> None:
+        for written, streams in ((False, inputs), (True, anchors)):
+            arrays, what = self._arrays[written], "anchor" if written else "input"
+            for name in arrays.keys() - streams.keys():
+                if not written and name in unused:
+                    if first_run:
+                        log.warning("input %r was optimised away, so its array is not read", name)
+                elif self._asserts:
+                    raise popart_runtime_error(f"{name!r} is no {what}; they are {list(streams)}")
+            for name, stream in streams.items():
+                if name not in arrays:
+                    raise popart_runtime_error(f"PyStepIO has no array for {what} {name!r}")
+                array = arrays[name]
+                _check(stream, array, written)
+                if array.size == stream.size * stream.transfers:
+                    continue
+                message = _wrong_count(stream, array, stream.transfers)
+                whole = array.size and stream.size and array.size % stream.size == 0
+                if not whole or (self._asserts and first_run):
+                    raise popart_runtime_error(message)
+                if self._asserts:
+                    log.warning("%s", message)
+
+    def _next(self, stream: Stream, written: bool) -> Array:
+        flat, key = self._arrays[written][stream.name].reshape(-1), (written, stream.name)
+        start = self._positions.get(key, 0)
+        start = start if start + stream.size <= flat.size else 0
+        self._positions[key] = start + stream.size
+        return flat[start : start + stream.size].reshape(stream.shape)
+
+    def _read(self, stream: Stream) -> Array:
+        return self._next(stream, False)
+
+    def _write(self, stream: Stream, value: Array) -> None:
+        self._next(stream, True)[...] = value
+
+
+class PyStepIOCallback(IStepIO):
+    """Asks for an array for each micro-batch and replica. Nothing is prefetched."""
+
+    def __init__(
+        self,
+        input_callback: Callable[[str, bool], Any],
+        input_complete_callback: Callable[[str], Any],
+        output_callback: Callable[[str], Any],
+        output_complete_callback: Callable[[str], Any],
+    ) -> None:
+        self._input, self._input_complete = input_callback, input_complete_callback
+        self._output, self._output_complete = output_callback, output_complete_callback
+
+    def _begin(self, *_: Any) -> None:  # type: ignore[override]
+        """Each array is checked as it arrives."""
+
+    def _checked(self, stream: Stream, given: Any, written: bool) -> Array:
+        if given is None or (written and not isinstance(given, np.ndarray)):
+            raise popart_runtime_error(f"the callback returned no array for {stream.name!r}")
+        (array,) = _contiguous({stream.name: given}, "PyStepIOCallback").values()
+        _check(stream, array, written)
+        if array.size < stream.size:
+            raise popart_runtime_error(_wrong_count(stream, array, 1))
+        if array.size > stream.size and self._asserts:
+            log.warning("%s", _wrong_count(stream, array, 1))
+        return array.reshape(-1)[: stream.size].reshape(stream.shape)
+
+    def _read(self, stream: Stream) -> Array:
+        # The caller may refill its buffer for the next replica as soon as this one is complete.
+        value = self._checked(stream, self._input(stream.name, False), False).copy()
+        self._input_complete(stream.name)
+        return value
+
+    def _write(self, stream: Stream, value: Array) -> None:
+        self._checked(stream, self._output(stream.name), True)[...] = value
+        self._output_complete(stream.name)
+
+
+class PyWeightsIO:
+    """Arrays for any of the variables, to read the host's copy into or to write it from."""
+
+    def __init__(self, weights: Mapping[str, Any]) -> None:
+        self._arrays = _contiguous(weights, "PyWeightsIO")
+
+    def _pairs(self, host: Mapping[str, Array]) -> dict[str, Array]:
+        """Views of the arrays with the types and shapes that the variables have."""
+        views = {}
+        for name, array in self._arrays.items():
+            if name not in host:
+                log.warning("%r is no variable, so PyWeightsIO skips it", name)
+            elif array.nbytes != host[name].nbytes:
+                raise popart_runtime_error(
+                    f"the array for {name!r} has {array.nbytes} bytes, but the variable, "
+                    f"{host[name].dtype}{list(host[name].shape)}, has {host[name].nbytes}"
+                )
+            else:
+                views[name] = array.reshape(-1).view(host[name].dtype).reshape(host[name].shape)
+        return views

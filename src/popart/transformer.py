@@ -1,0 +1,56 @@
+"""Changing the element types of a whole model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from popart import models
+from popart.enums import DataType
+from popart.errors import popart_exception
+from popart.tensors import data_type, encode
+
+
+class GraphTransformer:
+    def __init__(self, modelProtoOrFilename: Any) -> None:
+        self._model = models.read_model(modelProtoOrFilename)
+
+    def getModelProto(self) -> bytes:
+        return bytes(self._model.SerializeToString())
+
+    def convertFloatsToHalfs(self) -> None:
+        self._convert(TensorProto.FLOAT, TensorProto.FLOAT16)
+
+    def convertDoublesToFloats(self) -> None:
+        self._convert(TensorProto.DOUBLE, TensorProto.FLOAT)
+
+    def convertINT64ToINT32(self, clip: bool = False) -> None:
+        """A value that does not fit is an error, unless `clip` allows the nearest that does."""
+        limits = np.iinfo(np.int32)
+        for tensor in models.stored_tensors(self._model.graph):
+            if tensor.data_type == TensorProto.INT64:
+                value = numpy_helper.to_array(tensor)
+                clipped = np.clip(value, limits.min, limits.max)
+                if not clip and (clipped != value).any():
+                    raise popart_exception(
+                        f"tensor {tensor.name!r} has values beyond INT32; pass clip=True"
+                    )
+                tensor.CopyFrom(encode(clipped, tensor.name))
+        self._convert(TensorProto.INT64, TensorProto.INT32)
+
+    def _convert(self, old: int, new: int) -> None:
+        source, target = map(helper.tensor_dtype_to_np_dtype, (old, new))
+        for tensor in models.stored_tensors(self._model.graph):
+            if tensor.data_type == old:
+                tensor.CopyFrom(encode(numpy_helper.to_array(tensor).astype(target), tensor.name))
+        for graph in models.graphs(self._model.graph):
+            for value in (*graph.input, *graph.output, *graph.value_info):
+                if value.type.tensor_type.elem_type == old:
+                    value.type.tensor_type.elem_type = new
+            for attribute in (each for node in graph.node for each in node.attribute):
+                if attribute.name in ("to", "dtype") and attribute.i == old:
+                    attribute.i = new
+                elif attribute.name == "data_type" and DataType(attribute.i) is data_type(source):
+                    attribute.i = data_type(target)
