@@ -19,10 +19,12 @@ _LARGEST_TENSOR = 6000
 _DEEPEST = 3
 
 
-def generate(seed, *, smooth=False):
+def generate(seed, *, smooth=False, square=False):
+    """With `square` nearly all values have one shape, so that far more could share storage."""
+    writer = _SquareWriter if square else _Writer
     for attempt in itertools.count():
         with np.errstate(all="ignore"):
-            program = _Writer(random.Random(f"{seed}/{attempt}"), smooth).program()
+            program = writer(random.Random(f"{seed}/{attempt}"), smooth).program()
         variables, tame = dict(program.variables), True
         for feeds in runs(program):
             program.run(feeds, variables)
@@ -301,3 +303,45 @@ class _Writer:
         going = self.emit("constant", value=np.array(True)) if always else self.condition()
         given = {"carried": carried, "rows": shapes[1 + carried :], "limit": max(limit, 1)}
         return [trips, going], [body], given, carried + stacked
+
+
+class _SquareWriter(_Writer):
+    def __init__(self, chance, smooth):
+        super().__init__(chance, smooth)
+        self.side = chance.choice([4, 4, 4, 9, 40])
+        self.extents = [self.side]
+
+    def array(self, shape=None):
+        return super().array((self.side, self.side) if shape is None else shape)
+
+    def pick(self, wanted=None):
+        return super().pick(wanted or (lambda shape: shape == (self.side, self.side)))
+
+    def write(self, count):
+        kinds = [self.view, self.elementwise, self.reduction, self.indexing, self.product]
+        for _ in range(count + 1):
+            control = 0 if self.depth == _DEEPEST else 6 / 2**self.depth
+            (kind,) = self.chance.choices([*kinds, self.control], [5, 7, 1.5, 2.5, 1.5, control])
+            kind(self.pick())
+
+    def view(self, x):
+        side, axis, roll = self.side, self.chance.randrange(2), self.chance.random()
+        cut = self.chance.randrange(1, side)
+
+        def part(name, start, stop):
+            return self.emit("slice", name, axis=axis, start=start, stop=stop, step=1)
+
+        if roll < 0.3:
+            self.emit("transpose", x, order=(1, 0))
+        elif roll < 0.45:
+            self.emit("slice", x, axis=axis, start=side - 1, stop=None, step=-1)
+        elif roll < 0.55:
+            self.emit("broadcast", part(x, cut, cut + 1), shape=(side, side))
+        elif roll < 0.7:
+            self.elementwise(part(x, cut, side))
+        elif roll < 0.8:
+            part(self.emit("concat", x, self.pick(), axis=axis), cut, cut + side)
+        else:
+            pieces = [part(x, cut, side), part(self.pick(), 0, cut)]
+            pieces = [self.emit("neg", p) if self.chance.random() < 0.5 else p for p in pieces]
+            self.emit("concat", *pieces, axis=axis)

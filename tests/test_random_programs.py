@@ -1,6 +1,6 @@
 """Random programs as native code, against a plain model of their meaning.
 
-For a longer hunt: python tests/test_random_programs.py FIRST_SEED LAST_SEED
+For a longer hunt: python tests/test_random_programs.py FIRST COUNT
 """
 
 import sys
@@ -13,6 +13,7 @@ from benday.ir.verifier import faults
 from benday.memory import storage
 from benday.passes.simplify import simplify
 from every_option import EVERY_OPTION
+from hunting import hunt
 from random_programs import generate, runs
 from reference import interpret
 
@@ -21,16 +22,17 @@ ONCE_WRONG = [208]
 
 def assert_equal(actual, expected, what):
     for one, other in zip(actual, expected, strict=True):
-        tolerance = 1e-8 if other.dtype.kind == "f" else 0
-        np.testing.assert_allclose(one, other, tolerance, tolerance, err_msg=what, strict=True)
+        assert (one.dtype, one.shape) == (other.dtype, other.shape), what
+        tolerance = 1e-8 * (1 + abs(other)) if other.dtype.kind == "f" else 0
+        assert (abs(one.astype(float) - other) <= tolerance).all(), f"values differ: {what}"
 
 
 def check_natively(seed, every=EVERY_OPTION):
-    program = generate(seed)
+    program = generate(seed, square=seed % 2 == 1)
     variables, expected = dict(program.variables), []
     for feeds in runs(program):
         expected.append([*program.run(feeds, variables), *variables.values(), *feeds.values()])
-    ir = program.build()
+    ir, listing = program.build(), str(program)
     for options in every:
         session, results = benday.InferenceSession(ir, threads=2, options=options), []
         for feeds in runs(program):
@@ -39,10 +41,16 @@ def check_natively(seed, every=EVERY_OPTION):
             results.append([*outputs, *(held[name] for name in variables), *fed.values()])
         # Only now, so that a run which changes the results of an earlier one shows.
         for actual, wanted in zip(results, expected, strict=True):
-            assert_equal(actual, wanted, f"seed {seed}, {options}\n{program}")
+            assert_equal(actual, wanted, f"seed {seed}, {options}\n{listing}")
+        try:
+            session.run(None, {**program.feeds, "count": np.array(-99)})
+        except benday.InputError:
+            held = session.variables()
+            kept = [held[name] for name in variables]
+            assert_equal(kept, variables.values(), f"failed run, seed {seed}, {options}")
 
 
-@pytest.mark.parametrize("seed", [*range(3, 15), *ONCE_WRONG])
+@pytest.mark.parametrize("seed", [*range(40), *ONCE_WRONG])
 def test_native_code_under_every_option(seed):
     check_natively(seed)
 
@@ -63,7 +71,7 @@ def test_writes_and_rewrites_keep_the_meaning(first):
 
 
 def assert_is_caught():
-    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+    with pytest.raises(AssertionError, match="values differ"):
         for seed in range(400):
             check_natively(seed, EVERY_OPTION[:1])
 
@@ -89,7 +97,12 @@ def test_a_planted_fault_in_the_copy_back_is_caught(monkeypatch):
     assert_is_caught()
 
 
+def attempt(seed):
+    """Every combination of inplace, zero_copy and fuse. One program in three has no rewrites."""
+    check_natively(seed, [x for x in EVERY_OPTION if (x.rewrites is None) == (seed % 3 > 0)])
+    return "equal"
+
+
 if __name__ == "__main__":
-    for number in range(int(sys.argv[1]), int(sys.argv[2]) + 1):
-        check_natively(number)
-    print("no mismatch")
+    first, count = map(int, sys.argv[1:])
+    sys.exit(hunt(attempt, range(first, first + count), seconds=60))

@@ -1,0 +1,87 @@
+"""Damaged models give a result or a `benday.Error`: never a crash, a hang or another exception.
+
+For a longer hunt, also over the standard's cases: python tests/test_fuzzed_models.py FIRST COUNT
+"""
+
+import collections
+import ctypes
+import functools
+import random
+import resource
+import sys
+import traceback
+
+import pytest
+
+import benday
+from benday.runtime import blocks
+from hunting import TimeIsUp, hunt, outcomes
+from mutations import mutated, standard_models, valid_models
+
+SECONDS = 10
+"""Of processor time, for one model."""
+MACHINE_BYTES = 64 << 20
+"""What Benday is told that the machine has, so that it accepts no model that takes long."""
+ADDRESS_BYTES = 3 << 30
+"""What the child may map beyond what it inherits."""
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+@functools.cache
+def limit_memory():
+    import psutil
+
+    most = psutil.Process().memory_info().vms + ADDRESS_BYTES
+    resource.setrlimit(resource.RLIMIT_AS, (most, most))
+    blocks.machine_memory = lambda: MACHINE_BYTES
+
+
+def damaged(makers, seed):
+    chance = random.Random(seed)
+    model, feeds = chance.choice(makers)()
+    return mutated(chance, model, feeds), feeds
+
+
+def attempt(makers, seed):
+    limit_memory()
+    data, feeds = damaged(makers, seed)
+    try:
+        options = benday.Options(poison=True)
+        benday.InferenceSession(data, threads=1, options=options).run(None, feeds)
+    except benday.Error as error:
+        # The cap stood in for a check that Benday should have made.
+        assert not isinstance(error.__cause__, MemoryError), error
+        return "refused"
+    except TimeIsUp as error:
+        # A model may ask for 2**40 trips. It is enough that the running loop can be interrupted.
+        inside = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
+        if b"Loop" in data and not inside.isdisjoint({"_run_poisoned", "_loop"}):
+            return "interrupted"
+        raise
+    return "ran"
+
+
+def test_damaged_models_run_or_are_refused():
+    found = dict(outcomes(functools.partial(attempt, valid_models()), range(1000), SECONDS))
+    assert {seed: text for seed, text in found.items() if text.startswith("FAULT")} == {}
+    counts = collections.Counter(found.values())
+    assert min(counts["ran"], counts["refused"]) > 200
+
+
+def test_the_hunt_reports_an_exception_a_hang_and_a_crash_and_goes_on():
+    def misbehave(seed):
+        while seed == 1:
+            pass
+        return ctypes.string_at(8) if seed == 2 else f"fine {1 // seed}"
+
+    found = dict(outcomes(misbehave, range(4), seconds=0.3))
+    assert found[0].startswith("FAULT ZeroDivisionError")
+    assert found[1].startswith("FAULT TimeIsUp")
+    assert [found[2], found[3]] == ["FAULT exit status -11", "fine 0"]
+
+
+if __name__ == "__main__":
+    first, count = map(int, sys.argv[1:])
+    makers = valid_models() + standard_models()
+    sys.exit(hunt(functools.partial(attempt, makers), range(first, first + count), SECONDS))
