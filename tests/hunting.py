@@ -1,11 +1,15 @@
 """Try many seeds in child processes, so that a crash or a hang is one seed's outcome."""
 
 import collections
+import ctypes
 import faulthandler
+import mmap
 import multiprocessing
 import signal
 import traceback
 from pathlib import Path
+
+import numpy as np
 
 _SEEDS_FOR_A_CHILD = 500
 _STALLED_SECONDS = 1200
@@ -69,3 +73,18 @@ def hunt(attempt, seeds, seconds):
         if count % 1000 == 0 or count == len(seeds):
             print(f"after {count}: {dict(tally)}", flush=True)
     return int(tally["FAULT"] > 0)
+
+
+def fenced(array, at_end):
+    """A copy that begins or ends at a page which cannot be read, so that a stray read crashes."""
+    if not isinstance(array, np.ndarray) or array.dtype.hasobject:
+        return array
+    page = mmap.PAGESIZE
+    inside = -(-array.nbytes // page) * page
+    room = np.frombuffer(mmap.mmap(-1, inside + 2 * page), np.uint8)
+    for start in (0, page + inside):
+        fence = ctypes.c_void_p(room.ctypes.data + start)
+        assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(page), 0) == 0
+    copy = np.ndarray(array.shape, array.dtype, room, page + (inside - array.nbytes) * at_end)
+    copy[...] = array
+    return copy

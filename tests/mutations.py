@@ -39,10 +39,13 @@ GRAPHS = [
         found = NonZero(x)  places = Transpose(found)  y = GatherND(x, places)
         sizes = Shape(x)  rows = Gather(sizes, zero)  end = Add(rows, n)  z = Range(zero, end, one)
     }""",
-    """g (float[N, 3] x) => (float[N, 3] y) { t = local.Leaky <slope = 0.5> (x)  y = local.Leaky(t) }
+    """g (float[N, 3] x) => (float[N, 3] y) {
+        t = local.Leaky <slope = 0.5> (x)  y = local.Leaky(t)
+    }
     <domain: "local", opset_import: ["" : 18]>
-    Leaky <slope: float = 0.1> (a) => (b) { c = LeakyRelu <alpha: float = @slope> (a)  b = Add(a, c) }
-    """,
+    Leaky <slope: float = 0.1> (a) => (b) {
+        c = LeakyRelu <alpha: float = @slope> (a)  b = Add(a, c)
+    }""",
     """g (float[N, 3] x, int64 n) => (float[?, ?] y)
         <float[3, 2] w = {1, 2, 3, 4, 5, 6}, int64[4] pads = {1, 0, 2, 1}, int64[1] a = {1},
          int64[1] b = {4}, int64[2] repeats = {2, 1}> {

@@ -4,18 +4,18 @@ For a longer hunt, also over the standard's cases: python tests/test_fuzzed_mode
 """
 
 import collections
-import ctypes
 import functools
 import random
 import resource
 import sys
 import traceback
 
+import numpy as np
 import pytest
 
 import benday
 from benday.runtime import blocks
-from hunting import TimeIsUp, hunt, outcomes
+from hunting import TimeIsUp, fenced, hunt, outcomes
 from mutations import mutated, standard_models, valid_models
 
 SECONDS = 10
@@ -43,12 +43,23 @@ def damaged(makers, seed):
     return mutated(chance, model, feeds), feeds
 
 
+def bits(value):
+    if isinstance(value, list):
+        return [bits(each) for each in value]
+    return None if value is None else (value.shape, value.tobytes())
+
+
 def attempt(makers, seed):
     limit_memory()
     data, feeds = damaged(makers, seed)
+    feeds = {name: fenced(value, at_end=seed % 3 > 0) for name, value in feeds.items()}
+
+    def results(poison):
+        options = benday.Options(poison=poison)
+        return bits(benday.InferenceSession(data, threads=1, options=options).run(None, feeds))
+
     try:
-        options = benday.Options(poison=True)
-        benday.InferenceSession(data, threads=1, options=options).run(None, feeds)
+        poisoned = results(poison=True)
     except benday.Error as error:
         # The cap stood in for a check that Benday should have made.
         assert not isinstance(error.__cause__, MemoryError), error
@@ -59,6 +70,8 @@ def attempt(makers, seed):
         if b"Loop" in data and not inside.isdisjoint({"_run_poisoned", "_loop"}):
             return "interrupted"
         raise
+    # Without poison the buffers have other neighbours, so a read beyond one changes the result.
+    assert results(poison=False) == poisoned, "the result depends on poison"
     return "ran"
 
 
@@ -69,11 +82,12 @@ def test_damaged_models_run_or_are_refused():
     assert min(counts["ran"], counts["refused"]) > 200
 
 
-def test_the_hunt_reports_an_exception_a_hang_and_a_crash_and_goes_on():
+def test_the_hunt_reports_an_exception_a_hang_and_a_stray_read_and_goes_on():
     def misbehave(seed):
         while seed == 1:
             pass
-        return ctypes.string_at(8) if seed == 2 else f"fine {1 // seed}"
+        beyond = np.lib.stride_tricks.as_strided(fenced(np.ones(3), at_end=True), (4,))
+        return beyond[3] if seed == 2 else f"fine {1 // seed}"
 
     found = dict(outcomes(misbehave, range(4), seconds=0.3))
     assert found[0].startswith("FAULT ZeroDivisionError")

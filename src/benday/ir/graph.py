@@ -15,7 +15,7 @@ import numpy as np
 
 from benday.errors import Error, ModelError
 from benday.ir.constants import Constant
-from benday.ir.dimensions import Dim, Shape, Symbolic, Symbols, canonical, product
+from benday.ir.dimensions import LARGEST_SYMBOL, Dim, Shape, Symbolic, Symbols, canonical, product
 from benday.ir.operators import Operators, _call
 from benday.ir.primitive import Kind, Primitive
 from benday.ir.types import Array, DType, TensorType, as_dtype
@@ -298,6 +298,20 @@ class Ir:
         self.graphs[unique] = Graph(self, unique)
         return self.graphs[unique]
 
+    def dimension(self, name: str, example: int = _EXAMPLE_OF_NAMED_DIMENSION) -> Dim:
+        """The size that `name` stands for in shapes. Its first mention sets its example.
+
+        An op that must compare the size decides by the example, and the program then serves only
+        sizes that compare in the same way.
+        """
+        known = [symbol.dim for symbol in self.symbols.symbols if symbol.name == name]
+        if not known and not (isinstance(example, int) and 0 < example <= LARGEST_SYMBOL):
+            raise ModelError(
+                f"{example!r} is no example for the size {name!r}",
+                hint=f"use a number from 1 to {LARGEST_SYMBOL}",
+            )
+        return known[0] if known else self.symbols.new(name, example)
+
     def graph_schedule(self) -> list[Graph]:
         """The main graph and every graph that it reaches, callers first."""
         finished: dict[Graph, None] = {}
@@ -329,8 +343,7 @@ class Ir:
         if isinstance(dim, Symbolic):
             return canonical(dim)
         if isinstance(dim, str):
-            known = [symbol.dim for symbol in self.symbols.symbols if symbol.name == dim]
-            return known[0] if known else self.symbols.new(dim, _EXAMPLE_OF_NAMED_DIMENSION)
+            return self.dimension(dim)
         if not isinstance(dim, int | np.integer) or dim < 0:
             raise ModelError(f"{dim!r} is no dimension", hint="use a size or a name")
         return int(dim)

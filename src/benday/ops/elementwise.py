@@ -285,4 +285,4 @@ REQUIRE.gradient(lambda gradient, result, x, condition, *, message: (gradient, N
 
 def require(x: Tensor, condition: Tensor, message: str) -> Tensor:
     """`x`. If it is used and `condition` is false anywhere, the run fails and changes nothing."""
-    return apply(REQUIRE, *aligned([x, condition]), message=message)
+    return apply(REQUIRE, *aligned([x, condition]), message=str(message))

@@ -67,6 +67,9 @@ def dimensions(graph: Graph, values: Dim | Sequence[Dim], dtype: Any = INT64) ->
 def _check_indices(x: Tensor, indices: Sequence[Tensor], follows: Follows, shape: Shape) -> None:
     if len(follows) != x.rank or follows.count(None) != len(indices):
         raise ShapeError(f"{len(indices)} index tensors do not fit {x.describe()}")
+    if not all(axis is None or 0 <= axis < len(shape) for axis in follows):
+        raise ShapeError(f"follows={list(follows)} names an axis that {list(shape)} lacks")
+    views.check_shape(shape)
     for index in indices:
         if not is_integer(index.dtype):
             raise ModelError(f"the indices {index.describe()} must be integers")
@@ -176,14 +179,16 @@ def SCATTER(
 def _(
     x: Array, updates: Array, *indices: Array, follows: Follows, reduction: str, checked: bool
 ) -> Array:
-    result = x.copy()
+    result = x.flatten()
     places = _positions(x, indices, follows, updates.shape, checked)
-    flat = tuple(place.ravel() for place in places)
+    flat = np.zeros(updates.shape, np.int64)
+    for place, extent in zip(places, x.shape, strict=True):
+        flat = flat * extent + place
     if reduction == "none":
-        result[flat] = updates.ravel()
+        result[np.ravel(flat)] = updates.ravel()
     else:
-        _COMBINE[reduction].at(result, flat, updates.ravel())
-    return result
+        _COMBINE[reduction].at(result, np.ravel(flat), updates.ravel())
+    return result.reshape(x.shape)
 
 
 @SCATTER.gradient

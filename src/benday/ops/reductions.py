@@ -31,11 +31,17 @@ def neutral(name: str, dtype: Any) -> float | int:
     return extreme(dtype, highest=name == "ReduceMin")
 
 
+def _numbers(name: str, x: Tensor) -> Tensor:
+    if x.dtype == BOOL:
+        raise ModelError(f"{name} takes numbers, not {x.describe()}", hint="cast it first")
+    return x
+
+
 def _define(name: str, function: np.ufunc) -> Primitive:
     def type_rule(x: Tensor, *, axes: tuple[int, ...], first: bool = False) -> TensorType:
         """The reduced axes stay, with extent 1. `first` gives a tie's gradient to one element."""
-        if x.dtype == BOOL and name in ("ReduceSum", "ReduceProd"):
-            raise ModelError(f"{name} takes numbers, not {x.describe()}", hint="cast it first")
+        if name in ("ReduceSum", "ReduceProd"):
+            _numbers(name, x)
         return TensorType(x.dtype, tuple(1 if a in axes else n for a, n in enumerate(x.shape)))
 
     def meaning(x: Array, *, axes: tuple[int, ...], first: bool = False) -> Array:
@@ -127,12 +133,12 @@ def sum_to(x: Tensor, shape: Shape) -> Tensor:
 
 @primitive("CumSum", Kind.OPAQUE)
 def CUMULATIVE_SUM(x: Tensor, *, axis: int) -> TensorType:
-    return x.type
+    return _numbers("CumSum", x).type
 
 
 @primitive("CumProd", Kind.OPAQUE)
 def CUMULATIVE_PRODUCT(x: Tensor, *, axis: int) -> TensorType:
-    return x.type
+    return _numbers("CumProd", x).type
 
 
 CUMULATIVE_SUM.meaning(lambda x, *, axis: np.cumsum(widened(x), axis).astype(x.dtype))

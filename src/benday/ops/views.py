@@ -42,7 +42,7 @@ def _placed(root: Tensor, offset: Dim, strides: Iterable[Dim], shape: Shape) -> 
     return Strided(root, offset, tuple(0 if extent == 1 else stride for stride, extent in pairs))
 
 
-def _check_shape(shape: Shape) -> None:
+def check_shape(shape: Shape) -> None:
     if len(shape) > LARGEST_RANK or not all(guard(extent, ">=", 0) for extent in shape):
         raise ShapeError(
             f"{list(shape[: LARGEST_RANK + 1])} is no shape",
@@ -93,7 +93,7 @@ def after(x: Tensor, dependency: Tensor) -> Tensor:
 
 @primitive("Reshape", Kind.VIEW)
 def RESHAPE(x: Tensor, *, shape: Shape) -> TensorType:
-    _check_shape(shape)
+    check_shape(shape)
     if not guard(x.size, "==", product(shape)):
         raise ShapeError(f"cannot reshape {x.describe()} to {list(shape)}: the sizes differ")
     return TensorType(x.dtype, shape)
@@ -283,8 +283,10 @@ def _clamp(position: Dim, extent: Dim, low: int, high: Dim) -> Dim:
 
 
 def narrow(x: Tensor, axis: int, start: Dim, size: Dim) -> Tensor:
-    """`size` elements from `start` on one axis, which the caller knows to exist."""
-    axis = normalize_axis(axis, x.rank)
+    """`size` elements from `start` on one axis. Unlike `slice`, it clamps nothing."""
+    axis, (start, size) = normalize_axis(axis, x.rank), as_dims([start, size])
+    if not all(guard(room, ">=", 0) for room in (start, size, x.shape[axis] - start - size)):
+        raise ShapeError(f"axis {axis} of {x.describe()} has no {size} element(s) from {start} on")
     starts = tuple(start if each == axis else 0 for each in range(x.rank))
     shape = tuple(size if each == axis else n for each, n in enumerate(x.shape))
     return apply(SLICE, x, starts=starts, steps=(1,) * x.rank, shape=shape)
@@ -307,7 +309,7 @@ def flip(x: Tensor, axes: int | Sequence[int]) -> Tensor:
 
 @primitive("Broadcast", Kind.VIEW)
 def BROADCAST(x: Tensor, *, shape: Shape) -> TensorType:
-    _check_shape(shape)
+    check_shape(shape)
     if not same_shape(broadcast_shapes(x.shape, shape), shape):
         raise ShapeError(f"cannot broadcast {x.describe()} to {list(shape)}")
     return TensorType(x.dtype, shape)
@@ -372,7 +374,7 @@ def concat(tensors: Sequence[Tensor], axis: int = 0, *, inplace: bool = False) -
 @primitive("Pad", Kind.VIEW)
 def PAD(x: Tensor, *, low: Shape, shape: Shape, interior: Shape, value: Any) -> TensorType:
     """x[i] lies at low + i * (interior + 1), if that is inside `shape`. The rest is `value`."""
-    _check_shape(shape)
+    check_shape(shape)
     return TensorType(x.dtype, shape)
 
 
@@ -415,6 +417,8 @@ def pad(
     gaps = as_dims([0] * x.rank if interior is None else interior)
     if not len(low) == len(high) == len(gaps) == x.rank:
         raise ShapeError(f"padding {x.describe()} needs one amount for each axis and end")
+    if not all(guard(gap, ">=", 0) for gap in gaps):
+        raise ShapeError(f"the interior padding {list(gaps)} of {x.describe()} cannot be negative")
     low, high = as_dims(low), as_dims(high)
     if all(amount == 0 for amount in (*low, *high, *gaps)):
         return unchanged(x)
