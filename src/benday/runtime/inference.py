@@ -287,7 +287,8 @@ class InferenceSession(Session):
             error = ShapeError(
                 f"the graph was built for {declared}{guards}",
                 hint="sizes of the same name must be equal and above 0; else build the graph for "
-                "these sizes, with ir.dimension(name, example), or give the session the ONNX model itself",
+                "these sizes, with ir.dimension(name, example), or give the session the ONNX "
+                "model itself",
             )
             raise clash(error, values)
         self._workshop.latest.program = bound[0]
