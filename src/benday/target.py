@@ -32,5 +32,8 @@ class Target:
 
     @property
     def tile_rows(self) -> int:
-        """Rows of the tile: two accumulators each, beside two operand vectors and a broadcast."""
-        return min(12, (self.registers - 3) // 2)
+        """Rows of the tile: two accumulators each, beside two operand vectors and a broadcast.
+
+        Past eight, the rows' pointers overflow x86's registers, and their lines a cache's ways.
+        """
+        return min(8, (self.registers - 3) // 2)

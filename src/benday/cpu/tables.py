@@ -92,5 +92,5 @@ class Shared(IntEnum):
     """For each worker, the lock that it sleeps on."""
     ASLEEP = LOCKS + MOST_THREADS
     CLAIMS = ASLEEP + MOST_THREADS
-    """For each pair of threads, the word from which they claim chunks."""
-    SIZE = CLAIMS + 8 * MOST_THREADS
+    """For each thread, the word from which its share of the chunks is claimed."""
+    SIZE = CLAIMS + 16 * MOST_THREADS

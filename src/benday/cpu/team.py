@@ -1,10 +1,11 @@
 """The native side of the thread pool: sharing out a kernel's units, and the workers' loop.
 
-Each pair of threads has a word that holds (team, back, front): the number of threads that may take
-part in the job, and the range of chunks that nobody has claimed. Even threads claim from the front
-and odd ones from the back, so that a thread tends to meet the data that it wrote in the kernel
-before. The job is read only after a claim, and cannot change until the claimed chunks are counted
-done. So a thread that wakes late either claims chunks of the present job or none.
+Each thread has a word that holds (team, back, front): the number of threads that may take part in
+the job, and what nobody has claimed of this thread's share of the chunks. The owner claims from the
+front, so it meets the data that it wrote in the kernel before and the weights that it has just
+prefetched. Threads that have run out claim from the back. The job is read only after a claim, and
+cannot change until the claimed chunks are counted done. So a thread that wakes late either claims
+chunks of the present job or none.
 """
 
 from __future__ import annotations
@@ -19,16 +20,14 @@ _FIELD = 20
 _MASK = (1 << _FIELD) - 1
 _CHUNK_WORK = 4000
 _CHUNKS_PER_THREAD = 32
-_BITE = 4
-"""Sixteenths of the chunks that are left, which a thread claims at once."""
 _SPINS_PER_YIELD = 128
 _SPINS_BEFORE_CALLER_YIELDS = 2048
 _PATIENCE_IN_A_RUN, _PATIENCE_BETWEEN_RUNS = 20_000_000, 500_000
 """Nanoseconds without work after which a worker sleeps."""
 
 
-def _claims(pair: Value) -> Value:
-    return pair * 16 + Shared.CLAIMS
+def _claims(owner: Value) -> Value:
+    return owner * 16 + Shared.CLAIMS
 
 
 def _is_open(claims: Value, thread: Value) -> Value:
@@ -51,11 +50,11 @@ def _run_chunks(code: Code, pool: Words, thread: Value, first: Value, last: Valu
 
 
 def _help(code: Code, address: Value, thread: Value, team: Value) -> None:
-    """Run chunks until none is left: those of the thread's own pair, then the others'."""
-    pool, done, pairs = Words(address), counter(code), (team + 1) >> 1
-    with code.loop(pairs) as turn:
-        pair = (thread >> 1) + code.index(turn)
-        place, claims = _claims((pair < pairs).select(pair, pair - pairs)), counter(code)
+    """Run chunks until none is left: the thread's own, then the others'."""
+    pool, done = Words(address), counter(code)
+    with code.loop(team) as turn:
+        owner, own = thread + code.index(turn), code.index(turn).equals(0)
+        place, claims = _claims((owner < team).select(owner, owner - team)), counter(code)
 
         def any_left() -> Value:
             claims.set(pool.acquire(place))
@@ -65,10 +64,10 @@ def _help(code: Code, address: Value, thread: Value, team: Value) -> None:
             seen = claims.get()
             front, back = seen & _MASK, seen >> _FIELD & _MASK
             # Large bites at first keep claims few, and small ones at the end keep the balance.
-            count, forward = ((back - front) * _BITE >> 4).maximum(1), (thread & 1).equals(0)
-            rest = forward.select(seen + count, seen - (count << _FIELD))
+            count = (back - front >> 1).maximum(1)
+            rest = own.select(seen + count, seen - (count << _FIELD))
             with code.when(pool.swap(place, seen, rest)):
-                first = forward.select(front, back - count)
+                first = own.select(front, back - count)
                 _run_chunks(code, pool, thread, first, first + count)
                 done.set(done.get() + count)
     with code.when(done.get() > 0):
@@ -85,10 +84,10 @@ def share(code: Code, pool: Words, threads: Value, work: Value, wake: Value) -> 
     # Unless a chunk is one unit, equal shares are worth more than a few extra chunks.
     chunks = most.equals(pool[Shared.UNITS]).select(most, most / team * team)
     pool[Shared.CHUNKS], pool[Shared.DONE] = chunks, 0
-    with code.loop((team + 1) >> 1) as turn:
-        pair = code.index(turn)
-        front, back = (chunks * (pair * 2 + side).minimum(team) / team for side in (0, 2))
-        pool.release(_claims(pair), team << 2 * _FIELD | back << _FIELD | front)
+    with code.loop(team) as turn:
+        owner = code.index(turn)
+        front, back = (chunks * (owner + side) / team for side in (0, 1))
+        pool.release(_claims(owner), team << 2 * _FIELD | back << _FIELD | front)
     with code.when(wake), code.loop(team, 1) as turn:
         worker = code.index(turn)
         asleep = worker + Shared.ASLEEP
@@ -107,7 +106,7 @@ def _work(code: Code, address: Value, thread: Value) -> None:
     """A worker's whole life. It never returns to Python, so it never needs the GIL."""
     pool, spins, idle_since = Words(address), counter(code), counter(code)
     with code.repeat(lambda: thread > 0):
-        claims = pool.acquire(_claims(thread >> 1))
+        claims = pool.acquire(_claims(thread))
         with code.when(_is_open(claims, thread)):
             code.call(HELP.name, address, thread, claims >> 2 * _FIELD)
             spins.set(code.constant(0, INT64))

@@ -35,7 +35,7 @@ class Limits(NamedTuple):
     panels: int
 
 
-_FOR_PACKED = Limits(rows=132, slab=512, panels=4)
+_FOR_PACKED = Limits(rows=136, slab=1536, panels=2)
 _FOR_UNPACKED = Limits(rows=264, slab=256, panels=8)
 """Copying an operand into scratch memory is repaid by a larger block."""
 _WANTED_UNITS = 12

@@ -56,11 +56,18 @@ def describe_host(group: Group, target: Target) -> Kernel:
     tensors = [*op.inputs, op.result]
     dtypes = [tensor.dtype for tensor in tensors]
     offsets = _offsets(dtypes, [tensor.shape for tensor in tensors])
-    serve = functools.partial(_serve, op.attributes["invocation"], dtypes, [x.rank for x in tensors])
+    serve = functools.partial(
+        _serve, op.attributes["invocation"], dtypes, [x.rank for x in tensors]
+    )
     function = op.attributes.get("callback") or callbacks.callback(serve)
     address = ctypes.cast(function, ctypes.c_void_p).value
     # The op keeps the function alive, and makes its address part of the kernel's identity.
-    op.attributes = {**op.attributes, "callback": function, "at": address, "message": callbacks.FAILED}
+    op.attributes = {
+        **op.attributes,
+        "callback": function,
+        "at": address,
+        "message": callbacks.FAILED,
+    }
 
     def body(memory: Memory, first: Value, last: Value) -> None:
         code, status = memory.code, memory.scratch

@@ -25,6 +25,7 @@ from benday.ir.types import INT64, DType
 from benday.target import Target
 
 _UNROLL = 4
+_LINE = 64
 _PANELS_FOR_ONE_ROW = 4
 
 
@@ -97,6 +98,8 @@ class _Tiles:
     def __init__(self, code: Code, dtype: DType, block: Block, terms: int) -> None:
         self.code, self.dtype, self.block, self.panel = code, dtype, block, code.target.panel
         self.terms, self.right_dtype = terms, right_dtype(dtype, terms)
+        self.fetches = max(1, self.panel * _UNROLL * self.right_dtype.itemsize // (2 * _LINE))
+        """In each turn of the inner loop: enough for two tiles to fetch every line between them."""
         self.multiply_add = multiply_words if terms > 1 else Value.multiply_add
 
     def emit(self) -> None:
@@ -113,16 +116,15 @@ class _Tiles:
         whole = code.symbol((block.rows + height - 1 - max(shorter, default=0)) // height)
         left = rows - code.index(whole * height)
         # Each tile fetches its share of the next panel, which mostly comes from far away.
-        share = code.symbol(
-            self.panel * _UNROLL // 2 // code.symbol(code.index(whole).maximum(1), 1)
-        )
+        sharers = code.symbol(code.index(whole).maximum(1), 1)
+        share = code.symbol(self.panel * _UNROLL // self.fetches // sharers)
         with code.loop(block.panels, wide * _PANELS_FOR_ONE_ROW) as panel:
             further = code.address(block.right, self.right_dtype, (panel + 1) * block.panel_stride)
             ahead = (code.index(panel + 1) < code.index(block.panels)).select(
                 further, block.following
             )
             with code.loop(whole) as tile:
-                start = tile * block.taps * (block.depth // _UNROLL) * 2 * share
+                start = tile * block.taps * (block.depth // _UNROLL) * self.fetches * share
                 self._tile(
                     tile * height,
                     height,
@@ -169,8 +171,8 @@ class _Tiles:
 
             with code.loop(rounds) as turn:
                 if fetch is not None:
-                    for half in (0, 1):
-                        place = ((tap * rounds + turn) * 2 + half) * fetch[1]
+                    for part in range(self.fetches):
+                        place = ((tap * rounds + turn) * self.fetches + part) * fetch[1]
                         code.prefetch(code.address(fetch[0], self.right_dtype, place), level=2)
                 for k in range(_UNROLL):
                     step(turn * _UNROLL + k)
