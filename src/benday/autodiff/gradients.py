@@ -25,6 +25,7 @@ def grad(
     seed: Any = None,
     *,
     recompute: Collection[str] = (),
+    wide: bool = True,
 ) -> Tensor: ...
 @overload
 def grad(
@@ -33,6 +34,7 @@ def grad(
     seed: Any = None,
     *,
     recompute: Collection[str] = (),
+    wide: bool = True,
 ) -> list[Tensor]: ...
 def grad(
     loss: Tensor | Sequence[Tensor],
@@ -40,6 +42,7 @@ def grad(
     seed: Any = None,
     *,
     recompute: Collection[str] = (),
+    wide: bool = True,
 ) -> Tensor | list[Tensor]:
     """Add the gradient of `loss` for each tensor of `wrt` to the loss's graph.
 
@@ -47,7 +50,8 @@ def grad(
     Several losses take a list of seeds, and their gradients add up. A tensor that the loss does
     not depend on gets zeros. An input or variable that is written in place stands for its value
     before the first write. The results of the nodes named in `recompute` are not stored for the
-    backward pass, which computes them again.
+    backward pass, which computes them again. Gradients pass through small floats as float32;
+    without `wide`, each tensor of this graph rounds its own.
     """
     losses, sources = _floats(loss, "the loss"), _floats(wrt, "wrt")
     seeds = [seed] * len(losses) if seed is None or isinstance(loss, Tensor) else list(seed)
@@ -64,7 +68,7 @@ def grad(
         ]
         starts = [_source(tensor, graph) for tensor in sources]
         first = len(graph.ops)
-        found = sweep(graph, pairs, starts, Bodies())
+        found = sweep(graph, pairs, starts, Bodies(), wide)
         # Each result is a tensor of its own, which the caller may name or write to.
         results = [ops.identity(ops.cast(g, x.dtype)) for g, x in zip(found, starts, strict=True)]
     prune(graph, results, first)

@@ -7,7 +7,8 @@ read forward values. `anchor` is the forward pass's last result.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from benday.ir.dimensions import example, nominal
 from benday.ir.graph import Graph, Op, Tensor
@@ -17,7 +18,7 @@ from benday.ops.apply import apply_in
 from benday.ops.elementwise import REQUIRE
 
 _LONGEST_CHAIN = 32
-"""Ops in a row; a dropout mask takes about twenty."""
+"""Ops in a row. A dropout mask takes more, and is stored as a byte for each element."""
 _SMALL_SHARE = 8
 """An operand this many times smaller than the result, such as a row statistic, is simply stored."""
 _SHORTEST_SEGMENT = 0.6
@@ -35,22 +36,49 @@ def recompute_cheap(graph: Graph, first: int, anchor: Tensor) -> None:
         for tensor in op.inputs
     )
     fixed = _fixed(forward)
+    operands = {
+        op: [x for x in op.inputs if x.producer and x not in fixed and not _is_small(x, op.result)]
+        for op in forward
+        if _is_cheap(op) and op.result not in dense and op.result not in fixed
+    }
+    read |= _worth_storing(forward, operands, read)
     # For a value that costs no further storage: how many ops compute it from stored ones.
     depths: dict[Tensor, int] = {}
     dropped = set()
     for op in forward:
-        if _is_cheap(op) and op.result not in dense and op.result not in fixed:
-            limit = nominal(op.result.size) // _SMALL_SHARE
-            large = [
-                x for x in op.inputs if x.producer and x not in fixed and nominal(x.size) > limit
-            ]
-            depth = 1 + max((depths.get(x, _LONGEST_CHAIN) for x in large), default=0)
+        if op in operands:
+            depth = 1 + max((depths.get(x, _LONGEST_CHAIN) for x in operands[op]), default=0)
             if depth <= _LONGEST_CHAIN:
                 depths[op.result] = depth
                 dropped.add(op)
                 continue
         depths.update({tensor: 0 for tensor in op.outputs if tensor in read})
     _rewrite(graph, first, anchor, dropped, lambda op: op.kind is Kind.ELEMENTWISE)
+
+
+def _is_small(operand: Tensor, result: Tensor) -> bool:
+    return nominal(operand.size) <= nominal(result.size) // _SMALL_SHARE
+
+
+def _worth_storing(
+    forward: Sequence[Op], operands: Mapping[Op, Sequence[Tensor]], read: set[Tensor]
+) -> set[Tensor]:
+    """Unread values that are smaller than the read ones that follow from each alone.
+
+    The backward pass of a GELU reads two multiples of its input, but not the input.
+    """
+    # The unread values that a value needs. Two stand for any larger number.
+    needs: dict[Tensor, list[Tensor]] = {}
+    savings: Counter[Tensor] = Counter()
+    for op in forward:
+        for tensor in op.outputs:
+            inherited = (root for x in operands.get(op, ()) for root in needs.get(x, ()))
+            roots = list(dict.fromkeys(inherited))[:2] if op in operands else [tensor]
+            if tensor not in read:
+                needs[tensor] = roots
+            elif len(roots) == 1:
+                savings[roots[0]] += _nominal_bytes(tensor)
+    return {root for root, saved in savings.items() if saved > _nominal_bytes(root)}
 
 
 def stored_bytes(graph: Graph, first: int) -> list[int]:
@@ -119,6 +147,10 @@ def _cuts(stored: Sequence[int], crossing: Sequence[int], segment_bytes: int) ->
 
 def _bytes(tensor: Tensor) -> int:
     return example(tensor.size) * tensor.dtype.itemsize
+
+
+def _nominal_bytes(tensor: Tensor) -> int:
+    return nominal(tensor.size) * tensor.dtype.itemsize
 
 
 def _is_cheap(op: Op) -> bool:

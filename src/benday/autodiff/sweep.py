@@ -20,11 +20,16 @@ if TYPE_CHECKING:
 
 
 def sweep(
-    graph: Graph, seeds: Iterable[tuple[Tensor, Tensor]], wrt: Sequence[Tensor], bodies: Bodies
+    graph: Graph,
+    seeds: Iterable[tuple[Tensor, Tensor]],
+    wrt: Sequence[Tensor],
+    bodies: Bodies,
+    wide: bool = True,
 ) -> list[Tensor]:
     """The gradient for each of `wrt`, given those of some results. It leaves dead ops behind.
 
-    The gradients of small floats are float32, in which they do not underflow.
+    The gradients of small floats are float32, in which they do not underflow. Unless they are
+    `wide`, each is rounded to its tensor's type once it is complete.
     """
     forward = list(graph.ops)
     active = bodies.activity.spread(forward, dict.fromkeys(wrt, 1))
@@ -38,6 +43,8 @@ def sweep(
             if not (reached and op.primitive.differentiable and any(map(active.get, op.inputs))):
                 continue
             with graph.ir.origin(*op.nodes):
+                if not wide:
+                    totals.round(op.outputs)
                 if op.kind is Kind.CONTROL:
                     terms = _control_terms(op, totals, active, bodies)
                 elif op.primitive.gradient_rule is None:
@@ -112,6 +119,11 @@ class _Totals:
             _, updates, *indices = scattered.inputs
             return ops.scatter(self.full(tensor), updates, indices, **scattered.attributes)
         return self.sums[tensor] + term
+
+    def round(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor in self.sums:
+                self.sums[tensor] = widened(ops.cast(self.sums[tensor], tensor.dtype))
 
     def full(self, tensor: Tensor) -> Tensor:
         if tensor not in self.sums:
