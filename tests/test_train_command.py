@@ -1,11 +1,9 @@
 import contextlib
 import os
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,10 +11,9 @@ import onnxruntime
 import pytest
 
 from commands import benday_command, save_model, save_network
+from training_models import mpiexec
 
 TRAIN = shlex.split("train net.onnx --data data.npz --loss cross-entropy --lr 0.03 --threads 1 -o")
-MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent)
-needs_mpi = pytest.mark.skipif(MPIEXEC is None, reason="needs the mpich wheel")
 
 X = np.random.default_rng(1).standard_normal((201, 8), np.float32)
 LABELS = X[:, :3].argmax(1)
@@ -114,11 +111,9 @@ def test_a_killed_run_leaves_a_periodic_checkpoint():
 
 
 def launch(*arguments):
-    command = [MPIEXEC, "-n", "2", sys.executable, "-m", "benday", *TRAIN, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+    return mpiexec(2, "-m", "benday", *TRAIN, *arguments)
 
 
-@needs_mpi
 def test_two_ranks_share_the_batches():
     job = launch("shared.onnx", "--epochs", "2")
     assert (job.returncode, job.stdout) == (0, "Saved shared.onnx after 14 steps\n")
@@ -127,7 +122,6 @@ def test_two_ranks_share_the_batches():
         np.testing.assert_allclose(weights("shared.onnx")[name], expected, atol=1e-5)
 
 
-@needs_mpi
 def test_an_error_on_one_rank_ends_the_job():
     job = launch("absent/shared.onnx")
     assert job.returncode != 0

@@ -1,5 +1,9 @@
 """Small models and data for the training tests."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 
 import benday
@@ -67,3 +71,10 @@ def assert_same_bits(found, expected):
     assert {n: x.tobytes() for n, x in found.items()} == {
         n: x.tobytes() for n, x in expected.items()
     }
+
+
+def mpiexec(ranks, *arguments):
+    """Run Python on each rank, with the launcher of the `mpich` wheel. A hang ends the job."""
+    launcher = Path(sys.executable).with_name("mpiexec")
+    command = [launcher, "-n", str(ranks), sys.executable, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600)

@@ -47,9 +47,32 @@ def test_values(options):
     np.testing.assert_allclose(cosine, np.cos(column), atol=1e-6)
 
 
-def test_chains_in_one_graph():
+def trainer(options):
+    """Minimizes 0.1 x the mean of |t0 + t1|, though there is no weight."""
+    builder = benday.Builder(two_paths())
+    op = builder.op
+    builder.output(op.Mul(op.ReduceMean(op.Abs(op.Add("t0", "t1")), keepdims=0), 0.1), "loss")
+    return benday.TrainingSession(builder.model, "loss", benday.SGD(0.01), options=options)
+
+
+@pytest.mark.parametrize("options", EVERY_OPTION, ids=option_id)
+def test_values_in_training(options):
+    x = np.arange(120, dtype=np.float32).reshape(2, 5, 3, 4)
+    fed = x.copy()
+    t0, t1, loss = trainer(options).step({"x": fed}, ["t0", "t1", "loss"])
+    np.testing.assert_array_equal(t0, x.reshape(10, 12).T)
+    np.testing.assert_array_equal(t1, np.sqrt(t0))
+    np.testing.assert_allclose(loss, 0.1 * np.mean(x + np.sqrt(x)), 1e-6)
+    np.testing.assert_array_equal(fed, x)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_chains_in_one_graph(training):
     options = benday.Options(rewrites=["remove_identity"])
-    main = benday.InferenceSession(two_paths(), options=options).compile({}).ir.main
+    session = (
+        trainer(options) if training else benday.InferenceSession(two_paths(), options=options)
+    )
+    main = session.compile({}, ["t0", "t1"]).ir.main
     chain = main.direct_view_chain(main["x"], main["t0"])
     assert types(chain) == ["ReshapeInplace", "TransposeInplace", "IdentityInplace"]
     assert main.direct_view_chain(main["x"], main["t1"]) is None

@@ -15,6 +15,13 @@ Feeds: TypeAlias = Mapping[str, Any]
 Data: TypeAlias = Feeds | Iterable[Feeds]
 
 
+class NoRows:
+    """The share of a rank for which a batch has no row left."""
+
+
+Share: TypeAlias = Feeds | NoRows
+
+
 def rows_of(values: Mapping[str, Array]) -> int:
     """The length of the first array that has axes."""
     return next((len(array) for array in values.values() if array.ndim), 1)
@@ -43,7 +50,7 @@ def _table(feeds: Any) -> tuple[dict[str, Array], int]:
 
 @dataclass
 class Batches:
-    """A rank's share of each batch; None where a batch has no row left for it."""
+    """A rank's share of each batch."""
 
     data: Data
     size: int
@@ -66,7 +73,7 @@ class Batches:
                 hint='for example {"x": images, "labels": labels}',
             )
 
-    def epoch(self, random: np.random.Generator | None = None) -> Iterator[Feeds | None]:
+    def epoch(self, random: np.random.Generator | None = None) -> Iterator[Share]:
         if not isinstance(self.data, Mapping):
             for feeds in self.data:
                 if self.ranks == 1:
@@ -80,11 +87,11 @@ class Batches:
             rows = order[index * self.size : (index + 1) * self.size]
             yield self._share(self.data, self._arrays, rows)
 
-    def _share(self, given: Feeds, arrays: Mapping[str, Array], rows: Array) -> Feeds | None:
+    def _share(self, feeds: Feeds, arrays: Mapping[str, Array], rows: Array) -> Share:
         mine = np.array_split(rows, self.ranks)[self.rank]
         if not mine.size:
-            return None
+            return NoRows()
         picked = {name: array[mine] if array.ndim else array for name, array in arrays.items()}
         # A list takes its input's type, which an array does not.
         plain = (list, tuple, int, float)
-        return {name: x.tolist() if type(given[name]) in plain else x for name, x in picked.items()}
+        return {name: x.tolist() if type(feeds[name]) in plain else x for name, x in picked.items()}

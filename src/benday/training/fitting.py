@@ -12,7 +12,7 @@ import numpy as np
 
 from benday.errors import InputError
 from benday.training import state
-from benday.training.batches import Batches, Data, Feeds
+from benday.training.batches import Batches, Data, NoRows, Share
 
 if TYPE_CHECKING:
     from benday.training.session import TrainingSession
@@ -93,27 +93,27 @@ def _fixed_rows(session: TrainingSession) -> int | None:
     return firsts[0] if firsts and all(isinstance(x, int) for x in firsts) else None  # type: ignore[return-value]
 
 
-def _announced(session: TrainingSession, batches: Iterator[Feeds | None]) -> Iterator[Feeds | None]:
+def _announced(session: TrainingSession, batches: Iterator[Share]) -> Iterator[Share]:
     """With replicas, the batches of all ranks end together, and one's failure is every rank's."""
     if session._team is None:
         yield from batches
         return
     replicas = session._team.replicas
     while True:
-        taken: list[Feeds | None] = []
+        taken: list[Share] = []
 
-        def take(taken: list[Feeds | None] = taken) -> bool:
+        def take(taken: list[Share] = taken) -> bool:
             taken += itertools.islice(batches, 1)
             return bool(taken)
 
         if not any(replicas.together("the next batch", take)):
             return
-        yield taken[0] if taken else None
+        yield taken[0] if taken else NoRows()
 
 
 def _validate(session: TrainingSession, batches: Batches) -> Record:
     def sums() -> list[float]:
-        rows = [session._evaluate(feeds) for feeds in batches.epoch() if feeds is not None]
+        rows = [session._evaluate(x) for x in batches.epoch() if not isinstance(x, NoRows)]
         return [sum(column) for column in zip(*rows, (0, 0, 0), strict=True)]
 
     parts = session._team.replicas.together("validation", sums) if session._team else [sums()]

@@ -69,7 +69,7 @@ class Problem:
     def build(
         self, request: Request, values: Mapping[str, Array], segment_bytes: int | None
     ) -> Built:
-        task, names, accumulates = request
+        task, accumulates = request.task, request.accumulates
         if task is Task.APPLY:
             updater = self._updater(Ir())
             staged = {name: updater.slot(state.STAGED, name) for name in self.weights}
@@ -139,7 +139,8 @@ class Problem:
             named = [own.get(name) or tensors[name] for name in request.names]
         else:
             # If it is a weight, an Identity keeps its value from before the update.
-            named = [ops.identity(tensors[name]) for name in request.names]
+            fetched = (tensors[name] for name in request.names)
+            named = [ops.identity(x) if x.role == "variable" else x for x in fetched]
         if task is Task.RUN:
             return ir, None, named
         with ir.origin("loss"):

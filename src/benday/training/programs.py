@@ -13,7 +13,7 @@ from benday.cpu import jit
 from benday.errors import InputError, ShapeError
 from benday.ir.dimensions import example
 from benday.ir.graph import Ir
-from benday.ir.types import Array
+from benday.ir.types import Array, DType
 from benday.memory import arena
 from benday.runtime.binding import Binding
 from benday.runtime.feeds import clash
@@ -26,6 +26,9 @@ _SHRINK = 0.75
 _MOST_SEGMENTS = 256
 _PATIENCE = 3
 """How many attempts in a row may find no smaller arena."""
+
+Compiled = tuple[Program, dict[str, DType]]
+"""A program and its inputs."""
 
 
 class Call(NamedTuple):
@@ -47,12 +50,10 @@ class Programs:
         """A program for `request` that serves `values`, compiled if need be."""
         problem, workshop = self.problem, self.workshop
         form = problem.optimizer._form() if problem.optimizer else None
-        target = values.get(problem.new_input or "")
         overridden = tuple(x.name for x in problem.source.interface.overridable if x.name in values)
-        key = request, form, overridden, None if target is None else target.dtype
-        variants: Variants[tuple[Program, list[str]]] = workshop.keep(key, Variants)
+        variants: Variants[Compiled] = workshop.keep((request, form, overridden), Variants)
 
-        def fit(item: tuple[Program, list[str]]) -> Call | None:
+        def fit(item: Compiled) -> Call | None:
             call = _bound(*item, values)
             return call if call and self._allows(call.binding.arena_bytes) else None
 
@@ -70,7 +71,7 @@ class Programs:
         self,
         request: Request,
         values: Mapping[str, Array],
-        variants: Variants[tuple[Program, list[str]]],
+        variants: Variants[Compiled],
     ) -> Call:
         def attempt(segment_bytes: int | None) -> tuple[Call | None, int, Built]:
             try:
@@ -80,7 +81,7 @@ class Programs:
             ir = built.ir
             if self.memory_limit is not None and not self._allows(size := self._arena_of(ir)):
                 return None, size, built
-            item = self.workshop.compile(ir), [tensor.name for tensor in ir.main.inputs]
+            item = self.workshop.compile(ir), {x.name: x.dtype for x in ir.main.inputs}
             call = _bound(*item, {**_stand_ins(ir), **values})
             assert call is not None
             if not self._allows(call.binding.arena_bytes):
@@ -123,9 +124,10 @@ def _stand_ins(ir: Ir) -> dict[str, Array]:
     }
 
 
-def _bound(program: Program, names: list[str], values: Mapping[str, Array]) -> Call | None:
-    if not all(name in values for name in names):
+def _bound(program: Program, inputs: dict[str, DType], values: Mapping[str, Array]) -> Call | None:
+    # A loss's target may come in any float type.
+    if not all(name in values and values[name].dtype == dtype for name, dtype in inputs.items()):
         return None
-    arrays = tuple([values[name] for name in names])
+    arrays = tuple([values[name] for name in inputs])
     binding = program.bind(arrays)
     return None if binding is None else Call(program, binding, arrays)

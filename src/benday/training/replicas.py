@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
 import platform
@@ -38,7 +39,10 @@ class Replicas:
                 f"replicas must be an mpi4py communicator, not {communicator!r}",
                 hint="pass mpi4py.MPI.COMM_WORLD, and start the script with mpiexec",
             )
-        self._mpi, self._communicator = MPI, communicator
+        if communicator.Get_attr(_channel_key()) is None:
+            communicator.Set_attr(_channel_key(), _Channel(MPI, communicator))
+        self._channel: _Channel = communicator.Get_attr(_channel_key())
+        self._mpi, self._communicator = MPI, self._channel.communicator
         self.rank, self.size = communicator.rank, communicator.size
         if self.size > 1:
             _abort_on_uncaught_errors()
@@ -50,7 +54,7 @@ class Replicas:
             result = action()
         except Exception as error:
             failure = error
-        self._wait_for_all()
+        self._wait_for_all(task)
         reports = self._communicator.allgather((task, failure and _describe(failure), result))
         for rank, (other, _, _) in enumerate(reports):
             if other != task:
@@ -104,12 +108,48 @@ class Replicas:
         mine: Array = self._communicator.scatter(arrays)
         return mine
 
-    def _wait_for_all(self) -> None:
+    def _wait_for_all(self, task: str) -> None:
         # A blocking call would spin on a core that a slower rank may need, and ignore Ctrl-C.
         request, patience = self._communicator.Ibarrier(), time.monotonic() + _SPIN_SECONDS
         while not request.Test():
             if time.monotonic() > patience:
+                if (rank := self._channel.departed()) is not None:
+                    raise InputError(
+                        f"rank {self.rank} is at {task}, but the script of rank {rank} has ended",
+                        hint="every rank must make the same calls; `fit` evens out their batches",
+                    )
                 time.sleep(_NAP_SECONDS)
+
+
+class _Channel:
+    """Benday's own copy of a communicator, on which a rank says farewell when its script ends.
+
+    Otherwise that rank would wait in MPI_Finalize for others that are waiting for it.
+    """
+
+    def __init__(self, mpi: Any, given: Any) -> None:
+        self._mpi, self.communicator = mpi, given.Dup()
+        self._others = [rank for rank in range(given.size) if rank != given.rank]
+        self._farewells = [self.communicator.Irecv(bytearray(), rank) for rank in self._others]
+        atexit.register(self._leave)
+
+    def departed(self) -> int | None:
+        # A finished request stays finished.
+        return next((rank for rank, x in zip(self._others, self._farewells) if x.Test()), None)
+
+    def _leave(self) -> None:
+        if not self._mpi.Is_finalized():
+            sent = [self.communicator.Isend(b"", rank) for rank in self._others]
+            for request in filter(None, [*sent, *self._farewells]):
+                request.Free()
+
+
+@functools.cache
+def _channel_key() -> int:
+    """MPI has few communicators to give, so the sessions on one share its copy."""
+    from mpi4py import MPI
+
+    return int(MPI.Comm.Create_keyval())
 
 
 def _buckets(arrays: Iterable[Array]) -> Iterable[Array]:

@@ -22,7 +22,7 @@ from benday.runtime.program import Program
 from benday.runtime.records import Timing
 from benday.runtime.session import Session
 from benday.training import fitting, graphs, resuming, state
-from benday.training.batches import Data, Feeds, rows_of
+from benday.training.batches import Data, Feeds, NoRows, Share, rows_of
 from benday.training.distributed import Prepared, Team
 from benday.training.losses import CrossEntropy, Loss
 from benday.training.optimizers import Optimizer
@@ -137,7 +137,7 @@ class TrainingSession(Session):
     def step(self, feeds: Feeds, outputs: Sequence[str]) -> list[Array]: ...
     def step(self, feeds: Feeds, outputs: Sequence[str] | None = None) -> float | list[Array]:
         """Train on one batch. The result is the loss before the update, or the named tensors."""
-        (loss, *fetched), _ = self._step(_given(feeds), outputs, by_rows=False)
+        (loss, *fetched), _ = self._step(feeds, outputs, by_rows=False)
         return float(loss) if outputs is None else fetched
 
     def fit(
@@ -177,7 +177,7 @@ class TrainingSession(Session):
 
         def compute() -> Prepared:
             names = tuple(self._problem.weights) if wrt is None else self._fetched(wrt)
-            values, weight = self._prepare(_given(feeds), by_rows=False)
+            values, weight = self._prepare(feeds, by_rows=False)
             assert values is not None
             results = self._programs.call(Request(Task.GRADIENTS, names), values).run()
             found.update(zip(names, results, strict=True))
@@ -304,7 +304,7 @@ class TrainingSession(Session):
         return vars(self)
 
     def _step(
-        self, feeds: Feeds | None, outputs: Sequence[str] | None, by_rows: bool
+        self, feeds: Share, outputs: Sequence[str] | None, by_rows: bool
     ) -> tuple[list[Array], float]:
         """The loss and the fetched tensors, and the batch's weight in a mean over batches."""
         with self._workshop.lock:
@@ -337,8 +337,8 @@ class TrainingSession(Session):
         right = (logits.argmax(loss.axis).ravel() == labels) & (labels != loss.ignore_index)
         return float(value) * weight, int(right.sum()) * weight / (loss._count(labels) or 1), weight
 
-    def _prepare(self, feeds: Feeds | None, by_rows: bool) -> Prepared:
-        if feeds is None:
+    def _prepare(self, feeds: Share, by_rows: bool) -> Prepared:
+        if isinstance(feeds, NoRows):
             return None, 0
         values, loss = self._checked(feeds, complete=True), self._problem.loss
         if isinstance(loss, Loss) and loss.reduction == "sum":
@@ -406,11 +406,6 @@ class TrainingSession(Session):
         return isinstance(loss, CrossEntropy) and bool(
             self._problem.new_input or loss.target in inputs
         )
-
-
-def _given(feeds: Feeds | None) -> Feeds:
-    """Inside, None stands for a rank without rows; from a user it is a mistake."""
-    return {} if feeds is None else feeds
 
 
 def _checksum(array: Array) -> int:

@@ -1,0 +1,49 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from training_models import assert_close, batch, mpiexec, trainer
+
+SCRIPT = Path(__file__).with_name("ranks.py")
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_the_scenarios_pass(ranks, tmp_path):
+    job = mpiexec(ranks, SCRIPT, tmp_path)
+    assert job.returncode == 0, job.stdout + job.stderr
+    assert job.stdout.count("passed") == SCRIPT.read_text().count("\n@scenario")
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [("killed", "BAD TERMINATION"), ("raises", "ZeroDivisionError"), ("exits", "rank 1 has ended")],
+)
+def test_a_lost_rank_ends_the_job_and_the_checkpoint_is_whole(ending, message, tmp_path):
+    job = mpiexec(2, SCRIPT, tmp_path, ending)
+    assert job.returncode != 0
+    assert message in job.stdout + job.stderr
+    resumed, alone = trainer(), trainer()
+    resumed.load_checkpoint(tmp_path / "state")
+    assert resumed.steps in (3, 4)
+    for step in range(resumed.steps):
+        alone.step(batch(seed=step))
+    assert_close(resumed.weights(), alone.weights())
+
+
+WITHOUT_MPI = """
+import sys
+sys.modules["mpi4py"] = None
+from training_models import batch, trainer
+print(len(trainer().fit(batch(), progress=False)))
+trainer(replicas=object())
+"""
+
+
+def test_without_mpi4py_only_replicas_are_missing():
+    command = [sys.executable, "-c", WITHOUT_MPI]
+    job = subprocess.run(command, cwd=SCRIPT.parent, capture_output=True, text=True)
+    assert job.stdout == "1\n"
+    assert "UnsupportedError" in job.stderr
+    assert "pip install 'benday[mpi]'" in job.stderr
