@@ -1,9 +1,11 @@
 """Storage that a planner is tempted to share, through ONNX files."""
 
 import numpy as np
+import onnx
 import pytest
 
-from onnx_text import floats, run, session_of
+import benday
+from onnx_text import POISONED, floats, parse, run, session_of
 
 
 def test_outputs_that_alias_the_feed_are_copies():
@@ -49,3 +51,16 @@ def test_an_image_is_flattened_and_restored_at_any_size():
         x = np.arange(3 * height * width, dtype=np.uint8).reshape(1, 3, height, width)
         assert run(session, x=x) == [x.tolist()]
     assert session.compilations == 1
+
+
+@pytest.mark.parametrize(("wide", "narrow"), [(6, 2), (1, 3), (7, 6), (7, 5), (1, 16)])
+def test_a_narrowing_cast_writes_nothing_past_a_last_lone_element(wide, narrow):
+    source, target = map(onnx.helper.tensor_dtype_to_np_dtype, (wide, narrow))
+    for size in (9, 17, 33, 49):
+        model = parse(
+            f"g (float[{size}] x) => (float[{size}] y) {{ y = Cast <to = {narrow}> (x) }}"
+        )
+        model.graph.input[0].type.tensor_type.elem_type = wide
+        x = np.arange(size).astype(source)
+        (y,) = benday.InferenceSession(model, options=POISONED).run(None, {"x": x})
+        np.testing.assert_array_equal(y, x.astype(target), strict=True)

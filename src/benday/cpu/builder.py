@@ -328,6 +328,14 @@ class Code:
                 self.builder.store(value.raw, place.raw, align=value.dtype.itemsize)
             return
         value = value.splat(max(value.lanes, place.lanes))
+        known = getattr(mask.raw, "constant", None) if mask is not None else None
+        if place.lanes == 1 and isinstance(known, list):
+            # LLVM 22 makes this a scalar store itself, but forgets a truncation that it has folded
+            # in, and so writes the wider type.
+            active = [lane for lane, flag in enumerate(known) if flag.constant]
+            if len(active) == 1:
+                self.store(place, value.lane(active[0]), active[0])
+                return
         name, operands = self._masked("store", "scatter", place, value.dtype, value.lanes, mask)
         self.call(name, value, *operands)
 
