@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -131,6 +132,57 @@ def test_ctrl_c_stops_an_endless_loop_and_the_session_goes_on(extra):
         timer.start()
         session.run(None, {"n": 2**62, "x": [3]})
     assert run(session, n=2, x=[4]) == [[4]]
+
+
+def one_long_kernel(x):
+    return ops.reduce_sum(ops.sin(ops.unsqueeze(x, 1) * x), 1)
+
+
+def one_long_product(x):
+    return ops.broadcast(x, (2048, x.size)) @ ops.broadcast(ops.unsqueeze(x, 1), (x.size, 2048))
+
+
+@pytest.mark.parametrize(
+    ("work", "size"), [(one_long_kernel, 1 << 20), (one_long_product, 1 << 17)]
+)
+def test_ctrl_c_stops_a_long_kernel_within_two_seconds_of_processor_time(work, size):
+    ir = benday.Ir()
+    ir.main.outputs = [work(ir.main.input("x", "float32", ["n"]))]
+    session = benday.InferenceSession(ir, threads=2)
+    before = run(session, x=X[0])
+    handler = signal.signal(signal.SIGPROF, signal.default_int_handler)
+    start = time.process_time()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_PROF, 0.2)
+            session.run(None, {"x": np.ones(size, np.float32)})
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, handler)
+    assert time.process_time() - start < 0.2 + 2
+    assert run(session, x=X[0]) == before
+
+
+def test_the_workers_of_an_idle_session_sleep():
+    session = benday.InferenceSession(layer(), threads=3)
+    expected = bits(session)
+    workers = [each for each in threading.enumerate() if each.name.startswith("benday-")]
+    assert len(workers) >= 2
+    clocks = [time.pthread_getcpuclockid(worker.ident) for worker in workers]
+
+    def asleep():
+        before = list(map(time.clock_gettime_ns, clocks))
+        time.sleep(0.2)
+        return list(map(time.clock_gettime_ns, clocks)) == before
+
+    assert any(asleep() for _ in range(50))
+    assert bits(session) == expected
+
+
+def test_a_run_makes_all_writes_whatever_it_fetches():
+    session = benday.InferenceSession(counter())
+    session.run(["x"], {"x": [4, 9]})
+    assert session.variables()["total"] == 5
 
 
 def test_a_bad_index_is_named_and_the_next_call_works():

@@ -1,5 +1,7 @@
 import errno
 import os
+import pickle
+import re
 import tempfile
 import tracemalloc
 
@@ -137,6 +139,12 @@ def test_an_initializer_must_fill_its_shape(dims, message):
         benday.InferenceSession(model)
 
 
+@pytest.mark.parametrize("shape", [f"{2**40}, {2**40}", str(2**62), ", ".join("1" * 33)])
+def test_absurd_declared_sizes_are_refused_before_anything_is_allocated(shape):
+    with pytest.raises(benday.Error, match=r"memory|large|rank"):
+        session_of(f"g (float[{shape}] x) => (float y) {{ y = Neg(x) }}").compile()
+
+
 def nested(depth):
     graph = helper.make_graph([], "g", [], [helper.make_empty_tensor_value_info("x")])
     leaf = onnx.GraphProto.FromString(graph.SerializeToString())
@@ -153,6 +161,19 @@ def test_nesting_works_up_to_its_limit_and_is_refused_beyond():
     assert run(benday.InferenceSession(nested(24)), c=True, x=[3]) == [[3]]
     with pytest.raises(benday.ModelError, match="nested more than 24"):
         benday.InferenceSession(nested(25))
+
+
+def test_nesting_beyond_what_protobuf_reads_is_refused_as_nesting():
+    def field(number, data):
+        # A length may be padded: four groups of seven bits.
+        length = [len(data) >> 7 * n & 0x7F | 0x80 * (n < 3) for n in range(4)]
+        return bytes([number << 3 | 2, *length]) + data
+
+    graph = b""
+    for _ in range(3000):
+        graph = field(1, field(5, field(6, graph)))
+    with pytest.raises(benday.ModelError, match="nested"):
+        benday.InferenceSession(b"\x08\x0a" + field(7, graph))
 
 
 def test_functions_that_multiply_are_refused_before_they_are_expanded():
@@ -193,6 +214,24 @@ def test_any_name_works(name):
         assert y.tolist() == [2, 0]
 
 
+@pytest.mark.parametrize("name", ["a\"b'c", "line\nbreak", "100%s", "名前 🙂", "{x}\\"])
+def test_any_name_works_for_graphs_variables_errors_and_cached_programs(name):
+    model = weighted()
+    model.graph.node[0].name = model.graph.node[0].input[0] = model.graph.initializer[0].name = name
+    ir = benday.load(model, training=True)
+    body = ir.create_graph(name)
+    body.outputs = [ir.main["y"]]
+    ir.main.outputs = benday.ops.call(body)
+    assert str(ir).replace("\n", "").isprintable() and "line\nbreak" not in str(ir)
+    for source in (model, model, ir):
+        session = pickle.loads(pickle.dumps(benday.InferenceSession(source)))
+        assert run(session, i=[7]) == [[7]]
+        with pytest.raises(benday.InputError, match=re.escape(f"node {name!r}: index 9000")):
+            run(session, i=[9000])
+    session.set_variables({name: -WEIGHT})
+    assert run(session, i=[7]) == [[-7]]
+
+
 def test_load_keeps_every_name_and_can_make_variables():
     model = parse("""
     g (float[N] x) => (float[M] y, float[M] z) <float[1] w = {2}, float[1] scales = {2}> {
@@ -228,6 +267,9 @@ def test_external_data_elsewhere_is_refused(tmp_path, way):
     (path.parent / "link").symlink_to(tmp_path / "other")
     with pytest.raises(benday.ModelError, match=r"'w'.*outside the model's folder"):
         benday.InferenceSession(path)
+    with pytest.raises(benday.ModelError, match=r"'w'.*outside the model's folder"):
+        benday.save(path, path, {"w": -WEIGHT})
+    assert (tmp_path / "other").read_bytes() == WEIGHT.tobytes()
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import benday
+from onnx_text import session_of
 from single_nodes import Case, Fed, floats, ints, poisoned_session, run_node
 
 
@@ -69,7 +70,25 @@ def test_a_wholly_masked_row_is_zero_in_attention_and_nan_in_softmax():
     x, mask = np.ones((1, 1, 2, 4), np.float32), np.array([[True, False], [False, False]])
     assert run_node("Attention", 23, x, x, x, mask)[0, 0].tolist() == [[1] * 4, [0] * 4]
     scores = np.where(mask, np.float32(0), -np.inf)
-    assert_array_equal(run_node("Softmax", 13, scores), [[1, 0], [np.nan, np.nan]])
+    model = Case("Softmax", 13, [(2, 2)]).model()
+    for fuse in (True, False):
+        session = benday.InferenceSession(model, options=benday.Options(fuse=fuse, poison=True))
+        assert_array_equal(session.run(None, {"x0": scores})[0], [[1, 0], [np.nan, np.nan]])
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_wholly_masked_row_stays_nan_in_a_softmax_between_two_products(fuse):
+    session = session_of(
+        """g (float[2, N, 16] x, float[N, N] mask) => (float[2, N, 16] y) {
+          k = Transpose <perm = [0, 2, 1]> (x)  s = MatMul(x, k)  m = Add(s, mask)
+          p = Softmax(m)  y = MatMul(p, x)
+        }""",
+        options=benday.Options(fuse=fuse, poison=True),
+    )
+    mask, expected = np.zeros((32, 32), np.float32), np.ones((2, 32, 16), np.float32)
+    mask[5], expected[:, 5] = -np.inf, np.nan
+    assert_allclose(session.run(None, {"x": np.ones_like(expected), "mask": mask})[0], expected)
+    assert ("attention" in [kernel.kind for kernel in session.program.kernels]) == fuse
 
 
 def test_the_variance_does_not_cancel():

@@ -101,7 +101,7 @@ class _Driver:
             arguments[code.index(turn)] = self.address(at + 4 + code.index(turn))
         first, last, threads = self.unit.get(), counter(code, units), self[Header.THREADS]
         with code.when((work > _WORK_PER_PORTION) & (units > 0)):
-            portion = (units / (work / _WORK_PER_PORTION)).maximum(threads * 4)
+            portion = (units / (work / _WORK_PER_PORTION) / threads + 1) * threads
             last.set((first + portion).minimum(units))
         timers, started = Words(self[Header.TIMERS]), counter(code)
         with code.when(timers.address.differs(0)):

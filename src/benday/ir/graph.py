@@ -18,7 +18,7 @@ from benday.ir.constants import Constant
 from benday.ir.dimensions import LARGEST_SYMBOL, Dim, Shape, Symbolic, Symbols, canonical, product
 from benday.ir.operators import Operators, _call
 from benday.ir.primitive import Kind, Primitive
-from benday.ir.types import Array, DType, TensorType, as_dtype
+from benday.ir.types import LARGEST_RANK, Array, DType, TensorType, as_dtype
 
 if TYPE_CHECKING:
     from benday.ir.strides import Strided
@@ -174,6 +174,8 @@ class Graph:
     def input(self, name: str | None, dtype: Any, shape: Iterable[Dim | str]) -> Tensor:
         """Add an input. A string in `shape` names a dimension that may change between runs."""
         tensor = Tensor(self, self._type(dtype, shape), "input")
+        if tensor.rank > LARGEST_RANK:
+            raise ModelError(f"input {name!r} has rank {tensor.rank}; the limit is {LARGEST_RANK}")
         if name is not None:
             tensor.named(name)
         self.inputs.insert(len(self.inputs) - len(self.captures), tensor)

@@ -20,6 +20,8 @@ INT64: DType = np.dtype(np.int64)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
+LARGEST_RANK = 32
+
 
 class TensorType(NamedTuple):
     dtype: DType

@@ -12,7 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from benday.errors import ModelError, UnsupportedError
-from benday.ir.types import BOOL, Array, DType, TensorType, as_dtype
+from benday.ir.types import BOOL, LARGEST_RANK, Array, DType, TensorType, as_dtype
 
 _LEADS_TO_TENSORS = {
     "AttributeProto",
@@ -50,8 +50,10 @@ def declared_shape(type: onnx.TypeProto.Tensor) -> tuple[int | str | None, ...] 
 
 def type_of(proto: onnx.TensorProto) -> TensorType:
     shape = tuple(proto.dims)
-    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**60 or len(shape) > 32:
-        raise ModelError(f"tensor {proto.name!r} has the impossible shape {list(shape[:33])}")
+    too_large = math.prod(filter(None, shape)) >= 2**60 or len(shape) > LARGEST_RANK
+    if too_large or min(shape, default=0) < 0:
+        shown = list(shape[: LARGEST_RANK + 1])
+        raise ModelError(f"tensor {proto.name!r} has the impossible shape {shown}")
     return TensorType(element_type(proto.data_type), shape)
 
 

@@ -17,7 +17,7 @@ from benday.ir.dimensions import Dim, Shape, canonical, ceiling_divide, guard, p
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind, primitive
 from benday.ir.strides import Strided
-from benday.ir.types import Array, TensorType
+from benday.ir.types import LARGEST_RANK, Array, TensorType
 from benday.ops.apply import (
     apply,
     as_dims,
@@ -28,8 +28,6 @@ from benday.ops.apply import (
     same_shape,
 )
 from benday.ops.writes import view
-
-LARGEST_RANK = 32
 
 
 def sources(op: Op) -> list[Tensor]:
