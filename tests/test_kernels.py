@@ -279,6 +279,12 @@ def byte_products(d):
     ]
 
 
+@case
+def numpy_operators(d):
+    outer = benday.NumpyOperator(np.add.outer, lambda x, y: (x.dtype, (*x.shape, *y.shape)))
+    return [outer(ops.transpose(d.input(d.size(1, 9), 5)), d.input(d.size())) * 2]
+
+
 def drafted(name, seed, *, symbolic=False, empty=False):
     draft = Draft([zlib.crc32(name.encode()), seed], symbolic, empty)
     draft.ir.main.outputs = CASES[name](draft)

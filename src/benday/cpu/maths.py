@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -86,12 +85,12 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result
 
 
-def at_least(x: Value, low: Any) -> Value:
+def at_least(x: Value, low: Value | float) -> Value:
     """One instruction, which keeps a NaN in `x`."""
     return (x < low).select(low, x)
 
 
-def at_most(x: Value, high: Any) -> Value:
+def at_most(x: Value, high: Value | float) -> Value:
     """One instruction, which keeps a NaN in `x`."""
     return (x > high).select(high, x)
 

@@ -167,11 +167,11 @@ class Value:
 
     def minimum(self, other: Any) -> Value:
         """The processor's own minimum: `other` if either is NaN."""
-        return (self < other).select(self, other)
+        return self._compare("<", other).select(self, other)
 
     def maximum(self, other: Any) -> Value:
         """The processor's own maximum: `other` if either is NaN."""
-        return (self > other).select(self, other)
+        return self._compare(">", other).select(self, other)
 
     def intrinsic(self, name: str, *others: Any) -> Value:
         """`llvm.name`, whose operands and result all have this value's type."""
@@ -183,7 +183,8 @@ class Value:
     def multiply_add(self, factor: Any, addend: Any) -> Value:
         if self.dtype.kind == "f":
             return self.intrinsic("fmuladd", factor, addend)
-        return self * factor + addend
+        total: Value = self * factor + addend
+        return total
 
     def to(self, dtype: Any) -> Value:
         """LLVM's plain conversion. A float must be within the range of an integer `dtype`."""

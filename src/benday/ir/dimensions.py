@@ -274,9 +274,8 @@ def _divide_by_integer(numerator: Symbolic, divisor: int) -> Dim:
                 return quotient + coarse // (divisor // common)
     offset = rest.terms.get((), 0)
     inner = _only_atom(rest - offset)
-    if isinstance(inner, Compound) and inner.function == "floor":
-        if isinstance(inner.right, int):
-            return quotient + (inner.left + offset * inner.right) // (inner.right * divisor)
+    if isinstance(inner, Compound) and inner.function == "floor" and isinstance(inner.right, int):
+        return quotient + (inner.left + offset * inner.right) // (inner.right * divisor)
     return quotient + Symbolic({(Compound("floor", rest, divisor),): 1})
 
 

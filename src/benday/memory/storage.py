@@ -229,9 +229,9 @@ class _Frame:
                 if operand.strided is not None and self._dies_here(operand.strided.root):
                     buffer = timeline.buffer(operand.strided.root)
                     fits = fills(operand, buffer, placement(result).strides)
-                    if fits and operand.dtype.itemsize == result.dtype.itemsize:
-                        if reads_in_step(group, operand):
-                            dying[buffer] = operand
+                    alike = operand.dtype.itemsize == result.dtype.itemsize
+                    if fits and alike and reads_in_step(group, operand):
+                        dying[buffer] = operand
         # A lent buffer is kept for the value that may be computed there.
         chosen = next((x for x in dying if x in self.local or not self.direct), None)
         home = self.bound_for[root].buffer if root in self.bound_for else None

@@ -102,7 +102,7 @@ class Model:
 
     def to_proto(self) -> onnx.ModelProto:
         """A copy of the whole model, with all its data in memory."""
-        copy = onnx.ModelProto.FromString(self.snapshot.skeleton)
+        copy: onnx.ModelProto = onnx.ModelProto.FromString(self.snapshot.skeleton)
         for tensor, offset, length in self.set_aside(copy):
             tensors.fill(tensor, self.snapshot.read(offset, length).tobytes())
         return copy

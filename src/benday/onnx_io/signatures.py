@@ -76,8 +76,8 @@ def is_variadic(parameters: Sequence[OpSchema.FormalParameter]) -> bool:
 
 def attribute(schema: OpSchema | None, name: str, value: Any) -> AttributeProto:
     """An attribute of the type that the schema states, else of the type that `value` suggests."""
-    stated = schema.attributes.get(name) if schema else None
-    kind: Any = None if stated is None else int(stated.type.value)
+    stated: Any = schema.attributes.get(name) if schema else None
+    kind: Any = None if stated is None else int(stated.type)
     try:
         if kind == AttributeProto.INT and name in _NAMING_A_TYPE:
             value = value if isinstance(value, int | np.integer) else element_type(value)
@@ -94,7 +94,7 @@ def attribute(schema: OpSchema | None, name: str, value: Any) -> AttributeProto:
             name, int(value) if isinstance(value, bool) else value, None, kind
         )
     except (TypeError, ValueError, NotImplementedError):
-        wanted = f"; it takes {stated.type.name.lower()}" if stated else ""
+        wanted = f"; it takes {AttributeProto.AttributeType.Name(kind).lower()}" if stated else ""
         raise ModelError(f"attribute {name!r} cannot be {value!r:.80}{wanted}") from None
 
 

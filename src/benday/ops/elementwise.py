@@ -127,8 +127,8 @@ def _erf(x: Array) -> Any:
 
 
 neg = _unary("Neg", "numbers", np.negative, lambda g, y, x: -g)
-abs = _unary("Abs", "numbers", np.abs, lambda g, y, x: g * sign(x))
 sign = _unary("Sign", "numbers", np.sign)
+abs = _unary("Abs", "numbers", np.abs, lambda g, y, x: g * sign(x))
 floor = _unary("Floor", "floats", np.floor)
 ceil = _unary("Ceil", "floats", np.ceil)
 round = _unary("Round", "floats", np.rint)
@@ -147,7 +147,7 @@ sigmoid = _unary(
 )
 erf = _unary("Erf", "floats", _erf, lambda g, y, x: g * (exp(-(x * x)) * (2 / math.sqrt(math.pi))))
 sin = _unary("Sin", "floats", np.sin, lambda g, y, x: g * cos(x))
-cos = _unary("Cos", "floats", np.cos, lambda g, y, x: -g * sin(x))
+cos: Unary = _unary("Cos", "floats", np.cos, lambda g, y, x: -g * sin(x))
 bitwise_not = _unary("Not", "integers or booleans", np.invert)
 
 add = _binary("Add", "numbers", np.add, lambda g, y, a, b: (g, g))

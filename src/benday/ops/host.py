@@ -78,7 +78,9 @@ def _on_host(invocation: Invocation, operands: Sequence[Tensor], type: TensorTyp
 
 
 @primitive("Host", Kind.OPAQUE)
-def HOST(*_: Tensor, invocation: Invocation, dtype: DType, shape: Shape, checked: bool) -> TensorType:
+def HOST(
+    *_: Tensor, invocation: Invocation, dtype: DType, shape: Shape, checked: bool
+) -> TensorType:
     """Native code calls back into Python."""
     return TensorType(dtype, shape)
 

@@ -95,7 +95,7 @@ def CONV(
     if not fits or not guard(filters.shape[0] % groups, "==", 0):
         raise ShapeError(
             f"cannot convolve {x.describe()} with {filters.describe()} in {groups} group(s)",
-            hint="the input is [batch, channels, ...] and filters are [out, channels / groups, ...]",
+            hint="the input is [batch, channels, ...], the filters [out, channels / groups, ...]",
         )
     padded = [n + low + high for n, (low, high) in zip(x.shape[2:], pads, strict=True)]
     counts = map(window_count, padded, filters.shape[2:], strides, dilations)
@@ -106,7 +106,8 @@ def _patches(x: Array, sizes: Steps, groups: int, pads: Any, **steps: Steps) -> 
     """[N, group, channel, position, tap], with the positions' own shape."""
     grown = np.pad(_exact(x), [(0, 0), (0, 0), *((max(a, 0), max(b, 0)) for a, b in pads)])
     ends = zip(pads, grown.shape[2:], strict=True)
-    cropped = grown[(..., *(slice(max(-a, 0), max(n - max(-b, 0), 0)) for (a, b), n in ends))]
+    kept = [slice(max(-a, 0), max(n - max(-b, 0), 0)) for (a, b), n in ends]
+    cropped = grown[(slice(None), slice(None), *kept)]
     framed = window_array(cropped, sizes=sizes, **steps)
     counts = framed.shape[2 : x.ndim]
     return framed.reshape(len(x), groups, x.shape[1] // groups, *counts, math.prod(sizes))

@@ -182,7 +182,7 @@ def _(x: Array, *, count: int, largest: bool) -> Array:
     if not largest:
         return np.argsort(widened(x), kind="stable")[..., :count]
     backwards = np.argsort(widened(x)[..., ::-1], kind="stable")[..., ::-1]
-    return x.shape[-1] - 1 - backwards[..., :count]
+    return np.asarray(x.shape[-1] - 1 - backwards[..., :count])
 
 
 def top_indices(x: Tensor, count: Dim, axis: int = -1, *, largest: bool = True) -> Tensor:

@@ -55,7 +55,7 @@ def _places(shape: Sequence[int], strides: Steps, dilations: Steps) -> tuple[Any
 def window_array(x: Array, *, sizes: Steps, strides: Steps, dilations: Steps) -> Array:
     extents = x.shape[x.ndim - len(sizes) :]
     counts = [int(count) for count in map(window_count, extents, sizes, strides, dilations)]
-    return x[_places([*counts, *sizes], strides, dilations)]
+    return np.asarray(x[_places([*counts, *sizes], strides, dilations)])
 
 
 @WINDOWS.strides

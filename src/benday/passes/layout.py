@@ -119,7 +119,7 @@ class _Chooser:
             return [tuple(dict.fromkeys([*(a for some in axes for a in some), *indexed]))]
         if op.primitive is OVERLAP_ADD:
             return [tuple(axis for axis in _order_of(op.inputs[0]) if axis < result.rank)]
-        if op.kind is Kind.INDEXED or op.primitive.name == "TopIndices":
+        if op.kind is Kind.INDEXED or op.primitive.name in ("TopIndices", "Host"):
             return [linear(result.rank)]
         if op.kind is not Kind.ELEMENTWISE:
             return [_order_of(op.inputs[0])]

@@ -197,5 +197,5 @@ def _boxes(chosen: Array) -> list[Box]:
         return [(np.flatnonzero(chosen),)]
     alike: dict[bytes, list[int]] = {}
     for row in np.flatnonzero(chosen.reshape(len(chosen), -1).any(axis=1)):
-        alike.setdefault(chosen[row].tobytes(), []).append(row)
+        alike.setdefault(chosen[row].tobytes(), []).append(int(row))
     return [(np.array(rows), *rest) for rows in alike.values() for rest in _boxes(chosen[rows[0]])]

@@ -67,10 +67,10 @@ class Wishes:
 
     def _find_frozen(self, graph: Graph) -> None:
         for op in graph.ops:
-            if op.kind is Kind.VIEW and all(map(self.is_frozen, op.inputs)):
-                # A view that changes with the inputs' shapes cannot be packed beforehand.
-                if not is_symbolic((*op.result.shape, *op.attributes.values())):
-                    self.frozen.add(op.result)
+            of_frozen = op.kind is Kind.VIEW and all(map(self.is_frozen, op.inputs))
+            # A view that changes with the inputs' shapes cannot be packed beforehand.
+            if of_frozen and not is_symbolic((*op.result.shape, *op.attributes.values())):
+                self.frozen.add(op.result)
             for inner, position in shared_inputs(op):
                 if self.is_frozen(op.inputs[position]):
                     self.frozen.add(inner)

@@ -126,6 +126,18 @@ class Frame:
         operands = [self._numbers[tensor] for tensor in views.sources(op)]
         self._note(op.result, op.primitive.name, operands, attributes)
 
+    def _traffic(self) -> Dim:
+        counts = {
+            x: product(n for n, stride in zip(x.shape, placement(x).strides) if stride != 0)
+            for x in self.stored
+        }
+        for op in self.group.ops:
+            if op.primitive.name == "Gather" and op.inputs[0] in counts:
+                counts[op.inputs[0]] = op.result.size
+            elif op.kind is Kind.UPDATE:
+                counts.update({op.inputs[0]: 0, op.result: op.inputs[1].size})
+        return sum(count * x.dtype.itemsize for x, count in counts.items())
+
     def kernel(
         self,
         kind: str,
@@ -147,12 +159,6 @@ class Frame:
         pointers = [
             (placement(x).root, placement(x).offset * x.dtype.itemsize) for x in self.stored
         ]
-        touched = (
-            product(n for n, stride in zip(x.shape, placement(x).strides) if stride != 0)
-            * x.dtype.itemsize
-            for x in self.stored
-            if not any(op.primitive.name == "Gather" and op.inputs[0] is x for op in self.group.ops)
-        )
         routine = Routine(f"{kind}_{digest(self._key)}", PARAMETERS, emit, tuple(needs))
         return Kernel(
             routine,
@@ -163,7 +169,7 @@ class Frame:
             work,
             scratch,
             operations,
-            sum(touched),
+            self._traffic(),
             self.checks,
         )
 
@@ -366,9 +372,13 @@ class Memory:
             wrong = wrong & lanes.mask
         with code.when(any_lane(wrong)):
             culprit = wrong.select(code.index(index), -(2**63)).across(Value.maximum)
-            words = [self.frame.checks.index(op) + 1, culprit, maximum(extent, 0)]
-            for position, word in enumerate(words):
-                code.store(self._failure, code.index(word), position)
+            words: list[Dim | Value] = [
+                self.frame.checks.index(op) + 1,
+                culprit,
+                maximum(extent, 0),
+            ]
+            for position, word in enumerate(map(code.index, words)):
+                code.store(self._failure, word, position)
 
 
 def _reshaped(index: Index, shape: Shape, wanted: Shape) -> list[Dim]:

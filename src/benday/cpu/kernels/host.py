@@ -61,6 +61,7 @@ def describe_host(group: Group, target: Target) -> Kernel:
     )
     function = op.attributes.get("callback") or callbacks.callback(serve)
     address = ctypes.cast(function, ctypes.c_void_p).value
+    assert address is not None
     # The op keeps the function alive, and makes its address part of the kernel's identity.
     op.attributes = {
         **op.attributes,

@@ -51,7 +51,7 @@ class Nest:
             else:
                 runs.append(Run([axis], shape[axis], axis in inner))
         long = [run for run in runs if nominal(run.extent) >= _SHORT_AXIS]
-        self.vector = (long or runs or [None])[-1]
+        self.vector = (long or runs)[-1] if runs else None
         if (
             serial
             and self.vector is not None

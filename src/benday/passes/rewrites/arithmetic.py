@@ -77,13 +77,13 @@ def known_conditions(op: Op) -> Tensor | None:
     if chosen is not None or left is right:
         return spread(left if chosen else right, op.result.shape)
     negation = condition.produced_by(_NOT)
-    return negation and remake(op, [negation.inputs[0], right, left])
+    return remake(op, [negation.inputs[0], right, left]) if negation else None
 
 
 @rewrites(_NEG, _NOT)
 def double_negation(op: Op) -> Tensor | None:
     inner = op.inputs[0].produced_by(op.primitive)
-    return inner and inner.inputs[0]
+    return inner.inputs[0] if inner else None
 
 
 @rewrites(_POW)

@@ -50,7 +50,7 @@ def _product_and_bias(x: Tensor) -> tuple[Op, Op | None, Tensor | None] | None:
     shift = x.produced_by(ADD, ADD_BIAS)
     parts = shift and _split_constant(shift)
     product = (parts[0] if parts else x).produced_by(MATMUL, CONV)
-    return product and (product, shift, parts[1] if parts else None)
+    return (product, shift, parts[1] if parts else None) if product else None
 
 
 def _is_per_channel(constant: Tensor, product: Op) -> bool:
@@ -110,7 +110,7 @@ def shift_in_bias(op: Op) -> Tensor | None:
 
 def _scaling(operand: Tensor) -> tuple[Op, list[Op]] | None:
     """A scalar scaling that would be a kernel of its own, and the views after it, last first."""
-    views = []
+    views: list[Op] = []
     while len(views) < 3 and (view := sole(operand, RESHAPE, TRANSPOSE)):
         views.append(view)
         operand = view.inputs[0]

@@ -74,7 +74,7 @@ def idle_views(op: Op) -> Tensor | None:
 @rewrites(RESHAPE)
 def merge_reshapes(op: Op) -> Tensor | None:
     inner = op.inputs[0].produced_by(RESHAPE)
-    return inner and reshaped(inner.inputs[0], op.result.shape)
+    return reshaped(inner.inputs[0], op.result.shape) if inner else None
 
 
 @rewrites(TRANSPOSE)
