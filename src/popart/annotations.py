@@ -172,6 +172,10 @@ class Annotating:
             raise popart_exception(f"availableMemoryProportion must be in (0, 1], not {share}")
         self.addNodeAttribute("__available_memory_proportion", share, nodeOutputName)
 
+    def outputTensorLocation(self, nodeOutputNames: Any = None, value: Any = None) -> _Block | None:
+        """Where an IPU keeps a tensor. One argument gives a `with` block."""
+        return self._tagging({}) if value is None or nodeOutputNames is None else None
+
     def setEnableConvDithering(self, nodeOutputName: Outputs, value: int) -> None:
         self.addNodeAttribute("__enable_conv_dithering", int(value), nodeOutputName)
 
@@ -196,7 +200,9 @@ class Annotating:
         return node
 
     def _attribute(self, name: str, outputs: Outputs) -> AttributeProto:
-        found = [each for each in self._node(outputs).attribute if each.name == name]
+        found: list[AttributeProto] = [
+            each for each in self._node(outputs).attribute if each.name == name
+        ]
         if not found:
             raise popart_exception(f"the node has no attribute {name!r}")
         return found[0]

@@ -16,16 +16,19 @@ import benday
 from popart import models
 from popart.annotations import EXCLUDED_PATTERNS, RECOMPUTE, Annotating
 from popart.dialect import BROADCAST, GROUPED, result_types
-from popart.enums import RecomputeType, ReplicatedStreamMode
+from popart.enums import DataType, RecomputeType, ReplicatedStreamMode
 from popart.errors import popart_exception, translated
 from popart.graphcore import AiGraphcoreOpset1
 from popart.models import GRAPHCORE
 from popart.opsets import OPSETS, Opset
 from popart.settings import InputSettings, VariableSettings
-from popart.tensors import TensorInfo, encode, numpy_type
+from popart.tensors import TensorInfo, data_type, encode, numpy_type
 
 defaultAiOnnxOpset = 10
 defaultAiGraphcoreOpset = 1
+
+_MOST_FOLDED = 64
+"""How many tensors inference follows back, to learn the value of a computed shape."""
 
 _graph_numbers = itertools.count()
 
@@ -180,6 +183,23 @@ class Builder(Annotating):
         names = self._operands("checkpointOutput", nodeOutputNames, 0, 2**31)
         return [self._add("", "Identity", [name], 1, tags, "")[0] for name in names]
 
+    def customOp(
+        self,
+        opName: str,
+        opVersion: int,
+        domain: str,
+        inputs: Sequence[str],
+        attributes: Mapping[str, Any],
+        numOutputs: int = 1,
+        name: Any = "",
+    ) -> list[str]:
+        """A node of any kind. A session runs only those of ai.onnx and ai.graphcore."""
+        domain = "" if domain == "ai.onnx" else domain
+        if domain:
+            self._inner.use_domain(domain, opVersion)
+        operands = self._operands(opName, inputs, 0, 2**31)
+        return self._add(domain, opName, operands, numOutputs, attributes, name)
+
     def getModelProto(self) -> bytes:
         return bytes(self._model().SerializeToString())
 
@@ -198,6 +218,9 @@ class Builder(Annotating):
         if dtype is None:
             raise popart_exception(f"the type of {id!r} could not be inferred")
         return str(dtype.name)
+
+    def getTensorDataType(self, id: str) -> DataType:
+        return data_type(self.getTensorDtypeString(id))
 
     def getInputTensorIds(self) -> list[str]:
         return [value.name for value in self._inner.graph.input]
@@ -278,7 +301,9 @@ class Builder(Annotating):
         shapes = [inner.shape(output) for output in outputs]
         if any(isinstance(n, int) and n < 0 for shape in shapes for n in shape or ()):
             raise popart_exception(f"{op_type} would give a negative dimension: {shapes}")
-        if not all(map(self._is_known, outputs)):
+        # ONNX's inference passes over an old opset's negative axes, and takes no axes for all.
+        axes = np.ravel(written.get("axes", written.get("axis", 0)))
+        if not (all(map(self._is_known, outputs)) and axes.size and axes.min() >= 0):
             self._infer_by_lowering(node)
         return outputs
 
@@ -288,20 +313,31 @@ class Builder(Annotating):
 
     def _infer_by_lowering(self, node: onnx.NodeProto) -> None:
         """For what ONNX's inference does not know, the operator's own lowering is the rule."""
-        part = onnx.GraphProto()
-        for name in models.reads(node):
-            makers = [each._producers[name] for each in self._lineage if name in each._producers]
-            dtype = self._inner.dtype(name) if name in self._inner else None
-            if makers and makers[0].op_type == "Constant":
-                part.node.append(makers[0])
-            elif dtype is not None and self._is_known(name):
-                code = helper.np_dtype_to_tensor_dtype(dtype)
-                part.input.append(
-                    helper.make_tensor_value_info(name, code, self._inner.shape(name))
+        part, seen = onnx.GraphProto(), set[str]()
+
+        def include(maker: onnx.NodeProto) -> None:
+            """The node, after the constants and the computed shapes that it reads."""
+            seen.update(maker.output)
+            from_parents = (x.name for body in models.bodies(maker) for x in body.input)
+            for name in (*models.reads(maker), *from_parents):
+                if name in seen or name not in self._inner:
+                    continue
+                seen.add(name)
+                source = next(
+                    (x._producers[name] for x in self._lineage if name in x._producers), None
                 )
-            else:
-                return
-        part.node.append(node)
+                dtype, shape = self._inner.dtype(name), self._inner.shape(name)
+                holds_sizes = (
+                    dtype == np.int64 and len(shape or ()) < 2 and len(seen) < _MOST_FOLDED
+                )
+                if source is not None and (source.op_type == "Constant" or holds_sizes):
+                    include(source)
+                elif dtype is not None and self._is_known(name):
+                    code = helper.np_dtype_to_tensor_dtype(dtype)
+                    part.input.append(helper.make_tensor_value_info(name, code, shape))
+            part.node.append(maker)
+
+        include(node)
         with contextlib.suppress(benday.Error, popart_exception):
             types = result_types(part, self._inner.opset or defaultAiOnnxOpset, node.output)
             for name, (dtype, shape) in zip(node.output, types):

@@ -13,7 +13,7 @@ _KINDS = {kind.name.lower(): kind for kind in AnchorReturnTypeId}
 
 
 class AnchorReturnType:
-    """ "All", "Final", "Sum", or "EveryN" with a period. Where the copy runs on an IPU is ignored."""
+    """All, Final, Sum, or EveryN with a period. Where the copy runs on an IPU is ignored."""
 
     def __init__(
         self, artString: str = "All", returnPeriod: Any = None, *_: Any, **placement: Any

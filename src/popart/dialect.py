@@ -48,15 +48,24 @@ def _node(op_type: str, inputs: Sequence[str], outputs: Sequence[str], **given: 
 
 
 @functools.cache
-def _attributes_taken(domain: str, op_type: str, opset: int) -> Collection[str] | None:
-    """The attributes that mean something to the operator, or None if all may."""
+def _attributes_taken(domain: str, op_type: str) -> Collection[str] | None:
+    """The attributes that mean something to the operator, or None if all may.
+
+    Those of another opset count, so that they are refused and not lost.
+    """
     if lowering := LOWERINGS.get((domain, op_type)):
         parameters = inspect.signature(lowering).parameters.values()
         if all(each.kind is not each.VAR_KEYWORD for each in parameters):
             return {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
-    if domain or not onnx.defs.has(op_type, opset):
-        return None
-    return set(onnx.defs.get_schema(op_type, opset).attributes)
+    return None if domain else _standard_attributes().get(op_type)
+
+
+@functools.cache
+def _standard_attributes() -> dict[str, set[str]]:
+    found: dict[str, set[str]] = {}
+    for schema in onnx.defs.get_all_schemas_with_history():
+        found.setdefault(schema.name, set()).update(schema.attributes)
+    return found
 
 
 class Translation:
@@ -92,6 +101,8 @@ class Translation:
         elif is_graphcore(node, "PackedDataBlock"):
             yield from self._packed(node, **models.attributes(node))
         else:
+            if not node.domain and node.op_type == "Loop":
+                self._run_every_trip(node)
             if is_graphcore(node, "Abort"):
                 node.output.append(self._fresh())
             if is_graphcore(node, "GroupNormalization") and self._strided_groups:
@@ -99,6 +110,23 @@ class Translation:
             if is_graphcore(node, "PrintTensor"):
                 node.attribute.append(helper.make_attribute("tensor", node.input[0]))
             yield node
+
+    def _run_every_trip(self, loop: NodeProto) -> None:
+        """Stacked outputs have a row for each possible trip: zeros, once the Loop has stopped."""
+        body, carried = models.attributes(loop).get("body"), len(loop.input) - 2
+        if body is None or carried < 0 or len(loop.output) <= carried or not all(loop.input[:2]):
+            return
+        going, olds = body.input[1].name, [each.name for each in body.input[1:]]
+        for position, output in enumerate(body.output):
+            inputs = [going, output.name, *olds[position : position + 1]]
+            output.name = self._fresh()
+            body.node.append(_node(HIDDEN + "WhileGoing", inputs, [output.name], domain=GRAPHCORE))
+        # The condition becomes the first carried value of a Loop that has none of its own.
+        unused = self._fresh()
+        body.input.insert(1, onnx.ValueInfoProto(name=unused))
+        body.output.insert(0, onnx.ValueInfoProto(name=unused))
+        loop.input.insert(1, "")
+        loop.output.insert(0, self._fresh())
 
     def _call(self, node: NodeProto, callee: GraphProto) -> Iterator[NodeProto]:
         if (len(node.input), len(node.output)) != (len(callee.input), len(callee.output)):
@@ -173,7 +201,7 @@ class Translation:
     ) -> None:
         """Put the replicas side by side in one graph.
 
-        They read one copy of each of `shared_inputs`, and of each initializer that is not `private`.
+        They read one copy of `shared_inputs`, and of each initializer that is not `private`.
         """
         if count == 1:
             return
@@ -211,7 +239,7 @@ class Translation:
             key = next(filter(None, node.output), node.op_type)
             self.described[key] = node.name, {x.name: helper.get_attribute_value(x) for x in notes}
             node.name = key
-            taken = _attributes_taken(node.domain, node.op_type, self._opset)
+            taken = _attributes_taken(node.domain, node.op_type)
             for index, attribute in reversed(list(enumerate(node.attribute))):
                 annotation = attribute.name.startswith("__") and node.op_type not in COLLECTIVES
                 if annotation or (taken is not None and attribute.name not in taken):

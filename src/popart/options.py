@@ -9,10 +9,6 @@ from popart import enums, settings
 from popart.errors import popart_exception
 
 
-def _new(kind: Any) -> Any:
-    return field(default_factory=kind)
-
-
 @dataclass(slots=True)
 class SessionOptions:
     # These change results or shapes.
@@ -27,8 +23,8 @@ class SessionOptions:
     constantWeights: bool = True
     syntheticDataMode: enums.SyntheticDataMode = enums.SyntheticDataMode.Off
     groupNormStridedChannelGrouping: bool = False
-    automaticLossScalingSettings: settings.AutomaticLossScalingSettings = _new(
-        settings.AutomaticLossScalingSettings
+    automaticLossScalingSettings: settings.AutomaticLossScalingSettings = field(
+        default_factory=settings.AutomaticLossScalingSettings
     )
     enableStochasticRounding: bool = False
     partialsTypeMatMuls: str = ""
@@ -53,52 +49,56 @@ class SessionOptions:
     explicitRecomputation: bool = False
     useHostCopyOps: bool = False
     enableExplicitMainLoops: bool = False
-    batchSerializationSettings: settings.BatchSerializationSettings = _new(
-        settings.BatchSerializationSettings
+    batchSerializationSettings: settings.BatchSerializationSettings = field(
+        default_factory=settings.BatchSerializationSettings
     )
     enableEngineCaching: bool = False
     enableVariablesCaching: bool = True
     cachePath: str = "session_cache"
     logDir: str = ""
-    dotChecks: set[str] = _new(set)
+    dotChecks: set[str] = field(default_factory=set)
     dotOpNames: bool = False
     firstDotOp: int = 0
     finalDotOp: int = 10000
     separateCallOpPdfs: bool = True
     virtualGraphMode: enums.VirtualGraphMode = enums.VirtualGraphMode.Off
-    virtualGraphSplitRatios: list[float] = _new(list)
+    virtualGraphSplitRatios: list[float] = field(default_factory=list)
     enablePipelining: bool = False
-    executionPhaseSettings: settings.ExecutionPhaseSettings = _new(settings.ExecutionPhaseSettings)
-    accumulateOuterFragmentSettings: settings.AccumulateOuterFragmentSettings = _new(
-        settings.AccumulateOuterFragmentSettings
+    executionPhaseSettings: settings.ExecutionPhaseSettings = field(
+        default_factory=settings.ExecutionPhaseSettings
     )
-    autodiffSettings: settings.AutodiffSettings = _new(settings.AutodiffSettings)
-    experimentalSettings: settings.ExperimentalSettings = _new(settings.ExperimentalSettings)
+    accumulateOuterFragmentSettings: settings.AccumulateOuterFragmentSettings = field(
+        default_factory=settings.AccumulateOuterFragmentSettings
+    )
+    autodiffSettings: settings.AutodiffSettings = field(default_factory=settings.AutodiffSettings)
+    experimentalSettings: settings.ExperimentalSettings = field(
+        default_factory=settings.ExperimentalSettings
+    )
     numIOTiles: int = 0
-    engineOptions: dict[str, str] = _new(dict)
-    reportOptions: dict[str, str] = _new(dict)
-    convolutionOptions: dict[str, str] = _new(dict)
-    matmulOptions: dict[str, str] = _new(dict)
-    lstmOptions: dict[str, str] = _new(dict)
-    gclOptions: dict[str, str] = _new(dict)
-    weightTensorLocationSettings: settings.TensorLocationSettings = _new(
-        settings.TensorLocationSettings
+    engineOptions: dict[str, str] = field(default_factory=dict)
+    reportOptions: dict[str, str] = field(default_factory=dict)
+    convolutionOptions: dict[str, str] = field(default_factory=dict)
+    matmulOptions: dict[str, str] = field(default_factory=dict)
+    lstmOptions: dict[str, str] = field(default_factory=dict)
+    gclOptions: dict[str, str] = field(default_factory=dict)
+    weightTensorLocationSettings: settings.TensorLocationSettings = field(
+        default_factory=settings.TensorLocationSettings
     )
-    activationTensorLocationSettings: settings.TensorLocationSettings = _new(
-        settings.TensorLocationSettings
+    activationTensorLocationSettings: settings.TensorLocationSettings = field(
+        default_factory=settings.TensorLocationSettings
     )
-    optimizerStateTensorLocationSettings: settings.TensorLocationSettings = _new(
-        settings.TensorLocationSettings
+    optimizerStateTensorLocationSettings: settings.TensorLocationSettings = field(
+        default_factory=settings.TensorLocationSettings
     )
-    accumulatorTensorLocationSettings: settings.TensorLocationSettings = _new(
-        settings.TensorLocationSettings
+    accumulatorTensorLocationSettings: settings.TensorLocationSettings = field(
+        default_factory=settings.TensorLocationSettings
     )
-    tensorLocationSettingsOverride: dict[str, settings.TensorLocation] = _new(dict)
+    tensorLocationSettingsOverride: dict[str, settings.TensorLocation] = field(default_factory=dict)
     enablePrefetchDatastreams: bool = True
     defaultBufferingDepth: int = 1
     defaultPrefetchBufferingDepth: int = 1
-    bufferingDepthMap: dict[str, int] = _new(dict)
-    prefetchBufferingDepthMap: dict[str, int] = _new(dict)
+    bufferingDepthMap: dict[str, int] = field(default_factory=dict)
+    prefetchBufferingDepthMap: dict[str, int] = field(default_factory=dict)
     rearrangeAnchorsOnHost: bool = True
     rearrangeStreamsOnHost: bool = False
     groupHostSync: bool = False
@@ -106,9 +106,9 @@ class SessionOptions:
     disableGradAccumulationTensorStreams: bool = False
     disableOptimizerStateTensorStreams: bool = False
     instrumentWithHardwareCycleCounter: bool = False
-    hardwareInstrumentations: set[enums.Instrumentation] = _new(set)
+    hardwareInstrumentations: set[enums.Instrumentation] = field(default_factory=set)
     enableLoadAndOffloadRNGState: bool = False
-    updatableNamedBuffers: list[str] = _new(list)
+    updatableNamedBuffers: list[str] = field(default_factory=list)
     mergeVarUpdate: enums.MergeVarUpdateType = enums.MergeVarUpdateType.Off
     mergeVarUpdateMemThreshold: int = 1000000
     looseThresholdAtPeak: int = 8000
@@ -167,7 +167,7 @@ class SessionOptions:
             "aliasZeroCopy needs explicitRecomputation": (
                 self.aliasZeroCopy and not self.explicitRecomputation
             ),
-            "replicas in other processes are not supported; use benday.TrainingSession(replicas=)": (
+            "replicas in other processes need benday.TrainingSession(replicas=)": (
                 self.enableDistributedReplicatedGraphs
                 and self.globalReplicationFactor > self.getGlobalReplicationFactor()
             ),

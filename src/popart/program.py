@@ -133,7 +133,7 @@ class ModelProgram(Program):
         writes = {name: value for name, value in writes.items() if name in weights}
         effects = [x.output[0] for x in graph.node if is_graphcore(x, "Abort", "PrintTensor")]
         floats = self._float_weights(weights, trains)
-        variables = [*writes, *(floats if trains or not options.constantWeights else ())]
+        variables = [*writes, *(floats if trains else () if options.constantWeights else weights)]
         variables = list(dict.fromkeys(variables))
         trainable = [x for x in floats if x in differentiable and x not in writes]
         wanted = [x for x in anchors if x in known]
@@ -189,7 +189,8 @@ class ModelProgram(Program):
             if name in read and not is_float(dtype):
                 raise popart_exception(
                     f"initializer {name!r} is {dtype}, and in training every initializer is a "
-                    "variable, which must be a float; make it with aiOnnx.constant"
+                    "variable, which must be a float; make it with aiOnnx.constant, or use "
+                    "GraphTransformer's convertAllFixedPointInitializersToConstants"
                 )
         return [name for name, dtype in dtypes.items() if is_float(dtype)]
 
@@ -222,7 +223,7 @@ class ModelProgram(Program):
         losses = self._tensors(loss)
         if losses[0].size != 1 or not is_float(losses[0].dtype):
             raise popart_exception(
-                f"the loss {losses[0].describe()} must be one float; reduce it, as identityloss does"
+                f"the loss {losses[0].describe()} must be one float; reduce it with identityloss"
             )
         reached = benday.autodiff.has_gradient(losses, [self._held[name][0] for name in trainable])
         trained = [name for name, has_gradient in zip(trainable, reached) if has_gradient]

@@ -198,7 +198,7 @@ class Session:
     def modelToHost(self, fn: Any) -> None:
         if self._model is None:
             raise popart_exception("a session made from an Ir has no ONNX model to save")
-        if self._prepared and not self._stale:
+        if self._prepared:
             self._host = self._on_device()
         model, remaining = copy.deepcopy(self._model), dict(self._host)
         for tensor in model.graph.initializer:

@@ -13,6 +13,8 @@ from popart.errors import popart_exception, popart_runtime_error
 from popart.log import log
 from popart.tensors import Array, DType
 
+_ONE_TYPE_TO_POPART = ({"int32", "int64"}, {"uint32", "uint64"})
+
 
 class Stream(NamedTuple):
     """An input or an anchor, of which one run moves `transfers` values."""
@@ -39,8 +41,9 @@ def _contiguous(arrays: Mapping[str, Any], owner: str) -> dict[str, Array]:
 
 
 def _check(stream: Stream, array: Array, written: bool) -> None:
-    narrowed = not written and (array.dtype, stream.dtype) == (np.int64, np.int32)
-    if array.dtype != stream.dtype and not narrowed:
+    # PopART computes 64-bit integers as 32-bit ones, so programs feed either for the other.
+    resized = not written and {array.dtype.name, stream.dtype.name} in _ONE_TYPE_TO_POPART
+    if array.dtype != stream.dtype and not resized:
         raise popart_runtime_error(
             f"the array for {stream.name!r} has the type {array.dtype}, but the model's is "
             f"{stream.dtype}; convert it with astype"
@@ -143,7 +146,7 @@ class PyStepIOCallback(IStepIO):
         self._input, self._input_complete = input_callback, input_complete_callback
         self._output, self._output_complete = output_callback, output_complete_callback
 
-    def _begin(self, *_: Any) -> None:  # type: ignore[override]
+    def _begin(self, *_: Any) -> None:
         """Each array is checked as it arrives."""
 
     def _checked(self, stream: Stream, given: Any, written: bool) -> Array:

@@ -121,7 +121,7 @@ class InputShapeInfo:
 
 
 def encode(value: Any, name: str = "") -> onnx.TensorProto:
-    """Programs read `float_data` and its kin directly, so `raw_data` serves only the other types."""
+    """Programs read `float_data` and its kin directly, so `raw_data` is for the other types."""
     array = np.asarray(value)
     array = array.astype(numpy_type(array.dtype), copy=False)
     if array.dtype.name not in _TYPED_FIELDS:

@@ -76,7 +76,7 @@ def gradients_of(
     floats = [x for x in tensors if x not in casts] + [y for each in casts.values() for y in each]
     wanted = list(dict.fromkeys(floats))
     seeds = [ops.broadcast(ops.cast(scale, loss.dtype), loss.shape) for loss in losses]
-    results = benday.grad(losses, wanted, seeds, recompute=recomputed)
+    results = benday.grad(losses, wanted, seeds, recompute=recomputed, wide=False)
     found = dict(zip(wanted, results))
     for x, converted in casts.items():
         terms = [ops.cast(found[each], np.float32) for each in converted]

@@ -1,7 +1,8 @@
-"""Changing the element types of a whole model."""
+"""Changing the element types and the initializers of a whole model."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from popart import models
 from popart.enums import DataType
 from popart.errors import popart_exception
-from popart.tensors import data_type, encode
+from popart.tensors import data_type, encode, is_float
 
 
 class GraphTransformer:
@@ -39,6 +40,23 @@ class GraphTransformer:
                     )
                 tensor.CopyFrom(encode(clipped, tensor.name))
         self._convert(TensorProto.INT64, TensorProto.INT32)
+
+    def convertInitializersToConstants(self, ids: Iterable[str]) -> None:
+        graph, names = self._model.graph, set(ids)
+        chosen = [tensor for tensor in graph.initializer if tensor.name in names]
+        if unknown := names - {tensor.name for tensor in chosen}:
+            raise popart_exception(f"{sorted(unknown)} are no initializers of the model")
+        constants = [helper.make_node("Constant", [], [x.name], value=x) for x in chosen]
+        models.replace(graph.node, [*constants, *graph.node])
+        for field in (graph.initializer, graph.input):
+            models.replace(field, [each for each in field if each.name not in names])
+
+    def convertAllFixedPointInitializersToConstants(self) -> None:
+        self.convertInitializersToConstants(
+            tensor.name
+            for tensor in self._model.graph.initializer
+            if not is_float(helper.tensor_dtype_to_np_dtype(tensor.data_type))
+        )
 
     def _convert(self, old: int, new: int) -> None:
         source, target = map(helper.tensor_dtype_to_np_dtype, (old, new))

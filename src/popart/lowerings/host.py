@@ -44,7 +44,7 @@ def print_tensor(x: Tensor, *, tensor: str, title: str = "", **attributes: Any) 
 
 def _best_labellings(scores: Array, blank: int, width: int) -> list[tuple[float, tuple[int, ...]]]:
     """Prefix beam search. A prefix has one log-probability ending in a blank and one not."""
-    beam = {(): [0.0, -np.inf]}
+    beam: dict[tuple[int, ...], list[float]] = {(): [0.0, -np.inf]}
     for row in scores.tolist():
         grown: dict[Any, list[float]] = defaultdict(lambda: [-np.inf, -np.inf])
         for prefix, (closed, running) in beam.items():
@@ -58,8 +58,8 @@ def _best_labellings(scores: Array, blank: int, width: int) -> list[tuple[float,
                     moves = [((*prefix, symbol), 1, either)]
                 for target, ending, before in moves:
                     grown[target][ending] = np.logaddexp(grown[target][ending], before + score)
-        beam = dict(sorted(grown.items(), key=lambda item: -np.logaddexp(*item[1]))[:width])
-    return [(np.logaddexp(*pair), prefix) for prefix, pair in beam.items()]
+        beam = dict(sorted(grown.items(), key=lambda item: -np.logaddexp.reduce(item[1]))[:width])
+    return [(np.logaddexp.reduce(pair), prefix) for prefix, pair in beam.items()]
 
 
 @lowers("CtcBeamSearchDecoder")

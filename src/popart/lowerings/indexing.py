@@ -13,9 +13,13 @@ from popart.lowerings.table import along, axis_of, expect, lowers, sizes, wide
 
 _COMBINE: dict[str, Any] = {"sum": "add", "max": "max", "min": "min", "mul": "mul", "none": "none"}
 
-lowers("Reshape")(lambda x, *, shape: ops.reshape(x, shape))
 lowers("Reverse")(lambda x, *, dimensions: ops.flip(x, dimensions))
 lowers("Slice")(lambda x, *, starts, ends, axes=(): ops.slice(x, starts, ends, axes or None))
+
+
+@lowers("Reshape")
+def reshape(x: Tensor, *, shape: Sequence[int], node: Any) -> Tensor:
+    return benday.lower("Reshape", [x, node.graph.constant(shape, "int64")], {}, node, opset=11)[0]
 
 
 @lowers("Subsample")

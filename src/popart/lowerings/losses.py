@@ -54,10 +54,12 @@ def negative_log_likelihood(
     # An unsigned label of all ones is the usual ignoreIndex, -1.
     labels = ops.cast(labels, "int32")
     kept = node.graph.constant(True) if ignoreIndex is None else ~ops.equal(labels, ignoreIndex)
-    chosen = ops.unsqueeze(ops.where(kept, labels, 0), -1)
+    labels = ops.where(kept, labels, 0)
+    valid = (labels >= 0) & (labels < probabilities.shape[-1])
+    chosen = ops.unsqueeze(ops.require(labels, valid, "a label is no class, nor ignoreIndex"), -1)
 
     def at_labels(x: Tensor) -> Tensor:
-        return ops.squeeze(ops.take_along_axis(x, chosen, -1), -1)
+        return ops.squeeze(ops.take_along_axis(x, chosen, -1, checked=False), -1)
 
     picked = at_labels(wide(probabilities))
     if inputIsLogProbability:

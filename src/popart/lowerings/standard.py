@@ -1,4 +1,4 @@
-"""Standard operators to which PopART gives 32-bit integers."""
+"""Standard operators to which PopART gives a meaning of its own."""
 
 from __future__ import annotations
 
@@ -6,10 +6,14 @@ from typing import Any
 
 import benday
 from benday import Tensor, ops
+from popart.ids import HIDDEN
 from popart.lowerings.table import lowers
 
 _OF_ONE_TYPE = "Add Sub Mul Div Mod Equal Less Greater Max Min Sum Concat Where"
+_REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
+_AXES_AS_INPUT = 18
 _NARROWER = {"int64": "int32", "uint64": "uint32"}
+_AS_IN_PYTORCH = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 
 
 def _narrowing(op_type: str) -> None:
@@ -31,6 +35,44 @@ def _with_narrow_indices(op_type: str) -> None:
         return [*values, ops.cast(indices, "int32")]
 
 
+def _logical(op_type: str) -> None:
+    @lowers(op_type, domain="")
+    def lowering(*inputs: Tensor, node: Any, **attributes: Any) -> Tensor:
+        """Numbers count as true unless they are 0."""
+        return benday.lower(op_type, [ops.cast(x, "bool") for x in inputs], attributes, node)[0]
+
+
+def _reducing(op_type: str) -> None:
+    @lowers(op_type, domain="")
+    def lowering(x: Tensor, *others: Tensor, node: Any, **attributes: Any) -> Tensor:
+        """An empty list of axes reduces none; only a missing one reduces all."""
+        if attributes.get("axes") == []:
+            return benday.lower(op_type, [x], {"noop_with_empty_axes": 1}, node, _AXES_AS_INPUT)[0]
+        return benday.lower(op_type, [x, *others], attributes, node)[0]
+
+
+@lowers("Resize", domain="")
+def resize(x: Tensor, *others: Tensor | None, node: Any, **attributes: Any) -> Tensor:
+    """PyTorch's nearest element is that of opset 10, and a `nearest_mode` in opset 11."""
+    mode = attributes.get("mode", "nearest")
+    if node.opset == 10 and mode == "nearest":
+        return benday.lower("Resize", [x, None, *others], _AS_IN_PYTORCH, node, 11)[0]
+    if attributes.get("nearest_mode") == "pytorch":
+        attributes |= _AS_IN_PYTORCH if mode == "nearest" else {"nearest_mode": "floor"}
+    return benday.lower("Resize", [x, *others], attributes, node)[0]
+
+
+@lowers(HIDDEN + "WhileGoing")
+def while_going(going: Tensor, new: Tensor, old: Tensor | None = None) -> Tensor:
+    """A result of a Loop's trip, or after the Loop has stopped the old value, or zeros."""
+    otherwise = new.graph.zeros(*new.type) if old is None else old
+    return ops.where(ops.reshape(going, []), new, otherwise)
+
+
+for _op_type in ("And", "Or", "Xor", "Not"):
+    _logical(_op_type)
+for _op_type in _REDUCTIONS.split():
+    _reducing(f"Reduce{_op_type}")
 for _op_type in _OF_ONE_TYPE.split():
     _narrowing(_op_type)
 for _op_type in ("ArgMax", "ArgMin", "TopK"):

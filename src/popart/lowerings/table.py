@@ -14,7 +14,7 @@ from popart.tensors import is_float
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-LOWERINGS: dict[tuple[str, str], Callable[..., Any]] = {}
+LOWERINGS: dict[str | tuple[str, str], Callable[..., Any]] = {}
 
 
 def lowers(*operators: str, domain: str = GRAPHCORE) -> Callable[[Function], Function]:
