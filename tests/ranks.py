@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -16,7 +17,7 @@ from mpi4py import MPI
 
 import benday
 from benday.runtime.session import usable_cpus
-from training_models import assert_close, assert_same_bits, batch, perceptron, trainer
+from training_models import assert_close, assert_same_bits, batch, perceptron, trainer, weight
 
 WORLD = MPI.COMM_WORLD
 LAST = WORLD.rank == WORLD.size - 1
@@ -136,7 +137,7 @@ def mismatched_ranks_are_refused(folder):
     shared = replica()
     with pytest.raises(benday.InputError, match="differ in epochs"):
         shared.fit(batch(), 1 + LAST, progress=False)
-    with pytest.raises(benday.InputError, match="but rank . is at"):
+    with pytest.raises(benday.InputError, match=r"but rank \d is at"):
         shared.gradients(batch()) if LAST else shared.step(batch())
     shared.optimizer.lr += LAST
     with pytest.raises(benday.InputError, match="differ in optimizer"):
@@ -206,6 +207,42 @@ def ranks_on_one_machine_share_its_cpus(folder):
     neighbours = WORLD.allgather(os.uname().nodename).count(os.uname().nodename)
     assert replica(threads=None).threads == max(1, usable_cpus() // neighbours)
     assert replica(threads=3).threads == 3
+
+
+def deep_perceptron():
+    builder, random = benday.Builder(opset=17), np.random.default_rng(0)
+    op, x = builder.op, builder.input("x", np.float32, ["rows", 6])
+    x = op.MatMul(x, weight(builder, random, "first", 6, 256))
+    tied = weight(builder, random, "tied", 256, 256)
+    for matrix in [tied, *(weight(builder, random, f"w{n}", 256, 256) for n in range(4)), tied]:
+        x = op.Tanh(op.MatMul(x, matrix))
+    builder.output(op.MatMul(x, weight(builder, random, "last", 256, 3)), "logits")
+    return builder.model
+
+
+@scenario
+def between_machines_sums_overlap_the_backward_pass(folder):
+    """A bucket that left before its gradients were final would spoil the weights."""
+    settings = {"optimizer": benday.SGD(0.01), "model": deep_perceptron(), "accumulate": 2}
+    with (
+        mock.patch("platform.node", lambda: f"host {WORLD.rank}"),
+        mock.patch("benday.training.overlap._BUCKET_BYTES", 100_000),
+    ):
+        early, late, alone = replica(**settings), replica(**settings), trainer(**settings)
+    early._team.overlap._seconds = {True: [1] * 5, False: [2] * 5}
+    late._team.overlap._seconds = {True: [2] * 5, False: [1] * 5}
+    for seed in range(3):
+        train_both(early, alone, [batch(2000, seed)])
+        late.step(share(batch(2000, seed)))
+        with pytest.raises(benday.InputError, match="holds a label"):
+            early.step({**batch(), "labels": np.full(12, 3 * LAST)})
+    for session in (early, late, alone):
+        session.fit(batch(2001), 2, 2000, progress=False)
+        session.fit(batch(1), 2, progress=False)
+    assert_in_step(early, alone)
+    assert_same_bits(early.weights(), late.weights())
+    assert [x._team.overlap._wish() for x in (early, late)] == [True, False]
+    assert len(set(early._team.overlap._finals(early.compile({"x": (1000, 6)})))) >= 5
 
 
 def train_until(folder, leave):

@@ -141,7 +141,7 @@ class Bodies:
                     found.get(at) or zero_gradient(branch, x) for at, x in wanted.items()
                 ]
             branches.append(branch)
-        return dict(zip(wanted, ops.cond(op.inputs[0], *branches), strict=True))
+        return dict(zip(wanted, ops.cond(op.inputs[0], branches[0], branches[1]), strict=True))
 
 
 def _call_backward(

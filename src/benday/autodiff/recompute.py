@@ -131,7 +131,8 @@ def _can_repeat(op: Op, fixed: set[Tensor]) -> bool:
 
 def _cuts(stored: Sequence[int], crossing: Sequence[int], segment_bytes: int) -> set[int]:
     """The first op of each segment but the first."""
-    cuts, end = set(), len(stored)
+    cuts: set[int] = set()
+    end = len(stored)
     while True:
         start, total, choices = end, 0, []
         while start > 0 and (total == 0 or total + stored[start - 1] <= segment_bytes):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -101,3 +102,11 @@ class Binding(Layout):
             words[field] = value
         self.address: int = self.table.ctypes.data
         self.plain_outputs = not executable.poison and all(x[2] < LARGE for x in self.outputs)
+
+    def timed(self, timers: Array) -> Binding:
+        """A copy whose runs add each kernel's nanoseconds and launches to its row of `timers`."""
+        timed = copy.copy(self)
+        timed.table = self.table.copy()
+        timed.table[Header.TIMERS, 0] = timers.ctypes.data
+        timed.address = timed.table.ctypes.data
+        return timed

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import gc
 import threading
 import weakref
@@ -279,15 +278,12 @@ class Program:
     def time_kernels(self, binding: Binding, arrays: Sequence[Array], runs: int) -> list[Timing]:
         """As `profile`, with the arguments of `run`."""
         timers = np.zeros((1 + max(runs, 1), len(self._executable.kernels), 2), np.int64)
-        timed, store = copy.copy(binding), self._store
-        timed.table = binding.table.copy()
-        timed.address = timed.table.ctypes.data
+        store = self._store
         with store.lock if self._uses_variables else contextlib.nullcontext():
             before = {name: store.read(name) for name in self._executable.written}
             for row in timers:
-                timed.table[Header.TIMERS, 0] = row.ctypes.data
                 try:
-                    self.run(timed, arrays)
+                    self.run(binding.timed(row), arrays)
                 finally:
                     store.write(before)
         self._latest = binding

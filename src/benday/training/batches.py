@@ -84,8 +84,8 @@ class Batches:
             return
         order = np.arange(self._rows) if random is None else random.permutation(self._rows)
         for index in range(self.count or 0):
-            rows = order[index * self.size : (index + 1) * self.size]
-            yield self._share(self.data, self._arrays, rows)
+            chosen = order[index * self.size : (index + 1) * self.size]
+            yield self._share(self.data, self._arrays, chosen)
 
     def _share(self, feeds: Feeds, arrays: Mapping[str, Array], rows: Array) -> Share:
         mine = np.array_split(rows, self.ranks)[self.rank]

@@ -1,11 +1,12 @@
 """A step that several ranks take together.
 
-Each rank's program only stages its gradients. When all have succeeded, the staged values are summed
-in place, and every rank applies the same update to the same weights.
+Each rank's program only stages its gradients. The staged values are summed in place, and if all
+ranks have succeeded, every rank applies the same update to the same weights.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,8 +15,9 @@ import numpy as np
 from benday.ir.types import FLOAT64, Array, is_float
 from benday.training import state
 from benday.training.batches import rows_of
+from benday.training.overlap import Overlap
 from benday.training.problem import Request, Task
-from benday.training.programs import Programs
+from benday.training.programs import Call, Programs
 from benday.training.replicas import Replicas
 
 Prepared = tuple[dict[str, Array] | None, float]
@@ -29,6 +31,8 @@ class Team:
         weights, statistics = self.problem.weights, self.problem.statistics
         self.staged = self._flatten(state.STAGED) if self.problem.optimizer else []
         self.pending = self._flatten(state.PENDING) if self.problem.optimizer else []
+        names = [state.slot(state.STAGED, name) for name in weights if self.staged]
+        self.overlap = Overlap(replicas, self.staged, {x: self.store.home(x) for x in names})
         state.flatten(self.store, {state.slot(state.STAGED, x): t for x, t in statistics.items()})
         with self.store.lock:
             replicas.broadcast(state.homes(self.store, [*weights, *statistics]))
@@ -64,20 +68,27 @@ class Team:
     ) -> list[Array]:
         """The whole batch's loss, then this rank's fetched tensors."""
         results: list[Array] = []
+        compiled = functools.cache(
+            lambda: None if values is None else self.programs.call(request, values | numbers)
+        )
+
+        def run(call: Call | None) -> None:
+            results[:] = self._stage_nothing() if call is None else call.run()
+
+        agreed = self.overlap.agree(compiled) if last and self.replicas.may_overlap else None
 
         def stage() -> tuple[float, int]:
-            if values is None:
-                begun = self.store.home(state.PHASE) > 0
-                for position, staged in enumerate(self.staged):
-                    staged[:] = self.pending[position] if begun else 0
-                return 0, 0
-            results[:] = self.programs.call(request, {**values, **numbers}).run()
-            return float(results[0]) * share, rows_of(values)
+            if agreed:
+                self.overlap.run(compiled(), agreed, run)
+            else:
+                run(compiled())
+            return (0, 0) if values is None else (float(results[0]) * share, rows_of(values))
 
         losses, rows = zip(*self.replicas.together("a step's gradients", stage), strict=True)
         statistics = self._mean_statistics(rows)
         if last:
-            self.replicas.add_up(self.staged)
+            if not agreed:
+                self.replicas.add_up(self.staged)
             program = getattr(self.programs.workshop.latest, "program", None)
             self.programs.call(Request(Task.APPLY), numbers).run()
             self.programs.workshop.latest.program = program
@@ -87,6 +98,12 @@ class Team:
             statistics |= {x: self.store.read(x) + 1 for x in (state.STEPS, state.PHASE)}
         self.store.write(statistics)
         return [np.array(sum(losses)), *results[1:]]
+
+    def _stage_nothing(self) -> list[Array]:
+        begun = self.store.home(state.PHASE) > 0
+        for staged, pending in zip(self.staged, self.pending, strict=True):
+            staged[:] = pending if begun else 0
+        return []
 
     def _mean_statistics(self, rows: tuple[int, ...]) -> dict[str, Array]:
         share, types = rows[self.replicas.rank] / (sum(rows) or 1), self.problem.statistics

@@ -35,7 +35,7 @@ def fit(
     resume: bool,
     on_step: Callable[[], object] | None,
 ) -> list[Record]:
-    replicas = session._team and session._team.replicas
+    replicas = session._replicas
     rank, ranks = (replicas.rank, replicas.size) if replicas and shard else (0, 1)
     fixed = _fixed_rows(session)
     size = batch_size or (fixed * ranks if fixed else _USUAL_BATCH)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import platform
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar, cast
 
 from benday import errors
 from benday.errors import Error, InputError, UnsupportedError
@@ -21,6 +24,8 @@ _BUCKET_BYTES = 1 << 20
 """MPI sums a bucket through a buffer of its own, which should stay in the cache."""
 _SPIN_SECONDS = 2e-3
 _NAP_SECONDS = 2e-4
+_POLL_SECONDS = 5e-4
+"""MPI moves data only while it is called, and each call interrupts a computing thread."""
 
 
 class Replicas:
@@ -41,11 +46,18 @@ class Replicas:
             )
         if communicator.Get_attr(_channel_key()) is None:
             communicator.Set_attr(_channel_key(), _Channel(MPI, communicator))
-        self._channel: _Channel = communicator.Get_attr(_channel_key())
+        self._channel = cast(_Channel, communicator.Get_attr(_channel_key()))
         self._mpi, self._communicator = MPI, self._channel.communicator
         self.rank, self.size = communicator.rank, communicator.size
         if self.size > 1:
             _abort_on_uncaught_errors()
+        cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        threaded = MPI.Query_thread() >= MPI.THREAD_SERIALIZED
+        places = self._communicator.allgather((platform.node(), cpus, threaded))
+        self.sharers = sum(host == platform.node() and bool(cpus & own) for host, own, _ in places)
+        """The ranks that have CPUs in common with this one, itself included."""
+        self.may_overlap = len({host for host, _, _ in places}) > 1 and all(x for *_, x in places)
+        """Whether summing while computing can pay. Within one machine both need the same cores."""
 
     def together(self, task: str, action: Callable[[], Result]) -> list[Result]:
         """Each rank's result of `action`. If it fails on any rank, this raises on all."""
@@ -81,21 +93,38 @@ class Replicas:
                         hint="give every rank the same model and the same settings",
                     )
 
-    def threads(self, usable: int) -> int:
-        """This rank's share of the CPUs that it has in common with others on its machine."""
-        cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-        places = self._communicator.allgather((platform.node(), cpus))
-        sharers = sum(host == platform.node() and bool(cpus & theirs) for host, theirs in places)
-        return max(1, usable // sharers)
-
     def add_up(self, arrays: Iterable[Array]) -> None:
         """Replace each dense array by its sum over the ranks."""
-        for bucket in _buckets(arrays):
+        for bucket in buckets(arrays):
             self._communicator.Allreduce(self._mpi.IN_PLACE, bucket)
+
+    @contextlib.contextmanager
+    def adding_up(self, pieces: Sequence[Array], ready: Callable[[int], bool]) -> Iterator[None]:
+        """Sum each bucket in turn, once its position is `ready` or the block has ended.
+
+        That goes for a block that fails, too: the other ranks are waiting for its buckets.
+        """
+        ended = threading.Event()
+
+        def add_up() -> None:
+            for position, bucket in enumerate(pieces):
+                while not (ready(position) or ended.wait(_POLL_SECONDS)):
+                    pass
+                request = self._communicator.Iallreduce(self._mpi.IN_PLACE, bucket)
+                while not request.Test():
+                    ended.wait(_POLL_SECONDS)
+
+        with ThreadPoolExecutor(1) as helper:
+            try:
+                summing = helper.submit(add_up)
+                yield
+            finally:
+                ended.set()
+        summing.result()
 
     def broadcast(self, arrays: Iterable[Array]) -> None:
         """Overwrite each dense array with rank 0's."""
-        for bucket in _buckets(arrays):
+        for bucket in buckets(arrays):
             self._communicator.Bcast(bucket.view("uint8"))
 
     def gather(self, array: Array) -> list[Array]:
@@ -152,9 +181,9 @@ def _channel_key() -> int:
     return int(MPI.Comm.Create_keyval())
 
 
-def _buckets(arrays: Iterable[Array]) -> Iterable[Array]:
+def buckets(arrays: Iterable[Array], size: int = _BUCKET_BYTES) -> Iterable[Array]:
     for array in arrays:
-        flat, step = array.reshape(-1), _BUCKET_BYTES // array.itemsize
+        flat, step = array.reshape(-1), size // array.itemsize
         yield from (flat[start : start + step] for start in range(0, flat.size, step))
 
 

@@ -102,8 +102,8 @@ def load(path: Path, problem: Problem, store: Store, replicas: Replicas | None) 
             replicas.broadcast([value])
         values[variable] = value
     for name, type in {**problem.weights, **problem.statistics}.items():
-        value = values.get(state.slot(state.MASTER, name), values.get(name))
-        values[name] = np.asarray(value).astype(type.dtype, copy=False)
+        master = state.slot(state.MASTER, name)
+        values[name] = values[master if master in values else name].astype(type.dtype, copy=False)
     for name in problem.weights if facts["phase"] else ():
         saved = [arrays[f"pending/{rank}/{name}"] for rank in range(facts["ranks"]) if arrays]
         size = replicas.size if replicas else 1

@@ -116,9 +116,8 @@ class TrainingSession(Session):
             }
 
         replicas.require_equal(replicas.together("the start of a session", describe))
-        share = replicas.threads(self.threads)
         if share_cpus:
-            self._workshop.store.threads = share
+            self._workshop.store.threads = max(1, self.threads // replicas.sharers)
         self._team = Team(replicas, self._programs)
 
     @property
@@ -289,14 +288,12 @@ class TrainingSession(Session):
         """Write all that `load_checkpoint` needs to go on with the same bits."""
         with self._workshop.lock:
             self._declare_slots()
-            replicas = self._team and self._team.replicas
-            resuming.save(path, self._problem, self._workshop.store, replicas, self._given)
+            resuming.save(path, self._problem, self._workshop.store, self._replicas, self._given)
 
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Go on from a checkpoint. A damaged or mismatched one changes nothing."""
         with self._workshop.lock:
-            replicas = self._team and self._team.replicas
-            resuming.load(path, self._problem, self._workshop.store, replicas)
+            resuming.load(path, self._problem, self._workshop.store, self._replicas)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._team is not None:
@@ -398,6 +395,10 @@ class TrainingSession(Session):
 
     def _count(self, name: str) -> int:
         return int(self._workshop.store.home(name))
+
+    @property
+    def _replicas(self) -> Replicas | None:
+        return self._team.replicas if self._team else None
 
     @property
     def _classifies(self) -> bool:
