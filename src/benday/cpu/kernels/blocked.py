@@ -28,15 +28,15 @@ from benday.target import Target
 
 
 class Limits(NamedTuple):
-    """Of a block. Its left operand, `rows` by `slab`, takes half of a 512 KiB cache."""
+    """Of a block. It sums over `slab` terms at a time."""
 
     rows: int
     slab: int
-    panels: int
+    columns: int
 
 
-_FOR_PACKED = Limits(rows=136, slab=1536, panels=2)
-_FOR_UNPACKED = Limits(rows=264, slab=256, panels=8)
+_FOR_PACKED = Limits(rows=136, slab=1536, columns=64)
+_FOR_UNPACKED = Limits(rows=264, slab=512, columns=128)
 """Copying an operand into scratch memory is repaid by a larger block."""
 _WANTED_UNITS = 12
 _ROWS_FETCHED_AHEAD = 4
@@ -133,9 +133,9 @@ class Blocked(abc.ABC):
         self.row_blocks = ceiling_divide(rows, self.block_rows)
         # Narrow blocks give the threads enough units; few rows need wide ones to be worth a call.
         balanced = batches * self.row_blocks * self.panels // _WANTED_UNITS
-        worthwhile = ceiling_divide(2 * self.height, maximum(rows, 1))
-        self.block_panels = minimum(maximum(balanced, worthwhile), self.limits.panels)
-        self.out_stride = self.limits.panels * self.width
+        worthwhile = ceiling_divide(self.height, maximum(rows, 1))
+        self.out_stride, self.most_panels = self.limits.columns, self.limits.columns // self.width
+        self.block_panels = minimum(maximum(balanced, worthwhile), self.most_panels)
         self.scratch = Scratch()
         self.reserve("out", self.most_rows * self.out_stride)
 
@@ -193,7 +193,7 @@ class Blocked(abc.ABC):
     def _body(self, memory: Memory, first: Value, last: Value) -> None:
         code = memory.code
         block_rows = code.symbol(self.block_rows, 1, self.most_rows)
-        block_panels = code.symbol(self.block_panels, 1, self.limits.panels)
+        block_panels = code.symbol(self.block_panels, 1, self.most_panels)
         row_blocks = code.symbol(ceiling_divide(self.rows, block_rows))
         column_blocks = code.symbol(ceiling_divide(self.panels, block_panels))
         prepared = Variable(code.index(-1))

@@ -84,9 +84,9 @@ def describe_transposition(group: Group, target: Target) -> Kernel | None:
     both = [apparent_strides(x), placement(result).strides]
     for axis in () if frame.indexes_freely else (down, across):
         for other in reversed(axis_order(both[axis == across])):
-            if other not in (down, across) and extents[other] != 1:
-                if all(strides[other] == strides[axis] * extents[axis] for strides in both):
-                    extents[axis], extents[other] = extents[axis] * extents[other], 1
+            adjoins = all(strides[other] == strides[axis] * extents[axis] for strides in both)
+            if adjoins and other not in (down, across) and extents[other] != 1:
+                extents[axis], extents[other] = extents[axis] * extents[other], 1
     if min(nominal(extents[down]), nominal(extents[across])) < square_side(target):
         return None
     blocks = [

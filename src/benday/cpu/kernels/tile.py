@@ -26,7 +26,7 @@ from benday.target import Target
 
 _UNROLL = 4
 _LINE = 64
-_PANELS_FOR_ONE_ROW = 4
+_COLUMNS_FOR_ONE_ROW = 64
 
 
 @dataclass
@@ -107,18 +107,17 @@ class _Tiles:
         height = tile_height(self.dtype, code.target, self.terms)
         rows = code.index(block.rows)
         # One row has too few accumulators to hide the latency of a sum, unless it is wide.
-        wide = code.symbol(
-            rows.equals(1).select(code.index(block.panels // _PANELS_FOR_ONE_ROW), 0)
-        )
+        abreast = min(4, _COLUMNS_FOR_ONE_ROW // self.panel)
+        wide = code.symbol(rows.equals(1).select(code.index(block.panels // abreast), 0))
         with code.loop(wide) as group:
-            self._tile(0, 1, group * _PANELS_FOR_ONE_ROW, _PANELS_FOR_ONE_ROW)
+            self._tile(0, 1, group * abreast, abreast)
         shorter = sorted({height // 3, 2 * height // 3} - {0}) if height > 2 else []
         whole = code.symbol((block.rows + height - 1 - max(shorter, default=0)) // height)
         left = rows - code.index(whole * height)
         # Each tile fetches its share of the next panel, which mostly comes from far away.
         sharers = code.symbol(code.index(whole).maximum(1), 1)
         share = code.symbol(self.panel * _UNROLL // self.fetches // sharers)
-        with code.loop(block.panels, wide * _PANELS_FOR_ONE_ROW) as panel:
+        with code.loop(block.panels, wide * abreast) as panel:
             further = code.address(block.right, self.right_dtype, (panel + 1) * block.panel_stride)
             ahead = (code.index(panel + 1) < code.index(block.panels)).select(
                 further, block.following
