@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+import tracemalloc
 import zlib
 from pathlib import Path
 
@@ -143,3 +144,25 @@ def test_format_version_1(tmp_path):
     assert_same_bits(safetensors.numpy.load_file(path), arrays)
     with safetensors.safe_open(path, "numpy") as file:
         assert json.loads(file.metadata()["benday.checkpoint"]) == record(arrays, facts)
+
+
+def test_state_of_any_type_is_saved_without_a_copy(tmp_path):
+    def session(fill):
+        ir = benday.Ir()
+        for dtype, shape in [("?", 3), ("u1", ()), ("i2", 1), ("f2", 0), ("i8", (2, 1)), ("f8", 2)]:
+            own = ir.main.variable(f"名 {dtype}", np.full(shape, fill, dtype))
+            benday.ops.assign(own, benday.ops.identity(own))
+            ir.main.outputs = [*ir.main.outputs, own]
+        large = ir.main.variable("large", np.full(1 << 20, fill, np.float32))
+        ir.main.outputs = [*ir.main.outputs, (large * 2).named("y")]
+        return benday.TrainingSession(ir, "y", benday.Adam())
+
+    first, second = session(1), session(0)
+    first.step({})
+    tracemalloc.start()
+    first.save_checkpoint(tmp_path / "state")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 20
+    second.load_checkpoint(tmp_path / "state")
+    assert_same_bits(dict(enumerate(second.run(None, {}))), dict(enumerate(first.run(None, {}))))

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from benday.errors import CheckpointError
 from benday.files import replaced
@@ -23,8 +22,19 @@ _KEY = "benday.checkpoint"
 def write(path: str | os.PathLike[str], arrays: Mapping[str, Array], facts: dict[str, Any]) -> None:
     record = {"facts": facts, "checksums": {name: _checksum(x) for name, x in arrays.items()}}
     sealed = {"version": VERSION, "checksum": _seal(record), **record}
+    # The library writes to a path of its own or to bytes, which take twice the arrays' memory.
+    header: dict[str, Any] = {"__metadata__": {_KEY: json.dumps(sealed)}}
+    # Wide types go first, so that every array is aligned.
+    ordered, end = sorted(arrays.items(), key=lambda item: -item[1].itemsize), 0
+    for name, array in ordered:
+        dtype = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        offsets = [end, end := end + array.nbytes]
+        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
     with replaced(path) as file:
-        file.write(safetensors.numpy.save(dict(arrays), {_KEY: json.dumps(sealed)}))
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.writelines(_bytes(array) for _, array in ordered)
 
 
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Array], dict[str, Any]]:
@@ -85,4 +95,8 @@ def _seal(record: Mapping[str, Any]) -> int:
 
 
 def _checksum(array: Array) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return zlib.crc32(_bytes(array))
+
+
+def _bytes(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

@@ -2,7 +2,7 @@
 
 The program stays one native call. Its kernels' launch counters show how far it has come, and its
 plan says after which kernel a bucket is final. That hides a slow wire, but costs time where the
-sums need the cores that are computing. So the first updates try both ways, which give the same bits.
+sums need the cores that are computing. The first updates try both ways; the bits are the same.
 """
 
 from __future__ import annotations
