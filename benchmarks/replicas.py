@@ -1,4 +1,7 @@
-"""Two one-thread ranks against two processes that do not talk, beside PyTorch's DDP on gloo."""
+"""Two one-thread ranks against two processes that do not talk, beside PyTorch's DDP on gloo.
+
+Under any launcher, `python -m benchmarks.replicas` prints the terms of the manual's cost model.
+"""
 
 import functools
 import json
@@ -9,6 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks import models, trainers
 from benchmarks.rows import Figure, row
 from benchmarks.timing import seconds_of
@@ -18,7 +23,7 @@ from benchmarks.timing import seconds_of
 def two_ranks(name, settings):
     models.path("train-bert")
     with tempfile.TemporaryDirectory() as folder:
-        rounds = "2" if settings.quick else "5"
+        rounds = "2" if settings.quick else "9"
         command = ["mpiexec", "-n", "2", sys.executable, "-m", __name__, folder, rounds]
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
         environment = os.environ | {"PATH": path, "GLOO_SOCKET_IFNAME": "lo"}
@@ -60,16 +65,49 @@ def run_rank(folder, rounds):
             }
         )
 
-    samples = {label: [] for label in steps}
-    for _ in range(rounds):
-        for label, step in steps.items():
-            world.barrier()
-            samples[label].append(world.allreduce(seconds_of(step)) / world.size)
+    medians = median_seconds(world, steps, rounds)
     if world.rank == 0:
-        medians = {label: statistics.median(times) for label, times in samples.items()}
         Path(folder, "seconds.json").write_text(json.dumps(medians))
     torch.distributed.destroy_process_group()
 
 
+def median_seconds(world, calls, rounds):
+    samples = {label: [] for label in calls}
+    for _ in range(rounds):
+        for label, call in calls.items():
+            world.barrier()
+            samples[label].append(world.allreduce(seconds_of(call)) / world.size)
+    return {label: statistics.median(times) for label, times in samples.items()}
+
+
+def print_costs():
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    feeds = models.feeds("train-bert", batch=8, length=64, seed=world.rank)
+    alone, shared = (trainers.benday_session("train-bert", 1, replicas=x) for x in (None, world))
+    zeros = np.zeros(sum(weight.size for weight in alone.weights().values()), np.float32)
+    alone.step(feeds)
+    # Ranks on several machines use their first ten updates to decide whether to overlap.
+    for _ in range(10):
+        shared.step(feeds)
+
+    def add_up():
+        for bucket in np.array_split(zeros, zeros.nbytes >> 20):
+            world.Allreduce(MPI.IN_PLACE, bucket)
+
+    calls = {
+        "step alone": functools.partial(alone.step, feeds),
+        f"sum of {zeros.nbytes / 1e6:.0f} MB": add_up,
+        f"step on {world.size} ranks": functools.partial(shared.step, feeds),
+    }
+    medians = median_seconds(world, calls, rounds=7)
+    if world.rank == 0:
+        print(", ".join(f"{label}: {1e3 * seconds:.0f} ms" for label, seconds in medians.items()))
+
+
 if __name__ == "__main__":
-    run_rank(sys.argv[1], int(sys.argv[2]))
+    if sys.argv[1:]:
+        run_rank(sys.argv[1], int(sys.argv[2]))
+    else:
+        print_costs()
