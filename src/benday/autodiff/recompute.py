@@ -16,6 +16,7 @@ from benday.ir.primitive import Kind
 from benday.ops import views
 from benday.ops.apply import apply_in
 from benday.ops.elementwise import REQUIRE
+from benday.ops.host import HOST
 
 _LONGEST_CHAIN = 32
 """Ops in a row. A dropout mask takes more, and is stored as a byte for each element."""
@@ -126,7 +127,8 @@ def recompute_nodes(graph: Graph, first: int, anchor: Tensor, nodes: frozenset[s
 
 
 def _can_repeat(op: Op, fixed: set[Tensor]) -> bool:
-    return op.kind is not Kind.CONTROL and op.primitive is not REQUIRE and op.result not in fixed
+    always_checked = op.primitive in (REQUIRE, HOST)
+    return op.kind is not Kind.CONTROL and not always_checked and op.result not in fixed
 
 
 def _cuts(stored: Sequence[int], crossing: Sequence[int], segment_bytes: int) -> set[int]:
