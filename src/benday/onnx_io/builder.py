@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from benday.errors import ModelError, ShapeError
@@ -26,7 +27,16 @@ _OLDEST_IR_VERSION = 4
 def _read(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> onnx.ModelProto:
     if isinstance(model, onnx.ModelProto):
         return copy.deepcopy(model)
-    return onnx.load_from_string(model) if isinstance(model, bytes) else onnx.load(model)
+    try:
+        if isinstance(model, bytes):
+            return onnx.load_from_string(model)
+        return onnx.load(os.fspath(model), format="protobuf")
+    except (OSError, TypeError, ValueError, DecodeError, onnx.checker.ValidationError) as error:
+        source = "the given bytes" if isinstance(model, bytes) else f"{model!r:.200}"
+        raise ModelError(
+            f"cannot read a model from {source}: {error}",
+            hint="give the path or the bytes of a whole ONNX file, or an onnx.ModelProto",
+        ) from None
 
 
 def _names_defined(graph: onnx.GraphProto) -> Iterator[str]:
