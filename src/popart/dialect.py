@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, helper
 
@@ -114,7 +115,8 @@ class Translation:
     def _run_every_trip(self, loop: NodeProto) -> None:
         """Stacked outputs have a row for each possible trip: zeros, once the Loop has stopped."""
         body, carried = models.attributes(loop).get("body"), len(loop.input) - 2
-        if body is None or carried < 0 or len(loop.output) <= carried or not all(loop.input[:2]):
+        stacks = 0 <= carried < len(loop.output) and all(loop.input[:2])
+        if body is None or not stacks or len(body.input) != len(loop.input):
             return
         going, olds = body.input[1].name, [each.name for each in body.input[1:]]
         for position, output in enumerate(body.output):
@@ -185,6 +187,30 @@ class Translation:
                     f"{node.op_type} is not supported inside If, Loop or Scan; move it out"
                 )
 
+    def keep_from_folding(self, names: Collection[str]) -> None:
+        """Give those of the tensors that follow from constants alone a gradient."""
+        known, nodes = set[str](), []
+        for node in self.model.graph.node:
+            nodes.append(node)
+            draws = "Random" in node.op_type or "Dropout" in node.op_type
+            if node.op_type in ("Shape", "Size") or (known >= {*models.reads(node)} and not draws):
+                known.update(name for name in node.output if name not in names)
+                for position, name in enumerate(node.output):
+                    if name in names:
+                        node.output[position] = own = self._fresh()
+                        nodes.append(_node(HIDDEN + "Varying", [own], [name], domain=GRAPHCORE))
+        models.replace(self.model.graph.node, nodes)
+
+    def chain_writes(self, weights: Collection[str], training: bool) -> dict[str, str]:
+        """Each overwritten weight's last value. Shared statistics take all updates."""
+        writes: dict[str, str] = {}
+        for node in self.model.graph.node:
+            pairs = written_by(node, training)
+            if pairs and node.op_type == "BatchNormalization":
+                node.input[3:] = [writes.get(name, name) for name in node.input[3:]]
+            writes.update((name, value) for name, value in pairs if name in weights)
+        return writes
+
     def fuse_softmax_gradients(self, spared: Collection[str]) -> None:
         """Let each Nll of a Softmax send its gradient straight to the logits."""
         nodes = self.model.graph.node
@@ -230,6 +256,11 @@ class Translation:
         graph = self.model.graph
         for field in ("output", "value_info"):
             graph.ClearField(field)
+        # Benday reads raw bytes in place, but has to copy a list of floats.
+        for tensor in graph.initializer:
+            if tensor.data_type == onnx.TensorProto.FLOAT and tensor.float_data:
+                tensor.raw_data = np.asarray(tensor.float_data, "<f4").tobytes()
+                tensor.ClearField("float_data")
         outer = [*graph.node, *(node for each in self.model.functions for node in each.node)]
         inner = [
             x for node in outer for body in models.bodies(node) for x in models.all_nodes(body)

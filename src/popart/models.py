@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import helper
 
 import benday
@@ -19,14 +17,10 @@ GRAPHCORE = "ai.graphcore"
 
 def read_model(source: Any) -> onnx.ModelProto:
     """A private copy of a model that is given as bytes or as a path."""
-    if isinstance(source, str | os.PathLike | onnx.ModelProto):
-        with translated():
-            model = benday.Builder(source).model
-    else:
-        try:
-            model = onnx.load_from_string(source)
-        except DecodeError:
-            raise popart_exception("the given bytes are no ONNX model") from None
+    if not source:
+        raise popart_exception(f"{source!r} is no model; give a path, or getModelProto()")
+    with translated():
+        model = benday.Builder(source).model
     for tensor in stored_tensors(model.graph):
         unpack(tensor)
     return model

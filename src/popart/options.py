@@ -123,6 +123,10 @@ class SessionOptions:
     enableSupportedDataTypeCasting: bool = True
     enableInplaceAmbiguityChecking: bool = False
     strictOpVersions: bool = True
+    enableConstantFoldingOfMultipleConsumers: bool = True
+    enableEfficientOverlapIOTopoCons: bool = False
+    stashAllTensorsInferencePipeline: bool = False
+    useLoopCandidateCreator: bool = False
     compileEngine: bool = True
     exportPoplarComputationGraph: bool = False
     exportPoplarVertexGraph: bool = False

@@ -16,7 +16,7 @@ from benday import Tensor, ops
 from popart import ids, models, training
 from popart.annotations import EXCLUDED_PATTERNS, INPLACE_NAMES, INPLACE_PRIORITIES
 from popart.dataflow import DataFlow, Factors
-from popart.dialect import BROADCAST, GROUPED, Translation, is_graphcore, written_by
+from popart.dialect import BROADCAST, GROUPED, Translation, is_graphcore
 from popart.enums import AnchorReturnTypeId, CommGroupType, VariableRetrievalMode
 from popart.errors import popart_exception
 from popart.log import log
@@ -125,12 +125,12 @@ class ModelProgram(Program):
         if unknown := [name for name in tracked if name not in known]:
             raise popart_exception(f"toTrackTensors names {unknown}, which the model lacks")
         sources, tracked = ([x for x in each if x in differentiable] for each in (sources, tracked))
+        translation.keep_from_folding(sources)
         if patterns.SoftMaxGradDirect and trains:
             translation.fuse_softmax_gradients({*sources, *tracked})
-        writes = dict(pair for node in graph.node for pair in written_by(node, trains))
         if refused := [name for name in _copied_to(graph) if name not in weights]:
             raise popart_exception(f"CopyVarUpdate writes to {refused}, which are no initializers")
-        writes = {name: value for name, value in writes.items() if name in weights}
+        writes = translation.chain_writes(weights, trains)
         effects = [x.output[0] for x in graph.node if is_graphcore(x, "Abort", "PrintTensor")]
         floats = self._float_weights(weights, trains)
         variables = [*writes, *(floats if trains else () if options.constantWeights else weights)]
@@ -227,7 +227,6 @@ class ModelProgram(Program):
             )
         reached = benday.autodiff.has_gradient(losses, [self._held[name][0] for name in trainable])
         trained = [name for name, has_gradient in zip(trainable, reached) if has_gradient]
-        sources = [name for name in sources if self.tensor(name).role != "constant"]
         halves = [x for x in tracked if self.tensor(x).dtype == np.float16]
         halves = [x for x in halves if self.tensor(x).role != "constant"]
         if tracked and not halves:

@@ -32,7 +32,8 @@ _DTYPES: dict[DataType, DType] = {
     if each is not DataType.UNDEFINED
 }
 _DATA_TYPES = {dtype: each for each, dtype in _DTYPES.items()}
-_TYPED_FIELDS = {"float32": "float_data", "int32": "int32_data", "int64": "int64_data"}
+_WITH_TYPED_FIELDS = ("float32", "int32", "int64")
+_TAG_OF_FLOAT_DATA = bytes([onnx.TensorProto.FLOAT_DATA_FIELD_NUMBER << 3 | 2])
 
 
 def data_type(given: Any) -> DataType:
@@ -124,11 +125,16 @@ def encode(value: Any, name: str = "") -> onnx.TensorProto:
     """Programs read `float_data` and its kin directly, so `raw_data` is for the other types."""
     array = np.asarray(value)
     array = array.astype(numpy_type(array.dtype), copy=False)
-    if array.dtype.name not in _TYPED_FIELDS:
+    if array.dtype.name not in _WITH_TYPED_FIELDS:
         return numpy_helper.from_array(array, name)
     code = helper.np_dtype_to_tensor_dtype(array.dtype)
     tensor = onnx.TensorProto(name=name, data_type=code, dims=array.shape)
-    getattr(tensor, _TYPED_FIELDS[array.dtype.name]).extend(array.ravel().tolist())
+    if array.dtype == np.float32:
+        # On the wire the two fields differ only in their tag, and a list of floats is far slower.
+        raw = onnx.TensorProto(raw_data=array.astype("<f4").tobytes()).SerializeToString()
+        tensor.MergeFromString(_TAG_OF_FLOAT_DATA + raw[1:])
+    else:
+        getattr(tensor, f"{array.dtype.name}_data").extend(array.ravel().tolist())
     return tensor
 
 

@@ -457,6 +457,23 @@ def test_resize_has_the_nearest_mode_of_pytorch():
     assert_close(run(builder, feeds, [resized])[resized], V[[0, 0, 1, 2, 2, 3]])
 
 
+@pytest.mark.parametrize("scale", [0.3, 0.6, 1, 2, 2.4])
+def test_resize_aligns_corners_with_the_unrounded_length(scale):
+    builder = builder_of(11)
+    feeds, scales = inputs_like(builder, X), builder.aiOnnx.constant(np.float32([1, scale]))
+    resized = builder.aiOnnx.resize([*feeds, "", scales], "align_corners", mode="linear")
+    places = np.arange(int(4 * scale)) * 3 / (4 * scale - 1)
+    expected = [np.interp(places, range(4), row) for row in X]
+    assert_close(run(builder, feeds, [resized])[resized], expected)
+
+
+def test_printtensor_has_formats(capfd):
+    build = graphcore("printtensor", digits=1, floatFormat=2, separator=",", openBracket="{")
+    builder, feeds, outputs = built(build, [np.float32([120, 3])])
+    run(builder, feeds, outputs)
+    assert capfd.readouterr().err == "input: {1.2e+02,3.0e+00]\n"
+
+
 def test_detach_passes_no_gradient_and_an_integer_gets_one():
     builder = popart.Builder()
     x, counts = feeds = inputs_like(builder, V, np.int32([1, 2, 3, 4]))
@@ -466,6 +483,32 @@ def test_detach_passes_no_gradient_and_an_integer_gets_one():
     anchors = run(builder, feeds, [GRADIENT + x, GRADIENT + counts], loss)
     assert_close(anchors[GRADIENT + x], 10 * V * feeds[counts])
     np.testing.assert_array_equal(anchors[GRADIENT + counts], np.int32(10 * V * V), strict=True)
+
+
+def test_what_follows_from_constants_has_a_gradient():
+    builder = popart.Builder()
+    (x,) = feeds = inputs_like(builder, V)
+    zeros = builder.aiGraphcore.init([4], popart.DataType.FLOAT, popart.InitType.Zero)
+    constant = builder.aiOnnx.constant(-V)
+    folded = builder.aiOnnx.exp([builder.aiOnnx.add([zeros, constant])])
+    loss = builder.aiGraphcore.identityloss([builder.aiOnnx.mul([folded, x])], ReductionType.Sum)
+    expected = {zeros: V * np.exp(-V), constant: V * np.exp(-V), folded: V}
+    anchors = run(builder, feeds, [GRADIENT + name for name in expected], loss)
+    for name, gradient in expected.items():
+        assert_close(anchors[GRADIENT + name], gradient)
+
+
+def test_statistics_that_two_calls_share_take_both_updates():
+    builder = popart.Builder()
+    feeds, callee = inputs_like(builder, X, Y), builder.createSubgraphBuilder()
+    weights = [builder.addInitializedInputTensor(each) for each in STATISTICS[1:]]
+    normalized = callee.aiOnnx.batchnormalization([callee.addUntypedInputTensor(), *weights], 5)
+    callee.addOutputTensor(normalized[0])
+    both = builder.aiOnnx.add([builder.aiGraphcore.call([x], 1, callee)[0] for x in feeds])
+    session = prepared(builder, [], builder.aiGraphcore.l1loss([both], 1))
+    step(session, feeds)
+    expected = 0.9 * (0.9 * STATISTICS[3] + 0.1 * X.mean(0)) + 0.1 * Y.mean(0)
+    assert_close(on_device(session, weights[2]), expected)
 
 
 def test_softmax_and_nll_give_a_gradient_where_the_probability_is_0():
@@ -518,10 +561,13 @@ def test_dropout_drops_in_training_and_its_gradient_has_the_same_mask(shape):
     np.testing.assert_array_equal(anchors[GRADIENT + x], anchors[y])
 
 
-def test_printtensor_prints_the_value_and_the_gradient(capfd):
+@pytest.mark.parametrize("mode", ["NoRecompute", "RecomputeAll"])
+def test_printtensor_prints_the_value_and_the_gradient(mode, capfd):
     builder, feeds, (y,) = built(graphcore("printtensor", title="seen"), [np.float32([1, 2])])
     loss = builder.aiGraphcore.identityloss([y])
-    assert_close(run(builder, feeds, [y, GRADIENT + "input"], loss)[y], [1, 2])
+    chosen = popart.RecomputationType[mode]
+    anchors = run(builder, feeds, [y, GRADIENT + "input"], loss, autoRecomputation=chosen)
+    assert_close(anchors[y], [1, 2])
     assert capfd.readouterr().err.splitlines() == ["seen: [1. 2.]", "seen_gradient: [0.5 0.5]"]
 
 

@@ -262,6 +262,18 @@ def test_a_new_optimizer_keeps_the_state():
         assert_close(on_device(session, name), reference.w)
 
 
+def test_a_new_momentum_reaches_the_combined_velocity_one_step_late():
+    before = Case(popart.SGD, {"learningRate": 0.02, "momentum": 0.9})
+    session, references = check(before, 1, 1, constant=False)
+    after = Case(popart.SGD, before.values | {"momentum": 0.1})
+    session.updateOptimizerFromHost(after.optimizer(constant=False))
+    step(session, {"x": normal(2, 5)})
+    for batch in normal(2, 5):
+        train(references, batch)
+        references["a"].momentum = 0.1
+    assert_close(on_device(session, "a"), references["a"].w)
+
+
 def test_only_values_that_are_not_constant_can_be_replaced():
     values = {"defaultLearningRate": (0.1, False), "defaultBeta1": (0.5, True)}
     builder, loss = model()

@@ -98,13 +98,14 @@ def normalize_image(
 
 @lowers("Init")
 def init(*, shape: Sequence[int], data_type: int, node: Any) -> Tensor:
-    # A variable, since what follows from a constant is folded away and has no gradient.
-    dtype, main = numpy_type(DataType(data_type)), node.graph.ir.main
-    if not (node.dropout and is_float(dtype)):
-        return ops.broadcast(node.graph.constant(0, dtype), shape)
-    name = f"{HIDDEN}zero_{dtype.name}"
-    zero = main[name] if name in main else main.variable(name, np.zeros((), dtype))
-    return ops.identity(ops.broadcast(zero, shape))
+    return ops.broadcast(node.graph.constant(0, numpy_type(DataType(data_type))), shape)
+
+
+@lowers(HIDDEN + "Varying")
+def varying(x: Tensor) -> Tensor:
+    """`x` times a variable 1, since what follows from a constant is folded and has no gradient."""
+    main, name = x.graph.ir.main, f"{HIDDEN}one_{x.dtype.name}"
+    return x * (main[name] if name in main else main.variable(name, np.ones((), x.dtype)))
 
 
 @lowers("CopyVarUpdate")

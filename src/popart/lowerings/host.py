@@ -16,8 +16,11 @@ from popart.tensors import Array
 
 
 def _show(x: Array, title: str, attributes: dict[str, Any]) -> Array:
+    style = {1: "f", 2: "e"}.get(attributes.get("floatFormat", 0))
+    spelling = f".{attributes.get('digits', 8)}{style}"
     text = np.array2string(
         x,
+        formatter={"float_kind": lambda number: format(number, spelling)} if style else None,
         max_line_width=attributes.get("maxLineWidth", 75) or sys.maxsize,
         precision=attributes.get("digits", 8),
         separator=attributes.get("separator", " "),

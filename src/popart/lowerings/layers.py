@@ -163,14 +163,14 @@ def lstm(
         bias = ops.pad(ops.reshape(reordered(bias), [1, -1]), [0, 0], [0, 4 * hidden])
     if state is not None:
         expect_shape(state, [2, batch, hidden])
-    initial = [] if state is None else list(ops.split(state, [1, 1]))
+    initial: Sequence[Tensor] = () if state is None else ops.split(state, [1, 1])
     inputs = [x, *ops.split(rows, [width, hidden], 2), bias, lengths, *initial]
     sequence, last, cell = benday.lower("LSTM", inputs, {"hidden_size": hidden}, node, opset=11)
     output = ops.squeeze(sequence, 1) if output_full_sequence else ops.squeeze(last, 0)
     return [output, ops.squeeze(cell, 0)]
 
 
-_SPLINES = {
+_SPLINES: dict[int, list[list[float]]] = {
     1: [[1, -1], [0, 1]],
     2: [[1 / 2, -1, 1 / 2], [1 / 2, 1, -1], [0, 0, 1 / 2]],
     3: [

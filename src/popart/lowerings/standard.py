@@ -7,7 +7,7 @@ from typing import Any
 import benday
 from benday import Tensor, ops
 from popart.ids import HIDDEN
-from popart.lowerings.table import lowers
+from popart.lowerings.table import lowers, sizes
 
 _OF_ONE_TYPE = "Add Sub Mul Div Mod Equal Less Greater Max Min Sum Concat Where"
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
@@ -59,12 +59,25 @@ def resize(x: Tensor, *others: Tensor | None, node: Any, **attributes: Any) -> T
         return benday.lower("Resize", [x, None, *others], _AS_IN_PYTORCH, node, 11)[0]
     if attributes.get("nearest_mode") == "pytorch":
         attributes |= _AS_IN_PYTORCH if mode == "nearest" else {"nearest_mode": "floor"}
-    return benday.lower("Resize", [x, *others], attributes, node)[0]
+    (result,) = benday.lower("Resize", [x, *others], attributes, node)
+    aligned = attributes.get("coordinate_transformation_mode") == "align_corners"
+    scales = others[1] if node.opset == 11 and aligned and len(others) == 2 else None
+    if scales is None:
+        return result
+    # ONNX 1.6 aligns with the length before it is rounded down, which crops the input's end.
+    old, new = (node.graph.constant(sizes(each), "float32") for each in (x, result))
+    span = old * ops.cast(scales, "float32") - 1
+    ends = ops.where(span > new - 1, (new - 1) / span, 1)
+    region = ops.pad(ops.where(new > 1, ends, 0), [x.rank], [0])
+    attributes["coordinate_transformation_mode"] = "tf_crop_and_resize"
+    return benday.lower("Resize", [x, region, scales], attributes, node)[0]
 
 
 @lowers(HIDDEN + "WhileGoing")
 def while_going(going: Tensor, new: Tensor, old: Tensor | None = None) -> Tensor:
     """A result of a Loop's trip, or after the Loop has stopped the old value, or zeros."""
+    if old is going:
+        return going & ops.reshape(new, going.shape)
     otherwise = new.graph.zeros(*new.type) if old is None else old
     return ops.where(ops.reshape(going, []), new, otherwise)
 
