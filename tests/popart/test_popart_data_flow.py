@@ -91,9 +91,8 @@ def test_with_accumulation_a_weight_shows_before_its_update():
 
 
 def test_prefixes_are_reserved():
-    for (
-        name
-    ) in ["Gradient", "Accum", "Accl", "Accl1", "Accl2", "Accl3", "Step", "UpdatedVar", "Restored", "Stashed", "RemoteArg"]:
+    names = "Gradient Accum Accl Accl1 Accl2 Accl3 Step UpdatedVar Restored Stashed RemoteArg"
+    for name in names.split():
         prefix = getattr(popart, f"reserved{name}Prefix")()
         assert prefix == f"{name}___"
         builder = popart.Builder()
