@@ -18,7 +18,7 @@ from benday.ops.apply import apply
 from benday.ops.elementwise import COPY
 from benday.ops.integers import BYTE_MATMUL, in_words
 from benday.ops.products import CONV, CONV_FILTER_GRADIENT
-from benday.ops.views import AFTER
+from benday.ops.views import AFTER, RESHAPE
 from benday.options import Options
 from benday.target import Target
 
@@ -108,6 +108,23 @@ def _depthwise(op: Op, options: Options, target: Target) -> Tensor | None:
     return ops.reshape(ops.cast(total, x.dtype), op.result.shape)
 
 
+def _after_depthwise(op: Op, options: Options, target: Target) -> Tensor | None:
+    """An element-wise op joins the kernel that sums windows, by taking on their unit axes."""
+    if op.kind is not Kind.ELEMENTWISE:
+        return None
+    sources = {x: view.inputs[0] for x in op.inputs if (view := x.produced_by(RESHAPE))}
+    units = (1,) * (op.result.rank - 2)
+    summed = {
+        x: source
+        for x, source in sources.items()
+        if units and source.shape == (*op.result.shape, *units) and source.producer is not None
+    }
+    if not summed:
+        return None
+    operands = [summed[x] if x in summed else ops.reshape(x, x.shape + units) for x in op.inputs]
+    return ops.reshape(apply(op.primitive, *operands, **op.attributes), op.result.shape)
+
+
 def _two_stage_reduction(op: Op, options: Options, target: Target) -> Tensor | None:
     """A large reduction to a few results: partial results can be shared out between threads."""
     if op.kind is not Kind.REDUCTION or not options._allows("split_reductions"):
@@ -175,6 +192,7 @@ def _byte_product(op: Op, options: Options, target: Target) -> Tensor | None:
 _RULES: list[Callable[[Op, Options, Target], Tensor | None]] = [
     _byte_product,
     _depthwise,
+    _after_depthwise,
     _winograd,
     _two_stage_reduction,
 ]
