@@ -32,6 +32,6 @@ def test_minilm_fine_tunes_and_agrees_with_onnx_runtime(tmp_path, monkeypatch, c
     assert last_figure("fine_tune_minilm.py", tmp_path / "tuned.onnx", monkeypatch, capsys) < 1e-5
     before, after = (onnx.load(x).graph for x in (models.path("minilm"), tmp_path / "tuned.onnx"))
     assert after.node[: len(before.node)] == before.node[:]
-    assert all(
-        old.raw_data != new.raw_data for old, new in zip(before.initializer, after.initializer)
-    )
+    pairs = zip(before.initializer, after.initializer)
+    unchanged = [old.name for old, new in pairs if old.raw_data == new.raw_data]
+    assert unchanged == ["embeddings.position_ids"]

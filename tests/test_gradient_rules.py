@@ -42,6 +42,11 @@ def scattered(reduction):
     return function, normal(4, 2), normal(5, 2), np.array([1, -1, 1, 0, 3])
 
 
+IN_NUMPY = benday.NumpyOperator(
+    lambda x, y: x * np.sin(y),
+    lambda x, y: (x.dtype, x.shape),
+    lambda gradient, result, x, y: (gradient * np.sin(y), gradient * x * np.cos(y)),
+)
 ON_ANY = ["neg", "abs", "relu", "exp", "expm1", "tanh", "sigmoid", "erf", "sin", "cos", "identity"]
 BINARY = ["add", "sub", "mul", "div", "mod", "fmod", "pow", "maximum", "minimum", "atan2"]
 REDUCTIONS = ["reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_mean"]
@@ -111,12 +116,13 @@ CASES = {
         lambda x: (e := ops.exp(x)) / ops.reduce_sum(e, 1, keepdims=True) + e,
         normal(2, 4),
     ),
+    "in NumPy": (IN_NUMPY, normal(3), normal(3)),
     "log_softmax": (ops.log_softmax, normal(2, 4)),
     "standardize": (lambda x: ops.standardize(x, -1, 1e-5), normal(2, 5)),
     "layer norm": (lambda x, w: ops.standardize(x, -1, 1e-5)[0] * w + x, normal(2, 5), normal(5)),
 }
-# Their rules select on exact zeros, so only the first derivative holds there.
-FIRST_ORDER_ONLY = {"product with a zero", "cumprod with zeros"}
+# Two rules select on exact zeros, where only the first derivative holds. NumPy's is opaque.
+FIRST_ORDER_ONLY = {"product with a zero", "cumprod with zeros", "in NumPy"}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -158,12 +164,14 @@ def test_every_differentiable_primitive_has_a_rule_that_is_checked(monkeypatch):
             return _rule(*operands, **attributes)
 
         monkeypatch.setattr(primitive, "gradient_rule", spy)
-    for function, *arrays in CASES.values():
+    for name, (function, *arrays) in CASES.items():
         ir = benday.Ir()
         inputs = [ir.main.input(None, array.dtype, array.shape) for array in arrays]
         results, wrt = function(*inputs), [x for x in inputs if x.dtype == np.float64]
         results = results if isinstance(results, list | tuple) else [results]
-        benday.grad(benday.grad([ops.sin(x) for x in results], wrt), wrt)
+        gradients = benday.grad([ops.sin(x) for x in results], wrt)
+        if name not in FIRST_ORDER_ONLY:
+            benday.grad(gradients, wrt)
     assert wanted - used == set()
 
 

@@ -1,3 +1,5 @@
+import _thread
+import multiprocessing
 import pickle
 import threading
 
@@ -251,6 +253,35 @@ def test_a_pickled_session_goes_on_with_the_same_bits():
     twin = pickle.loads(pickle.dumps(session))
     assert [twin.step(batch()) for _ in range(3)] == [session.step(batch()) for _ in range(3)]
     assert_same_bits(twin.weights(), session.weights())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_trains_its_own_copy():
+    session, context = trainer(threads=2), multiprocessing.get_context("fork")
+    session.step(batch(5000))
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=lambda: sender.send([session.step(batch(5000)) for _ in "ab"]))
+    child.start()
+    sender.close()
+    losses = receiver.recv()
+    child.join()
+    assert [session.step(batch(5000)) for _ in "ab"] == losses
+
+
+def test_ctrl_c_in_a_step_changes_nothing():
+    ir = benday.Ir()
+    trips, gain = ir.main.input("trips", "int64", ()), ir.main.variable("gain", np.ones(1, "f"))
+    with ir.create_graph("body") as body:
+        _, going = body.input("trip", "int64", ()), body.input("going", "bool", ())
+        body.outputs = [going, ops.cos(body.input("value", "float32", [1]))]
+    (factor,) = ops.loop(body, [ir.main.zeros("float32", [1])], trips)
+    ir.main.outputs = [(gain * factor).named("y")]
+    session = benday.TrainingSession(ir, "y", benday.SGD(0.25))
+    session.step({"trips": 1})
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.2, _thread.interrupt_main).start()
+        session.step({"trips": 2**60})
+    assert [session.step({"trips": 1}), session.steps] == [0.75, 2]
 
 
 def test_steps_from_several_threads_take_turns():

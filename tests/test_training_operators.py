@@ -33,7 +33,8 @@ def test_native_gradients_equal_numpys_for_changing_sizes(case):
 
 NESTED = """
 g (double[T, 3] x, int64 trips) => (double loss)
-<double[3] start = {0.1, -0.2, 0.3}, double[3] gain = {0.5, 1.5, -1}, double[3] shift = {1, 0, -2}> {
+<double[3] start = {0.1, -0.2, 0.3}, double[3] gain = {0.5, 1.5, -1},
+ double[3] shift = {1, 0, -2}> {
     state, states = Scan(start, x) <num_scan_inputs = 1, body = each (double[3] h, double[3] row)
         => (double[3] next, double[3] kept) {
         mixed = Add(h, row)
