@@ -122,6 +122,8 @@ class Blocked(abc.ABC):
         self.batches, self.rows, self.inner, self.columns = batches, rows, inner, columns
         self.height, self.width = tile_height(self.dtype, target, self.terms), target.panel
         self.panels = ceiling_divide(columns, self.width)
+        tail = columns % self.width
+        self.narrow = isinstance(tail, int) and 0 < tail <= target.lanes
         self.most_rows = self.limits.rows // self.height * self.height
         blocks = ceiling_divide(rows, self.most_rows)
         if packed:
@@ -144,7 +146,13 @@ class Blocked(abc.ABC):
 
     @property
     def routine(self) -> Routine:
-        return tile_routine(self.dtype, tapped=self.tapped, strided=self.strided, terms=self.terms)
+        return tile_routine(
+            self.dtype,
+            tapped=self.tapped,
+            strided=self.strided,
+            narrow=self.narrow,
+            terms=self.terms,
+        )
 
     @abc.abstractmethod
     def start_rows(self, memory: Memory, unit: Unit) -> None:
@@ -169,6 +177,7 @@ class Blocked(abc.ABC):
             "following": arguments["right"],
             "out": self.scratch.at(memory, "out"),
             "out_stride": self.out_stride,
+            "halves": (unit.panel + unit.panels) // self.panels if self.narrow else 0,
         }
         Block(**{**given, **arguments}).run(memory.code, self.routine)  # type: ignore[arg-type]
 

@@ -14,7 +14,7 @@ Body: TypeAlias = Callable[[Index, Lanes], None]
 
 _UNIT_ELEMENTS = 1024
 _SHORT_AXIS = 4
-_LARGEST_WINDOW = 9
+_MOST_UNROLLED = 9
 
 
 @dataclass(eq=False)
@@ -75,11 +75,10 @@ class Nest:
     def row_size(self) -> Dim:
         return product(run.extent for run in self.inner)
 
-    @property
-    def _is_window(self) -> bool:
-        """Whether a row is so short that its loops would cost more than its elements."""
-        size = self.row_size
-        return not self.along_rows and isinstance(size, int) and size <= _LARGEST_WINDOW
+    def _are_few(self, runs: Sequence[Run]) -> bool:
+        """Whether loops over these inner runs would cost more than their elements."""
+        size = product(run.extent for run in runs)
+        return not self.along_rows and isinstance(size, int) and size <= _MOST_UNROLLED
 
     def choose_width(self, least: int, most: int) -> None:
         """Up to `most` lanes if they divide the vector axis, else `least` or what covers it."""
@@ -178,7 +177,7 @@ class Nest:
                 lambda counter, active: step(counter, active, active.offset),
                 tail=tail if isinstance(tail, int) else None,
             )
-        elif run.inner and self._is_window and isinstance(count, int):
+        elif run.inner and self._are_few(runs) and isinstance(count, int):
             for position in range(count):
                 step(position, lanes)
         else:

@@ -20,7 +20,7 @@ import numpy as np
 from benday.cpu.builder import Code, Routine, Variable
 from benday.cpu.kernels.words import multiply_words
 from benday.cpu.values import POINTER, Value
-from benday.ir.dimensions import Dim
+from benday.ir.dimensions import Dim, maximum
 from benday.ir.types import INT64, DType
 from benday.target import Target
 
@@ -55,6 +55,8 @@ class Block:
     out_stride: Dim
     accumulate: Dim
     """Whether to add to what `out` holds."""
+    halves: Dim = 0
+    """1 if only the first half of the last panel is wanted, and the routine is `narrow`."""
 
     def run(self, code: Code, routine: Routine) -> None:
         code.call(routine.name, *vars(self).values())
@@ -76,7 +78,12 @@ def tile_height(dtype: DType, target: Target, terms: int = 1) -> int:
 
 @functools.cache
 def tile_routine(
-    dtype: DType, *, tapped: bool = False, strided: bool = False, terms: int = 1
+    dtype: DType,
+    *,
+    tapped: bool = False,
+    strided: bool = False,
+    narrow: bool = False,
+    terms: int = 1,
 ) -> Routine:
     """With several `terms`, each k is a word of that many small integers: see `multiply_words`."""
     names = list(Block.__annotations__)
@@ -88,10 +95,12 @@ def tile_routine(
             block.taps = 1
         if not strided:
             block.left_step = 1
+        if not narrow:
+            block.halves = 0
         _Tiles(code, dtype, block, terms).emit()
 
     parameters = tuple(POINTER if name in _POINTERS else INT64 for name in names)
-    return Routine(f"tile_{dtype.name}_{tapped:d}{strided:d}{terms}", parameters, body)
+    return Routine(f"tile_{dtype.name}_{tapped:d}{strided:d}{narrow:d}{terms}", parameters, body)
 
 
 class _Tiles:
@@ -104,48 +113,53 @@ class _Tiles:
 
     def emit(self) -> None:
         code, block = self.code, self.block
-        height = tile_height(self.dtype, code.target, self.terms)
-        rows = code.index(block.rows)
+        full = code.symbol(block.panels - block.halves)
         # One row has too few accumulators to hide the latency of a sum, unless it is wide.
         abreast = min(4, _COLUMNS_FOR_ONE_ROW // self.panel)
-        wide = code.symbol(rows.equals(1).select(code.index(block.panels // abreast), 0))
+        wide = code.symbol(code.index(block.rows).equals(1).select(code.index(full // abreast), 0))
         with code.loop(wide) as group:
-            self._tile(0, 1, group * abreast, abreast)
+            self._tile(0, 1, group * abreast, abreast, self.panel)
+        with code.loop(full, wide * abreast) as panel:
+            self._panel(panel, self.panel)
+        if block.halves != 0:
+            with code.loop(block.panels, full) as panel:
+                self._panel(panel, self.panel // 2)
+
+    def _panel(self, panel: Dim, columns: int) -> None:
+        code, block = self.code, self.block
+        height = tile_height(self.dtype, code.target, self.terms)
         shorter = sorted({height // 3, 2 * height // 3} - {0}) if height > 2 else []
         whole = code.symbol((block.rows + height - 1 - max(shorter, default=0)) // height)
-        left = rows - code.index(whole * height)
         # Each tile fetches its share of the next panel, which mostly comes from far away.
-        sharers = code.symbol(code.index(whole).maximum(1), 1)
-        share = code.symbol(self.panel * _UNROLL // self.fetches // sharers)
-        with code.loop(block.panels, wide * abreast) as panel:
-            further = code.address(block.right, self.right_dtype, (panel + 1) * block.panel_stride)
-            ahead = (code.index(panel + 1) < code.index(block.panels)).select(
-                further, block.following
-            )
-            with code.loop(whole) as tile:
-                start = tile * block.taps * (block.depth // _UNROLL) * self.fetches * share
-                self._tile(
-                    tile * height,
-                    height,
-                    panel,
-                    1,
-                    (code.address(ahead, self.right_dtype, start), share),
-                )
-            for low, high in zip([0, *shorter], shorter, strict=False):
-                with code.when((left > low) & (left <= high)):
-                    self._tile(whole * height, high, panel, 1)
+        share = code.symbol(self.panel * _UNROLL // self.fetches // maximum(whole, 1))
+        further = code.address(block.right, self.right_dtype, (panel + 1) * block.panel_stride)
+        ahead = (code.index(panel + 1) < code.index(block.panels)).select(further, block.following)
+        with code.loop(whole) as tile:
+            start = tile * block.taps * (block.depth // _UNROLL) * self.fetches * share
+            fetch = code.address(ahead, self.right_dtype, start), share
+            self._tile(tile * height, height, panel, 1, columns, fetch)
+        left = code.index(block.rows - whole * height)
+        for low, high in zip([0, *shorter], shorter, strict=False):
+            with code.when((left > low) & (left <= high)):
+                self._tile(whole * height, high, panel, 1, columns)
 
     def _tile(
-        self, row: Dim, height: int, panel: Dim, panels: int, fetch: tuple[Value, Dim] | None = None
+        self,
+        row: Dim,
+        height: int,
+        panel: Dim,
+        panels: int,
+        columns: int,
+        fetch: tuple[Value, Dim] | None = None,
     ) -> None:
         code, block, dtype, width = self.code, self.block, self.dtype, self.panel
         cells = [(r, p) for r in range(height) for p in range(panels)]
         corner = code.address(block.out, dtype, row * block.out_stride + panel * width)
         places = [r * block.out_stride + p * width for r, p in cells]
-        sums = [Variable(code.constant(0, dtype, width)) for _ in cells]
+        sums = [Variable(code.constant(0, dtype, columns)) for _ in cells]
         with code.when(code.index(block.accumulate).differs(0)):
             for total, place in zip(sums, places, strict=True):
-                total.set(code.load(corner, dtype, place, width))
+                total.set(code.load(corner, dtype, place, columns))
         rounds = block.depth // _UNROLL
         with code.loop(block.taps) as tap:
             entries = code.address(block.table, POINTER, tap * block.table_stride + row)
@@ -163,10 +177,10 @@ class _Tiles:
             ]
 
             def step(k: Dim) -> None:
-                columns = [code.load(right, self.right_dtype, k * width, width) for right in rights]
+                terms = [code.load(right, self.right_dtype, k * width, columns) for right in rights]
                 factors = [code.load(left, dtype, k * block.left_step) for left in lefts]
                 for total, (r, p) in zip(sums, cells, strict=True):
-                    total.set(self.multiply_add(columns[p], factors[r], total.get()))
+                    total.set(self.multiply_add(terms[p], factors[r], total.get()))
 
             with code.loop(rounds) as turn:
                 if fetch is not None:
