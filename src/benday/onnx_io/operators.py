@@ -12,6 +12,7 @@ from onnx import helper
 
 import benday.onnx_io.lowerings  # noqa: F401  Fills the tables.
 from benday.errors import Error, InputError, ModelError, UnsupportedError
+from benday.onnx_io import signatures
 from benday.onnx_io.model import Model
 from benday.onnx_io.registry import HOST_OPS, LOWERINGS, HostOp, Lowering, NeedsPython, NeedsValue
 from benday.onnx_io.structure import DEEPEST_NESTING, ModelGraph, ModelNode, read_function, too_deep
@@ -37,10 +38,23 @@ def blamed(node: ModelNode) -> Iterator[None]:
         error.args = (error.message,)
         raise
     except Exception as error:
-        raise ModelError(
-            f"{node.describe()}: {type(error).__name__}: {error}",
+        cause = (isinstance(error, TypeError) and _breach_of_schema(node)) or ModelError(
+            f"{type(error).__name__}: {error}",
             hint="check its inputs and attributes against the operator's specification",
-        ) from error
+        )
+        raise ModelError(f"{node.describe()}: {cause.message}", cause.hint) from error
+
+
+def _breach_of_schema(node: ModelNode) -> ModelError | None:
+    """Asked only once a lowering has failed: exporters break schemas in ways that do no harm."""
+    proto = helper.make_node(node.operator, node.inputs, node.outputs)
+    proto.attribute.extend(onnx.AttributeProto(name=name) for name in node.attributes)
+    try:
+        if schema := schema_of(*node.kind, node.opset):
+            signatures.check(schema, proto)
+    except ModelError as error:
+        return error
+    return None
 
 
 @functools.lru_cache(1024)
