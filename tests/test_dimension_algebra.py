@@ -113,3 +113,11 @@ def test_a_pin_gives_the_example_and_blames_the_node():
 def test_python_cannot_decide_by_accident(question):
     with pytest.raises(TypeError, match="prove, guard or pin"):
         question(fresh((6, 4))[1][0])
+
+
+@pytest.mark.parametrize("divisor", [2**33, 2**63 - 1, 10**30])
+def test_division_by_a_huge_number_agrees_with_integers(divisor):
+    _, (m, n) = fresh((1, 1))
+    for shift in (0, 1, -1, 5, divisor - 1, 3 * divisor + 2, -divisor - 7):
+        quotient = (m - 2 * n + shift) // divisor
+        assert values(quotient) == [(a - 2 * b + shift) // divisor for a, b in POINTS]

@@ -167,3 +167,14 @@ def test_scattered_sums_lose_no_update(threads):
     feeds = {"x1": np.arange(rows)[:, None] % 4, "x2": np.ones((rows, 3), np.float32)}
     for _ in range(2):
         assert (session.run(None, feeds)[0] == 50_000).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "step"), [("int64", 2**63 - 1), ("int64", 2**40), ("float32", 1e30)]
+)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_range_with_a_huge_step_has_one_element_or_none(dtype, step, sign):
+    session = poisoned_session(Case("Range", 11, [Fed((), dtype=dtype)] * 3).model())
+    for start, limit in [(1, 5), (5, 1), (3, 3), (3, 4), (4, 3)]:
+        feeds = {f"x{n}": np.array(x, dtype) for n, x in enumerate((start, limit, sign * step))}
+        assert session.run(None, feeds)[0].tolist() == [start] * ((limit - start) * sign > 0)

@@ -263,6 +263,10 @@ def _divide_by_integer(numerator: Symbolic, divisor: int) -> Dim:
     low, high = bounds(rest)
     if low // divisor == high // divisor or not isinstance(rest, Symbolic):
         return quotient + low // divisor
+    if divisor > max(span := high - low + 1, LARGEST_SYMBOL):
+        # Only two quotients are possible. A smaller divisor tells them apart within 64 bits.
+        least = low // divisor
+        return quotient + least + (rest - (least + 1) * divisor + span) // span
     # (g a + b) // (g c) is a // c when b lies in [0, g). This keeps vector lanes out of divisions.
     for common in sorted({math.gcd(n, divisor) for m, n in rest.terms.items() if m}, reverse=True):
         if common > 1:
