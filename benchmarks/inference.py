@@ -94,15 +94,21 @@ def piper(name, settings):
 def kokoro(name, settings):
     file, feeds = models.path("kokoro"), models.feeds("kokoro", length=16)
     session, runners = open_engines(file, settings.threads, openvino=False)
-    exposed = onnx.load(file)
-    exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in models.KOKORO_STABLE)
-    oracle = engines.onnxruntime_session(exposed.SerializeToString(), settings.threads)
-    *stable, waveform = oracle.run([*models.KOKORO_STABLE, "waveform"], feeds)
-    for actual, expected in zip(session.run(models.KOKORO_STABLE, feeds), stable, strict=True):
+    model, names = onnx.load(file), [*models.KOKORO_STABLE, models.KOKORO_SOURCE]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    oracle = engines.onnxruntime_session(model.SerializeToString(), settings.threads)
+    *theirs, source = oracle.run(["waveform", *names], feeds)
+    for node in model.graph.node:
+        node.input[:] = ["source" if x == models.KOKORO_SOURCE else x for x in node.input]
+    model.graph.input.append(
+        onnx.helper.make_tensor_value_info("source", onnx.TensorProto.FLOAT, source.shape)
+    )
+    fed = engines.benday_session(model, settings.threads)
+    ours = fed.run(["waveform"], {**feeds, "source": source})
+    ours += session.run(models.KOKORO_STABLE, feeds)
+    for actual, expected in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-4 * abs(expected).max())
-    (ours,) = session.run(None, feeds)
-    np.testing.assert_equal(ours.shape, waveform.shape)
-    np.testing.assert_allclose(ours.std(), waveform.std(), rtol=0.1)
+    np.testing.assert_equal(session.run(None, feeds)[0].shape, theirs[0].shape)
     yield speedup(name, take_turns(bind(runners, feeds), settings, rounds=3), at_least=0.8)
     yield host_share(name, session, feeds)
 

@@ -29,6 +29,8 @@ KOKORO_STABLE = [
     "/encoder/N_proj/Conv_output_0",
     "/decoder/decoder/generator/ups.0/ConvTranspose_output_0",
 ]
+KOKORO_SOURCE = "/decoder/decoder/generator/Concat_3_output_0"
+"""The spectrum of that source. Given the same one, engines make the same waveform."""
 
 
 def path(name):

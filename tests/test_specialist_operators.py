@@ -199,3 +199,15 @@ def test_constant_gguf_blocks_fold_to_what_the_standard_gives(name):
     [result] = benday.load(model).main.outputs
     assert result.role == "constant"
     np.testing.assert_array_equal(result.data.read(), ReferenceEvaluator(model).run(None, {})[0])
+
+
+@pytest.mark.parametrize("length", [20, 21, 1024])
+def test_a_negative_real_bin_lies_on_the_side_of_the_phase_pi(length):
+    x = -np.random.default_rng(0).uniform(1, 2, (3, length, 1)).astype(np.float32)
+    x[:, ::2] *= 3
+    result = run_node("DFT", 17, x, onesided=1)
+    expected = np.fft.rfft(x[..., 0].astype(np.float64))
+    real = expected.imag == 0
+    assert real[:, 0].all()
+    assert (result[..., 1][real] > 0).all()
+    np.testing.assert_allclose(result[real] @ [1, 1j], expected[real], rtol=1e-5)

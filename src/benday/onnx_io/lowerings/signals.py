@@ -55,6 +55,11 @@ def _transform(x: Tensor, sign: int, bins: int) -> Tensor:
     rows, length, parts = x.shape[0], pin(x.shape[1]), pin(x.shape[2])
     if length <= _LONGEST_DIRECT:
         roots = _roots(sign * np.outer(np.arange(length), np.arange(bins)), length)
+        if parts == 1:
+            # These bins are real. A negative one has the phase pi, but PyTorch's exporter spells
+            # atan2 so that an imaginary part of exactly 0 gives -pi. Lean off the branch cut.
+            lean = float(np.finfo(x.dtype).eps) ** 2
+            roots[:, 2 * np.arange(bins) % length == 0] *= 1 - lean * 1j
         basis = np.stack([roots, roots * 1j][:parts], 1).view(np.float64)
         result = ops.reshape(x, [rows, length * parts]) @ basis.reshape(length * parts, 2 * bins)
         return ops.reshape(result, [rows, bins, 2])
