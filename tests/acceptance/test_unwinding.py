@@ -114,3 +114,11 @@ def test_the_chosen_regions_are_the_elements_that_the_product_reads(view, called
 def test_only_inputs_and_weights_have_a_layout(data):
     with pytest.raises(benday.InputError, match="no input or weight named 'E'"):
         benday.InferenceSession(sliced_product(*data)).compile({}).layout("E")
+
+
+def test_a_small_weight_is_traced_through_a_folded_transpose():
+    ir = benday.Ir()
+    weight = ir.main.constant(np.arange(6, dtype=np.float32).reshape(2, 3)).named("W")
+    ir.main.outputs = [ir.main.input("x", "float32", (4, 3)) @ ops.transpose(weight)]
+    (region,) = benday.InferenceSession(ir).compile({}).layout("W")
+    assert region.layout.startswith("panels")

@@ -103,7 +103,10 @@ def fold(
         return None
     lazy = Folded(primitive, inputs, attributes)
     key = digest(primitive.name, attributes, [each.key for each in lazy.data])
-    if size > SMALL and lazy.depth <= _DEEPEST_LAZY_CHAIN and not may_fail(primitive, attributes):
+    # However small a view of a weight is, `Program.layout` must be able to trace it back.
+    traced = primitive.kind is Kind.VIEW and is_float(type.dtype) and len(type.shape) > 1
+    shallow = lazy.depth <= _DEEPEST_LAZY_CHAIN
+    if (size > SMALL or traced) and shallow and not may_fail(primitive, attributes):
         return graph.stored(type, Constant(key, lazy))
     try:
         return graph.stored(type, Constant.of(np.array(lazy()), key))
