@@ -19,7 +19,7 @@ from reference import interpret
 FUNCTIONS = [name for name in ops.__all__ if name not in ("call", "cond", "loop")]
 # Element-wise functions share their checks, and the others have arguments to get wrong.
 WEIGHTS = [1 if getattr(ops, name).__module__.endswith("elementwise") else 6 for name in FUNCTIONS]
-TYPES = ["float32"] * 6 + ["float64", "float16", "int64", "int32", "uint8", "bool"]
+TYPES = ["float32"] * 6 + ["float64", "float16", "int64", "int32", "int16", "int8", "uint8", "bool"]
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -30,6 +30,9 @@ class Arguments:
     def __init__(self, chance):
         self.chance, self.ir, self.feeds = chance, benday.Ir(), {}
         self.shape = chance.choices([0, 1, 1, 2, 2, 2, 3, 3, 4, 5], k=chance.randrange(5))
+        if self.shape and chance.random() < 0.4:
+            # Whole vectors and a remainder.
+            self.shape[chance.randrange(len(self.shape))] = chance.choice([9, 17, 18, 31, 33])
         self.dtype, self.length = chance.choice(TYPES), chance.randint(0, len(self.shape))
 
     def usually(self, usual, others):
