@@ -347,4 +347,68 @@ SAMPLING = [
     ),
 ]
 
-CASES = QUANTIZED + ATTENTION + FUSED + SIGNALS + SAMPLING
+
+def coded(*shape):
+    """Fed bytes, with their scale and zero point."""
+    return fed_bytes(*shape), scales(), codes("uint8")
+
+
+def columns(*shape):
+    """Constant bytes, with a scale and a zero point for each column."""
+    return codes("uint8", *shape), scales(shape[-1]), codes("uint8", shape[-1])
+
+
+STEP, FINE = (scales(), BYTE), (np.array(1 / 256, np.float32), np.array(0, np.uint8))
+QUANTIZER_OUTPUT = [
+    microsoft("QLinearAdd", *coded("N", "H", 5), *coded("H", 1), *STEP),
+    microsoft("QLinearMul", *coded("N", "W"), *coded(), *STEP),
+    microsoft(
+        "QLinearSigmoid", whole(-128, 128, "W", dtype="int8"), scales(), None, scales(), None
+    ),
+    microsoft("QLinearLeakyRelu", *coded("N", "W"), *STEP, alpha=0.3),
+    *(microsoft("QLinearSoftmax", *coded("N", "H", 2), *FINE, axis=1, opset=n) for n in (11, 13)),
+    microsoft("QLinearGlobalAveragePool", *coded(*IMAGE), *STEP, channels_last=0),
+    *(
+        microsoft(
+            "QLinearAveragePool", *coded(*IMAGE), *STEP, kernel_shape=[3, 2], pads=[1] * 4, **given
+        )
+        for given in ({"count_include_pad": 1}, {"channels_last": 1})
+    ),
+    microsoft("QLinearConcat", *STEP, *coded("N", "H"), *coded("N", "W"), axis=-1),
+    microsoft("QLinearWhere", whole(0, 2, "W", dtype="bool"), *coded("N", "W"), *coded("W"), *STEP),
+    microsoft(
+        "QLinearConv",
+        *(*coded("N", "H", "W", 4), codes("uint8", 5, 4, 3, 3), scales(), BYTE),
+        *(np.array(0.4, np.float32), BYTE),
+        channels_last=1,
+    ),
+    microsoft("QGemm", *coded(9, "H"), *columns(9, 6), codes("int32", 6, limit=(0, 999)), transA=1),
+    microsoft(
+        "QGemm", *coded("H", 6), *columns(6, 6), None, floats(0.2), BYTE, transB=1, alpha=0.5
+    ),
+    microsoft(
+        "QAttention",
+        *(fed_bytes(*TOKENS), codes("uint8", 16, 48), weights(48), scales(), scales(48) / 9),
+        *(padding_mask("N", "H"), BYTE, codes("uint8", 48)),
+        num_heads=2,
+    ),
+    microsoft(
+        "QEmbedLayerNormalization",
+        *(whole(0, 9, "N", "H", dtype="int32"), whole(0, 2, "N", "H", dtype="int32")),
+        *(codes("uint8", *shape) for shape in [(9, 8), (20, 8), (2, 8), (8,), (8,)]),
+        padding_mask("N", "H"),
+        *(scales() for _ in range(5)),
+        *(codes("uint8") for _ in range(5)),
+        outputs=2,
+    ),
+    *(
+        microsoft(
+            "MatMulBnb4",
+            *(("N", "H", 23), codes("uint8", 104), scales(13) * 30),
+            K=23, N=9, block_size=16, quant_type=kind,
+        )
+        for kind in (0, 1)
+    ),
+]
+
+CASES = QUANTIZED + ATTENTION + FUSED + SIGNALS + SAMPLING + QUANTIZER_OUTPUT

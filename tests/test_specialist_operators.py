@@ -211,3 +211,30 @@ def test_a_negative_real_bin_lies_on_the_side_of_the_phase_pi(length):
     assert real[:, 0].all()
     assert (result[..., 1][real] > 0).all()
     np.testing.assert_allclose(result[real] @ [1, 1j], expected[real], rtol=1e-5)
+
+
+@pytest.mark.parametrize("scale_shape", [(2,), (2, 20)])
+def test_a_quantized_lstm_is_the_float_one_with_the_same_weights(scale_shape):
+    stored = [codes("uint8", 2, rows, 20) for rows in (3, 5)]
+    steps = [(scales(*scale_shape) / 9, np.full(scale_shape, 125, np.uint8)) for _ in stored]
+    x, bias, settings = ("H", "N", 3), weights(2, 40), {"direction": "bidirectional"}
+    inputs = [x, *stored, bias, None, None, None, None, *steps[0], *steps[1]]
+    case = microsoft("DynamicQuantizeLSTM", *inputs, outputs=3, hidden_size=5, **settings)
+    reals = [
+        ((np.float32(matrix) - zero.reshape(2, 1, -1)) * scale.reshape(2, 1, -1)).swapaxes(1, 2)
+        for matrix, (scale, zero) in zip(stored, steps)
+    ]
+    plain = standard("LSTM", 17, x, *reals, bias, outputs=3, hidden_size=5, **settings)
+    feeds = case.feeds(SIZES[0])
+    results = poisoned_session(case.model()).run(None, feeds)
+    assert_close(results, peer_session(plain.model()).run(None, feeds))
+    # The peer also rounds the input and the states to bytes.
+    for ours, theirs in zip(results, peer_session(case.model()).run(None, feeds), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=0.01)
+
+
+def test_a_file_optimized_for_one_processor_is_refused_with_the_mend():
+    model = microsoft("ReorderOutput", (1, 8, 2, 2), channels=8).model()
+    model.opset_import[-1].domain = model.graph.node[0].domain = "com.microsoft.nchwc"
+    with pytest.raises(benday.UnsupportedError, match="ORT_ENABLE_EXTENDED"):
+        benday.InferenceSession(model)

@@ -215,6 +215,8 @@ def _type_proto(tensor: Any) -> onnx.TypeProto:
 def _reason(node: ModelNode) -> str:
     if node.domain == "ai.onnx.ml":
         return "the classical models of ai.onnx.ml are not supported"
+    if node.domain == "com.microsoft.nchwc":
+        return "ORT_ENABLE_ALL laid it out for one processor; optimize with ORT_ENABLE_EXTENDED"
     if node.operator.startswith(("String", "Regex")):
         return "strings are not supported"
     if node.kind in LOWERINGS:

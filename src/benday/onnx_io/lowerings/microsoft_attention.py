@@ -99,6 +99,17 @@ def projected_attention(
     past: Tensor | None = None,
     score_bias: Tensor | None = None,
     past_length: Tensor | None = None,
+    **attributes: Any,
+) -> list[Tensor]:
+    projected = x @ weights if bias is None else x @ weights + bias
+    return attend_to_projection(projected, mask, past, score_bias, **attributes)
+
+
+def attend_to_projection(
+    projected: Tensor,
+    mask: Tensor | None,
+    past: Tensor | None,
+    score_bias: Tensor | None,
     *,
     do_rotary: int = 0,
     past_present_share_buffer: int = 0,
@@ -107,8 +118,7 @@ def projected_attention(
     **attributes: Any,
 ) -> list[Tensor]:
     _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
-    check_rank(x, 3, 3)
-    projected = x @ weights if bias is None else x @ weights + bias
+    check_rank(projected, 3, 3)
     query, key, value = ops.split(projected, qkv_hidden_sizes or [projected.shape[2] // 3] * 3, 2)
     pasts = [] if past is None else [ops.squeeze(half, 0) for half in ops.split(past, [1, 1])]
     result, *presents, _ = multi_head_attention(
