@@ -207,3 +207,11 @@ def test_a_terminal_sees_progress_and_a_pipe_only_the_result():
                 shown += chunk
         assert job.stdout.read().startswith(b"  logits")
     assert b"Compiling" in shown
+
+
+def test_an_error_has_the_name_of_a_public_class():
+    save_model("sum.onnx", "g (float[n, 8] x, float[m, 8] y) => (float[n, 8] z) { z = Add(x, y) }")
+    np.save("y.npy", X[:3])
+    outcome = benday_command("run", "sum.onnx", "-i", "x=x.npy", "-i", "y=y.npy", "--json")
+    assert (outcome.status, outcome.json["error"]["type"]) == (1, "InputError")
+    assert outcome.err.startswith("InputError: ")

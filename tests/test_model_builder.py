@@ -130,3 +130,13 @@ def test_a_mistake_is_explained_and_leaves_no_trace(mistake, message):
     with pytest.raises(benday.ModelError, match=message):
         mistake(builder)
     assert builder.model == before
+
+
+def test_a_type_may_be_given_by_its_number_in_onnx():
+    builder = benday.Builder(opset=21)
+    x = builder.input("x", onnx.TensorProto.INT32, [2])
+    builder.output(builder.op.Add(x, builder.constant(3, onnx.TensorProto.INT32)), "y")
+    (y,) = run(builder, x=np.int32([1, 2]))
+    assert (y.dtype, y.tolist()) == (np.int32, [4, 5])
+    with pytest.raises(benday.ModelError, match="99 is no ONNX element type"):
+        builder.input("z", 99, [2])

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from benday.ops.host import NumpyOperator
     from benday.passes.simplify import rewrite_names
     from benday.runtime.inference import InferenceSession
+    from benday.runtime.program import Program
     from benday.training.losses import L1, BinaryCrossEntropy, CrossEntropy, MeanSquaredError
     from benday.training.optimizers import SGD, Adagrad, Adam, AdamW, Lamb, RMSprop
     from benday.training.session import TrainingSession
@@ -47,6 +48,7 @@ __all__ = [
     "NumpyOperator",
     "Op",
     "Options",
+    "Program",
     "RMSprop",
     "Tensor",
     "TrainingSession",
@@ -77,6 +79,7 @@ _HOMES = {
     "MeanSquaredError": "training.losses",
     "NumpyOperator": "ops.host",
     "Op": "ir",
+    "Program": "runtime.program",
     "RMSprop": "training.optimizers",
     "SGD": "training.optimizers",
     "Tensor": "ir",

@@ -171,7 +171,7 @@ class Builder:
 
     def constant(self, value: Any, dtype: Any = None) -> str:
         """Add a Constant node, which is never trained."""
-        array = np.asarray(value, None if dtype is None else as_dtype(dtype))
+        array = np.asarray(value, None if dtype is None else signatures.numpy_type(dtype))
         return self.node("Constant", [], attributes={"value": array})[0]
 
     def declare(self, name: str, dtype: Any, shape: Iterable[int | str | None] | None) -> None:

@@ -13,6 +13,7 @@ from onnx.defs import OpSchema
 
 from benday.errors import ModelError
 from benday.ir.types import Array, DType, as_dtype, is_float
+from benday.onnx_io import tensors
 
 _NAMING_A_TYPE = ("to", "dtype", "output_dtype", "output_datatype", "stash_type")
 
@@ -52,8 +53,15 @@ def require(op_type: str, opset: int) -> OpSchema:
     )
 
 
+def numpy_type(dtype: Any) -> DType:
+    """From a NumPy type, its name, or ONNX's number."""
+    return (
+        tensors.element_type(int(dtype)) if isinstance(dtype, int | np.integer) else as_dtype(dtype)
+    )
+
+
 def element_type(dtype: Any) -> int:
-    return int(helper.np_dtype_to_tensor_dtype(as_dtype(dtype)))
+    return int(helper.np_dtype_to_tensor_dtype(numpy_type(dtype)))
 
 
 def tensor_type(dtype: Any, shape: Iterable[int | str | None] | None) -> onnx.TypeProto:

@@ -229,10 +229,11 @@ def require_fed(names: Iterable[str], values: Mapping[str, Any]) -> None:
 
 
 def suggestion(name: object, known: Sequence[str]) -> str:
+    known = list(dict.fromkeys(known))
     if len(known) <= 8:
-        return f"use one of {list(known)}"
+        return f"use one of {known}"
     close = difflib.get_close_matches(str(name), known)
-    return f"did you mean one of {close}?" if close else f"the names begin with {list(known[:8])}"
+    return f"did you mean one of {close}?" if close else f"the names begin with {known[:8]}"
 
 
 def clash(error: ShapeError, values: Mapping[str, Any]) -> ShapeError:

@@ -15,7 +15,7 @@ from benday.runtime.program import Program
 from benday.runtime.records import Timing
 from benday.runtime.saved import Saved, Shelf, restore
 from benday.runtime.segments import Entry, Journey, Run
-from benday.runtime.session import Session, Variants
+from benday.runtime.session import Session, Variants, either_spelling
 
 if TYPE_CHECKING:
     from benday.ir.graph import Ir
@@ -115,14 +115,21 @@ class InferenceSession(Session):
 
     def run(
         self,
-        output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
+        names: Sequence[str] | None = None,
+        feeds: Mapping[str, Any] | None = None,
         run_options: None = None,
+        *,
+        output_names: Sequence[str] | None = None,
+        input_feed: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        """Fresh arrays for these tensors of the main graph; for None, the model's outputs."""
+        """Fresh arrays for these tensors of the main graph; for None, the model's outputs.
+
+        `output_names` and `input_feed` are ONNX Runtime's keywords for `names` and `feeds`.
+        """
         interface, workshop = self._interface, self._workshop
-        names = None if output_names is None else _names(output_names)
-        values = interface.checked(input_feed, names is None)
+        names, feeds = either_spelling(names, feeds, output_names, input_feed)
+        names = None if names is None else _names(names)
+        values = interface.checked(feeds, names is None)
         key = names, self._fed_initializers(values) if interface.overridable else _NOTHING
         fetch = workshop.keep(key, _Fetch)
         for entry in fetch.whole.items:

@@ -48,6 +48,23 @@ def usable_cpus(control_groups: Path = Path("/sys/fs/cgroup")) -> int:
     return count
 
 
+def either_spelling(
+    names: Sequence[str] | None,
+    feeds: Mapping[str, Any] | None,
+    output_names: Sequence[str] | None,
+    input_feed: Mapping[str, Any] | None,
+) -> tuple[Sequence[str] | None, Mapping[str, Any]]:
+    """The arguments of `run`, by Benday's keywords or by ONNX Runtime's."""
+    given = input_feed if feeds is None else feeds
+    if given is None:
+        raise InputError("`run` has no feeds", "call it as run(None, {input name: array})")
+    if not (names is None or output_names is None) or not (feeds is None or input_feed is None):
+        raise InputError(
+            "`run` is given an argument twice", "leave out output_names and input_feed"
+        )
+    return output_names if names is None else names, given
+
+
 class Variants(Generic[Item]):
     """What has been compiled for one purpose, for different shapes. The latest used comes first.
 

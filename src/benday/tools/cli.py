@@ -44,5 +44,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except benday.Error as error:
         if "--json" in arguments:
             terminal.print_json({"error": terminal.describe_error(error)})
-        terminal.complain(f"{type(error).__name__}: {error}")
+        terminal.complain(f"{terminal.kind_of(error)}: {error}")
         sys.exit(1)

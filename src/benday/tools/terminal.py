@@ -49,8 +49,13 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def kind_of(error: benday.Error) -> str:
+    """The name of its public class, which a script can rely on."""
+    return next(each.__name__ for each in type(error).__mro__ if each.__name__ in benday.__all__)
+
+
 def describe_error(error: benday.Error) -> dict[str, str | None]:
-    return {"type": type(error).__name__, "message": error.message, "hint": error.hint}
+    return {"type": kind_of(error), "message": error.message, "hint": error.hint}
 
 
 @contextlib.contextmanager

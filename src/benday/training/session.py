@@ -20,7 +20,7 @@ from benday.runtime.feeds import Interface, Port, require_fed, suggestion
 from benday.runtime.inference import InferenceSession, _names
 from benday.runtime.program import Program
 from benday.runtime.records import Timing
-from benday.runtime.session import Session
+from benday.runtime.session import Session, either_spelling
 from benday.training import fitting, graphs, resuming, state
 from benday.training.batches import Data, Feeds, NoRows, Share, rows_of
 from benday.training.distributed import Prepared, Team
@@ -193,13 +193,21 @@ class TrainingSession(Session):
                 found[name] = term.astype(found[name].dtype, copy=False)
         return found
 
-    def run(self, output_names: Sequence[str] | None, input_feed: Feeds) -> list[Any]:
+    def run(
+        self,
+        names: Sequence[str] | None = None,
+        feeds: Feeds | None = None,
+        *,
+        output_names: Sequence[str] | None = None,
+        input_feed: Feeds | None = None,
+    ) -> list[Any]:
         """Evaluate with the current weights, without dropout and with the stored statistics."""
         source, target = self._problem.source, self._problem.new_input
-        names = self._fetched(output_names) or tuple(x.name for x in source.interface.outputs)
-        if isinstance(input_feed, Mapping) and target in input_feed:
-            input_feed = {name: value for name, value in input_feed.items() if name != target}
-        values = self._checked(input_feed)
+        names, feeds = either_spelling(names, feeds, output_names, input_feed)
+        names = self._fetched(names) or tuple(x.name for x in source.interface.outputs)
+        if isinstance(feeds, Mapping) and target in feeds:
+            feeds = {name: value for name, value in feeds.items() if name != target}
+        values = self._checked(feeds)
         try:
             return self._programs.call(Request(Task.RUN, names), values).run()
         except UnsupportedError:
