@@ -11,6 +11,7 @@ from benday.cpu.values import POINTER, Value
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, product
 from benday.ir.graph import Tensor
 from benday.ir.primitive import Kind
+from benday.ir.types import INT64
 from benday.ops.fused import Group, placement
 from benday.target import Target
 
@@ -48,6 +49,7 @@ class MatMul(Blocked):
         self.scratch.reserve("table", self.most_rows * 8)
         if self.copies_left:
             self.reserve("left", self.most_rows * self.left_stride)
+            self.scratch.reserve("start of left", 8)
         if not self.packed:
             self.reserve("right", self.limits.slab * self.out_stride)
 
@@ -74,23 +76,27 @@ class MatMul(Blocked):
             code.store(code.address(table, POINTER, slot), pointer)
 
         self.each_row(memory, unit, enter)
-        if self.copies_left and self.slabs == 1:
-            self._copy_left(memory, unit, 0, self.inner)
+        if self.copies_left:
+            code.store(self.scratch.at(memory, "start of left"), code.index(-1))
 
     def _copy_left(self, memory: Memory, unit: Unit, start: Dim, depth: Dim) -> None:
-        room = self.scratch.at(memory, "left")
+        """Where there is only one slab, the units of these rows share one copy."""
+        code, room = memory.code, self.scratch.at(memory, "left")
+        held = self.scratch.at(memory, "start of left")
         start, depth = start * self.terms, depth * self.terms
 
         def read(row: Dim, k: Dim, lanes: Lanes) -> Value:
             return memory.read(self.left, self._left_index(unit, unit.row + row, start + k), lanes)
 
         def write(row: Dim, k: Dim, lanes: Lanes, value: Value) -> None:
-            memory.code.store(room, value, row * self.left_stride * self.terms + k)
+            code.store(room, value, row * self.left_stride * self.terms + k)
 
-        if self.transposes_left:
-            copy_transposing(memory, unit.rows, depth, read, write)
-        else:
-            copy_rows(memory, unit.rows, depth, self.target.lanes, read, write)
+        with code.when(code.load(held, INT64).differs(code.index(start))):
+            code.store(held, code.index(start))
+            if self.transposes_left:
+                copy_transposing(memory, unit.rows, depth, read, write)
+            else:
+                copy_rows(memory, unit.rows, depth, self.target.lanes, read, write)
 
     def accumulate(self, memory: Memory, unit: Unit) -> None:
         code = memory.code
@@ -99,7 +105,7 @@ class MatMul(Blocked):
         with code.loop(slabs) as number:
             start = number * slab
             depth = self.inner if slabs == 1 else self._part(memory, self.inner, start, slab)
-            if self.copies_left and slabs != 1:
+            if self.copies_left:
                 self._copy_left(memory, unit, start, depth)
             if self.packed:
                 weights = memory.address(self.right, broadcast_index([*batch, 0, 0, 0], self.right))
