@@ -31,6 +31,16 @@ def test_run_saves_the_outputs(network, given):
     np.testing.assert_allclose(np.load("out.npz")["logits"], network(X), atol=1e-5)
 
 
+def test_run_saves_a_lone_output_as_npy(network):
+    assert benday_command("run", "net.onnx", "-i", "x.npy", "-o", "out.npy").status == 0
+    np.testing.assert_allclose(np.load("out.npy"), network(X), atol=1e-5)
+
+
+def test_a_generated_length_is_shown_with_its_value():
+    save_model("cut.onnx", "g (int64[1] length) => (int64[1] y) { y = Neg(length) }")
+    assert benday_command("check", "cut.onnx", "--json").json["tried_with"] == "length [1] = 1"
+
+
 def test_run_fetches_inner_tensors_as_json():
     outcome = benday_command(
         "run", "net.onnx", "-i", "x.npy", "--fetch", "product", "--fetch", "hidden", "--json"
@@ -72,7 +82,7 @@ def test_run_carries_small_floats_and_sequences_through_numpy_files():
     [
         ("run absent.onnx", "absent.onnx"),
         ("check text.npy", "text.npy"),
-        ("run net.onnx", "'x'"),
+        ("run net.onnx", "--input x=FILE.npy"),
         ("run net.onnx -i x=absent.npy", "No such file"),
         ("run net.onnx -i x=text.npy", "no NumPy file"),
         ("run net.onnx -i x=cut.npy", "cannot read 'cut.npy'"),
@@ -83,6 +93,13 @@ def test_run_carries_small_floats_and_sequences_through_numpy_files():
         ("run net.onnx -i x.npy -i feeds.npz", "twice"),
         ("run net.onnx -i x.npy -o absent/out.npz", "cannot write"),
         ("run net.onnx -i x.npy -o net.onnx", "would be overwritten"),
+        ("run net.onnx -i x=x.npy -o ./x.npy", "would be overwritten"),
+        ("report net.onnx -i feeds.npz -o feeds.npz", "would be overwritten"),
+        (
+            "train net.onnx --data feeds.npz --validation x.npy --loss l1 --output x.npy",
+            "overwritten",
+        ),
+        ("run net.onnx -i x.npy --fetch hidden --fetch logits -o out.npy", "can hold one array"),
         ("report net.onnx -o .", "cannot write"),
         ("bench net.onnx -s x=2x9", "must have the shape"),
         ("bench net.onnx -s x=-2x8", "cannot understand"),

@@ -172,4 +172,10 @@ def _generate(declared: Any, shape: tuple[int, ...], random: np.random.Generator
 
 
 def describe(feeds: Mapping[str, Array]) -> str:
-    return ", ".join(f"{name} {shape_text(x.shape)}" for name, x in feeds.items()) or "no inputs"
+    """The shapes, and the values of lone integers, which are often lengths or switches."""
+    parts = [
+        f"{name} {shape_text(x.shape)}"
+        + (f" = {x.item()}" if x.size == 1 and x.dtype.kind in "iub" else "")
+        for name, x in feeds.items()
+    ]
+    return ", ".join(parts) or "no inputs"

@@ -35,6 +35,12 @@ Threads = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
+def input_paths(options: Inputs) -> list[Path]:
+    """Every file that the options may mean: both a name and a path can hold "="."""
+    pieces = [option.split("=") for option in options or ()]
+    return [Path("=".join(each[start:])) for each in pieces for start in range(len(each))]
+
+
 def check_destination(output: Path, *sources: Path) -> None:
     """Refuse, before any long work, a file that cannot be written or that the command reads."""
     if output.is_dir() or not output.parent.is_dir() or not os.access(output.parent, os.W_OK):

@@ -13,7 +13,7 @@ import benday
 from benday.files import replaced
 from benday.tools import terminal
 from benday.tools.feeds import Array, read_feeds, storable
-from benday.tools.parameters import Inputs, Json, Model, Threads, check_destination
+from benday.tools.parameters import Inputs, Json, Model, Threads, check_destination, input_paths
 
 _VALUES_SHOWN = 6
 
@@ -22,7 +22,10 @@ def run(
     model: Model,
     inputs: Inputs = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="Save the results.")
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="OUT.npz", help="Save the results, or a lone one as OUT.npy."
+        ),
     ] = None,
     fetch: Annotated[
         list[str] | None,
@@ -33,11 +36,14 @@ def run(
 ) -> None:
     """Run a model on arrays from NumPy files."""
     if output is not None:
-        check_destination(output, model)
+        check_destination(output, model, *input_paths(inputs))
     with terminal.working("Compiling and running"):
         session = benday.InferenceSession(model, threads=threads)
         names = fetch or [each.name for each in session.get_outputs()]
-        values = session.run(fetch or None, read_feeds(session.get_inputs(), inputs))
+        feeds = read_feeds(session.get_inputs(), inputs)
+        if not fetch:
+            _require_all(session, feeds)
+        values = session.run(fetch or None, feeds)
     results = _flattened(dict(zip(names, values)))
     if output is not None:
         _save(output, results)
@@ -56,6 +62,16 @@ def run(
     )
     if output is not None:
         terminal.say(f"Saved {output}")
+
+
+def _require_all(session: benday.InferenceSession, feeds: dict[str, Array]) -> None:
+    required = [each.name for each in session.get_inputs() if each.type.startswith("tensor")]
+    # With a stray name among the feeds, the session's own message about it is the better one.
+    if feeds.keys() < set(required):
+        missing = [name for name in required if name not in feeds]
+        raise benday.InputError(
+            f"the inputs {missing} are not given", hint=f"add --input {missing[0]}=FILE.npy"
+        )
 
 
 def _flattened(values: dict[str, Any]) -> dict[str, Array]:
@@ -81,6 +97,15 @@ def _preview(array: Array) -> str:
 
 
 def _save(path: Path, arrays: dict[str, Array]) -> None:
+    if path.suffix == ".npy":
+        if len(arrays) != 1:
+            raise benday.InputError(
+                f"{str(path)!r} can hold one array, but there are {len(arrays)} results",
+                hint="name a .npz file, or choose one result with --fetch",
+            )
+        with replaced(path) as file:
+            np.save(file, _plain(next(iter(arrays.values()))))
+        return
     # numpy.savez takes names as keywords, and so cannot save an output called "file".
     with replaced(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():

@@ -101,8 +101,9 @@ def train(
     leads = world is None or world.rank == 0
     checkpoint = checkpoint or output.parent / f"{output.stem}.checkpoint.safetensors"
     if leads:
-        check_destination(output, data)
-        check_destination(checkpoint, model, data, output)
+        tables = [data, Path(validation)] if validation else [data]
+        check_destination(output, *tables)
+        check_destination(checkpoint, model, output, *tables)
         if not resume:
             _protect_unfinished(checkpoint, output)
 

@@ -53,7 +53,11 @@ def finite(tensor: Tensor, message: str) -> Tensor:
 
 
 def checked(loss: Tensor) -> Tensor:
-    return finite(loss, "the loss is not finite (NaN or infinite), so this step changed nothing")
+    return finite(
+        loss,
+        "the loss is not finite (NaN or infinite), so this step changed nothing; "
+        "if earlier steps went well, the learning rate may be too high",
+    )
 
 
 def backward(
