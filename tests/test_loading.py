@@ -119,6 +119,13 @@ def test_a_malformed_graph_is_named_with_its_cause(nodes, message):
         run(session_of(text + "<function> Again (x) => (y) { y = local.Again(x) }"), x=[1])
 
 
+@pytest.mark.parametrize("name", [b"Softmax", b"axis", b"mid"])
+def test_a_name_that_is_no_text_is_refused(name):
+    model = parse("g (float[1] x) => (float[1] y) { mid = Softmax <axis = 0> (x) y = Neg(mid) }")
+    with pytest.raises(benday.ModelError, match="not UTF-8"):
+        benday.InferenceSession(model.SerializeToString().replace(name, b"\xff" + name[1:]))
+
+
 def test_nodes_out_of_order_and_versions_from_the_future_load():
     model = parse("g (float[1] x) => (float[1] y) { y = Neg(t) t = Abs(x) }", opset=99)
     model.ir_version = 99

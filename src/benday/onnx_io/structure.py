@@ -149,7 +149,8 @@ def read_node(
     name = proto.name or next(filter(None, outputs), proto.op_type)
     domain = domain_of(proto.domain)
     node = ModelNode(name, domain, proto.op_type, inputs, outputs, opsets, proto.overload)
-    if not all(isinstance(text, str) for text in (name, domain, proto.op_type, *inputs, *outputs)):
+    names = [name, domain, proto.op_type, *inputs, *outputs, *(x.name for x in proto.attribute)]
+    if not all(isinstance(text, str) for text in names):
         raise ModelError(f"node {name!r} has a name that is not UTF-8 text")
     for listed in proto.attribute:
         attribute = arguments.get(listed.ref_attr_name) if listed.ref_attr_name else listed
