@@ -174,3 +174,45 @@ def test_host_ops_agree_with_onnx_runtime(outputs, nodes):
     }
     expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
     assert run(benday.InferenceSession(model), **feeds) == listed(expected)
+
+
+def test_a_range_compiles_once_for_all_steps_of_one_sign():
+    session = session_of(
+        "g (int64 a, int64 b, int64 step) => (int64[N] y) { y = Range(a, b, step) }"
+    )
+    for step in range(2, 12):
+        assert run(session, a=3, b=40, step=step) == [list(range(3, 40, step))]
+    assert session.compilations == 1
+    for a, b, step in [(40, 3, -7), (40, -9, -2), (3, 40, -2), (9, 9, 4), (0, 5, 2**62), (1, 4, 1)]:
+        assert run(session, a=a, b=b, step=step) == [list(range(a, b, step))]
+    with pytest.raises(benday.Error, match="a step that is not 0"):
+        run(session, a=3, b=40, step=0)
+
+
+def test_a_range_may_step_by_a_dimension():
+    """The offsets that PyTorch gives an EmbeddingBag."""
+    session = session_of("""g (float[N, L] x) => (int64[M] y) <int64 zero = {0}, int64 one = {1}> {
+      size = Size(x)
+      shape = Shape(x)
+      length = Gather(shape, one)
+      y = Range(zero, size, length)
+    }""")
+    for rows, length in zip(range(2, 9), range(3, 30, 4)):
+        assert run(session, x=np.ones((rows, length), np.float32)) == [
+            list(range(0, rows * length, length))
+        ]
+    assert session.compilations == 1
+
+
+def test_any_number_of_listed_pieces_compiles_once():
+    """PyTorch's repeat_interleave splits a tensor into its rows in this way."""
+    session = session_of("""g (float[N] x, int64[M] lengths) => (seq(float[K]) pieces) {
+      negated = Neg(x)
+      pieces = SplitToSequence(negated, lengths)
+    }""")
+    for count in range(2, 9):
+        lengths = np.arange(count)
+        x = np.arange(lengths.sum(), dtype=np.float32)
+        expected = np.split(-x, lengths.cumsum())[:-1]
+        assert run(session, x=x, lengths=lengths) == [listed(expected)]
+    assert session.compilations == 1

@@ -10,7 +10,7 @@ import numpy as np
 from benday import ops
 from benday.errors import ModelError, UnsupportedError
 from benday.ir.constants import Constant
-from benday.ir.dimensions import Dim, ceiling_divide, maximum, pin
+from benday.ir.dimensions import Dim, ceiling_divide, guard, maximum
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, INT64, Array, TensorType, as_dtype, compute_dtype
 from benday.onnx_io.lowerings.common import (
@@ -75,8 +75,9 @@ def _range_length(*bounds: Tensor) -> Dim:
         scalar(bound)
     if all(bound.role != "constant" or known_dims(bound) is not None for bound in bounds):
         first, last, step = map(one_size, bounds)
-        if (stride := pin(step)) != 0:
-            return maximum(ceiling_divide((last - first) * int(np.sign(stride)), abs(stride)), 0)
+        for sign in (1, -1):
+            if guard(sign * step, ">", 0):
+                return maximum(ceiling_divide(sign * (last - first), sign * step), 0)
     else:
         start, limit, delta = (float(fixed(bound).flat[0]) for bound in bounds)
         if delta != 0 and math.isfinite(length := (limit - start) / delta):

@@ -110,6 +110,8 @@ def split_to_sequence(
     extent = _element(x).shape[normalize_axis(axis, x.rank)]
     lengths: Sequence[Dim]
     if split is not None and split.rank:
+        if not isinstance(split.size, int) or split.size > _MOST_PIECES:
+            raise NeedsPython("the number of its pieces is open or large")
         lengths = sizes(split)
     else:
         size = 1 if split is None else _number(split)
