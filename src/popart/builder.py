@@ -30,6 +30,8 @@ defaultAiGraphcoreOpset = 1
 _MOST_FOLDED = 64
 """How many tensors inference follows back, to learn the value of a computed shape."""
 
+_SIZED_BY_FLOATS = ("Resize", "Upsample", "Range", "OneHot")
+
 _graph_numbers = itertools.count()
 
 
@@ -74,6 +76,7 @@ class Builder(Annotating):
             self._notes = {entry.key: entry.value for entry in model.metadata_props}
             self._own.update(self._producers, (x.name for x in (*graph.input, *graph.initializer)))
             self._below.update(name for node in models.all_nodes(graph) for name in node.output)
+            self._below.update(x.name for each in models.graphs(graph) for x in each.input)
 
     def _begin(self, inner: benday.Builder, parent: Builder | None) -> None:
         super().__init__()
@@ -232,13 +235,16 @@ class Builder(Annotating):
         return list(self._producers)
 
     def isInitializer(self, id: str) -> bool:
-        return any(each.name == id for each in self._lineage[-1]._inner.graph.initializer)
+        return any(each.name == id for each in self._initializers())
+
+    def _initializers(self) -> list[onnx.TensorProto]:
+        return list(self._lineage[-1]._inner.graph.initializer)
 
     def _model(self) -> onnx.ModelProto:
         model = self._lineage[-1]._inner.model
         if len(self._lineage) > 1:
             model.graph.CopyFrom(self._inner.graph)
-        used = {node.domain or "ai.onnx" for node in models.all_nodes(model.graph)} or {"ai.onnx"}
+        used = {node.domain or "ai.onnx" for node in models.all_nodes(model.graph)}
         imports = [each for each in model.opset_import if (each.domain or "ai.onnx") in used]
         models.replace(model.opset_import, imports)
         model.ir_version = max(model.ir_version, onnx.IR_VERSION_2019_9_19)
@@ -301,9 +307,11 @@ class Builder(Annotating):
         shapes = [inner.shape(output) for output in outputs]
         if any(isinstance(n, int) and n < 0 for shape in shapes for n in shape or ()):
             raise popart_exception(f"{op_type} would give a negative dimension: {shapes}")
-        # ONNX's inference passes over an old opset's negative axes, and takes no axes for all.
+        # ONNX's inference passes over an old opset's negative axes, takes no axes for all, and
+        # counts a last window that starts in the padding.
         axes = np.ravel(written.get("axes", written.get("axis", 0)))
-        if not (all(map(self._is_known, outputs)) and axes.size and axes.min() >= 0):
+        reliable = axes.size and axes.min() >= 0 and not written.get("ceil_mode")
+        if not (reliable and all(map(self._is_known, outputs))):
             self._infer_by_lowering(node)
         return outputs
 
@@ -327,11 +335,12 @@ class Builder(Annotating):
                     (x._producers[name] for x in self._lineage if name in x._producers), None
                 )
                 dtype, shape = self._inner.dtype(name), self._inner.shape(name)
-                holds_sizes = (
-                    dtype == np.int64 and len(shape or ()) < 2 and len(seen) < _MOST_FOLDED
-                )
+                may_be_sizes = node.op_type in _SIZED_BY_FLOATS or dtype in (np.int32, np.int64)
+                holds_sizes = may_be_sizes and len(shape or ()) < 2 and len(seen) < _MOST_FOLDED
                 if source is not None and (source.op_type == "Constant" or holds_sizes):
                     include(source)
+                elif holds_sizes and self.isInitializer(name):
+                    part.initializer.extend(x for x in self._initializers() if x.name == name)
                 elif dtype is not None and self._is_known(name):
                     code = helper.np_dtype_to_tensor_dtype(dtype)
                     part.input.append(helper.make_tensor_value_info(name, code, shape))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -97,13 +97,18 @@ class Translation:
             # An input "from the parent graph" that no operand feeds is what ONNX calls a capture.
             if not node.domain and node.op_type in ("If", "Loop", "Scan"):
                 del body.input[len(node.input) * (node.op_type != "If") :]
+            if not node.domain and node.op_type == "Loop":
+                self._keep_widths(body, body.input[2:], body.output[1:])
+                self._carry_invariants(node, body)
+                self._run_every_trip(node, body)
+            if not node.domain and node.op_type == "Scan":
+                scanned = models.attributes(node).get("num_scan_inputs", 0)
+                self._keep_widths(body, body.input[:-scanned], body.output)
         if is_graphcore(node, "Call"):
             yield from self._call(node, models.attributes(node)["callee"])
         elif is_graphcore(node, "PackedDataBlock"):
             yield from self._packed(node, **models.attributes(node))
         else:
-            if not node.domain and node.op_type == "Loop":
-                self._run_every_trip(node)
             if is_graphcore(node, "Abort"):
                 node.output.append(self._fresh())
             if is_graphcore(node, "GroupNormalization") and self._strided_groups:
@@ -112,11 +117,22 @@ class Translation:
                 node.attribute.append(helper.make_attribute("tensor", node.input[0]))
             yield node
 
-    def _run_every_trip(self, loop: NodeProto) -> None:
+    def _keep_widths(self, body: GraphProto, olds: Iterable[Any], news: Iterable[Any]) -> None:
+        """A carried int64 that has met an int32 is still the type that the next trip takes."""
+        for old, new in zip(olds, news):
+            inputs, new.name = [new.name, old.name], self._fresh()
+            body.node.append(_node(HIDDEN + "AsWideAs", inputs, [new.name], domain=GRAPHCORE))
+
+    def _carry_invariants(self, loop: NodeProto, body: GraphProto) -> None:
+        """An input that has no output of the body is the same in every trip."""
+        for invariant in body.input[len(body.output) + 1 :]:
+            body.output.add(name=invariant.name)
+            loop.output.append(self._fresh())
+
+    def _run_every_trip(self, loop: NodeProto, body: GraphProto) -> None:
         """Stacked outputs have a row for each possible trip: zeros, once the Loop has stopped."""
-        body, carried = models.attributes(loop).get("body"), len(loop.input) - 2
-        stacks = 0 <= carried < len(loop.output) and all(loop.input[:2])
-        if body is None or not stacks or len(body.input) != len(loop.input):
+        stacks = 0 <= len(loop.input) - 2 < len(loop.output) and all(loop.input[:2])
+        if not stacks or len(body.input) != len(loop.input):
             return
         going, olds = body.input[1].name, [each.name for each in body.input[1:]]
         for position, output in enumerate(body.output):
@@ -252,10 +268,10 @@ class Translation:
                     field[-1].name = rename(name)
                 original.name = renames[0](name)
 
-    def finish(self) -> onnx.ModelProto:
+    def finish(self, outputs: Iterable[str]) -> onnx.ModelProto:
         graph = self.model.graph
-        for field in ("output", "value_info"):
-            graph.ClearField(field)
+        graph.ClearField("value_info")
+        models.replace(graph.output, [onnx.ValueInfoProto(name=name) for name in outputs])
         # Benday reads raw bytes in place, but has to copy a list of floats.
         for tensor in graph.initializer:
             if tensor.data_type == onnx.TensorProto.FLOAT and tensor.float_data:
@@ -285,5 +301,5 @@ def result_types(
     if any(is_graphcore(node, "ReplicatedReduceScatter") for node in graph.node):
         raise popart_exception("the shape depends on the number of replicas")
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
-    ir = benday.load(Translation(model).finish(), lowerings=LOWERINGS, outputs=list(outputs))
+    ir = benday.load(Translation(model).finish(outputs), lowerings=LOWERINGS)
     return [(x.dtype, [int(extent) for extent in x.shape]) for x in ir.main.outputs]

@@ -1,6 +1,6 @@
 """PopART's enumerations, with its numbering."""
 
-from enum import IntEnum
+from enum import Enum, IntEnum
 
 DataType = IntEnum(
     "DataType",
@@ -78,3 +78,8 @@ AccumulateOuterFragmentSchedule = IntEnum(
     "Scheduler Serial OverlapCycleOptimized OverlapMemoryOptimized",
     start=0,
 )
+
+# PopART's members only convert to numbers: each is true, and prints with its name.
+for _enumeration in [x for x in IntEnum.__subclasses__() if x.__module__ == __name__]:
+    _enumeration.__str__ = Enum.__str__  # type: ignore[method-assign]
+    _enumeration.__bool__ = lambda self: True  # type: ignore[method-assign]

@@ -11,6 +11,7 @@ _LEVELS = {
     "DEBUG": logging.DEBUG,
     "INFO": logging.INFO,
     "WARN": logging.WARNING,
+    "ERR": logging.ERROR,
     "ERROR": logging.ERROR,
     "CRITICAL": logging.CRITICAL,
     "OFF": logging.CRITICAL + 1,

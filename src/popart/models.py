@@ -21,6 +21,10 @@ def read_model(source: Any) -> onnx.ModelProto:
         raise popart_exception(f"{source!r} is no model; give a path, or getModelProto()")
     with translated():
         model = benday.Builder(source).model
+    # Benday's builder has filled in its own default, which PopART's would refuse.
+    if all(node.domain not in ("", "ai.onnx") for node in all_nodes(model.graph)):
+        others = [each for each in model.opset_import if each.domain not in ("", "ai.onnx")]
+        replace(model.opset_import, others)
     for tensor in stored_tensors(model.graph):
         unpack(tensor)
     return model

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from enum import IntEnum
 from typing import Any
 
 from popart import enums, settings
@@ -138,8 +139,8 @@ class SessionOptions:
     compilationProgressLogger: Any = None
     compilationProgressTotal: int = 100
 
-    def enableExplicitIR(self, enable: bool) -> None:
-        self.explicitRecomputation = self.useHostCopyOps = self.enableExplicitMainLoops = enable
+    def enableExplicitIR(self, on: bool) -> None:
+        self.explicitRecomputation = self.useHostCopyOps = self.enableExplicitMainLoops = on
 
     def getAccumulationFactor(self) -> int:
         return int(self.accumulationFactor) if self.enableGradientAccumulation else 1
@@ -148,6 +149,10 @@ class SessionOptions:
         return int(self.replicatedGraphCount) if self.enableReplicatedGraphs else 1
 
     def _check(self, training: bool) -> None:
+        for each in fields(self):
+            kind, value = type(each.default), getattr(self, each.name)
+            if issubclass(kind, IntEnum) and value not in list(kind):
+                raise popart_exception(f"{each.name} must be a {kind.__name__}, not {value!r}")
         scaling = self.automaticLossScalingSettings
         faults = {
             "accumulationFactor and replicatedGraphCount must be at least 1": (

@@ -72,8 +72,14 @@ class Patterns:
 
     __slots__ = ("_asserts", "_enabled")
 
-    def __init__(self, level: PatternsLevel | Iterable[str] = PatternsLevel.Default) -> None:
-        names = _LEVELS[level] if isinstance(level, PatternsLevel) else level
+    def __init__(
+        self,
+        level: PatternsLevel | Iterable[str] = PatternsLevel.Default,
+        *,
+        patterns: Iterable[str] | None = None,
+    ) -> None:
+        given = level if patterns is None else patterns
+        names = _LEVELS[given] if isinstance(given, PatternsLevel) else given
         self._enabled, self._asserts = set(map(_known, names)), True
 
     def enablePattern(self, name: str, on: bool) -> Self:

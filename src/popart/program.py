@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 import benday
 from benday import Tensor, ops
 from popart import ids, models, training
-from popart.annotations import EXCLUDED_PATTERNS, INPLACE_NAMES, INPLACE_PRIORITIES
+from popart.annotations import EXCLUDED_PATTERNS, INPLACE_PRIORITIES
 from popart.dataflow import DataFlow, Factors
 from popart.dialect import BROADCAST, GROUPED, Translation, is_graphcore
 from popart.enums import AnchorReturnTypeId, CommGroupType, VariableRetrievalMode
@@ -64,10 +64,7 @@ class Program:
     def input_streams(self) -> dict[str, Stream]:
         """The inputs that something reads."""
         main = self.ir.main
-        live = {*main.outputs, *main.updates.values()}
-        for op in reversed(main.ops):
-            if not live.isdisjoint(op.outputs):
-                live.update(op.inputs)
+        live = _needed(main, main.updates.values())
         read = {tensor.name for tensor in main.inputs if tensor in live}
         return {
             name: self._stream(name, main[copies[0]], self.factors.micro_batches * len(copies))
@@ -143,9 +140,8 @@ class ModelProgram(Program):
         translation.replicate(self._replicas, shared, writes)
         stored = {x: self._copies(x) if x in writes else [x] for x in variables}
         ir = benday.load(
-            translation.finish(),
+            translation.finish(x for name in dict.fromkeys(wanted) for x in self._copies(name)),
             lowerings=LOWERINGS,
-            outputs=[copy for name in dict.fromkeys(wanted) for copy in self._copies(name)],
             variables=[copy for copies in stored.values() for copy in copies],
             dropout=trains,
             random_key=_seed,
@@ -172,7 +168,7 @@ class ModelProgram(Program):
             self.recomputed = training.recomputed_nodes(
                 graph, self.described, options.autoRecomputation
             )
-            updates = Updates(ir, optimizer, options, factors, saved, main[SEED])
+            updates = Updates(ir, optimizer, options, factors, weights | saved, main[SEED])
             self._train(updates, loss, trainable, sources, tracked)
         self._finish([tensor for name in effects for tensor in self._tensors(name)])
 
@@ -198,14 +194,16 @@ class ModelProgram(Program):
         self, model: onnx.ModelProto, patterns: Patterns, options: SessionOptions
     ) -> benday.Options:
         def refuses(notes: dict[str, Any]) -> bool:
-            priorities = notes.get(INPLACE_PRIORITIES) if INPLACE_NAMES in notes else None
             excluded = b"InPlace" in notes.get(EXCLUDED_PATTERNS, ())
-            return excluded or (bool(priorities) and max(priorities or [0]) <= 0)
+            return excluded or max(notes.get(INPLACE_PRIORITIES, ()), default=1) <= 0
 
         # The option speaks of the model's own subgraphs, not of the one that holds the update.
         has_bodies = bool(model.functions) or any(map(models.bodies, self._graph.node))
+        # A fused kernel keeps float16 values in float32, where PopART rounds after each operator.
+        made = (x for graph in self.ir.graphs.values() for op in graph.ops for x in op.outputs)
         return benday.Options(
             inplace=patterns.InPlace,
+            fuse=all(x.dtype != np.float16 for x in made),
             zero_copy=options.aliasZeroCopy or not has_bodies,
             rewrites=patterns._rewrites(),
             poison=options.opxAliasChecking or options.opxModifyChecking,
@@ -266,11 +264,20 @@ class ModelProgram(Program):
             self.fetches[name] = list(range(len(outputs), len(outputs) + self._replicas))
             outputs += self._values[name]
         main.outputs = outputs + effects
-        self.seeded = bool(main[SEED].uses)
+        self.seeded = main[SEED] in _needed(main, self._after.values())
         if self.seeded:
             self._after[main[SEED]] = main[SEED] + _SEED_STEP
         for variable, value in self._after.items():
             ops.assign(variable, value)
+
+
+def _needed(main: benday.Graph, stored: Iterable[Tensor]) -> set[Tensor]:
+    """What the outputs, and the values that variables take, are computed from."""
+    live = {*main.outputs, *stored}
+    for op in reversed(main.ops):
+        if not live.isdisjoint(op.outputs):
+            live.update(op.inputs)
+    return live
 
 
 def _seed(main: benday.Graph) -> Tensor:
@@ -281,10 +288,10 @@ def _copied_to(graph: onnx.GraphProto) -> list[str]:
     return [node.input[0] for node in graph.node if is_graphcore(node, "CopyVarUpdate")]
 
 
-def _take_saved_state(graph: onnx.GraphProto) -> dict[str, Any]:
+def _take_saved_state(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
     inputs = {each.name for each in graph.input}
     state = [x for x in graph.initializer if x.name.startswith(ids.STATE) and x.name not in inputs]
-    saved = {tensor.name: numpy_helper.to_array(tensor) for tensor in state}
+    saved = {tensor.name: tensor for tensor in state}
     if saved:
         models.replace(graph.initializer, [x for x in graph.initializer if x.name not in saved])
     return saved

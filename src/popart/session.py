@@ -16,6 +16,7 @@ from popart.dataflow import DataFlow, Factors
 from popart.devices import DeviceInfo
 from popart.enums import AnchorReturnTypeId, DeviceType, IrSerializationFormat, SyntheticDataMode
 from popart.errors import popart_exception, popart_runtime_error, translated
+from popart.lowerings.table import sizes
 from popart.optimizers import Optimizer
 from popart.options import SessionOptions
 from popart.patterns import Patterns
@@ -99,8 +100,9 @@ class Session:
     def getInfo(self, id: str) -> TensorInfo:
         if id in self._anchors:
             return TensorInfo(self._anchors[id].dtype, self._anchors[id].shape)
-        tensor = self._program.tensor(id.removeprefix(ids.GRADIENT))
-        return TensorInfo(tensor.dtype, [int(extent) for extent in tensor.shape])
+        trains = isinstance(self, TrainingSession)
+        tensor = self._program.tensor(id.removeprefix(ids.GRADIENT) if trains else id)
+        return TensorInfo(tensor.dtype, sizes(tensor))
 
     def hasInfo(self, id: str) -> bool:
         try:
@@ -158,17 +160,17 @@ class Session:
         self._check_ready("weightsToHost")
         self._host = self._on_device()
 
-    def readWeights(self, weightsIo: PyWeightsIO) -> None:
+    def readWeights(self, io: PyWeightsIO) -> None:
         tensors = self._model.graph.initializer if self._model is not None else ()
-        wanted = weightsIo._arrays.keys() - self._host.keys()
+        wanted = io._arrays.keys() - self._host.keys()
         constants = {x.name: numpy_helper.to_array(x) for x in tensors if x.name in wanted}
         host = constants | self._host
-        for name, array in weightsIo._pairs(host).items():
+        for name, array in io._pairs(host).items():
             array[...] = host[name]
 
-    def writeWeights(self, weightsIo: PyWeightsIO) -> None:
+    def writeWeights(self, io: PyWeightsIO) -> None:
         self._check_changeable("writeWeights")
-        self._host |= {name: array.copy() for name, array in weightsIo._pairs(self._host).items()}
+        self._host |= {name: array.copy() for name, array in io._pairs(self._host).items()}
 
     def resetHostWeights(
         self,
@@ -195,7 +197,7 @@ class Session:
         self._host |= values
         self._stale = isinstance(self, TrainingSession) and bool(self._host)
 
-    def modelToHost(self, fn: Any) -> None:
+    def modelToHost(self, path: Any) -> None:
         if self._model is None:
             raise popart_exception("a session made from an Ir has no ONNX model to save")
         if self._prepared:
@@ -206,7 +208,7 @@ class Session:
                 tensor.CopyFrom(encode(remaining.pop(tensor.name), tensor.name))
         model.graph.initializer.extend(encode(value, name) for name, value in remaining.items())
         with translated():
-            benday.save(model, fn)
+            benday.save(model, path)
 
     def setRandomSeed(self, seedValue: int) -> None:
         self._check_ready("setRandomSeed")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any
 
 from popart import enums
@@ -13,6 +13,10 @@ from popart.errors import popart_exception
 class CommGroup:
     type: enums.CommGroupType = enums.CommGroupType.All
     replicaGroupSize: int = 0
+    size: InitVar[int | None] = None
+
+    def __post_init__(self, size: int | None) -> None:
+        self.replicaGroupSize = self.replicaGroupSize if size is None else size
 
     def _groups(self, replicas: int) -> list[list[int]]:
         """The replicas of each group."""
@@ -57,11 +61,22 @@ class DebugContext:
 
 @dataclass(slots=True)
 class TensorLocation:
-    storage: enums.TensorStorage = enums.TensorStorage.OnChip
+    storage: Any = enums.TensorStorage.OnChip
     loadTileSet: Any = enums.TileSet.Compute
     storageTileSet: Any = enums.TileSet.Compute
     replicatedTensorSharding: enums.ReplicatedTensorSharding = enums.ReplicatedTensorSharding.Off
     shardingDomain: CommGroup = field(default_factory=CommGroup)
+
+    def __post_init__(self) -> None:
+        """The sharding, and then its domain, may also come first or straight after the storage."""
+        if isinstance(self.storage, enums.ReplicatedTensorSharding):
+            self.storageTileSet, self.loadTileSet = self.loadTileSet, self.storage
+            self.storage = enums.TensorStorage.OnChip
+        if isinstance(self.loadTileSet, enums.ReplicatedTensorSharding):
+            self.replicatedTensorSharding = self.loadTileSet
+            if isinstance(self.storageTileSet, CommGroup):
+                self.shardingDomain = self.storageTileSet
+            self.loadTileSet = self.storageTileSet = enums.TileSet.Compute
 
 
 @dataclass(slots=True)

@@ -11,9 +11,7 @@ import numpy as np
 
 from popart.errors import popart_exception, popart_runtime_error
 from popart.log import log
-from popart.tensors import Array, DType
-
-_ONE_TYPE_TO_POPART = ({"int32", "int64"}, {"uint32", "uint64"})
+from popart.tensors import Array, DType, are_one_type
 
 
 class Stream(NamedTuple):
@@ -41,8 +39,7 @@ def _contiguous(arrays: Mapping[str, Any], owner: str) -> dict[str, Array]:
 
 
 def _check(stream: Stream, array: Array, written: bool) -> None:
-    # PopART computes 64-bit integers as 32-bit ones, so programs feed either for the other.
-    resized = not written and {array.dtype.name, stream.dtype.name} in _ONE_TYPE_TO_POPART
+    resized = not written and are_one_type(array.dtype, stream.dtype)
     if array.dtype != stream.dtype and not resized:
         raise popart_runtime_error(
             f"the array for {stream.name!r} has the type {array.dtype}, but the model's is "

@@ -42,6 +42,8 @@ def data_type(given: Any) -> DataType:
         return given
     if isinstance(given, str) and given in DataType.__members__:
         return DataType[given]
+    if given is None:
+        raise TypeError("a data type is missing")
     try:
         return _DATA_TYPES[np.dtype(given).newbyteorder("=")]
     except (TypeError, KeyError):
@@ -59,10 +61,18 @@ def is_float(dtype: DType) -> bool:
     return "float" in dtype.name
 
 
+def are_one_type(first: DType, second: DType) -> bool:
+    """PopART computes 64-bit integers as 32-bit ones, so programs mix the two."""
+    return {first.name, second.name} in ({"int32", "int64"}, {"uint32", "uint64"})
+
+
 class TensorInfo:
     """`TensorInfo(dtype, shape)`, or `TensorInfo(array)`."""
 
-    def __init__(self, dataType: Any, shape: Iterable[int] | None = None) -> None:
+    def __init__(
+        self, dtype: Any = None, shape: Iterable[int] | None = None, *, dataType: Any = None
+    ) -> None:
+        dataType = dataType if dtype is None else dtype
         if shape is None:
             array = np.asarray(dataType)
             if array.dtype.kind in "OSU":

@@ -69,7 +69,7 @@ def gradients_of(
 ) -> dict[Tensor, Tensor]:
     """Integers get a gradient too: that of their casts to float, cast back."""
     casts = {
-        x: [op.result for op in x.uses if op.type == "Cast" and is_float(op.result.dtype)]
+        x: [y for op in x.uses if op.type == "Cast" for y in op.outputs if is_float(y.dtype)]
         for x in tensors
         if not is_float(x.dtype)
     }

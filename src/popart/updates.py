@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
+from onnx import TensorProto, numpy_helper
 
 import benday
 from benday import Tensor, ops
@@ -25,7 +26,7 @@ from popart.enums import (
 from popart.errors import popart_exception
 from popart.ids import HIDDEN
 from popart.lowerings.table import sizes, wide
-from popart.optimizers import SGD, Adam, Optimizer
+from popart.optimizers import SGD, Adam, Adaptive, Optimizer
 from popart.options import SessionOptions
 from popart.tensors import Array, numpy_type
 
@@ -71,11 +72,12 @@ class Updates:
         optimizer: Optimizer,
         options: SessionOptions,
         factors: Factors,
-        saved: Mapping[str, Array],
+        stored: Mapping[str, TensorProto],
         random_key: Tensor,
     ) -> None:
+        """`stored` has the model's weights, and the state that an earlier session saved."""
         self._main, self._optimizer, self._options = ir.main, optimizer, options
-        self._factors, self._saved, self._random_key = factors, saved, random_key
+        self._factors, self._stored, self._random_key = factors, stored, random_key
         self._form = optimizer._form
         self.state: dict[str, list[Tensor]] = {}
         """By id, the variable that all replicas share, or one for each."""
@@ -119,7 +121,7 @@ class Updates:
 
     def _variables(self, name: str, first: Array, count: int = 1) -> list[Tensor]:
         if name not in self.state:
-            value = self._saved.get(name, first)
+            value = numpy_helper.to_array(self._stored[name]) if name in self._stored else first
             if value.size != first.size:
                 raise popart_exception(
                     f"the model's {name!r} does not have the shape {first.shape}"
@@ -169,10 +171,8 @@ class Updates:
         if self._is_combined(weight):
             given = {key: value for key, (value, _) in self._optimizer._of(weight.name).items()}
             share = given["velocityScaling"] * (1 - given["dampening"]) * given["weightDecay"]
-            assert weight.variable.data is not None
-            velocity = self._state(
-                weight, 0, share * weight.variable.data.read().astype(np.float64)
-            )
+            initial = numpy_helper.to_array(self._stored[weight.name]).astype(np.float64)
+            velocity = self._state(weight, 0, share * initial)
             gain = self._scalar(weight.name, "velocityScaling") / self._divisor()
             gain = self._number(weight, gain * (1 - self._scalar(weight.name, "dampening")))
             self._store(
@@ -318,13 +318,8 @@ class Updates:
 
     def _update(self, weights: Sequence[_Weight]) -> None:
         kind = self._optimizer
-        rule = (
-            self._sgd
-            if isinstance(kind, SGD)
-            else self._adam
-            if isinstance(kind, Adam)
-            else self._adaptive
-        )
+        rules = {SGD: self._sgd, Adam: self._adam, Adaptive: self._adaptive}
+        (rule,) = (each for family, each in rules.items() if isinstance(kind, family))
         steps = {weight.name: rule(weight) for weight in weights}
         clipped = {name: measured for name, (measured, _) in steps.items()}
         for group in kind._clipping:

@@ -335,3 +335,46 @@ def test_graph_transformer():
     loss, values = extended.aiGraphcore.identityloss([y]), normal(2, 3).astype(np.float16)
     expected = values.reshape(3, 2) + normal(2).astype(np.float16)
     np.testing.assert_array_equal(run(extended, {x: values}, [y], loss)[y], expected, strict=True)
+
+
+def test_a_model_without_standard_operators_leaves_the_opset_open():
+    builder = popart.Builder()
+    assert not model_of(builder).opset_import
+    feeds = inputs_like(builder, normal(2))
+    scaled = builder.aiGraphcore.scale([*feeds], 2)
+    again = popart.Builder(builder.getModelProto())
+    doubled = again.aiOnnxOpset11.add([scaled, scaled])
+    imports = {each.domain: each.version for each in model_of(again).opset_import}
+    assert imports == {"": 11, "ai.graphcore": 1}
+    assert_close(run(again, feeds, [doubled])[doubled], normal(2) * 4)
+
+
+def test_inferred_shapes_are_those_of_the_anchors():
+    builder = popart.Builder()
+    (x,) = feeds = inputs_like(builder, normal(1, 1, 5))
+    onnx = builder.aiOnnx
+    sizes = onnx.add([onnx.constant(np.int32(each)) for each in ([4, 0], [1, 1])])
+    scales = onnx.concat([onnx.constant(np.float32(each)) for each in ([1, 1], [2])], 0)
+    expected = {
+        onnx.reshape([x, sizes]): [5, 1],
+        onnx.reshape([x, builder.addInitializedInputTensor(np.int32([1, 5]))]): [1, 5],
+        onnx.resize([x, scales]): [1, 1, 10],
+        onnx.maxpool([x], 1, [2], ceil_mode=1, pads=[1, 1], strides=[2])[0]: [1, 1, 3],
+    }
+    assert {name: builder.getTensorShape(name) for name in expected} == expected
+    assert {name: list(x.shape) for name, x in run(builder, feeds, [*expected]).items()} == expected
+
+
+def test_other_spellings_of_settings():
+    assert TensorInfo(dtype="FLOAT", shape=[2]) == TensorInfo(dataType=np.float32, shape=[2])
+    assert popart.CommGroup(size=2) == popart.CommGroup(replicaGroupSize=2) != popart.CommGroup()
+    assert repr(popart.Patterns(patterns=["InPlace"])) == "InPlace"
+    on, group = popart.ReplicatedTensorSharding.On, popart.CommGroup(size=2)
+    spelled = popart.TensorLocation(replicatedTensorSharding=on, shardingDomain=group)
+    assert popart.TensorLocation(popart.TensorStorage.OnChip, on, group) == spelled
+    assert popart.TensorLocation(on, group) == spelled
+
+
+def test_a_member_numbered_0_is_true_and_prints_its_name():
+    member = popart.ReductionType.Sum
+    assert (int(member), bool(member), str(member)) == (0, True, "ReductionType.Sum")

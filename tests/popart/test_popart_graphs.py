@@ -247,6 +247,35 @@ def test_a_loop_stacks_zeros_after_it_stops(trips, options):
     assert_close(anchors[GRADIENT + y], [trips] * 3)
 
 
+def test_a_loop_input_without_an_output_is_the_same_in_every_trip():
+    builder = popart.Builder()
+    x, y = feeds = inputs_like(builder, X, Y)
+    body = builder.createSubgraphBuilder()
+    _, going, carried, invariant = (body.addUntypedInputTensor() for _ in range(4))
+    body.addOutputTensor(going)
+    body.addOutputTensor(body.aiOnnx.add([carried, invariant]))
+    limits = [builder.aiOnnx.constant(np.array(each)) for each in (3, True)]
+    (last,) = builder.aiOnnx.loop([*limits, x, y], 1, body)
+    assert_close(run(builder, feeds, [last])[last], X + 3 * Y)
+
+
+@pytest.mark.parametrize("scans", [False, True])
+def test_a_carried_int64_may_meet_an_int32(scans):
+    builder = popart.Builder()
+    count, step_size, rows = feeds = inputs_like(builder, np.int64(5), np.int32(2), X)
+    body = builder.createSubgraphBuilder()
+    inputs = [body.addUntypedInputTensor() for _ in range(2 if scans else 3)]
+    if not scans:
+        body.addOutputTensor(inputs[1])
+    body.addOutputTensor(body.aiOnnx.add([inputs[0 if scans else 2], step_size]))
+    limits = [builder.aiOnnx.constant(np.array(each)) for each in (3, True)]
+    if scans:
+        (last,) = builder.aiOnnx.scan([count, rows], 1, body, 1)
+    else:
+        (last,) = builder.aiOnnx.loop([*limits, count], 1, body)
+    assert run(builder, feeds, [last])[last] == 11
+
+
 def test_scan():
     builder = popart.Builder()
     first, rows = feeds = inputs_like(builder, X, normal(4, 3))

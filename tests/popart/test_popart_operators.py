@@ -104,6 +104,36 @@ def test_a_float16_gradient_follows_from_the_anchored_one():
     np.testing.assert_array_equal(anchors[GRADIENT + left], expected, strict=True)
 
 
+@pytest.mark.parametrize("patterns", [None, only_patterns("InPlace"), only_patterns()])
+def test_float16_is_rounded_after_every_operator(patterns):
+    def build(builder, x, y):
+        onnx = builder.aiOnnx
+        return onnx.cast([onnx.mul([onnx.add([onnx.mul([x, y]), x]), y])], "FLOAT")
+
+    x, y = (normal(99, seed=seed).astype("f2") for seed in (0, 1))
+    x[0], y[0] = 6e4, -2
+    builder, feeds, (result,) = built(build, [x, y])
+    with np.errstate(over="ignore"):
+        expected = (x * y + x) * y
+    np.testing.assert_array_equal(
+        run(builder, feeds, [result], patterns=patterns)[result], expected
+    )
+
+
+def test_the_bounds_of_clip_may_have_another_type():
+    builder, halves = builder_of(11), X.astype("f2")
+    feeds = inputs_like(builder, halves)
+    clipped = standard("clip", constants=np.float32([-0.5, 0.25]))(builder, *feeds)
+    found = run(builder, feeds, [clipped])[clipped]
+    np.testing.assert_array_equal(found, halves.clip(-0.5, 0.25), strict=True)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("softmax", 1), ("logsoftmax", 0)])
+def test_the_default_axis_makes_each_element_of_a_vector_a_row(name, expected):
+    builder, feeds, (result,) = built(standard(name), [V])
+    assert_close(run(builder, feeds, [result])[result], [expected] * len(V))
+
+
 def test_resize_has_the_nearest_mode_of_pytorch():
     builder = builder_of(11)
     feeds = inputs_like(builder, V)
@@ -297,6 +327,9 @@ def test_packed_sequences_go_through_the_callback_one_by_one():
         (graphcore("groupnormalization", 3), [IMAGE, V, V]),
         (graphcore("dynamicslice", [0], [4]), [X, np.uint32([0])]),
         (graphcore("shapeddropout", [4], 1.0), [X]),
+        (graphcore("groupedscatterreduce", 2, group_size=2), [X, np.zeros((3, 4), "u4")]),
+        (lambda b, x: b.aiGraphcore.multiconv([[x, x]], strides=[[1, 1, 1]]), [IMAGE]),
+        (lambda b, x: b.aiGraphcore.multiconv([[x, x]]), [V]),
         (standard("matmul"), [X, Y]),
         (standard("reshape"), [X, np.int64([4, 3])]),
     ],

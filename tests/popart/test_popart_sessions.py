@@ -269,3 +269,37 @@ def test_the_logger(caplog):
     assert caplog.messages == ["100% shown"]
     with pytest.raises(popart_exception):
         logger.setLevel("LOUD")
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda builder, x: builder.aiOnnx.add([x, builder.aiOnnx.constant(normal(2))]),
+        lambda builder, x: builder.customOp("Unheard", 1, "com.example", [x], {}),
+    ],
+)
+def test_the_constructor_checks_nodes_that_no_anchor_needs(add):
+    builder = popart.Builder()
+    x = builder.addInputTensor("FLOAT", [3])
+    add(builder, x)
+    with pytest.raises(popart_exception):
+        constructed(builder, [x])
+
+
+def test_a_node_that_no_anchor_needs_has_a_shape_but_does_not_run():
+    builder = popart.Builder()
+    x, label = builder.addInputTensor("FLOAT", [3], "x"), builder.addInputTensor("INT32", [])
+    unused, wanted = builder.aiGraphcore.nllloss([x, label]), builder.aiOnnx.neg([x])
+    builder.aiOnnx.randomnormal([2])
+    session = prepared(builder, [wanted])
+    assert session.getRandomSeed() == 0
+    assert session.getInfo(unused) == popart.TensorInfo("FLOAT", [])
+    assert not session.hasInfo(GRADIENT + x)
+    assert_close(step(session, FEEDS | {label: np.int32(9)})[wanted], -FEEDS["x"])
+
+
+def test_an_option_must_be_a_member_of_its_enumeration():
+    builder = popart.Builder()
+    x = builder.addInputTensor("FLOAT", [3])
+    with pytest.raises(popart_exception, match="must be a ReductionType"):
+        constructed(builder, [x], accumulationAndReplicationReductionType="Mean")

@@ -104,6 +104,8 @@ def scatter_reduce(
     expect(axis_size > 0, f"axis_size must be above 0, not {axis_size}")
     expect(index.rank <= source.rank, f"{index.describe()} has more axes than {source.describe()}")
     axis, groups = axis_of(source, axis), int(group_size > 1)
+    fits = not groups or (axis > 0 and sizes(source)[0] == group_size)
+    expect(fits, f"axis 0 of {source.describe()} must hold {group_size} groups, and not be reduced")
     spelled = sizes(index)
     if index.rank == groups + 1 <= axis:
         spelled[groups:groups] = [1] * (axis - groups)

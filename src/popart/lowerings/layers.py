@@ -123,6 +123,8 @@ def multiple_convolutions(*inputs: Tensor | None, numConvs: int, **lists: Any) -
     for first in range(0, 3 * numConvs, 3):
         x, filters, bias = (*inputs[first : first + 3], None)[:3]
         assert x is not None and filters is not None
+        fits = x.rank == filters.rank > 2 and 0 < sizes(filters)[1] <= sizes(x)[1]
+        expect(fits, f"cannot convolve {x.describe()} with {filters.describe()}")
         rank, none = x.rank - 2, [0] * x.rank
         gaps = [0, 0, *(step - 1 for step in take("inDilations", rank))]
         result = ops.conv(
@@ -135,6 +137,9 @@ def multiple_convolutions(*inputs: Tensor | None, numConvs: int, **lists: Any) -
         )
         result = ops.pad(result, [0, 0, *take("outPads", rank)], [0, 0, *take("outPads", rank)])
         results.append(result if bias is None else ops.add_bias(result, bias))
+    for name, supply in supplies.items():
+        unused = lists.get(name) and list(supply)
+        expect(not unused, f"{name} has too many values for the convolutions")
     return results
 
 

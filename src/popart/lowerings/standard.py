@@ -8,21 +8,20 @@ import benday
 from benday import Tensor, ops
 from popart.ids import HIDDEN
 from popart.lowerings.table import lowers, sizes
+from popart.tensors import are_one_type
 
 _OF_ONE_TYPE = "Add Sub Mul Div Mod Equal Less Greater Max Min Sum Concat Where"
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 _AXES_AS_INPUT = 18
-_NARROWER = {"int64": "int32", "uint64": "uint32"}
 _AS_IN_PYTORCH = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 
 
 def _narrowing(op_type: str) -> None:
     @lowers(op_type, domain="")
     def lowering(*inputs: Tensor, node: Any, **attributes: Any) -> Tensor:
-        """PopART computes 64-bit integers as 32-bit ones, so programs mix the two."""
-        present = {x.dtype.name for x in inputs}
+        narrow = [x.dtype for x in inputs if x.dtype.itemsize == 4]
         operands = [
-            ops.cast(x, _NARROWER[x.dtype.name]) if _NARROWER.get(x.dtype.name) in present else x
+            next((ops.cast(x, dtype) for dtype in narrow if are_one_type(x.dtype, dtype)), x)
             for x in inputs
         ]
         return benday.lower(op_type, operands, attributes, node)[0]
@@ -51,6 +50,15 @@ def _reducing(op_type: str) -> None:
         return benday.lower(op_type, [x, *others], attributes, node)[0]
 
 
+def _over_rows(op_type: str) -> None:
+    @lowers(op_type, domain="")
+    def lowering(x: Tensor, *, node: Any, **attributes: Any) -> Tensor:
+        """The axis may follow the last, as the default does for a vector: rows of one element."""
+        if node.opset > 11 or attributes.get("axis", 1) != x.rank:
+            return benday.lower(op_type, [x], attributes, node)[0]
+        return ops.squeeze(benday.lower(op_type, [ops.unsqueeze(x, -1)], attributes, node)[0], -1)
+
+
 @lowers("Resize", domain="")
 def resize(x: Tensor, *others: Tensor | None, node: Any, **attributes: Any) -> Tensor:
     """PyTorch's nearest element is that of opset 10, and a `nearest_mode` in opset 11."""
@@ -73,6 +81,18 @@ def resize(x: Tensor, *others: Tensor | None, node: Any, **attributes: Any) -> T
     return benday.lower("Resize", [x, region, scales], attributes, node)[0]
 
 
+@lowers("Clip", domain="")
+def clip(x: Tensor, *bounds: Tensor | None, node: Any, **attributes: Any) -> Tensor:
+    """The bounds are read as numbers, whatever their type."""
+    alike = [None if bound is None else ops.cast(bound, x.dtype) for bound in bounds]
+    return benday.lower("Clip", [x, *alike], attributes, node)[0]
+
+
+@lowers(HIDDEN + "AsWideAs")
+def as_wide_as(new: Tensor, old: Tensor) -> Tensor:
+    return ops.cast(new, old.dtype) if are_one_type(new.dtype, old.dtype) else new
+
+
 @lowers(HIDDEN + "WhileGoing")
 def while_going(going: Tensor, new: Tensor, old: Tensor | None = None) -> Tensor:
     """A result of a Loop's trip, or after the Loop has stopped the old value, or zeros."""
@@ -84,6 +104,8 @@ def while_going(going: Tensor, new: Tensor, old: Tensor | None = None) -> Tensor
 
 for _op_type in ("And", "Or", "Xor", "Not"):
     _logical(_op_type)
+for _op_type in ("Softmax", "LogSoftmax"):
+    _over_rows(_op_type)
 for _op_type in _REDUCTIONS.split():
     _reducing(f"Reduce{_op_type}")
 for _op_type in _OF_ONE_TYPE.split():
