@@ -338,3 +338,11 @@ def test_operands_that_do_not_fit_are_refused(build, arrays):
     with pytest.raises(popart.popart_exception):
         builder, _, outputs = built(build, arrays)
         constructed(builder, outputs)
+
+
+def test_a_sequence_past_the_end_of_its_destination_is_refused():
+    builder = builder_of(11)
+    feeds = inputs_like(builder, normal(6, 2), normal(4, 2), *np.uint32([[3], [0], [2]]))
+    result = builder.aiGraphcore.sequenceslice(list(feeds))
+    with pytest.raises(popart.popart_runtime_error, match="outside"):
+        run(builder, feeds, [result])

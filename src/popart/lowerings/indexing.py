@@ -183,6 +183,8 @@ def bucketize(x: Tensor, boundaries: Tensor, *, right: int = 0) -> Tensor:
 def _placed(rows: Tensor, starts: Tensor, lengths: Tensor, targets: Tensor, base: Tensor) -> Tensor:
     """`base` with, for each i, `lengths[i]` rows from `starts[i]` on put at `targets[i]`."""
     starts, lengths, targets = (ops.cast(x, "int64") for x in (starts, lengths, targets))
+    fits = (lengths <= 0) | ((starts >= 0) & (targets >= 0) & (targets + lengths <= base.shape[0]))
+    lengths = ops.require(lengths, fits, "a sequence lies outside its source or its destination")
     within = ops.unsqueeze(ops.iota(base.graph, base.shape[0]), 1) - targets
     covered = (within >= 0) & (within < lengths)
     origin = ops.reduce_max(ops.where(covered, within + starts, -1), 1)
