@@ -51,7 +51,9 @@ def load(
     parsed = model if isinstance(model, Model) else Model(model)
     source, shapes, examples = parsed.graph, shapes or {}, examples or {}
     wanted = source.outputs if outputs is None else tuple(outputs)
-    nodes = source.nodes if outputs is None else source.needed(wanted)
+    # A sequence is no tensor, and one whose rows are read in place could not be lowered.
+    named = [name for name, x in source.producers.items() if x.operator != "SplitToSequence"]
+    nodes = source.needed([*wanted, *named] if outputs is None else wanted)
     operators = Operators(parsed, lowerings)
     operators.check(nodes)
     importer = Importer(

@@ -16,6 +16,7 @@ from benday.ir.constants import SMALL, Constant, digest
 from benday.ir.types import Array, TensorType
 from benday.onnx_io import tensors
 from benday.onnx_io.snapshot import Snapshot
+from benday.onnx_io.stacks import with_stacks
 from benday.onnx_io.structure import ModelNode, domain_of, opsets_of, read_graph
 
 
@@ -39,7 +40,7 @@ class Model:
                 f"{self.snapshot.label} does not say which opset it uses",
                 hint="it may be truncated; export or download it again",
             )
-        self.graph = read_graph(self.proto.graph, opsets, {})
+        self.graph = with_stacks(read_graph(self.proto.graph, opsets, {}))
         self.graph.require_closed()
         self.functions = {
             (domain_of(function.domain), function.name, function.overload): function

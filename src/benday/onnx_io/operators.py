@@ -12,7 +12,7 @@ from onnx import helper
 
 import benday.onnx_io.lowerings  # noqa: F401  Fills the tables.
 from benday.errors import Error, InputError, ModelError, UnsupportedError
-from benday.onnx_io import signatures
+from benday.onnx_io import signatures, stacks
 from benday.onnx_io.model import Model
 from benday.onnx_io.registry import HOST_OPS, LOWERINGS, HostOp, Lowering, NeedsPython, NeedsValue
 from benday.onnx_io.structure import DEEPEST_NESTING, ModelGraph, ModelNode, read_function, too_deep
@@ -99,6 +99,8 @@ class Operators:
         return not node.domain and node.operator in _CONTROL_FLOW and not self.is_replaced(node)
 
     def lowering(self, node: ModelNode) -> Lowering | None:
+        if node.rows_along is not None:
+            return Lowering(functools.partial(stacks.READERS[node.operator], node.rows_along), 1)
         if self.is_replaced(node):
             custom = self._custom.get(node.qualified_operator) or self._custom.get(node.operator)
             return custom if isinstance(custom, Lowering) else None

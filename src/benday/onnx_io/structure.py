@@ -33,6 +33,8 @@ class ModelNode:
     """The inputs that are given, and what the bodies read from outside."""
     stretch_of: ModelNode | None = None
     """The Loop of which this node runs some trips; see `control.stretch`."""
+    rows_along: int | None = None
+    """Its first input is a tensor, whose rows along this axis stand for a sequence; see `stacks`."""
 
     @property
     def opset(self) -> int:
@@ -158,9 +160,13 @@ def read_node(
             node.bodies[listed.name] = read_graph(attribute.g, opsets, arguments, depth + 1)
         if attribute is not None:
             node.attributes[listed.name] = attribute
-    captured = [name for body in node.bodies.values() for name in body.free]
-    node.reads = tuple(dict.fromkeys([*filter(None, inputs), *captured]))
+    node.reads = reads_of(node)
     return node
+
+
+def reads_of(node: ModelNode) -> tuple[str, ...]:
+    captured = [name for body in node.bodies.values() for name in body.free]
+    return tuple(dict.fromkeys([*filter(None, node.inputs), *captured]))
 
 
 def read_graph(

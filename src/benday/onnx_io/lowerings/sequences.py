@@ -103,6 +103,12 @@ def _even_pieces(extent: int, size: int) -> list[int]:
     return [min(size, extent - start) for start in range(0, extent, size)]
 
 
+def _drops_axis(split: Tensor | Array | None, keepdims: int) -> bool:
+    # The specification ignores keepdims beside a split. But PyTorch writes `unbind` with a split
+    # of 1 and keepdims=0, and ONNX Runtime reads it as it is meant.
+    return not keepdims and (split is None or (not split.shape and _number(split) == 1))
+
+
 @lowers("SplitToSequence", since=11)
 def split_to_sequence(
     x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
@@ -119,7 +125,7 @@ def split_to_sequence(
             raise NeedsPython("the number of its pieces is open or large")
         lengths = _even_pieces(extent, size)
     pieces = ops.split(x, lengths, axis)
-    return ([ops.squeeze(x, axis) for x in pieces] if split is None and not keepdims else pieces,)
+    return ([ops.squeeze(x, axis) for x in pieces] if _drops_axis(split, keepdims) else pieces,)
 
 
 @runs_on_host("SplitToSequence")
@@ -132,7 +138,7 @@ def split_to_sequence_on_host(
     elif sum(lengths := split.tolist()) != extent or min(lengths, default=0) < 0:
         raise InputError(f"cannot split an axis of size {extent} into {lengths}")
     pieces = np.split(x, list(itertools.accumulate(lengths)), axis)[:-1]
-    return [piece.squeeze(axis) for piece in pieces] if split is None and not keepdims else pieces
+    return [piece.squeeze(axis) for piece in pieces] if _drops_axis(split, keepdims) else pieces
 
 
 @lowers("ConcatFromSequence", since=11)
