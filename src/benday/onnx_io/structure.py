@@ -34,7 +34,7 @@ class ModelNode:
     stretch_of: ModelNode | None = None
     """The Loop of which this node runs some trips; see `control.stretch`."""
     rows_along: int | None = None
-    """Its first input is a tensor, whose rows along this axis stand for a sequence; see `stacks`."""
+    """Its first input is a tensor whose rows on this axis stand for a sequence; see `stacks`."""
 
     @property
     def opset(self) -> int:
