@@ -284,7 +284,7 @@ class Code:
         return Value(self, slot, POINTER)
 
     def address(self, pointer: Value, dtype: DType, offset: Dim | Value = 0) -> Value:
-        """`offset` elements of `dtype` past `pointer`; a vector of offsets gives one of pointers."""
+        """`offset` elements of `dtype` past `pointer`. A vector of offsets gives a vector."""
         if isinstance(offset, int) and offset == 0:
             return pointer
         index = self.index(offset)
