@@ -405,7 +405,10 @@ QUANTIZER_OUTPUT = [
         microsoft(
             "MatMulBnb4",
             *(("N", "H", 23), codes("uint8", 104), scales(13) * 30),
-            K=23, N=9, block_size=16, quant_type=kind,
+            K=23,
+            N=9,
+            block_size=16,
+            quant_type=kind,
         )
         for kind in (0, 1)
     ),
