@@ -1,5 +1,6 @@
 """What a runtime costs beside its kernels: start-up, calls, compilation, threads and leaks."""
 
+import compileall
 import functools
 import gc
 import itertools
@@ -25,6 +26,8 @@ UNCACHED = benday.Options(cache=False)
 @row("start-up")
 def start_up(name, settings):
     models.path("minilm")
+    # An installed package has its bytecode, as the peer has. A checkout may not.
+    compileall.compile_dir(benday.__path__[0], quiet=1)
     runs = {"empty": [], "full": [], ORACLE: []}
     for _ in range(1 if settings.quick else 3):
         with tempfile.TemporaryDirectory() as cache:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -67,10 +68,12 @@ def measure_limits(threads: int, working_set: int = _READ_BYTES) -> Limits:
             read(address, trips)
 
     with ThreadPoolExecutor(threads) as pool:
+        # The pool would otherwise let one thread take several jobs in turn.
+        barrier = threading.Barrier(threads)
 
         def seconds(job: Callable[[int], object]) -> float:
             start = time.perf_counter()
-            list(pool.map(job, range(threads)))
+            list(pool.map(lambda _: job(barrier.wait()), range(threads)))
             return time.perf_counter() - start
 
         arithmetic = min(seconds(lambda _: multiply(0.5, _TRIPS)) for _ in range(_ATTEMPTS))
