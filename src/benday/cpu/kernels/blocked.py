@@ -35,9 +35,15 @@ class Limits(NamedTuple):
     columns: int
 
 
-_FOR_PACKED = Limits(rows=136, slab=1536, columns=64)
-_FOR_UNPACKED = Limits(rows=264, slab=512, columns=128)
-"""Copying an operand into scratch memory is repaid by a larger block."""
+def _limits(target: Target, packed: bool) -> Limits:
+    # Processors with 512-bit vectors have 1 MiB or more of second-level cache, others often half.
+    roomy = target.lanes >= 16
+    if packed:
+        return Limits(rows=136, slab=1536 if roomy else 512, columns=64)
+    # Copying an operand into scratch memory is repaid by a larger block.
+    return Limits(rows=264, slab=512 if roomy else 256, columns=128)
+
+
 _WANTED_UNITS = 12
 _ROWS_FETCHED_AHEAD = 4
 _ROWS_WORTH_HALVING = 84
@@ -115,7 +121,7 @@ class Blocked(abc.ABC):
         self.group, self.target = group, target
         self.op = next(op for op in group.ops if op.kind is Kind.PRODUCT)
         packed = self.op.attributes.get("packed") or self.op.primitive.name == "Conv"
-        self.limits = _FOR_PACKED if packed else _FOR_UNPACKED
+        self.limits = _limits(target, bool(packed))
         self.dtype = formats.register(self.op.result.dtype)
         self.terms: int = self.op.attributes.get("terms", 1)
         self.right_dtype = right_dtype(self.dtype, self.terms)
