@@ -18,7 +18,7 @@ from onnx import numpy_helper
 import benday
 from benday import ops
 from benday.runtime.session import KEPT_KEYS, KEPT_VARIANTS, usable_cpus
-from onnx_text import parse, run, session_of
+from onnx_text import floats, parse, run, session_of
 
 X = np.random.default_rng(0).standard_normal((200, 256), np.float32)
 
@@ -246,3 +246,13 @@ def test_default_threads_follow_a_container_s_quota(tmp_path, files, limited):
     for name, text in files.items():
         (tmp_path / name).write_text(text + "\n")
     assert usable_cpus(tmp_path) == (1 if limited else unlimited)
+
+
+def test_compiling_leaves_the_collector_as_it_was():
+    before = gc.get_threshold()
+    session = session_of("g (float[n] x, float[m] y) => (float[n] z) { z = Add(x, y) }")
+    with pytest.raises(benday.InputError):
+        session.run(None, {"x": floats(1, 2), "y": floats(1, 2, 3)})
+    assert gc.get_threshold() == before
+    session.run(None, {"x": floats(1, 2), "y": floats(1, 2)})
+    assert gc.get_threshold() == before

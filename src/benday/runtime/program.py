@@ -34,12 +34,27 @@ if TYPE_CHECKING:
 _PACKED_MEANWHILE = 1 << 23
 _KEPT_BINDINGS = 128
 _KEPT_TABLE_BYTES = 1 << 21
+_NEVER = 2**30
 _GARBAGE_BYTES = 1 << 21
 
 _dropped: list[int] = []
 """Roughly the bytes that the graphs of each dead program hold."""
 
 
+@contextlib.contextmanager
+def without_full_collections() -> Iterator[None]:
+    """Python would walk a growing graph again and again: a third of the time for a large one."""
+    *young, old = gc.get_threshold()
+    gc.set_threshold(*young, _NEVER)
+    try:
+        yield
+    finally:
+        # Of compilations that overlap, the one that found the program's own setting restores it.
+        if old != _NEVER:
+            gc.set_threshold(*young, old)
+
+
+@without_full_collections()
 def compile_program(
     ir: Ir,
     options: Options,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from benday.runtime.binding import Binding
-from benday.runtime.program import Program
+from benday.runtime.program import Program, without_full_collections
 from benday.runtime.records import Timing
 from benday.runtime.session import Variants, Workshop, pinning_nodes
 
@@ -149,6 +149,7 @@ class Run:
             self.workshop.latest.program = found[1][0]
         return found
 
+    @without_full_collections()
     def _compile(
         self,
         route: Route,
