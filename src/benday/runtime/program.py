@@ -44,14 +44,14 @@ _dropped: list[int] = []
 @contextlib.contextmanager
 def without_full_collections() -> Iterator[None]:
     """Python would walk a growing graph again and again: a third of the time for a large one."""
-    *young, old = gc.get_threshold()
-    gc.set_threshold(*young, _NEVER)
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, _NEVER)
     try:
         yield
     finally:
         # Of compilations that overlap, the one that found the program's own setting restores it.
         if old != _NEVER:
-            gc.set_threshold(*young, old)
+            gc.set_threshold(young, middle, old)
 
 
 @without_full_collections()
