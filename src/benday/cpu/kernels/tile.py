@@ -1,6 +1,6 @@
 """The register tile: the one inner loop of every product.
 
-    for each panel of the right operand:           stays in the first-level cache
+    for each panel of the right operand:           stays in cache
         for each tile of rows:                     accumulators stay in registers
             for each tap, for each k in depth:
                 out[row, :] += left[tap][row][k] * right[tap, k, :]
