@@ -3,13 +3,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint benchmark clean
+.PHONY: demo test test-exporters lint benchmark clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
 
 test: .venv/has-test
 	$(BIN)/python -m pytest -n 2 -q $(ARGS)
+
+# ARGS=--whole adds the cases that are not in CI's sample.
+test-exporters: .venv/has-test .venv/has-exporters
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 -q tests/exporters $(ARGS)
 
 lint: .venv/has-test .venv/has-dev
 	$(BIN)/ruff check .

@@ -1,0 +1,36 @@
+"""Tests of the files that real exporters write. `make test` leaves this folder out."""
+
+import os
+
+import pytest
+
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--whole", action="store_true", help="run every case, not only CI's sample")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--whole", False):
+        left_out = [item for item in items if item.get_closest_marker("whole")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture
+def figure(request):
+    """Records a measured figure. The run ends with the least and the greatest of each kind."""
+    return lambda kind, value: request.node.user_properties.append((kind, float(value)))
+
+
+def pytest_terminal_summary(terminalreporter):
+    figures = {}
+    for outcome in ("passed", "failed"):
+        for report in terminalreporter.getreports(outcome):
+            for kind, value in report.user_properties:
+                figures.setdefault(kind, []).append((value, report.head_line))
+    for kind, found in sorted(figures.items()):
+        terminalreporter.write_line(f"{kind}, in {len(found)} cases:")
+        for word, (value, case) in (("least", min(found)), ("greatest", max(found))):
+            terminalreporter.write_line(f"  {word} {value:.4g} in {case}")

@@ -1,0 +1,25 @@
+"""Which constants of a file come from the source model's parameters, found without Benday."""
+
+import onnx
+from onnx import numpy_helper
+
+
+def constants(path):
+    """The values of a file's initializers and Constant nodes, by name."""
+    graph = onnx.load(path).graph
+    found = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            found[node.output[0]] = numpy_helper.to_array(node.attribute[0].t)
+    return found
+
+
+def derived(export):
+    """The constants that change with the parameters: their values in the file and in its twin."""
+    first, second = constants(export.path()), constants(export.path(twin=True))
+    assert first.keys() == second.keys()
+    return {
+        name: (value, second[name])
+        for name, value in first.items()
+        if value.tobytes() != second[name].tobytes()
+    }
