@@ -287,6 +287,10 @@ class Ir:
         self.graphs: dict[str, Graph] = {}
         self.folding = False
         """Whether an op on known values yields a known value in place of the op."""
+        self.wide = True
+        """Whether small floats stay float32 between ops. If not, each op rounds its result."""
+        self.casts_round = True
+        """False while the casts to half precision that are made only restore a declared type."""
         self._serials = itertools.count()
         self._scopes: list[Graph] = []
         self._nodes: tuple[str, ...] = ()

@@ -66,6 +66,11 @@ def compute_dtype(dtype: DType) -> DType:
     return FLOAT32 if is_float(dtype) and dtype.itemsize < 4 else dtype
 
 
+def is_half(dtype: DType) -> bool:
+    """Whether it is float16 or bfloat16."""
+    return dtype.itemsize == 2 and is_float(dtype)
+
+
 def extreme(dtype: DType, *, highest: bool) -> float | int:
     """The value that no other value of the type exceeds, in one direction."""
     if is_float(dtype):

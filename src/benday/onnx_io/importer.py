@@ -39,11 +39,12 @@ class Importer:
         dropout: bool | None = None,
         live_statistics: bool | None = None,
         random_key: Callable[[Graph], Tensor] | None = None,
+        wide: bool = True,
     ) -> None:
         self.operators, self.model = operators, operators.model
         self.dropout, self.live_statistics = dropout, live_statistics
         self.ir = Ir()
-        self.ir.folding = True
+        self.ir.folding, self.ir.wide = True, wide
         self.draws = 0
         self.called: dict[Any, Any] = {}
         self._key = None if random_key is None else random_key(self.ir.main)
