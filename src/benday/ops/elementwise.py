@@ -114,7 +114,7 @@ def _power(a: Array, b: Array) -> Any:
 def _power_slopes(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     # The inner selections keep 0 * infinity out of both this gradient and the next.
     lowered = pow(a, where(equal(b, 0), 0, b - 1))
-    return g * b * lowered, g * y * log(where(equal(a, 0), 1, a))
+    return g * b * lowered, g * y * log(where(equal(a, 0) & (b >= 0), 1, a))
 
 
 def _tie_slopes(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

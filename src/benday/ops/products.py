@@ -65,6 +65,8 @@ def _(gradient: Tensor, result: Tensor, left: Tensor, right: Tensor) -> tuple[Te
         # One product over all rows, in place of one for each batch entry and their sum.
         count = product(left.shape[:-1])
         left, gradient = (views.reshape(x, (count, x.shape[-1])) for x in (left, gradient))
+        of_right = matmul(swap_last(left), gradient)
+        return of_left, of_right if right.rank == 2 else views.reshape(of_right, right.shape)
     return of_left, sum_to(matmul(swap_last(left), gradient), right.shape)
 
 
