@@ -1,4 +1,7 @@
-"""Which values a gradient can flow between. A set of positions is an integer's bits."""
+"""Which values a gradient can flow between. A set of positions is an integer's bits.
+
+An integer has a gradient only if it is quantized: if it follows from `straight_through`.
+"""
 
 from __future__ import annotations
 
@@ -8,9 +11,12 @@ from collections.abc import Iterable, Sequence
 
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import Kind
-from benday.ir.types import is_float
+from benday.ir.types import BOOL, is_float
 from benday.ops.control import LOOP
-from benday.ops.views import sources
+from benday.ops.elementwise import CAST
+from benday.ops.host import HOST
+from benday.ops.indexing import GATHER, SCATTER
+from benday.ops.views import STOP_GRADIENT, sources
 
 
 def members(mask: int) -> list[int]:
@@ -19,6 +25,20 @@ def members(mask: int) -> list[int]:
 
 def union(masks: Iterable[int]) -> int:
     return functools.reduce(operator.or_, masks, 0)
+
+
+def differentiated(op: Op) -> list[Tensor]:
+    """The operands that a gradient can reach from the result of an op that calls no graph."""
+    if op.primitive is STOP_GRADIENT:
+        return op.inputs[1:]
+    if op.primitive is GATHER:
+        return op.inputs[:1]
+    if op.primitive is SCATTER:
+        return op.inputs[:2]
+    if op.primitive is HOST:
+        return [x for x in op.inputs if is_float(x.dtype) and is_float(op.result.dtype)]
+    truncates = op.primitive is CAST and is_float(op.inputs[0].dtype) > is_float(op.result.dtype)
+    return [] if truncates else sources(op)
 
 
 class Activity:
@@ -32,12 +52,13 @@ class Activity:
         for op in ops:
             if not op.primitive.differentiable or not any(x in marks for x in op.inputs):
                 continue
-            reads = [sources(op)] * len(op.outputs)
             if op.kind is Kind.CONTROL:
                 reads = [[op.inputs[at] for at in members(mask)] for mask in self.of_op(op)]
+            else:
+                reads = [differentiated(op)]
             for result, operands in zip(op.outputs, reads, strict=True):
                 mark = union(marks.get(operand, 0) for operand in operands)
-                if mark and is_float(result.dtype):
+                if mark and result.dtype != BOOL:
                     marks[result] = marks.get(result, 0) | mark
         return marks
 
@@ -45,7 +66,7 @@ class Activity:
         """For each output, the inputs that it varies with."""
         if graph not in self._of_graph:
             outputs = graph.outputs
-            marks = {x: 1 << at for at, x in enumerate(graph.inputs) if is_float(x.dtype)}
+            marks = {x: 1 << at for at, x in enumerate(graph.inputs) if x.dtype != BOOL}
             self.spread(graph.ops, marks)
             self._of_graph[graph] = [marks.get(tensor, 0) for tensor in outputs]
         return self._of_graph[graph]
@@ -66,11 +87,12 @@ class Activity:
         masks = []
         for index, mask in enumerate(direct):
             # With no trips, a carried result is its own first value.
-            reached = mask | (index < carried and is_float(op.outputs[index].dtype)) << 2 + index
+            reached = mask | (index < carried and op.outputs[index].dtype != BOOL) << 2 + index
             pending = members(reached)
             for position in pending:
                 if 2 <= position < 2 + carried:
                     pending += members(direct[position - 2] & ~reached)
                     reached |= direct[position - 2]
-            masks.append(reached)
+            # The first input counts the trips, and does not vary with the operand that limits them.
+            masks.append(reached & ~1)
         return masks

@@ -18,12 +18,19 @@ from benday.autodiff.called import (
     ExpectedConnectionType,
     GradOpInType,
 )
-from benday.autodiff.editing import copied_inputs, inputs_like, prune, redirect, zero_gradient
+from benday.autodiff.editing import (
+    copied_inputs,
+    gradient_dtype,
+    inputs_like,
+    prune,
+    redirect,
+    zero_gradient,
+)
 from benday.autodiff.loops import loop_gradients
 from benday.autodiff.sweep import sweep
 from benday.errors import ModelError
 from benday.ir.graph import Graph, Op, Tensor
-from benday.ir.types import compute_dtype, is_float
+from benday.ir.types import is_float
 from benday.ops import views
 from benday.ops.control import CALL, LOOP, replay
 
@@ -84,8 +91,7 @@ class Bodies:
         inputs = copied_inputs(backward, graph)
         outputs = inputs_like(backward, graph.outputs)
         seeds = [
-            backward.input(None, compute_dtype(outputs[at].dtype), outputs[at].shape)
-            for at in given
+            backward.input(None, gradient_dtype(outputs[at]), outputs[at].shape) for at in given
         ]
         with backward:
             mapped = replay(graph, backward, inputs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from benday.ir.graph import Graph, Op, Tensor
-from benday.ir.types import compute_dtype
+from benday.ir.types import FLOAT32, DType, compute_dtype, is_integer
 from benday.ops import cast
 
 
@@ -53,5 +53,9 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor if dtype == tensor.dtype else cast(tensor, dtype)
 
 
+def gradient_dtype(tensor: Tensor) -> DType:
+    return FLOAT32 if is_integer(tensor.dtype) else compute_dtype(tensor.dtype)
+
+
 def zero_gradient(graph: Graph, tensor: Tensor) -> Tensor:
-    return graph.zeros(compute_dtype(tensor.dtype), tensor.shape)
+    return graph.zeros(gradient_dtype(tensor), tensor.shape)

@@ -38,7 +38,11 @@ def recompute_cheap(graph: Graph, first: int, anchor: Tensor) -> None:
     )
     fixed = _fixed(forward)
     operands = {
-        op: [x for x in op.inputs if x.producer and x not in fixed and not _is_small(x, op.result)]
+        op: [
+            x
+            for x in views.sources(op)
+            if x.producer and x not in fixed and not _is_small(x, op.result)
+        ]
         for op in forward
         if _is_cheap(op) and op.result not in dense and op.result not in fixed
     }
@@ -100,7 +104,7 @@ def recompute_segments(graph: Graph, first: int, anchor: Tensor, segment_bytes: 
     last_read = {
         tensor: at
         for at, op in enumerate(forward)
-        for tensor in _owners(op.inputs)
+        for tensor in _owners(views.sources(op))
         if tensor in made and tensor not in fixed
     }
     changes = [0] * (first + 1)

@@ -6,11 +6,13 @@ from collections.abc import Container, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from benday import ops
-from benday.autodiff.editing import widened, zero_gradient
+from benday.autodiff.activity import differentiated
+from benday.autodiff.editing import gradient_dtype, widened, zero_gradient
 from benday.autodiff.shortcuts import Terms, shortcut
 from benday.errors import UnsupportedError
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import Kind
+from benday.ir.types import BOOL, DType, is_float
 from benday.ops import views
 from benday.ops.indexing import SCATTER
 from benday.ops.reductions import sum_to
@@ -37,7 +39,8 @@ def sweep(
     lacking: dict[str, None] = {}
     with graph:
         for tensor, seed in seeds:
-            totals.add(tensor, seed)
+            if tensor in active:
+                totals.add(tensor, seed)
         for op in reversed(forward):
             reached = any(tensor in totals.sums for tensor in op.outputs)
             if not (reached and op.primitive.differentiable and any(map(active.get, op.inputs))):
@@ -72,7 +75,12 @@ def _control_terms(op: Op, totals: _Totals, active: Container[Tensor], bodies: B
 def _terms(op: Op, totals: _Totals) -> Terms:
     rule, result = op.primitive.gradient_rule, op.result
     assert rule is not None
-    values = [widened(tensor) for tensor in (result, *op.inputs)]
+    # Rules see quantized operands as floats, and indices as they are.
+    real = {result, *differentiated(op)}
+    values = [
+        _converted(x, gradient_dtype(x)) if x in real and x.dtype != BOOL else widened(x)
+        for x in (result, *op.inputs)
+    ]
     if op.kind is not Kind.ELEMENTWISE:
         terms = rule(totals.full(result), *values, **op.attributes)
         return list(zip(op.inputs, terms, strict=True))
@@ -81,6 +89,10 @@ def _terms(op: Op, totals: _Totals) -> Terms:
         (x, term if term is None or x.shape == result.shape else _summed(term, result, x))
         for x, term in zip(op.inputs, terms, strict=True)
     ]
+
+
+def _converted(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype == dtype else ops.cast(x, dtype)
 
 
 def _summed(term: Tensor, result: Tensor, operand: Tensor) -> Tensor:
@@ -103,7 +115,7 @@ class _Totals:
     def add(self, tensor: Tensor, term: Tensor) -> None:
         while spread := term.produced_by(views.BROADCAST):
             term = spread.inputs[0]
-        term = widened(term)
+        term = _converted(term, gradient_dtype(tensor))
         if tensor in self.sums:
             term = self._plus(tensor, term)
         self.sums[tensor] = term
@@ -122,7 +134,7 @@ class _Totals:
 
     def round(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            if tensor in self.sums:
+            if tensor in self.sums and is_float(tensor.dtype):
                 self.sums[tensor] = widened(ops.cast(self.sums[tensor], tensor.dtype))
 
     def full(self, tensor: Tensor) -> Tensor:

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from benday.ir.dimensions import Dim, product
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, compute_dtype
-from benday.ops.elementwise import cast, equal, exp, log1p, sqrt
+from benday.ops.elementwise import cast, equal, exp, log1p, sqrt, where
 from benday.ops.indexing import iota
 from benday.ops.reductions import Axes, reduce_max, reduce_mean, reduce_sum
-from benday.ops.views import reshape, stop_gradient
+from benday.ops.views import reshape, straight_through
+
+
+def below(scores: Tensor, peak: Tensor) -> Tensor:
+    """Scores less their maximum, which only prevents overflow and cancels out of the gradient.
+
+    A row that is all minus infinity gives NaN, which attention and losses then discard. It gets no
+    gradient, where the chain rule would multiply that NaN by 0.
+    """
+    return straight_through(scores - peak, where(equal(peak, -math.inf), 0, scores))
 
 
 def _below_maximum(x: Tensor, axes: Axes) -> Tensor:
-    # The shift only prevents overflow; it cancels out of the gradient.
     wide = cast(x, compute_dtype(x.dtype))
-    return wide - stop_gradient(reduce_max(wide, axes, keepdims=True))
+    return below(wide, reduce_max(wide, axes, keepdims=True))
 
 
 def softmax(x: Tensor, axes: Axes = -1) -> Tensor:

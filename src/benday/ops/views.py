@@ -32,7 +32,7 @@ from benday.ops.writes import view
 
 def sources(op: Op) -> list[Tensor]:
     """The operands whose elements the op reads."""
-    return op.inputs[:1] if op.primitive is AFTER else op.inputs
+    return op.inputs[:1] if op.primitive in (AFTER, STOP_GRADIENT) else op.inputs
 
 
 def _placed(root: Tensor, offset: Dim, strides: Iterable[Dim], shape: Shape) -> Strided:
@@ -53,8 +53,11 @@ def IDENTITY(x: Tensor) -> TensorType:
     return x.type
 
 
-@primitive("StopGradient", Kind.VIEW, differentiable=False)
-def STOP_GRADIENT(x: Tensor) -> TensorType:
+@primitive("StopGradient", Kind.VIEW)
+def STOP_GRADIENT(x: Tensor, surrogate: Tensor | None = None) -> TensorType:
+    """`x`, whose gradient goes to `surrogate`, or nowhere. The compiler computes no surrogate."""
+    if surrogate is not None and not same_shape(surrogate.shape, x.shape):
+        raise ShapeError(f"{surrogate.describe()} cannot take the gradient of {x.describe()}")
     return x.type
 
 
@@ -68,6 +71,7 @@ for _same in (IDENTITY, STOP_GRADIENT, AFTER):
     _same.meaning(lambda x, *_: x)
     _same.strides(lambda strided, x: strided)
 IDENTITY.gradient(lambda gradient, result, x: (gradient,))
+STOP_GRADIENT.gradient(lambda gradient, result, x, surrogate: (None, gradient))
 AFTER.gradient(lambda gradient, result, x, dependency: (gradient, None))
 
 
@@ -83,6 +87,11 @@ def unchanged(x: Tensor) -> Tensor:
 def stop_gradient(x: Tensor) -> Tensor:
     """The value of `x`, through which no gradient flows."""
     return apply(STOP_GRADIENT, x)
+
+
+def straight_through(x: Tensor, surrogate: Tensor) -> Tensor:
+    """The value of `x`, with the gradient of `surrogate`. This lets integers carry gradients."""
+    return x if surrogate.role == "constant" else apply(STOP_GRADIENT, x, surrogate)
 
 
 def after(x: Tensor, dependency: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from benday import ops
 from benday.ir.graph import Tensor
 from benday.onnx_io.lowerings.common import check_choice, check_rank, check_shape, widen
 from benday.onnx_io.registry import lowers
-from benday.ops.composed import log_normalizer
+from benday.ops.composed import below, log_normalizer
 
 
 def _loss(
@@ -33,7 +33,7 @@ def _loss(
     if normalize:
         # Only the chosen class's probability is needed, so the others are never stored.
         peak = ops.stop_gradient(ops.reduce_max(wide, 1, keepdims=True))
-        chosen = chosen - peak - log_normalizer(wide - peak, 1)
+        chosen = chosen - peak - log_normalizer(below(wide, peak), 1)
     losses = ops.where(counted, -ops.squeeze(chosen, 1), 0)
     shares = ops.broadcast(ops.cast(counted, wide.dtype), labels.shape)
     if weights is not None:

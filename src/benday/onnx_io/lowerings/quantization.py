@@ -1,9 +1,16 @@
-"""Quantized tensors, and exact integer products of them."""
+"""Quantized tensors, and exact integer products of them.
+
+Gradients pass straight through the rounding, within the type's range. A quantized tensor's
+gradient is for its number of steps, so the scales on both sides of it cancel.
+"""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import ml_dtypes
 
 from benday import ops
 from benday.errors import ModelError, ShapeError, UnsupportedError
@@ -25,6 +32,7 @@ from benday.onnx_io.registry import lowers
 from benday.ops.apply import normalize_axis
 from benday.ops.folding import constant_value
 from benday.ops.integers import byte_matmul
+from benday.ops.views import straight_through
 
 _UINT8 = as_dtype("uint8")
 
@@ -65,11 +73,25 @@ def with_parameters(
     return ops.narrow(ops.reshape(result, whole.shape), axis, 0, extent)
 
 
+def _offset(steps: Tensor, zero: Tensor | None) -> Tensor:
+    return steps if zero is None else steps + ops.cast(zero, steps.dtype)
+
+
 def _saturated(steps: Tensor, zero: Tensor | None, dtype: DType, saturate: int = 1) -> Tensor:
     """A number of steps of the scale, as a quantized value."""
-    steps = ops.round(steps) if is_integer(dtype) else steps
-    steps = steps if zero is None else steps + ops.cast(zero, steps.dtype)
-    return ops.cast(steps, dtype) if is_integer(dtype) else convert(steps, dtype, saturate)
+    if is_integer(dtype):
+        level = _offset(ops.round(steps), zero)
+        coded = ops.cast(level, dtype)
+        low, high = extreme(dtype, highest=False), extreme(dtype, highest=True)
+    else:
+        level = _offset(steps, zero)
+        coded = convert(level, dtype, saturate)
+        high = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+        low = -high
+    if coded.role == "constant":
+        return coded
+    inside = (level >= low) & (level <= high)
+    return straight_through(coded, ops.where(inside, _offset(steps, zero), 0))
 
 
 @lowers("QuantizeLinear", since=10)
@@ -103,8 +125,12 @@ def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
     return ops.cast(x, dtype) if zero is None else ops.cast(x, dtype) - ops.cast(zero, dtype)
 
 
+def _steps(x: Tensor, zero: Tensor | None) -> Tensor:
+    return ops.cast(_centred(x, zero), FLOAT32)
+
+
 def dequantized(x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-    return ops.cast(_centred(x, zero), FLOAT32) * ops.cast(scale, FLOAT32)
+    return _steps(x, zero) * ops.cast(scale, FLOAT32)
 
 
 @lowers("DequantizeLinear", since=10)
@@ -125,10 +151,12 @@ def dequantize_linear(
 
 @lowers("DynamicQuantizeLinear", since=11)
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    low, high = ops.minimum(ops.reduce_min(x), 0), ops.maximum(ops.reduce_max(x), 0)
+    # The range counts as a constant, and every element lies within it.
+    seen = ops.stop_gradient(x)
+    low, high = ops.minimum(ops.reduce_min(seen), 0), ops.maximum(ops.reduce_max(seen), 0)
     scale = ops.where(ops.equal(low, high), 1, (high - low) / extreme(_UINT8, highest=True))
-    zero = _saturated(-low / scale, None, _UINT8)
-    return _saturated(x / scale, zero, _UINT8), scale, zero
+    zero, steps = ops.cast(ops.round(-low / scale), _UINT8), x / scale
+    return straight_through(ops.cast(_offset(ops.round(steps), zero), _UINT8), steps), scale, zero
 
 
 def _per_row(parameter: Tensor, matrix: Tensor) -> Tensor:
@@ -169,6 +197,7 @@ def matmul_integer(
     left_zero = None if left_zero is None else _per_row(left_zero, left)
     right_zero = None if right_zero is None else _per_column(right_zero, right)
     total = _centred_product(left, right, left_zero, right_zero)
+    total = straight_through(total, _steps(left, left_zero) @ _steps(right, right_zero))
     return ops.squeeze(total, added) if added else total
 
 
@@ -208,11 +237,8 @@ def quantized_matmul(
     zero: Tensor,
 ) -> Tensor:
     if is_float(left.dtype) or is_float(right.dtype):
-        centred = (
-            _centred(left, _per_row(left_zero, left)),
-            _centred(right, _per_column(right_zero, right)),
-        )
-        total = ops.cast(centred[0], FLOAT32) @ ops.cast(centred[1], FLOAT32)
+        rows = _steps(left, _per_row(left_zero, left))
+        total = rows @ _steps(right, _per_column(right_zero, right))
     else:
         total = ops.cast(matmul_integer(left, right, left_zero, right_zero), FLOAT32)
     step = widen(_per_row(left_scale, left)) * widen(_per_column(right_scale, right))
@@ -235,9 +261,11 @@ def conv_integer(
     _check_bytes(filters, filter_zero)
     zero = x.graph.constant(0, x.dtype) if zero is None else scalar(zero)
     filter_zero = None if filter_zero is None else _per_axis(filter_zero, filters, 0)
+    convolve = functools.partial(
+        convolutions.conv, group=group, kernel_shape=kernel_shape, **geometry
+    )
     if group != 1:
-        operands = _centred(x, zero), _centred(filters, filter_zero)
-        return convolutions.conv(*operands, group=group, kernel_shape=kernel_shape, **geometry)
+        return convolve(_centred(x, zero), _centred(filters, filter_zero))
     check_rank(x, 3)
     outputs, spatial = filters.shape[0], range(2, x.rank)
     window = convolutions.geometry(x.shape[2:], kernel_shape or filters.shape[2:], **geometry)
@@ -251,8 +279,9 @@ def conv_integer(
         ops.move_axis(framed, 1, -1), [x.shape[0], *framed.shape[2 : x.rank], depth]
     )
     matrix = ops.reshape(ops.transpose(filters, [*spatial, 1, 0]), [depth, outputs])
-    filter_zero = None if filter_zero is None else ops.reshape(filter_zero, [-1])
-    return ops.move_axis(_centred_product(patches, matrix, zero, filter_zero), -1, 1)
+    column_zero = None if filter_zero is None else ops.reshape(filter_zero, [-1])
+    total = ops.move_axis(_centred_product(patches, matrix, zero, column_zero), -1, 1)
+    return straight_through(total, convolve(_steps(x, zero), _steps(filters, filter_zero)))
 
 
 @lowers("QLinearConv", since=10)

@@ -21,6 +21,7 @@ from benday.onnx_io.lowerings.common import along, check_choice, check_length, c
 from benday.onnx_io.lowerings.shapes import repeat
 from benday.onnx_io.registry import fixed, lowers, sizes
 from benday.ops.apply import normalize_axes
+from benday.ops.views import straight_through
 
 _HALF_PIXEL = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _TRANSFORMS = (
@@ -182,7 +183,9 @@ def _resize(x: Tensor, changes: Sequence[_Axis], method: _Method) -> Tensor:
     if outside:
         filler = ops.cast(x.graph.constant(method.extrapolation_value), x.dtype)
         x = ops.where(functools.reduce(operator.or_, outside), filler, x)
-    return ops.cast(x if is_float(dtype) or x.dtype == dtype else ops.round(x), dtype)
+    if is_float(dtype) or x.dtype == dtype:
+        return ops.cast(x, dtype)
+    return straight_through(ops.cast(ops.round(x), dtype), x)
 
 
 def _is_unchanged(change: _Axis, method: _Method) -> bool:
