@@ -35,6 +35,7 @@ def load(
     dropout: bool | None = None,
     live_statistics: bool | None = None,
     random_key: Callable[[Graph], Tensor] | None = None,
+    wide: bool = True,
 ) -> Ir:
     """An ONNX model as an `Ir`, in whose main graph every tensor keeps its name.
 
@@ -47,6 +48,7 @@ def load(
     `dropout` makes Dropout drop, and `live_statistics` makes BatchNormalization use and store the
     batch's statistics; False stops them, and None leaves it to the model. `random_key(main_graph)`
     gives the int64 scalar that random operators draw from; by default it counts the runs.
+    Half-precision values stay float32 between nodes; without `wide`, each op rounds its result.
     """
     parsed = model if isinstance(model, Model) else Model(model)
     source, shapes, examples = parsed.graph, shapes or {}, examples or {}
@@ -57,7 +59,11 @@ def load(
     operators = Operators(parsed, lowerings)
     operators.check(nodes)
     importer = Importer(
-        operators, dropout=dropout, live_statistics=live_statistics, random_key=random_key
+        operators,
+        dropout=dropout,
+        live_statistics=live_statistics,
+        random_key=random_key,
+        wide=wide,
     )
     ir = importer.ir
     scope = _NamedScope(importer, source, _missing)

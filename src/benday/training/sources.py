@@ -121,6 +121,7 @@ class IrSource:
     ) -> Ir:
         """A copy, whose symbols have the sizes of `examples` as theirs."""
         source, ir, named = self.ir.main, Ir(), self._named()
+        ir.wide = self.ir.wide
         sizes: dict[Symbol, Dim] = {}
         pairs = [pair for x in source.inputs for pair in zip(x.shape, examples[x.name].shape)]
         for symbol in self.ir.symbols.symbols:
