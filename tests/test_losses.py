@@ -72,3 +72,11 @@ def test_the_target_may_be_a_tensor_of_the_model():
     ir.main.outputs = [(x * gain).named("y")]
     session = benday.TrainingSession(ir, benday.MeanSquaredError("y", "x"))
     assert session.gradients({"x": [1, 2]})["gain"].tolist() == [-1, -4]
+
+
+def test_a_certain_and_wrong_probability_still_has_a_gradient():
+    """PyTorch's bounds: a logarithm is at least -100, and the slope's divisor at least 1e-12."""
+    loss = benday.BinaryCrossEntropy("y", "goal", from_logits=False, reduction="sum")
+    value, gradient = evaluate(loss, np.array([np.exp(-30), 0, 1, 1]), [1, 1, 0, 1])
+    assert value == pytest.approx(230)
+    np.testing.assert_allclose(gradient, [-1e12, -1e12, 1e12, 0])

@@ -105,8 +105,12 @@ class BinaryCrossEntropy(Loss):
         inside = (prediction >= 0) & (prediction <= 1)
         message = f"{self.prediction!r} holds a value that is no probability"
         chance = ops.require(prediction, inside, message)
-        yes, no = (ops.log(ops.maximum(each, 1e-12)) for each in (chance, 1 - chance))
-        return -(target * yes + (1 - target) * no)
+        # As in PyTorch, the value and the slope are bounded apart, so that a certain and wrong
+        # prediction still has a gradient.
+        fixed = ops.stop_gradient(chance)
+        yes, no = (ops.maximum(log, -100) for log in (ops.log(fixed), ops.log1p(-fixed)))
+        slope = ops.stop_gradient(fixed - target) / ops.maximum(fixed * (1 - fixed), 1e-12)
+        return (chance - fixed) * slope - (target * yes + (1 - target) * no)
 
 
 @dataclass(frozen=True)
