@@ -17,7 +17,8 @@ from onnx import numpy_helper
 
 import benday
 from benday import ops
-from benday.runtime.session import KEPT_KEYS, KEPT_VARIANTS, usable_cpus
+from benday.runtime.machine import machine_memory, usable_cpus
+from benday.runtime.session import KEPT_KEYS, KEPT_VARIANTS
 from onnx_text import floats, parse, run, session_of
 
 X = np.random.default_rng(0).standard_normal((200, 256), np.float32)
@@ -246,6 +247,30 @@ def test_default_threads_follow_a_container_s_quota(tmp_path, files, limited):
     for name, text in files.items():
         (tmp_path / name).write_text(text + "\n")
     assert usable_cpus(tmp_path) == (1 if limited else unlimited)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/slurm/job:1/task", {"slurm/job:1/cpu.max": "1 2", "slurm/memory.max": "4096"}),
+        (
+            "4:memory:/a/b\n2:cpu,cpuacct:/c\n0::/",
+            {
+                "memory/a/b/memory.limit_in_bytes": "8192",
+                "memory/a/memory.limit_in_bytes": "4096",
+                "memory/other/memory.limit_in_bytes": "1",
+                "cpu/c/cpu.cfs_quota_us": "1",
+                "cpu/c/cpu.cfs_period_us": "2",
+            },
+        ),
+    ],
+)
+def test_the_limits_of_a_nested_control_group_and_its_ancestors_count(tmp_path, membership, files):
+    for name, text in {**files, "membership": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert usable_cpus(tmp_path, tmp_path / "membership") == 1
+    assert machine_memory(tmp_path, tmp_path / "membership") == 4096
 
 
 def test_compiling_leaves_the_collector_as_it_was():

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import mmap
-import os
 import weakref
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benday.errors import Error, InputError
 from benday.memory.arena import ALIGNMENT
+from benday.runtime.machine import machine_memory
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
@@ -22,19 +20,8 @@ LARGE = 1 << 17
 """From this size on, the C library may hand out fresh pages each time, which fault when touched."""
 
 _HUGE_PAGE = 1 << 21
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SPARE_BLOCKS = 64
 _SPARE_BYTES = 1 << 28
-
-
-@functools.cache
-def machine_memory() -> int:
-    """The bytes of physical memory, or the container's share of them."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
 
 
 def require_memory(size: int, what: str, error: type[Error] = InputError) -> None:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 import os
 import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
@@ -18,6 +15,7 @@ from benday.errors import InputError
 from benday.options import Options
 from benday.runtime.binding import Binding
 from benday.runtime.feeds import Interface, ValueInfo
+from benday.runtime.machine import usable_cpus
 from benday.runtime.program import Program, compile_program
 from benday.runtime.store import Store
 
@@ -29,23 +27,9 @@ KEPT_KEYS = 16
 KEPT_VARIANTS = 16
 
 _WARN_IF_PINNED, _WARN_ANYWAY = 5, 12
-_CPU_QUOTAS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 
 Item = TypeVar("Item")
 Found = TypeVar("Found")
-
-
-def usable_cpus(control_groups: Path = Path("/sys/fs/cgroup")) -> int:
-    """The CPUs that this process may use, by affinity mask and container quota."""
-    count = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    for files in _CPU_QUOTAS:
-        with contextlib.suppress(OSError, ValueError):
-            text = " ".join((control_groups / file).read_text() for file in files)
-            quota, period = map(int, text.split())
-            count = min(count, math.ceil(quota / period)) if quota > 0 else count
-    return count
 
 
 def either_spelling(
