@@ -16,7 +16,7 @@ import pytest
 from mpi4py import MPI
 
 import benday
-from benday.runtime.session import usable_cpus
+from benday.runtime.machine import usable_cpus
 from training_models import assert_close, assert_same_bits, batch, perceptron, trainer, weight
 
 WORLD = MPI.COMM_WORLD
@@ -157,6 +157,10 @@ def a_bad_batch_on_one_rank_raises_on_all(folder):
             with pytest.raises(benday.InputError, match=message) as refusal:
                 shared.step({**batch(), **(change if LAST else {})})
             assert LAST or f"on rank {WORLD.size - 1}" in str(refusal.value)
+        spoiled = batch()
+        spoiled["x"][0, 0] = np.inf if LAST else 0
+        with pytest.raises(benday.InputError, match=r"gradient of 'first\.weight' is not finite"):
+            shared.step(spoiled)
         train_both(shared, alone, [batch(seed=phase)])
         assert_in_step(shared, alone)
 

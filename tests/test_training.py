@@ -325,11 +325,14 @@ def test_compile_gives_the_program_that_steps_use():
     assert session.steps == 1
 
 
-def test_a_weight_is_updated_in_its_gradients_product():
-    program = trainer().compile({"x": (12, 6)})
-    for name in ("first.weight", "second.weight"):
-        (kernel,) = [x for x in program.kernels if f"update of {name}" in x.nodes]
-        assert "MatMul" in kernel.ops
+def test_every_gradient_is_checked_in_its_product_before_any_weight_is_updated_in_place():
+    kernels = trainer().compile({"x": (12, 6)}).kernels
+    checks = [at for at, x in enumerate(kernels) if any("Require" in op for op in x.ops)]
+    assert sum("MatMul" in kernels[at].ops for at in checks) == 2
+    for name in ALL:
+        (at,) = [at for at, x in enumerate(kernels) if f"update of {name}" in x.nodes]
+        assert at > max(checks)
+    assert not any("Copy" in op for x in kernels for op in x.ops)
 
 
 @pytest.mark.parametrize(

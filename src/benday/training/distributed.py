@@ -68,6 +68,7 @@ class Team:
     ) -> list[Array]:
         """The whole batch's loss, then this rank's fetched tensors."""
         results: list[Array] = []
+        request = request if last else request._replace(task=Task.STAGE_PENDING)
         compiled = functools.cache(
             lambda: None if values is None else self.programs.call(request, values | numbers)
         )

@@ -10,8 +10,8 @@ import abc
 import math
 import numbers
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeAlias
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, ClassVar, TypeAlias
 
 from benday import ops
 from benday.errors import InputError
@@ -29,12 +29,13 @@ class Optimizer(abc.ABC):
     _: KW_ONLY
     maximize: bool = False
 
+    _normalizes: ClassVar[bool] = True
+    """Whether it divides by the gradient's magnitude, so that the rate bounds its steps."""
+
     def __setattr__(self, name: str, value: Any) -> None:
-        kind = type(self).__name__
-        if name not in self.__dataclass_fields__:
-            raise InputError(
-                f"{kind} has no setting {name!r}", f"it has {', '.join(self.__dataclass_fields__)}"
-            )
+        kind, settings = type(self).__name__, [field.name for field in fields(self)]
+        if name not in settings:
+            raise InputError(f"{kind} has no setting {name!r}", f"it has {', '.join(settings)}")
         if name in _SWITCHES:
             value = bool(value)
         elif name == "betas":
@@ -83,6 +84,8 @@ class SGD(Optimizer):
     nesterov: bool = False
     _: KW_ONLY
     dampening: float = 0.0
+
+    _normalizes: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if self.nesterov and (not self.momentum or self.dampening):
@@ -174,7 +177,8 @@ class Lamb(_Moments):
         direction = self._direction(gradient, state, given) * given["correction"]
         direction = direction + weight * given["decay"]
         own, other = (ops.sqrt(ops.reduce_sum(x * x, keepdims=True)) for x in (weight, direction))
-        trust = ops.where((own > 0) & (other > 0), own / other, 1)
+        ratio = own / other
+        trust = ops.where((ratio > 0) & (ratio < math.inf), ratio, 1)
         return weight - direction * (trust * given["lr"])
 
 

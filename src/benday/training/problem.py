@@ -17,6 +17,7 @@ from benday.training import graphs, state
 from benday.training.losses import Loss
 from benday.training.optimizers import Optimizer
 from benday.training.sources import IrSource, OnnxSource
+from benday.training.updates import Gradients, Updater
 
 
 class Task(enum.Enum):
@@ -31,7 +32,12 @@ class Task(enum.Enum):
     ACCUMULATE = enum.auto()
     """As STEP, but the gradients are added to the pending ones."""
     STAGE = enum.auto()
-    """As ACCUMULATE, but the sums are staged: nothing lasts until all ranks have succeeded."""
+    """As ACCUMULATE, but the sums are staged: nothing lasts until all ranks have succeeded.
+
+    The APPLY that follows checks them, so they can leave for the other ranks as they are made.
+    """
+    STAGE_PENDING = enum.auto()
+    """As STAGE, where no APPLY follows, and so with the checks."""
     APPLY = enum.auto()
     """Only the update, from the staged gradients."""
 
@@ -71,9 +77,8 @@ class Problem:
     ) -> Built:
         task, accumulates = request.task, request.accumulates
         if task is Task.APPLY:
-            updater = self._updater(Ir())
-            staged = {name: updater.slot(state.STAGED, name) for name in self.weights}
-            updater.update(staged, averages=True)
+            updater = self._updater(Ir(), averages=True)
+            updater.update({name: updater.slot(state.STAGED, name) for name in self.weights})
             updater.count(updated=True)
             return Built(updater.ir)
         ir, loss, named = self._forward(request, values)
@@ -92,29 +97,33 @@ class Problem:
             main.volatile.update(self.weights)
             return Built(ir, stored)
 
-        updater, loss = self._updater(ir), graphs.checked(loss)
+        updater, loss = self._updater(ir, averages=accumulates), graphs.checked(loss)
         main.outputs = [loss, *named]
         main.volatile.update(self.weights)
-        seed = updater.share(loss) if task is Task.STAGE else None
+        stages = task in (Task.STAGE, Task.STAGE_PENDING)
+        seed = updater.share(loss) if stages else None
         wrt = [main.variables[name] for name in self.weights]
         found, stored = graphs.backward(loss, wrt, segment_bytes, seed)
-        gradients = dict(zip(self.weights, found, strict=True))
+        gradients: Gradients = dict(zip(self.weights, found, strict=True))
+        if self.live_statistics:
+            updater.check_statistics(list(self.statistics))
         if accumulates:
             gradients = updater.with_pending(gradients)
-        if task is Task.STAGE:
-            updater.keep(state.STAGED, gradients)
+        if stages:
+            staged = gradients if task is Task.STAGE else updater.checked(gradients)
+            updater.keep(state.STAGED, staged)
             updater.stage_statistics(list(self.statistics))
         elif task is Task.ACCUMULATE:
-            updater.keep(state.PENDING, gradients)
+            updater.keep(state.PENDING, updater.checked(gradients))
             updater.count(updated=False)
         else:
-            updater.update(gradients, averages=accumulates)
+            updater.update(gradients)
             updater.count(updated=True)
         return Built(ir, stored)
 
-    def _updater(self, ir: Ir) -> graphs.Updater:
+    def _updater(self, ir: Ir, *, averages: bool) -> Updater:
         assert self.optimizer is not None
-        return graphs.Updater(ir, self.weights, self.optimizer, self.clips)
+        return Updater(ir, self.weights, self.optimizer, self.clips, averages)
 
     def _forward(
         self, request: Request, values: Mapping[str, Array]
