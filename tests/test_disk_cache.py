@@ -2,8 +2,12 @@
 
 import os
 import pickle
+import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -180,3 +184,49 @@ def test_the_cache_stays_within_its_limit_and_keeps_what_is_used(folder, monkeyp
     assert entries[1].read() is None
     assert entries[-1].read() is not None
     assert not cache.Entry("programs", "too large").write(bytes(1 << 20))
+
+
+def identity_with(*paths):
+    """The identity of the code in a process that looks for packages in `paths` first."""
+    script = (
+        "import sys; sys.path[:0] = sys.argv[1:]\n"
+        "from benday.cpu import cache; print(cache.code_identity())"
+    )
+    return subprocess.check_output([sys.executable, "-c", script, *paths], text=True)
+
+
+def test_an_upgrade_inside_a_zip_changes_the_identity_of_the_code(tmp_path):
+    package = shutil.copytree(Path(benday.__file__).parent, tmp_path / "source" / "benday")
+    old = shutil.make_archive(tmp_path / "old", "zip", package.parent)
+    with (package / "cpu" / "maths.py").open("a") as file:
+        file.write("UPGRADED = True\n")
+    new = shutil.make_archive(tmp_path / "new", "zip", package.parent)
+    assert identity_with(old) == identity_with(old) != identity_with(new)
+
+
+@pytest.mark.parametrize("library", ["onnx", "ml_dtypes"])
+def test_another_version_of_a_library_changes_the_identity_of_the_code(library, tmp_path):
+    (record := tmp_path / f"{library}-99.dist-info").mkdir()
+    (record / "METADATA").write_text(f"Name: {library}\nVersion: 99\n")
+    assert identity_with(tmp_path) != identity_with()
+
+
+def test_threads_that_start_together_compile_or_load_once(folder, tmp_path, planned):
+    path = write_model(tmp_path / "model.onnx")
+
+    def first_request(session, barrier):
+        barrier.wait()
+        return session.run(None, {"ids": IDS})[0]
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        for use_cache in (False, True, True):
+            session = benday.InferenceSession(path, options=benday.Options(cache=use_cache))
+            with ThreadPoolExecutor(8) as pool:
+                results = list(pool.map(first_request, [session] * 8, [threading.Barrier(8)] * 8))
+            np.testing.assert_array_equal(results, [TABLE[IDS] @ WEIGHT] * 8)
+            assert session.compilations == 1
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(planned) == 2

@@ -15,6 +15,8 @@ import random
 import struct
 import sys
 from collections.abc import Iterable, Iterator
+from importlib import metadata, resources
+from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -94,12 +96,27 @@ def code_identity() -> str:
     """A digest of all that decides what a model compiles to, but for the model and the target."""
     import llvmlite
 
-    total = hashlib.sha256(repr((sys.version, llvmlite.__version__, np.__version__)).encode())
-    package = Path(__file__).parent.parent
-    for path in sorted(package.rglob("*.py")) or sorted(package.rglob("*.pyc")):
-        with contextlib.suppress(OSError):
-            total.update(path.name.encode() + path.read_bytes())
-    return total.hexdigest()
+    # Importing these two would take longer than all the rest of a start from the cache.
+    onnx, ml_dtypes = _versions("onnx", "onnx-weekly"), _versions("ml_dtypes")
+    sources = list(_sources(resources.files("benday")))
+    if not (onnx and ml_dtypes and sources):
+        # Nothing tells one version of a frozen application from the next.
+        return os.urandom(32).hex()
+    versions = sys.version, llvmlite.__version__, np.__version__, onnx, ml_dtypes
+    return hashlib.sha256(repr(versions).encode() + b"".join(sources)).hexdigest()
+
+
+def _versions(*names: str) -> list[str]:
+    return [each.version for name in names for each in metadata.distributions(name=name)]
+
+
+def _sources(package: Traversable) -> Iterator[bytes]:
+    """The names and contents of the modules, from a folder or an archive."""
+    for entry in sorted(package.iterdir(), key=lambda entry: entry.name):
+        if entry.is_dir() and entry.name != "__pycache__":
+            yield from _sources(entry)
+        elif entry.name.endswith((".py", ".pyc")):
+            yield entry.name.encode() + entry.read_bytes()
 
 
 def _checksum(name: str, pieces: Iterable[Any]) -> bytes:

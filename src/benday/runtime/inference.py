@@ -220,33 +220,45 @@ class InferenceSession(Session):
         return frozenset(port.name for port in self._interface.overridable if port.name in values)
 
     def _journey(self, fetch: _Fetch, key: Key) -> Journey:
-        if fetch.journey is None:
-            from benday.onnx_io.segments import Facts, Route, Shaped
+        if fetch.journey is not None:
+            return fetch.journey
+        with self._workshop.lock:
+            fetch.journey = fetch.journey or self._new_journey(key)
+            return fetch.journey
 
-            operators = self._operators
-            graph = operators.model.graph
-            known = {*graph.inputs, *graph.initializers, *graph.producers}
-            for name in key[0] or ():
-                if name not in known:
-                    hint = suggestion(name, [*graph.outputs, *graph.producers])
-                    raise InputError(f"the model's main graph has no tensor named {name!r}", hint)
-            route = Route(graph, key[0] or graph.outputs)
-            operators.check(route.nodes)
-            fed = [*self._interface.inputs, *map(self._interface.port, key[1])]
-            facts = Facts({port.name: Shaped(port.shape or ()) for port in fed})
-            fetch.journey = Journey(operators, route, facts)
-        return fetch.journey
+    def _new_journey(self, key: Key) -> Journey:
+        from benday.onnx_io.segments import Facts, Route, Shaped
+
+        operators = self._operators
+        graph = operators.model.graph
+        known = {*graph.inputs, *graph.initializers, *graph.producers}
+        for name in key[0] or ():
+            if name not in known:
+                hint = suggestion(name, [*graph.outputs, *graph.producers])
+                raise InputError(f"the model's main graph has no tensor named {name!r}", hint)
+        route = Route(graph, key[0] or graph.outputs)
+        operators.check(route.nodes)
+        fed = [*self._interface.inputs, *map(self._interface.port, key[1])]
+        facts = Facts({port.name: Shaped(port.shape or ()) for port in fed})
+        return Journey(operators, route, facts)
 
     def _remember(self, fetch: _Fetch, run: Run, key: Key, values: Mapping[str, Any]) -> None:
-        if run.first is not None and run.first.is_whole and run.first.entry is not None:
-            fetch.whole.put_first(run.first.entry)
-            if self._shelf:
-                self._shelf.save((key[0], sorted(key[1])), run.first.entry, values)
+        if run.first is None or not run.first.is_whole or (entry := run.first.entry) is None:
+            return
+        with self._workshop.lock:
+            known = any(entry is other for other in fetch.whole.items)
+            fetch.whole.put_first(entry)
+        if self._shelf and not known:
+            self._shelf.save((key[0], sorted(key[1])), entry, values)
 
     def _recall(self, fetch: _Fetch, key: Key, values: Mapping[str, Any]) -> Bound | None:
         """A program from the disk cache that serves `values`, with the arguments for its `run`."""
         workshop = self._workshop
         with workshop.lock:
+            # Another thread may have loaded it while this one waited.
+            if bound := fetch.whole.find(lambda entry: entry.fit(values)):
+                workshop.latest.program = bound[0]
+                return bound
             if fetch.saved is None:
                 fetch.saved = (self._shelf and self._shelf.get((key[0], sorted(key[1])))) or []
             for saved in fetch.saved:
@@ -266,7 +278,7 @@ class InferenceSession(Session):
         from benday.cpu.jit import host_target
         from benday.onnx_io.segments import lower_segment
 
-        journey = self._journey(_Fetch(), key)
+        journey = self._new_journey(key)
         feeds = saved.example_feeds()
         lowered = lower_segment(journey.operators, journey.route, 0, feeds, journey.facts)
         return prepare(lowered.ir, options, host_target())
