@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from benday import ops
 from benday.cpu import jit
 from benday.cpu.elements import combine, compute, cost
 from benday.errors import ModelError
@@ -108,7 +109,13 @@ def test_every_primitive_matches_its_meaning_as_scalar_and_vector(dtype):
             )
         else:
             assert_same(vector, expected, name, op.type not in ("Max", "Min", "Relu", "Sign"))
-        assert cost(op) >= 0
+
+
+def test_costs_rank_arithmetic_as_processors_do():
+    main = Ir().main
+    x, wide, whole = (main.input(name, name, [8]) for name in ("float32", "float64", "int32"))
+    ranked = [x + x, x / x, ops.exp(x), ops.mod(whole, whole), ops.exp(wide)]
+    assert all(a < b for a, b in itertools.pairwise(cost(each.producer) for each in ranked))
 
 
 @pytest.mark.parametrize(

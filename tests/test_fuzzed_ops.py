@@ -86,10 +86,16 @@ def attempt(seed):
     (name,), arguments = chance.choices(FUNCTIONS, WEIGHTS), Arguments(chance)
     try:
         arguments.call(getattr(ops, name))
-        session = benday.InferenceSession(arguments.ir, options=benday.Options(poison=True))
-        feeds = {key: fenced(array, seed % 2) for key, array in arguments.feeds.items()}
-        results = session.run(None, feeds)
     except benday.Error:
+        return "refused"
+    feeds = {key: fenced(array, seed % 2) for key, array in arguments.feeds.items()}
+    session = benday.InferenceSession(arguments.ir, options=benday.Options(poison=True))
+    try:
+        results = session.run(None, feeds)
+    except benday.InputError:
+        # A graph that could be built fails only on values that its meaning refuses too.
+        with pytest.raises(benday.InputError):
+            interpret(arguments.ir, feeds)
         return "refused"
     try:
         meant = interpret(arguments.ir, feeds)
@@ -107,7 +113,8 @@ def attempt(seed):
 def test_calls_of_ops_are_right_or_refused():
     found = dict(outcomes(attempt, range(1000), seconds=10))
     assert {seed: text for seed, text in found.items() if text.startswith("FAULT")} == {}
-    assert min(collections.Counter(found.values()).values()) > 300
+    counts = collections.Counter(found.values())
+    assert counts["ran"] > 300 and counts["refused"] > 300
 
 
 @pytest.mark.parametrize(

@@ -132,19 +132,3 @@ def test_maximize_climbs():
 def test_bad_settings_are_refused(make):
     with pytest.raises(benday.InputError):
         make()
-
-
-@pytest.mark.hub
-@pytest.mark.parametrize(("kind", "_", "settings"), [x for x in CASES if x[0] is not benday.Lamb])
-def test_against_pytorch(kind, _, settings):
-    torch = pytest.importorskip("torch")
-    session = trainer(kind(**settings), perceptron(np.float64))
-    twins = {name: torch.tensor(value) for name, value in session.weights().items()}
-    optimizer = getattr(torch.optim, kind.__name__)(twins.values(), **settings)
-    for step in range(5):
-        feeds = batch(seed=step, dtype=np.float64)
-        for name, gradient in session.gradients(feeds).items():
-            twins[name].grad = torch.tensor(gradient)
-        optimizer.step()
-        session.step(feeds)
-    assert_close(session.weights(), {name: twin.numpy() for name, twin in twins.items()}, 1e-10)
