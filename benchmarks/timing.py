@@ -14,16 +14,20 @@ def seconds_of(call):
     return time.perf_counter() - start
 
 
+def one_turn(call):
+    end = time.perf_counter() + TURN
+    turn = [seconds_of(call)]
+    while time.perf_counter() < end:
+        turn.append(seconds_of(call))
+    # The first call woke the pool and refilled the caches. A long one hardly notices.
+    return turn[1:] or turn
+
+
 def take_turns(calls, settings, rounds=5):
     """The median seconds of each call. Turns spread a disturbance over all of them."""
     samples = {name: [] for name in calls}
     for _ in range(2 if settings.quick else rounds):
         for name, call in calls.items():
             time.sleep(PAUSE)
-            end = time.perf_counter() + TURN
-            turn = [seconds_of(call)]
-            while time.perf_counter() < end:
-                turn.append(seconds_of(call))
-            # The first call woke the pool and refilled the caches. A long one hardly notices.
-            samples[name] += turn[1:] or turn
+            samples[name] += one_turn(call)
     return {name: statistics.median(times) for name, times in samples.items()}
