@@ -80,3 +80,11 @@ def test_a_certain_and_wrong_probability_still_has_a_gradient():
     value, gradient = evaluate(loss, np.array([np.exp(-30), 0, 1, 1]), [1, 1, 0, 1])
     assert value == pytest.approx(230)
     np.testing.assert_allclose(gradient, [-1e12, -1e12, 1e12, 0])
+
+
+def test_an_ignored_row_of_masked_logits_has_no_gradient():
+    logits = np.array([[0.0, 0.0], [-np.inf, -np.inf]])
+    ir = benday.Ir()
+    ir.main.outputs = [ops.identity(ir.main.variable("y", logits))]
+    session = benday.TrainingSession(ir, benday.CrossEntropy("y", "goal"))
+    assert session.gradients({"goal": [0, -100]})["y"].tolist() == [[-0.5, 0.5], [0, 0]]

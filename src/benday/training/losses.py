@@ -14,6 +14,7 @@ from benday.ir.dimensions import Shape, example, guard
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64, Array, DType, compute_dtype, is_float
 from benday.ops.apply import normalize_axis, same_shape
+from benday.ops.composed import below
 from benday.ops.reductions import positions
 
 
@@ -159,8 +160,7 @@ class CrossEntropy(Loss):
         )
         label = ops.cast(ops.require(target, known, message), "int32")
         # A selection in place of a Gather keeps the loss, and its gradient, to one row kernel.
-        highest = ops.stop_gradient(ops.reduce_max(prediction, axis, keepdims=True))
-        shifted = prediction - highest
+        shifted = below(prediction, ops.reduce_max(prediction, axis, keepdims=True))
         chosen = ops.where(ops.equal(positions(prediction, [axis]), label), shifted, 0)
         score = ops.reduce_sum(chosen, axis, keepdims=True)
         if self.label_smoothing:

@@ -141,7 +141,7 @@ class Updater:
         if self.optimizer._normalizes:
             # Its step is the same for any huge gradient. One whose square overflows stays out of
             # the running averages, which it would swamp for good.
-            root = math.sqrt(ml_dtypes.finfo(gradient.dtype).max) / 2
+            root = math.sqrt(_largest(gradient.dtype)) / 2
             usual = abs(gradient) < root
             gradient = ops.where(usual, gradient, ops.sign(gradient) * root)
         # A bias may hold minus infinity as a mask. That stays, with no part in a decay or a norm.
@@ -170,4 +170,8 @@ class Updater:
 
 
 def _fits(tensor: Tensor, dtype: DType) -> Tensor:
-    return abs(tensor) <= float(ml_dtypes.finfo(dtype).max)
+    return ops.less_equal(abs(tensor), _largest(dtype))
+
+
+def _largest(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
