@@ -45,6 +45,20 @@ def _squared_norm(x: Tensor) -> Tensor:
     return ops.reduce_sum(x * x)
 
 
+def _is_finite(x: Tensor) -> Tensor:
+    return abs(x) < np.inf
+
+
+def _all_finite(graph: benday.Graph, tensors: Sequence[Tensor]) -> Tensor:
+    faults = [ops.reduce_sum(ops.cast(~_is_finite(x), "float32")) for x in tensors]
+    return ops.equal(sum(faults, graph.constant(0, "float32")), 0)
+
+
+def _decaying(weight: Tensor) -> Tensor:
+    """Minus infinity in a bias is a mask, which has no part in a decay or a norm."""
+    return ops.where(_is_finite(weight), wide(weight), 0)
+
+
 def _rounded_at_random(x: Tensor, key: Tensor, stream: int) -> Tensor:
     """One of the two nearest float16 numbers, with the odds that make the mean `x`."""
     power = ops.bitcast(ops.bitcast(x, "uint32") & 0x7F800000, "float32")
@@ -172,7 +186,7 @@ class Updates:
             given = {key: value for key, (value, _) in self._optimizer._of(weight.name).items()}
             share = given["velocityScaling"] * (1 - given["dampening"]) * given["weightDecay"]
             initial = numpy_helper.to_array(self._stored[weight.name]).astype(np.float64)
-            velocity = self._state(weight, 0, share * initial)
+            velocity = self._state(weight, 0, share * np.where(np.isfinite(initial), initial, 0))
             gain = self._scalar(weight.name, "velocityScaling") / self._divisor()
             gain = self._number(weight, gain * (1 - self._scalar(weight.name, "dampening")))
             self._store(
@@ -205,7 +219,7 @@ class Updates:
         """`x` plus the weight decay, if the optimiser adds it at this point."""
         if self._is_off(weight, "weightDecay") or self._form.get("weight_decay_mode") != mode:
             return x
-        return x + wide(weight.variable) * self._number(weight, "weightDecay")
+        return x + _decaying(weight.variable) * self._number(weight, "weightDecay")
 
     def _descend(self, weight: _Weight, direction: Tensor) -> Tensor:
         return wide(weight.variable) - direction * self._number(weight, "learningRate")
@@ -234,7 +248,7 @@ class Updates:
         def finish(direction: Tensor) -> Tensor:
             new = self._descend(weight, direction)
             if combined:
-                decay = new * (undamped * self._number(weight, "weightDecay"))
+                decay = _decaying(new) * (undamped * self._number(weight, "weightDecay"))
                 self._store(self._updated, state, (velocity * momentum + decay) * scale)
             return new
 
@@ -276,7 +290,7 @@ class Updates:
             spread = second if mode is AdamMode.AdaMax else ops.sqrt(second)
             direction = self._decayed(weight, first / (spread + epsilon), WeightDecayMode.Decay)
             if "Lamb" in mode.name:
-                length = ops.sqrt(_squared_norm(wide(weight.variable)))
+                length = ops.sqrt(_squared_norm(_decaying(weight.variable)))
                 capped = ops.minimum(length, self._number(weight, "maxWeightNorm"))
                 stride = ops.sqrt(_squared_norm(direction))
                 direction = direction * ops.where((capped > 0) & (stride > 0), capped / stride, 1)
@@ -333,12 +347,12 @@ class Updates:
         for weight in weights:
             self._store(self._updated, weight.variable, steps[weight.name][1](clipped[weight.name]))
 
-    def _count_large(self, tracked: Sequence[Tensor]) -> list[Tensor]:
+    def _count_large(self, tracked: Sequence[Tensor], finite: Tensor) -> list[Tensor]:
         """Variables for the gradients' elements beyond the bin edge, and for the batches seen."""
         edge = self._options.automaticLossScalingSettings.binEdgeLocation * np.finfo("float16").max
         large, batches = (self._main.variable(HIDDEN + name, 0.0) for name in ("large", "batches"))
         counts = [ops.reduce_sum(ops.cast(~(abs(wide(x)) < edge), "float64")) for x in tracked]
-        self.accumulated[large] = large + _total(counts)
+        self.accumulated[large] = ops.where(finite, large + _total(counts), np.inf)
         return [large, batches]
 
     def _adapt_loss_scale(self, growth: Tensor, large: Tensor, batches: Tensor, size: int) -> None:
@@ -358,10 +372,22 @@ class Updates:
         """The value of each variable after this micro-batch."""
         main, ir, accumulation = self._main, self._main.ir, self._factors.accumulation
         position = main.input(MICRO_BATCH, "int64", ()) if accumulation > 1 else None
-        weights = [_Weight(name, main.variables[name], each) for name, each in gradients.items()]
+        finite = _all_finite(main, [x for each in gradients.values() for x in each])
+        adapts = self._growth is not None and bool(tracked)
+        if not adapts:
+            message = (
+                "a gradient is not finite (NaN or infinite), so this micro-batch changed nothing; "
+                "check the inputs, or lower lossScaling or the learning rate"
+            )
+            finite = ops.require(finite, finite, message)
+        # Automatic loss scaling overshoots by design. It drops those gradients, and steps back.
+        weights = [
+            _Weight(name, main.variables[name], [ops.where(finite, x, 0) for x in each])
+            for name, each in gradients.items()
+        ]
         for weight in weights:
             self._accumulate(weight, position)
-        counters = self._count_large(tracked) if tracked else []
+        counters = self._count_large(tracked, finite) if tracked else []
         with main if position is None else ir.create_graph("update") as updating:
             self._update(weights)
             if self._growth is not None and tracked:

@@ -4,7 +4,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
-from popart_runs import GRADIENT, assert_close, constructed, normal, on_device, prepared, step
+from popart_runs import (
+    GRADIENT,
+    assert_close,
+    builder_of,
+    constructed,
+    normal,
+    on_device,
+    prepared,
+    step,
+)
 
 import popart
 from popart import AdamMode, AdaptiveMode, ClipNormSettings, ReductionType, WeightDecayMode
@@ -351,3 +360,40 @@ def test_automatic_loss_scaling_grows_until_gradients_reach_the_edge():
         assert abs(gradient).max() == pytest.approx(peak * scale, rel=2e-3)
         scale *= 2 if peak * scale < 0.125 * 65504 else 0.5
     assert scale < 64 * 2**10
+
+
+def scaled_by_input(dtype, weight):
+    """The loss is the sum of tanh(w * x)."""
+    builder = builder_of(11)
+    x = builder.addInputTensor(popart.TensorInfo(np.ones(2, dtype)), "x")
+    w = builder.addInitializedInputTensor(np.array(weight, dtype), "w")
+    y = builder.aiOnnx.tanh([builder.aiOnnx.mul([w, x])])
+    return builder, builder.aiGraphcore.identityloss([y], popart.ReductionType.Sum)
+
+
+def test_a_gradient_that_is_not_finite_is_refused_and_changes_nothing():
+    builder, loss = scaled_by_input(np.float32, [1, 1])
+    session = prepared(builder, [loss], loss, popart.Adam())
+    with pytest.raises(popart.popart_exception, match="gradient is not finite"):
+        step(session, {"x": np.float32([np.inf, 1])})
+    assert on_device(session, "w").tolist() == [1, 1]
+    step(session, {"x": np.float32([1, 1])})
+    assert (on_device(session, "w") < 1).all()
+
+
+def test_automatic_loss_scaling_drops_gradients_that_overflow_and_steps_back():
+    builder, loss = scaled_by_input(np.float16, [0, 0])
+    settings = popart.AutomaticLossScalingSettings(enabled=True, toTrackTensors=["w"])
+    optimizer = popart.SGD({"defaultLearningRate": (2**-10, False), "lossScaling": (1024, False)})
+    session = prepared(builder, [loss], loss, optimizer, automaticLossScalingSettings=settings)
+    for expected in ([0, 0], [-100 / 1024, -1 / 1024]):
+        step(session, {"x": np.float16([100, 1])})
+        assert on_device(session, "w").tolist() == expected
+
+
+def test_an_infinite_weight_has_no_decay():
+    builder, loss = scaled_by_input(np.float32, [-np.inf, 0])
+    optimizer = popart.SGD({"defaultLearningRate": (1, True), "defaultWeightDecay": (0, False)})
+    session = prepared(builder, [loss], loss, optimizer)
+    step(session, {"x": np.float32([1, 1])})
+    assert on_device(session, "w").tolist() == [-np.inf, -1]
