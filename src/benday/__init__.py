@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from benday.errors import CheckpointError, Error, InputError, ModelError, UnsupportedError
@@ -24,6 +26,17 @@ if TYPE_CHECKING:
     from benday.training.losses import L1, BinaryCrossEntropy, CrossEntropy, MeanSquaredError
     from benday.training.optimizers import SGD, Adagrad, Adam, AdamW, Lamb, RMSprop
     from benday.training.session import TrainingSession
+
+
+class _UnsupportedSystemError(UnsupportedError, ImportError):
+    """Also an ImportError, for programs to which Benday is optional."""
+
+
+if sys.platform == "win32" or not hasattr(os, "register_at_fork"):
+    raise _UnsupportedSystemError(
+        "Benday needs a POSIX system such as Linux, and does not run on Windows",
+        hint="on Windows, install it inside WSL",
+    )
 
 __version__ = "0.1.0"
 

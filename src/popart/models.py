@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -21,6 +22,9 @@ def read_model(source: Any) -> onnx.ModelProto:
         raise popart_exception(f"{source!r} is no model; give a path, or getModelProto()")
     with translated():
         model = benday.Builder(source).model
+    if model.ir_version == onnx.IR_VERSION_2019_1_22:
+        # Benday's builder takes an older file's weights off its inputs, and PopART lists them.
+        replace(model.graph.input, _as_written(source).graph.input)
     # Benday's builder has filled in its own default, which PopART's would refuse.
     if all(node.domain not in ("", "ai.onnx") for node in all_nodes(model.graph)):
         others = [each for each in model.opset_import if each.domain not in ("", "ai.onnx")]
@@ -28,6 +32,12 @@ def read_model(source: Any) -> onnx.ModelProto:
     for tensor in stored_tensors(model.graph):
         unpack(tensor)
     return model
+
+
+def _as_written(source: Any) -> onnx.ModelProto:
+    if isinstance(source, onnx.ModelProto):
+        return source
+    return onnx.load_from_string(source if isinstance(source, bytes) else Path(source).read_bytes())
 
 
 def standard_opset(model: onnx.ModelProto) -> int | None:

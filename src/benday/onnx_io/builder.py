@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import difflib
 import itertools
@@ -18,6 +19,9 @@ from onnx import helper, numpy_helper
 from benday.errors import ModelError, ShapeError
 from benday.ir.types import DType, as_dtype
 from benday.onnx_io import shapes, signatures
+from benday.onnx_io.model import whole_proto
+from benday.onnx_io.snapshot import Snapshot
+from benday.onnx_io.structure import opsets_of
 
 _DEFAULT_OPSET = 21
 # Before this version, every initializer had to be an input too.
@@ -27,16 +31,36 @@ _OLDEST_IR_VERSION = 4
 def _read(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> onnx.ModelProto:
     if isinstance(model, onnx.ModelProto):
         return copy.deepcopy(model)
-    try:
-        if isinstance(model, bytes):
+    if isinstance(model, bytes):
+        # Bytes may name external data, which stays where it is.
+        with contextlib.suppress(DecodeError):
             return onnx.load_from_string(model)
-        return onnx.load(os.fspath(model), format="protobuf")
-    except (OSError, TypeError, ValueError, DecodeError, onnx.checker.ValidationError) as error:
-        source = "the given bytes" if isinstance(model, bytes) else f"{model!r:.200}"
-        raise ModelError(
-            f"cannot read a model from {source}: {error}",
-            hint="give the path or the bytes of a whole ONNX file, or an onnx.ModelProto",
-        ) from None
+    if isinstance(model, bytes | str | os.PathLike):
+        return whole_proto(Snapshot(model))
+    raise ModelError(
+        f"cannot read a model from {model!r:.200}",
+        hint="give the path or the bytes of a whole ONNX file, or an onnx.ModelProto",
+    )
+
+
+def _import_each_domain_once(model: onnx.ModelProto) -> None:
+    """The highest import of a domain counts, but many readers take the first or the last."""
+    versions = opsets_of(model.opset_import)
+    if len(versions) < len(model.opset_import):
+        del model.opset_import[:]
+        model.opset_import.extend(helper.make_opsetid(*pair) for pair in versions.items())
+
+
+def _unlist_initializers(graph: onnx.GraphProto) -> None:
+    """Take the initializers off the inputs, where a newer IR version would let them be fed."""
+    constants = {tensor.name for tensor in graph.initializer}
+    for position in reversed(range(len(graph.input))):
+        if graph.input[position].name in constants:
+            del graph.input[position]
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                _unlist_initializers(attribute.g)
 
 
 def _names_defined(graph: onnx.GraphProto) -> Iterator[str]:
@@ -58,6 +82,9 @@ class Builder:
         opset: int | None = None,
     ) -> None:
         self._model = onnx.ModelProto(producer_name="benday") if model is None else _read(model)
+        _import_each_domain_once(self._model)
+        if 0 < self._model.ir_version < _OLDEST_IR_VERSION:
+            _unlist_initializers(self._model.graph)
         self._root, self._graph = self, self._model.graph
         self._graph.name = self._graph.name or "main"
         self._types: ChainMap[str, onnx.TypeProto] = ChainMap()

@@ -15,6 +15,7 @@ from benday.errors import ModelError
 from benday.ir.constants import SMALL, Constant, digest
 from benday.ir.types import Array, TensorType
 from benday.onnx_io import tensors
+from benday.onnx_io.signatures import is_annotation
 from benday.onnx_io.snapshot import Snapshot
 from benday.onnx_io.stacks import with_stacks
 from benday.onnx_io.structure import ModelNode, domain_of, opsets_of, read_graph
@@ -28,12 +29,7 @@ class Model:
 
     def __init__(self, source: Any) -> None:
         self.snapshot = source if isinstance(source, Snapshot) else Snapshot(source)
-        try:
-            self.proto = onnx.ModelProto.FromString(self.snapshot.skeleton)
-        except DecodeError:
-            raise self.snapshot.refusal() from None
-        if not self.proto.HasField("graph"):
-            raise self.snapshot.refusal()
+        self.proto = _parsed(self.snapshot)
         opsets = opsets_of(self.proto.opset_import)
         if not opsets and self.proto.ir_version >= 3:
             raise ModelError(
@@ -47,23 +43,16 @@ class Model:
             for function in self.proto.functions
         }
         for tensor in self.proto.graph.initializer:
-            tensors.check_length(tensor, self._place(tensor))
+            tensors.check_length(tensor, _place(self.snapshot, tensor))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self.snapshot,)
-
-    def _place(self, proto: onnx.TensorProto) -> tuple[int, int] | None:
-        if proto.data_location != onnx.TensorProto.EXTERNAL:
-            return None
-        if [entry.key for entry in proto.external_data] != ["offset", "length"]:
-            raise ModelError(f"tensor {proto.name!r} has external data, but does not say where")
-        return self.snapshot.place(proto.name, *(entry.value for entry in proto.external_data))
 
     def read(self, proto: Any) -> Array:
         """The value of a dense or sparse tensor of this model. Nobody may write to it."""
         if isinstance(proto, onnx.SparseTensorProto):
             return tensors.densify(proto, self.read)
-        place = self._place(proto)
+        place = _place(self.snapshot, proto)
         tensors.check_length(proto, place)
         return tensors.decode(proto, None if place is None else self.snapshot.read(*place))
 
@@ -74,7 +63,7 @@ class Model:
             type = tensors.type_of(proto)
             if math.prod(proto.dims) <= SMALL:
                 return type, Constant.of(read())
-            tensors.check_length(proto, self._place(proto))
+            tensors.check_length(proto, _place(self.snapshot, proto))
         else:
             dense = onnx.TensorProto(dims=proto.dims, data_type=proto.values.data_type)
             type = tensors.type_of(dense)
@@ -82,7 +71,11 @@ class Model:
 
     def attributes(self, node: ModelNode) -> dict[str, Any]:
         """A node's attributes as lowerings take them."""
-        return {name: self._attribute(proto) for name, proto in node.attributes.items()}
+        return {
+            name: self._attribute(proto)
+            for name, proto in node.attributes.items()
+            if not is_annotation(name)
+        }
 
     def _attribute(self, proto: onnx.AttributeProto) -> Any:
         value = helper.get_attribute_value(proto)
@@ -97,13 +90,42 @@ class Model:
 
     def set_aside(self, proto: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, int, int]]:
         """Each tensor without data in a copy of `self.proto`, with its place in the snapshot."""
-        for tensor in tensors.all_in(proto):
-            if place := self._place(tensor):
-                yield tensor, *place
+        return _set_aside(self.snapshot, proto)
 
     def to_proto(self) -> onnx.ModelProto:
         """A copy of the whole model, with all its data in memory."""
-        copy: onnx.ModelProto = onnx.ModelProto.FromString(self.snapshot.skeleton)
-        for tensor, offset, length in self.set_aside(copy):
-            tensors.fill(tensor, self.snapshot.read(offset, length).tobytes())
-        return copy
+        return whole_proto(self.snapshot)
+
+
+def whole_proto(snapshot: Snapshot) -> onnx.ModelProto:
+    """The model with all its data in memory. Its graph is not checked."""
+    proto = _parsed(snapshot)
+    for tensor, offset, length in _set_aside(snapshot, proto):
+        tensors.fill(tensor, snapshot.read(offset, length).tobytes())
+    return proto
+
+
+def _parsed(snapshot: Snapshot) -> onnx.ModelProto:
+    try:
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(snapshot.skeleton)
+    except DecodeError:
+        raise snapshot.refusal() from None
+    if not proto.HasField("graph"):
+        raise snapshot.refusal()
+    return proto
+
+
+def _place(snapshot: Snapshot, proto: onnx.TensorProto) -> tuple[int, int] | None:
+    if proto.data_location != onnx.TensorProto.EXTERNAL:
+        return None
+    if [entry.key for entry in proto.external_data] != ["offset", "length"]:
+        raise ModelError(f"tensor {proto.name!r} has external data, but does not say where")
+    return snapshot.place(proto.name, *(entry.value for entry in proto.external_data))
+
+
+def _set_aside(
+    snapshot: Snapshot, proto: onnx.ModelProto
+) -> Iterator[tuple[onnx.TensorProto, int, int]]:
+    for tensor in tensors.all_in(proto):
+        if place := _place(snapshot, tensor):
+            yield tensor, *place

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -106,6 +106,11 @@ def attribute(schema: OpSchema | None, name: str, value: Any) -> AttributeProto:
         raise ModelError(f"attribute {name!r} cannot be {value!r:.80}{wanted}") from None
 
 
+def is_annotation(attribute: str) -> bool:
+    """ONNX lets tools leave notes of their own on any node, under such names."""
+    return attribute.startswith("__")
+
+
 def check(schema: OpSchema, node: onnx.NodeProto) -> None:
     """Raise unless the node has the attributes and the numbers of tensors that its schema wants."""
     for what, count, low, high in (
@@ -118,9 +123,12 @@ def check(schema: OpSchema, node: onnx.NodeProto) -> None:
     for formal, actual in zip(schema.inputs, node.input):
         if not actual and formal.option == OpSchema.FormalParameterOption.Single:
             raise ModelError(f"input {formal.name!r} cannot be left out")
-    given = {each.name for each in node.attribute}
-    for name in given - set(schema.attributes):
-        if not name.startswith("__"):
+    check_attributes(schema, [each.name for each in node.attribute])
+
+
+def check_attributes(schema: OpSchema, given: Collection[str]) -> None:
+    for name in given:
+        if name not in schema.attributes and not is_annotation(name):
             raise ModelError(
                 f"it has no attribute {name!r}",
                 hint=f"its inputs are {[formal.name for formal in schema.inputs]} "

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import io
+import math
 import mmap
 import os
 import stat
@@ -22,8 +23,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from benday.errors import InputError, ModelError
-from benday.ir.types import Array
+from benday.ir.types import LARGEST_RANK, Array
 from benday.onnx_io import wire
+from benday.onnx_io.locations import data_path
 
 _LARGEST_IN_MEMORY = 4 << 20
 _LARGEST_MESSAGE = 2**31 - 1
@@ -41,7 +43,27 @@ _HOLDS = {
     "sparse": {1: "tensor", 2: "tensor"},
 }
 _GRAPH, _INITIALIZER = 7, 5
-_NAME, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 8, 9, 13, 14
+_DIMS, _DATA_TYPE, _NAME, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 8, 9, 13, 14
+# The bits of an element in a file, by its number in `TensorProto.DataType`.
+_BITS = {
+    **dict.fromkeys((25, 26), 2),
+    **dict.fromkeys((21, 22, 23), 4),
+    **dict.fromkeys((27, 28), 6),
+    **dict.fromkeys((2, 3, 9, 17, 18, 19, 20, 24), 8),
+    **dict.fromkeys((4, 5, 10, 16), 16),
+    **dict.fromkeys((1, 6, 12), 32),
+    **dict.fromkeys((7, 11, 13, 14), 64),
+    15: 128,
+}
+# Formats that get mistaken for ONNX: where their mark lies, the mark, their name and the way out.
+_OTHER_FORMATS = (
+    (4, b"ORTM", "in ONNX Runtime's own .ort format", "use the .onnx file that it was made from"),
+    (4, b"TFL3", "a TensorFlow Lite model", "convert it with tf2onnx"),
+    (0, b"\x89HDF", "an HDF5 file", "if it is a Keras model, convert it with tf2onnx"),
+    (0, b"GGUF", "a GGUF file", "export the source model to ONNX"),
+    (8, b'{"', "a safetensors file of weights", "export the model itself to ONNX"),
+    (0, b"\x1f\x8b", "compressed with gzip", "unpack it first"),
+)
 _EXPORT_AGAIN = "the file is damaged; export or download it again"
 
 
@@ -93,9 +115,13 @@ class Snapshot:
 
     def refusal(self) -> ModelError:
         """Why these bytes are no model."""
-        head = self.read(0, min(self._size, 256)).tobytes().lstrip().lower()
+        head = self.read(0, min(self._size, 256)).tobytes()
         if not self._size:
             return ModelError(f"{self.label} is empty", "export or download it again")
+        for offset, mark, name, hint in _OTHER_FORMATS:
+            if head.startswith(mark, offset):
+                return ModelError(f"{self.label} is {name}, not an ONNX model", hint)
+        head = head.lstrip().lower()
         if head.startswith(b"version https://git-lfs"):
             return ModelError(
                 f"{self.label} is a Git LFS pointer, not the model that it points to",
@@ -214,7 +240,7 @@ class Snapshot:
                 name = _text(data, field) if field.number == _NAME else name
                 pieces.append(data[field.start : field.end])
         if external:
-            place = self._copy_external(name, entries)
+            place = self._copy_external(name, entries, _length_by_type(data, start, end))
         if place is not None:
             pieces.append(wire.number(_DATA_LOCATION, 1))
             for key, value in zip((b"offset", b"length"), place):
@@ -222,14 +248,16 @@ class Snapshot:
                 pieces.append(wire.message(_EXTERNAL_DATA, entry))
         return b"".join(pieces)
 
-    def _copy_external(self, name: str, entries: dict[str, str]) -> tuple[int, int]:
+    def _copy_external(
+        self, name: str, entries: dict[str, str], needed: int | None
+    ) -> tuple[int, int]:
         location = entries.get("location", "")
         what = f"the external data {location!r} of tensor {name!r}"
         try:
             path = self._resolve(location, what)
             size = path.stat().st_size
             offset = int(entries.get("offset", 0))
-            length = int(entries.get("length", size - offset))
+            length = int(entries.get("length", 0)) or (size - offset if needed is None else needed)
             if not 0 <= offset <= offset + length <= size:
                 raise ModelError(
                     f"{what} is truncated: it has {size} bytes, not {length} from offset {offset}",
@@ -256,10 +284,7 @@ class Snapshot:
                 f"{what} cannot be found, because the model was not given as a path",
                 hint="pass the model's path, or load the data into the ModelProto first",
             )
-        # A hub's cache links both files into one sibling folder.
-        folders = (os.path.realpath(self._path.parent), Path(os.path.realpath(self._path)).parent)
-        path = Path(os.path.realpath(self._path.parent / location))
-        if not any(path.is_relative_to(folder) for folder in folders):
+        if (path := data_path(self._path, location)) is None:
             raise ModelError(
                 f"{what} lies outside the model's folder",
                 hint="move the data beside the model, and name it by a relative path",
@@ -278,6 +303,18 @@ def _write_all(file: BinaryIO, piece: bytes) -> None:
 def _may_hold_data(data: wire.Buffer, field: wire.Field) -> bool:
     large = field.end - field.value >= _SMALLEST_SET_ASIDE
     return large or data.find(b"location", field.value, field.end) >= 0
+
+
+def _length_by_type(data: wire.Buffer, start: int, end: int) -> int | None:
+    """The bytes that a tensor's shape and type call for, unless either is unknown or absurd."""
+    shape: list[int] = []
+    bits = None
+    for field in wire.fields(data, start, end):
+        if field.number == _DIMS:
+            shape += wire.numbers(data, field)
+        elif field.number == _DATA_TYPE:
+            bits = _BITS.get(field.value)
+    return None if bits is None or len(shape) > LARGEST_RANK else (math.prod(shape) * bits + 7) // 8
 
 
 def _text(data: wire.Buffer, field: wire.Field) -> str:

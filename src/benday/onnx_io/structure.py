@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -133,7 +134,9 @@ def domain_of(name: str) -> str:
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {domain_of(entry.domain): entry.version for entry in imports}
+    """Of a domain that is imported more than once, the highest version counts."""
+    ascending = sorted(imports, key=lambda entry: entry.version)
+    return {domain_of(entry.domain): entry.version for entry in ascending}
 
 
 def too_deep(what: str) -> ModelError:
@@ -155,13 +158,23 @@ def read_node(
     if not all(isinstance(text, str) for text in names):
         raise ModelError(f"node {name!r} has a name that is not UTF-8 text")
     for listed in proto.attribute:
-        attribute = arguments.get(listed.ref_attr_name) if listed.ref_attr_name else listed
+        attribute = _referred(listed, arguments) if listed.ref_attr_name else listed
         if attribute is not None and attribute.HasField("g"):
             node.bodies[listed.name] = read_graph(attribute.g, opsets, arguments, depth + 1)
         if attribute is not None:
             node.attributes[listed.name] = attribute
     node.reads = reads_of(node)
     return node
+
+
+def _referred(reference: onnx.AttributeProto, arguments: Attributes) -> onnx.AttributeProto | None:
+    """The call's attribute, under the name by which the node knows it."""
+    given = arguments.get(reference.ref_attr_name)
+    if given is None or given.name == reference.name:
+        return given
+    renamed = copy.deepcopy(given)
+    renamed.name = reference.name
+    return renamed
 
 
 def reads_of(node: ModelNode) -> tuple[str, ...]:

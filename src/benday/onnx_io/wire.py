@@ -57,6 +57,17 @@ def fields(data: Buffer, position: int, end: int) -> Iterator[Field]:
         yield Field(tag >> 3, kind == _BYTES, start, value, position)
 
 
+def numbers(data: Buffer, field: Field) -> Iterator[int]:
+    """The numbers in a repeated field, which holds one, or any count of them packed."""
+    if not field.is_message:
+        yield field.value
+        return
+    position = field.value
+    while position < field.end:
+        value, position = _varint(data, position, field.end)
+        yield value
+
+
 def _encoded(value: int) -> bytes:
     digits = bytearray()
     while value > 127:
