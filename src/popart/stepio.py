@@ -175,7 +175,7 @@ class PyWeightsIO:
         self._arrays = _contiguous(weights, "PyWeightsIO")
 
     def _pairs(self, host: Mapping[str, Array]) -> dict[str, Array]:
-        """Views of the arrays with the types and shapes that the variables have."""
+        """Views of the arrays with the shapes that the variables have."""
         views = {}
         for name, array in self._arrays.items():
             if name not in host:
@@ -185,6 +185,11 @@ class PyWeightsIO:
                     f"the array for {name!r} has {array.nbytes} bytes, but the variable, "
                     f"{host[name].dtype}{list(host[name].shape)}, has {host[name].nbytes}"
                 )
+            elif array.dtype != host[name].dtype:
+                raise popart_runtime_error(
+                    f"the array for {name!r} has the type {array.dtype}, but the variable's is "
+                    f"{host[name].dtype}; convert it with astype"
+                )
             else:
-                views[name] = array.reshape(-1).view(host[name].dtype).reshape(host[name].shape)
+                views[name] = array.reshape(host[name].shape)
         return views

@@ -11,6 +11,7 @@ import numpy as np
 
 from benday.errors import InputError, ShapeError, UnsupportedError
 from benday.ir.types import Array, DType, is_float, is_integer
+from benday.runtime import dlpack
 from benday.runtime.blocks import require_memory
 
 if TYPE_CHECKING:
@@ -20,7 +21,14 @@ if TYPE_CHECKING:
     from benday.onnx_io.model import Model
 
 _CONTIGUOUS_AND_ALIGNED = 0x101
-_ONNX_NAMES = {"float32": "float", "float64": "double"}
+_ONNX_NAMES = {
+    "float32": "float",
+    "float64": "double",
+    "float4_e2m1fn": "float4e2m1",
+    "float6_e2m3fn": "float6e2m3",
+    "float6_e3m2fn": "float6e3m2",
+    "float8_e8m0fnu": "float8e8m0",
+}
 
 
 class ShapeClashError(InputError, ShapeError):
@@ -89,12 +97,17 @@ class Port(NamedTuple):
                 hint="the rank and every numbered size must match; named sizes are free",
             )
 
+    def shaped(self, array: Array) -> Array:
+        """The array, if its shape is the declared one. Any lone element serves as a scalar."""
+        if self.shape == () and array.size == 1:
+            return array.reshape(())
+        self.check_shape(array.shape)
+        return array
+
     def converted(self, value: Any) -> Any:
         """The value as dense arrays of the declared type. The value itself is never changed."""
         if not self.wrappers:
-            array = self._array(value)
-            self.check_shape(array.shape)
-            return array
+            return self.shaped(self._array(value))
         inner = self._replace(wrappers=self.wrappers[1:])
         if self.wrappers[0] == "optional":
             return None if value is None else inner.converted(value)
@@ -107,7 +120,7 @@ class Port(NamedTuple):
         is_python = isinstance(value, list | tuple | range) or type(value) in (bool, int, float)
         try:
             by_dlpack = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-            array = np.from_dlpack(value) if by_dlpack else np.asarray(value)
+            array = dlpack.read(value) if by_dlpack else np.asarray(value)
         except Exception as error:
             raise InputError(
                 f"input {self.name!r} cannot be read as an array: {error}",
@@ -131,8 +144,11 @@ class Port(NamedTuple):
                 unchanged = (result.astype(given) == array) & ((result < 0) == (array < 0))
             if is_float(given) and is_float(wanted):
                 # Floats may round, but a list can hold integers among them.
+                rounded = np.isnan(result) == np.isnan(array)
                 array = np.array(value, object)
-                unchanged |= np.frompyfunc(lambda x: type(x) is not int, 1, 1)(array) == 1
+                unchanged |= rounded & (
+                    np.frompyfunc(lambda x: type(x) is not int, 1, 1)(array) == 1
+                )
             if unchanged.all():
                 return dense(result)
             problem += f", and casting would change {array[~unchanged].flat[0]}"
@@ -213,7 +229,7 @@ class Interface:
                 arrays[name] = np.broadcast_to(np.zeros((), port.dtype), listed)  # type: ignore[arg-type]
             except (TypeError, ValueError) as error:
                 raise InputError(f"{listed!r} is no shape for input {name!r}: {error}") from None
-            port.check_shape(arrays[name].shape)
+            arrays[name] = port.shaped(arrays[name])
         for port in self.inputs:
             if port.name not in arrays:
                 raise InputError(

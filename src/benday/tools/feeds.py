@@ -80,11 +80,31 @@ def with_small_types(feeds: Mapping[str, Array], inputs: Sequence[Any]) -> dict[
     """NumPy's files cannot hold bfloat16 and its like, so they give such inputs as wider types."""
     dtypes = {each.name: dtype for each in inputs if (dtype := element_type(each)) is not None}
     return {
-        name: array.astype(dtypes[name])
+        name: _narrowed(name, array, dtypes[name])
         if name in dtypes and array.dtype == storable(dtypes[name]) != dtypes[name]
         else array
         for name, array in feeds.items()
     }
+
+
+def _narrowed(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
+    """Floats may round, and overflow if the type has an infinity. Nothing else may change."""
+    import ml_dtypes
+
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype)
+        read = result.astype(array.dtype)
+        kept = read == array
+        if array.dtype.kind == "f":
+            limits = ml_dtypes.finfo(dtype)
+            in_range = abs(array) <= np.float64(limits.max) * (1 + float(limits.eps) / 4)
+            kept = np.where(np.isnan(read), np.isnan(array), in_range | np.isinf(read))
+    if not kept.all():
+        raise benday.InputError(
+            f"input {name!r} must be {dtype.name}, which cannot hold {array[~kept].flat[0]}",
+            hint="give values within the type's range",
+        )
+    return result
 
 
 def storable(dtype: np.dtype[Any]) -> np.dtype[Any]:

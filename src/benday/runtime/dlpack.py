@@ -1,0 +1,76 @@
+"""Reading other libraries' tensors by DLPack, where `numpy.from_dlpack` alone would not do."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from benday.ir.types import Array, as_dtype
+
+# By DLPack's code and bits, the types that NumPy refuses.
+_SMALL_FLOATS = {
+    (4, 16): "bfloat16",
+    (10, 8): "float8_e4m3fn",
+    (11, 8): "float8_e4m3fnuz",
+    (12, 8): "float8_e5m2",
+    (13, 8): "float8_e5m2fnuz",
+    (14, 8): "float8_e8m0fnu",
+}
+_UNSIGNED = 1
+# Where a capsule of each name has its DLTensor.
+_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Tensor(ctypes.Structure):
+    """A DLTensor, as far as its element type."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("rank", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+    )
+
+
+class _AsBits:
+    """Exports a tensor of small floats as one of unsigned integers, and notes the true `dtype`."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self.dtype: str | None = None
+
+    def __dlpack__(self, **request: Any) -> Any:
+        capsule = self._source.__dlpack__(**request)
+        name = _capsule_name(capsule)
+        if name in _TENSOR_OFFSETS:
+            tensor = _Tensor.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
+            self.dtype = _SMALL_FLOATS.get((tensor.code, tensor.bits))
+            if self.dtype:
+                tensor.code = _UNSIGNED
+        return capsule
+
+    def __dlpack_device__(self) -> Any:
+        return self._source.__dlpack_device__()
+
+
+def read(value: Any) -> Array:
+    """The values of a DLPack object on the CPU, in its own memory if they lie there."""
+    # PyTorch may hold a negation as a flag, which it leaves out of what it exports.
+    if hasattr(value, "resolve_neg"):
+        value = value.resolve_neg()
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError):
+        bits = _AsBits(value)
+        array = np.from_dlpack(bits)
+        return array.view(as_dtype(bits.dtype)) if bits.dtype else array
