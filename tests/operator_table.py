@@ -110,8 +110,8 @@ def tables():
         flows = any(has_gradient(*sample) for sample in samples[kind])
         rows.append(f"| {name} | {listed} | {how} | {'yes' if flows else 'no'} |")
     others = defaultdict(list)
-    for domain, operator in sorted(LOWERINGS.keys() - history.keys()):
-        others[domain or "ai.onnx"].append(operator)
+    for kind in sorted({*LOWERINGS, *HOST_OPS} - history.keys()):
+        others[kind[0] or "ai.onnx", how_it_runs(kind, None)].append(kind[1])
     return "\n".join(
         [
             "\n## Standard operators\n",
@@ -119,9 +119,9 @@ def tables():
             "|---|---|---|---|",
             *rows,
             "\n## Operators that ONNX Runtime adds\n",
-            "| Domain | Native operators |",
-            "|---|---|",
-            *(f"| {domain} | {', '.join(names)} |" for domain, names in others.items()),
+            "| Domain | Runs as | Operators |",
+            "|---|---|---|",
+            *(f"| {' | '.join(group)} | {', '.join(names)} |" for group, names in others.items()),
             "\n## Refused operators\n",
             ", ".join(refused) + ".\n",
         ]

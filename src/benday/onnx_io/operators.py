@@ -12,7 +12,7 @@ from onnx import helper
 
 import benday.onnx_io.lowerings  # noqa: F401  Fills the tables.
 from benday.errors import Error, InputError, ModelError, UnsupportedError
-from benday.onnx_io import signatures, stacks
+from benday.onnx_io import parameters, signatures, stacks
 from benday.onnx_io.model import Model
 from benday.onnx_io.registry import HOST_OPS, LOWERINGS, HostOp, Lowering, NeedsPython, NeedsValue
 from benday.onnx_io.structure import DEEPEST_NESTING, ModelGraph, ModelNode, read_function, too_deep
@@ -38,23 +38,31 @@ def blamed(node: ModelNode) -> Iterator[None]:
         error.args = (error.message,)
         raise
     except Exception as error:
-        cause = (isinstance(error, TypeError) and _breach_of_schema(node)) or ModelError(
+        cause = _breach(node, error) or ModelError(
             f"{type(error).__name__}: {error}",
             hint="check its inputs and attributes against the operator's specification",
         )
         raise ModelError(f"{node.describe()}: {cause.message}", cause.hint) from error
 
 
-def _breach_of_schema(node: ModelNode) -> ModelError | None:
+def _breach(node: ModelNode, failure: Exception) -> ModelError | None:
     """Asked only once a lowering has failed: exporters break schemas in ways that do no harm."""
-    proto = helper.make_node(node.operator, node.inputs, node.outputs)
-    proto.attribute.extend(onnx.AttributeProto(name=name) for name in node.attributes)
     try:
         if schema := schema_of(*node.kind, node.opset):
+            proto = helper.make_node(node.operator, node.inputs, node.outputs)
+            proto.attribute.extend(onnx.AttributeProto(name=name) for name in node.attributes)
             signatures.check(schema, proto)
+        elif lowering := _own_lowering(*node.kind, node.opset):
+            parameters.check(lowering.function, node)
+        parameters.check_refused_keyword(failure, node)
     except ModelError as error:
         return error
     return None
+
+
+def _own_lowering(domain: str, operator: str, opset: int) -> Lowering | None:
+    versions = reversed(LOWERINGS.get((domain, operator), ()))
+    return next((each for each in versions if each.since <= opset), None)
 
 
 @functools.lru_cache(1024)
@@ -104,8 +112,7 @@ class Operators:
         if self.is_replaced(node):
             custom = self._custom.get(node.qualified_operator) or self._custom.get(node.operator)
             return custom if isinstance(custom, Lowering) else None
-        versions = reversed(LOWERINGS.get(node.kind, ()))
-        return next((each for each in versions if each.since <= node.opset), None)
+        return _own_lowering(*node.kind, node.opset)
 
     def function(self, node: ModelNode) -> ModelGraph | None:
         """The body of the model's own function that the node calls."""
@@ -124,6 +131,8 @@ class Operators:
         versions = _body_versions(node)
         if not versions:
             raise unsupported([(node, _reason(node))])
+        # A body passes over an attribute that it does not know, so a misspelling would not show.
+        signatures.check_attributes(schema, node.attributes)
         version = max([n for n in versions if n <= node.opset] or [min(versions)])
         if schema.has_function:
             body = schema.get_function_with_opset_version(version)
@@ -193,7 +202,10 @@ def _signature(
     domain: str, operator: str, opset: int
 ) -> tuple[list[tuple[int, str]], dict[str, int]] | None:
     schema = schema_of(domain, operator, opset)
-    if schema is None or opset > onnx.defs.onnx_opset_version():
+    if schema is None:
+        lowering = _own_lowering(domain, operator, opset)
+        return None if lowering is None else (parameters.required_inputs(lowering.function), {})
+    if opset > onnx.defs.onnx_opset_version():
         return None
     single = onnx.defs.OpSchema.FormalParameterOption.Single
     required = [(n, each.name) for n, each in enumerate(schema.inputs) if each.option == single]

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 
+import ml_dtypes
 import numpy as np
 
 from benday import ops
@@ -193,11 +194,19 @@ def mean(first: Tensor, *others: Tensor) -> Tensor:
     return ops.cast(sum(map(widen, others), widen(first)) / (1 + len(others)), first.dtype)
 
 
+def _clip(x: Tensor, low: Tensor | float | None, high: Tensor | float | None) -> Tensor:
+    """A bound that is left out is the type's last finite number, so no infinity passes it."""
+    if not is_float(x.dtype) or x.dims is not None:
+        return clamp(x, low, high)
+    largest = float(ml_dtypes.finfo(x.dtype).max)
+    return clamp(x, -largest if low is None else low, largest if high is None else high)
+
+
 @lowers("Clip", since=1)
 def clip_1(x: Tensor, *, min: float | None = None, max: float | None = None) -> Tensor:
-    return clamp(x, min, max)
+    return _clip(x, min, max)
 
 
 @lowers("Clip", since=11)
 def clip_11(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    return clamp(x, low and scalar(low), high and scalar(high))
+    return _clip(x, low and scalar(low), high and scalar(high))

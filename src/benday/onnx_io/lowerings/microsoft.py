@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from benday import ops
 from benday.errors import UnsupportedError
 from benday.ir.graph import Tensor
 from benday.ir.types import INT32
-from benday.onnx_io.lowerings import activations, convolutions, products
-from benday.onnx_io.lowerings.common import check_rank, check_shape, clamp, in_floats, widen
+from benday.onnx_io.lowerings import activations, arithmetic, convolutions, products, withdrawn
+from benday.onnx_io.lowerings.common import check_rank, check_shape, in_floats, widen
 from benday.onnx_io.registry import lowers
 from benday.ops.apply import normalize_axis
 from benday.ops.products import swap_last
@@ -121,24 +122,34 @@ def fused_matmul(
     return result if alpha == 1 else result * alpha
 
 
-def _activated(x: Tensor, name: str, parameters: Sequence[float]) -> Tensor:
-    named = dict(zip(("alpha", "beta"), parameters))
-    functions = {
-        "": lambda: x,
-        "Relu": lambda: ops.relu(x),
-        "Tanh": lambda: ops.tanh(x),
-        "Sigmoid": lambda: ops.sigmoid(x),
-        "Clip": lambda: clamp(x, *parameters),
-        "LeakyRelu": lambda: activations.leaky_relu(x, **named),
-        "HardSigmoid": lambda: activations.hard_sigmoid(x, **named),
-        "HardSwish": lambda: activations.hard_swish(x),
-    }
-    if name not in functions:
+_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    "": ops.identity,
+    "Clip": arithmetic.clip_1,
+    "Elu": activations.elu,
+    "HardSigmoid": activations.hard_sigmoid,
+    "HardSwish": activations.hard_swish,
+    "LeakyRelu": activations.leaky_relu,
+    "ParametricSoftplus": withdrawn.parametric_softplus,
+    "Relu": activations.relu,
+    "ScaledTanh": withdrawn.scaled_tanh,
+    "Selu": activations.selu,
+    "Sigmoid": activations.sigmoid,
+    "Softplus": activations.softplus,
+    "Softsign": activations.softsign,
+    "Tanh": ops.tanh,
+    "ThresholdedRelu": activations.thresholded_relu,
+}
+
+
+def _activated(x: Tensor, name: str, parameters: Mapping[str, float]) -> Tensor:
+    """Parameters that the activation does not have are ignored, as in ONNX Runtime."""
+    if name not in _ACTIVATIONS:
         raise UnsupportedError(
             f"the fused activation {name!r} is not supported",
             hint="use the file from before ONNX Runtime optimized it",
         )
-    return functions[name]()
+    taken = inspect.signature(_ACTIVATIONS[name]).parameters
+    return _ACTIVATIONS[name](x, **{key: parameters[key] for key in parameters if key in taken})
 
 
 @microsoft("FusedConv")
@@ -153,11 +164,20 @@ def fused_conv(
     **geometry: Any,
 ) -> Tensor:
     result = convolutions.conv(x, filters, bias, **geometry)
-    return _activated(result if addend is None else result + addend, activation, activation_params)
+    names = ("min", "max") if activation == "Clip" else ("alpha", "beta")
+    parameters = dict(zip(names, activation_params))
+    return _activated(result if addend is None else result + addend, activation, parameters)
 
 
 @microsoft("FusedGemm")
-def fused_gemm(*inputs: Tensor, activation: str = "", **attributes: Any) -> Tensor:
-    names = [f"activation_{name}" for name in ("alpha", "beta", "gamma")]
-    parameters = [attributes.pop(name) for name in names if name in attributes]
-    return _activated(products.gemm(*inputs, **attributes), activation, parameters)
+def fused_gemm(
+    left: Tensor,
+    right: Tensor,
+    addend: Tensor | None = None,
+    *,
+    activation: str = "",
+    **attributes: Any,
+) -> Tensor:
+    names = [name for name in ("alpha", "beta", "gamma") if f"activation_{name}" in attributes]
+    parameters = {name: attributes.pop(f"activation_{name}") for name in names}
+    return _activated(products.gemm(left, right, addend, **attributes), activation, parameters)

@@ -7,7 +7,7 @@ from typing import Any
 
 from benday import ops
 from benday.errors import ModelError, ShapeError, UnsupportedError
-from benday.ir.dimensions import Dim, guard, maximum, pin
+from benday.ir.dimensions import Dim, guard, maximum, pin, prove
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, INT32
 from benday.onnx_io.lowerings.attention import (
@@ -44,6 +44,15 @@ def _padding(mask: Tensor, query: Tensor, key: Tensor, filler: float) -> Tensor:
     else:
         kept = ops.unsqueeze(mask, [1, 2] if mask.rank == 2 else [1]) > 0
     return ops.where(kept, 0, mask.graph.constant(filler, FLOAT32))
+
+
+def _causal(query: Tensor, key: Tensor, past: Dim) -> Tensor:
+    """The last query sees every key, even where there are more new keys than queries."""
+    (mask,) = band(query, key, past, -1, 0)
+    length = query.shape[2]
+    if prove(key.shape[2], "<=", past + length):
+        return mask
+    return mask | ops.unsqueeze(ops.equal(ops.iota(query.graph, length, INT32), length - 1), 1)
 
 
 @microsoft("MultiHeadAttention")
@@ -84,7 +93,7 @@ def multi_head_attention(
     if mask is not None:
         masks.append(_padding(mask, query, key, mask_filter_value))
     if unidirectional:
-        masks += band(query, key, 0 if past_key is None else past_key.shape[2], -1, 0)
+        masks.append(_causal(query, key, 0 if past_key is None else past_key.shape[2]))
     stages = attend(query, key, value, masks, scale or None)
     result = ops.cast(merge_heads(stages.result), query.dtype)
     return result, key, value, ops.cast(stages.masked, query.dtype)
@@ -161,6 +170,13 @@ def rotary_embedding(
     return result if x.rank == 4 else merge_heads(result)
 
 
+def _positions_read(given: Tensor, length: Dim, total: Dim) -> Tensor:
+    """In a first prompt only the first position counts, as the start of every row."""
+    check_rank(given, 2, 2)
+    counted = _counted_from(ops.slice(given, [0, 0], [1, 1]), length)
+    return ops.where(ops.equal(ops.dimensions(given.graph, length), total), counted, given)
+
+
 def _written(past: Tensor | None, new: Tensor, starts: Tensor, capacity: Dim) -> Tensor:
     """A cache with each row's `new` from its own start on, and zeros after that."""
     shape = (*new.shape[:2], capacity, new.shape[3])
@@ -228,6 +244,14 @@ def group_query_attention(
         key = simplified_normalization(key, key_norm, epsilon=k_norm_epsilon or qk_norm_epsilon)[0]
     length = query.shape[2]
     capacity = total if past_key is None else maximum(total, past_key.shape[2])
+    # A layer that shares another's cache gets that layer's present as its past, and no new keys.
+    appends = not guard(key.shape[2], "==", 0) or guard(total, "==", 0)
+    if appends:
+        check_shape("the keys", key, [*key.shape[:2], length, key.shape[3]])
+    elif past_key is None or past_value is None or not guard(total, "<=", past_key.shape[2]):
+        raise ShapeError(f"with no new keys, past_key and past_value must hold all {total} tokens")
+    else:
+        key, value = past_key, past_value
     ends = per_batch(last_positions) + 1
     ends = ops.require(ends, (ends >= 0) & (ends <= capacity), "seqlens_k is outside the cache")
     # A first prompt is padded on the right, so its rows may hold fewer tokens than `length`.
@@ -235,10 +259,15 @@ def group_query_attention(
     if do_rotary:
         if cos is None or sin is None:
             raise ModelError("do_rotary needs cos_cache and sin_cache")
-        positions = _counted_from(starts, length) if positions is None else positions
-        query, key = (_rotated_at(x, positions, cos, sin, rotary_interleaved) for x in (query, key))
-    key = _written(past_key, key, starts, capacity)
-    value = _written(past_value, value, starts, capacity)
+        if positions is None:
+            positions = _counted_from(starts, length)
+        else:
+            positions = _positions_read(positions, length, total)
+        query = _rotated_at(query, positions, cos, sin, rotary_interleaved)
+        key = _rotated_at(key, positions, cos, sin, rotary_interleaved) if appends else key
+    if appends:
+        key = _written(past_key, key, starts, capacity)
+        value = _written(past_value, value, starts, capacity)
     used_keys, used_values = (ops.narrow(x, 2, 0, total) for x in (key, value))
     back = local_window_size - 1 if local_window_size > 0 else -1
     masks = [

@@ -18,9 +18,17 @@ def identity(x: Tensor) -> Tensor:
     return ops.identity(x)
 
 
+@lowers("Reshape", since=1)
+def reshape_1(x: Tensor, *, shape: Sequence[int], consumed_inputs: Sequence[int] = ()) -> Tensor:
+    return _reshape(x, list(shape), allowzero=0)
+
+
 @lowers("Reshape", since=5)
-def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
-    wanted = sizes(shape)
+def reshape_5(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    return _reshape(x, sizes(shape), allowzero)
+
+
+def _reshape(x: Tensor, wanted: list[Dim], allowzero: int) -> Tensor:
     for axis, extent in enumerate(wanted):
         if guard(extent, "==", -1):
             wanted[axis] = -1
@@ -39,12 +47,17 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @lowers("Squeeze", since=1)
 def squeeze_1(x: Tensor, *, axes: Sequence[int] | None = None) -> Tensor:
-    return ops.squeeze(x, axes or [axis for axis, n in enumerate(x.shape) if guard(n, "==", 1)])
+    return _squeeze(x, axes or [axis for axis, n in enumerate(x.shape) if guard(n, "==", 1)])
 
 
 @lowers("Squeeze", since=13)
 def squeeze_13(x: Tensor, axes: Tensor | None = None) -> Tensor:
-    return squeeze_1(x) if axes is None else ops.squeeze(x, integers(axes))
+    return squeeze_1(x) if axes is None else _squeeze(x, integers(axes))
+
+
+def _squeeze(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """An axis may be named twice."""
+    return ops.squeeze(x, sorted({normalize_axis(axis, x.rank) for axis in axes}))
 
 
 @lowers("Unsqueeze", since=1)

@@ -1,0 +1,90 @@
+"""ONNX Runtime's own operators on plain tensors, most of them forerunners of standard ones."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from benday import ops
+from benday.errors import ShapeError
+from benday.ir.dimensions import guard
+from benday.ir.graph import Tensor
+from benday.ir.types import FLOAT64, Array, is_float
+from benday.onnx_io.lowerings import convolutions, generators, host, indexing, padding
+from benday.onnx_io.lowerings.common import (
+    check_choice,
+    check_rank,
+    in_floats,
+    integers,
+    root,
+    scalar,
+    widen,
+)
+from benday.onnx_io.lowerings.microsoft import microsoft
+from benday.onnx_io.registry import HOST_OPS, HostOp
+
+microsoft("GatherND")(indexing.gather_tuples)
+microsoft("Pad")(padding.pad_11)
+microsoft("Trilu")(indexing.triangle)
+
+
+@microsoft("ExpandDims")
+def expand_dims(x: Tensor, axis: Tensor) -> Tensor:
+    scalar(axis)
+    return ops.unsqueeze(x, integers(axis))
+
+
+@microsoft("Range")
+def range_of(start: Tensor, limit: Tensor, delta: Tensor | None = None) -> Tensor:
+    return generators.range_of(start, limit, delta or start.graph.constant(1, start.dtype))
+
+
+@microsoft("UnfoldTensor")
+def unfold(x: Tensor, *, size: int, dim: int = -1, step: int = 1) -> Tensor:
+    windows = ops.windows(ops.move_axis(x, dim, -1), [size], [step], [1])
+    return ops.move_axis(windows, -2, dim % x.rank)
+
+
+@microsoft("CDist")
+@in_floats
+def distances(left: Tensor, right: Tensor, *, metric: str = "sqeuclidean") -> Tensor:
+    check_choice("metric", metric, ("sqeuclidean", "euclidean"))
+    for points in (left, right):
+        check_rank(points, 2, 2)
+    if not guard(left.shape[1], "==", right.shape[1]):
+        raise ShapeError(f"the rows of {left.describe()} and {right.describe()} differ in length")
+    difference = ops.unsqueeze(left, 1) - widen(right)
+    squares = ops.reduce_sum(difference * difference, 2)
+    return root(squares) if metric == "euclidean" else squares
+
+
+@microsoft("ConvTransposeWithDynamicPads")
+def conv_transpose(
+    x: Tensor,
+    filters: Tensor,
+    pads: Tensor | None = None,
+    bias: Tensor | None = None,
+    **geometry: Any,
+) -> Tensor:
+    return convolutions.conv_transpose(x, filters, bias, pads=pads and integers(pads), **geometry)
+
+
+def inverse(x: Array) -> Array:
+    """A singular matrix gives NaN, and leaves the others of its batch alone."""
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2] or not is_float(x.dtype):
+        raise ShapeError(f"it takes square matrices of floats, not {x.dtype.name}{list(x.shape)}")
+    wide = x.astype(FLOAT64)
+    with contextlib.suppress(np.linalg.LinAlgError):
+        return np.linalg.inv(wide).astype(x.dtype)
+    return np.full_like(x, np.nan) if x.ndim == 2 else np.stack([inverse(each) for each in x])
+
+
+def unique(x: Array) -> tuple[Array, ...]:
+    values, _, positions, counts = host.unique(x, sorted=0)
+    return values, positions, counts
+
+
+HOST_OPS["com.microsoft", "Inverse"] = HostOp(inverse)
+HOST_OPS["com.microsoft", "Unique"] = HostOp(unique, (None,))
