@@ -90,8 +90,8 @@ def test_a_loop_that_stops_early_stacks_only_the_trips_that_ran(trips):
     assert run(session, limit=50, n=20)[0] == (20 if trips == "n" else 50)
 
 
-def test_a_loop_with_a_count_and_no_condition_ignores_its_body_s():
-    assert run(counting("n", '""'), limit=2, n=4) == [4, [0, 1, 2, 3]]
+def test_a_loop_with_a_count_and_no_condition_obeys_its_body_s():
+    assert run(counting("n", '""'), limit=2, n=4) == [2, [0, 1]]
 
 
 def test_a_carried_value_may_grow():

@@ -15,6 +15,7 @@ from benday import ops
 from benday.errors import Error, ModelError, ShapeError
 from benday.ir.dimensions import Dim, guard, maximum
 from benday.ir.graph import Graph, Tensor
+from benday.ir.primitive import PRIMITIVES
 from benday.ir.types import BOOL, INT64, is_integer
 from benday.onnx_io.importer import Scope, Value, mixed, only_tensors
 from benday.onnx_io.registry import NeedsPython, fixed, sizes
@@ -163,18 +164,22 @@ def _lower_trip(scope: Scope, node: ModelNode, body: _Body, trip: Tensor) -> lis
 
 
 def _never_stops(condition: Tensor, body: _Body) -> bool:
-    while op := condition.produced_by(views.IDENTITY, views.RESHAPE):
-        condition = op.inputs[0]
-    return condition is body.condition or bool(constant_value(condition))
-
-
-def ignores_condition(node: ModelNode) -> bool:
-    """The spec's "for" loop: with a trip count and no condition, the body's is ignored."""
-    trips, condition = (*(node.stretch_of or node).inputs, "", "")[:2]
-    return bool(trips) and not condition
+    """Whether the body's condition is made only of the one that it was given, and of true."""
+    pending, seen = [condition], {condition}
+    for tensor in pending:
+        if op := tensor.produced_by(views.IDENTITY, views.RESHAPE, PRIMITIVES["And"]):
+            pending += [operand for operand in op.inputs if operand not in seen]
+            seen.update(op.inputs)
+        elif tensor is not body.condition and not constant_value(tensor):
+            return False
+    return True
 
 
 def _loop(scope: Scope, node: ModelNode) -> Sequence[Value]:
+    """With a trip count and no condition input, the specification ignores the body's condition.
+
+    But ONNX Script writes `for ... break` so, and ONNX Runtime stops.
+    """
     source = loop_body(node)
     count, first = [scope.tensor(name) if name else None for name in (*node.inputs, "", "")[:2]]
     trips = None if count is None else _single(count, "the trip count", boolean=False)
@@ -185,10 +190,10 @@ def _loop(scope: Scope, node: ModelNode) -> Sequence[Value]:
     with _if_it_runs():
         with body.graph:
             going, *results = _lower_trip(scope, node, body, body.trip)
-            going = body.condition if ignores_condition(node) else going
+            going = body.condition if _never_stops(going, body) else going
             body.graph.outputs = [going, *results[: len(carried)], *(results[n] for n in stacked)]
         length: Dim | None = None
-        if stacked and (count is None or not _never_stops(going, body)):
+        if stacked and (count is None or going is not body.condition):
             raise NeedsPython("it may stop early, so the length of its stacked outputs is unknown")
         if stacked and count is not None:
             length = maximum(sizes(count)[0], 0) if first is None or fixed(first).all() else 0
@@ -223,7 +228,6 @@ def _stretch(scope: Scope, node: ModelNode) -> Sequence[Value]:
     with _if_it_runs():
         with body.graph:
             going, *results = _lower_trip(scope, node, body, body.trip + start)
-            going = body.condition if ignores_condition(node) else going
             body.graph.outputs = [
                 going,
                 *results[: len(carried)],

@@ -148,7 +148,7 @@ class Step:
 
     def _trips(self, node: ModelNode) -> Sequence[Any]:
         start, most, going, *carried = map(self.value, node.inputs)
-        body, obeys = node.bodies["body"], not control.ignores_condition(node)
+        body = node.bodies["body"]
         trip_shape, condition_shape = control.counter_shapes(body)
         known = [Shaped(shape) for shape in (trip_shape, condition_shape)]
         rows: list[list[Any]] = [[] for _ in node.outputs[2 + len(carried) :]]
@@ -157,7 +157,7 @@ class Step:
             trip = np.full(trip_shape, start + done, INT64)
             condition, *results = self._body(body, [trip, true, *carried], known)
             with blamed(node):
-                going = _condition(condition) or not obeys
+                going = _condition(condition)
             carried, done = results[: len(carried)], done + 1
             for collected, row in zip(rows, results[len(carried) :]):
                 collected.append(row)
