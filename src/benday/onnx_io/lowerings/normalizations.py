@@ -8,6 +8,7 @@ from benday import ops
 from benday.errors import ShapeError
 from benday.ir.dimensions import Dim, guard
 from benday.ir.graph import Tensor
+from benday.ir.types import FLOAT32
 from benday.onnx_io.lowerings.common import (
     check_broadcast,
     check_choice,
@@ -131,7 +132,9 @@ def layer_normalization(
 ) -> list[Tensor]:
     normal, *statistics = ops.standardize(x, range(normalize_axis(axis, x.rank), x.rank), epsilon)
     result = ops.cast(_affine(normal, scale, bias), x.dtype)
-    return [result, *(ops.cast(each, element_type(stash_type)) for each in statistics)]
+    # 0 names no type. ONNX Runtime accepts it, and takes its statistics in float32.
+    stashed = element_type(stash_type) if stash_type else FLOAT32
+    return [result, *(ops.cast(each, stashed) for each in statistics)]
 
 
 @lowers("RMSNormalization", since=23)
