@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
+from benday import ops
 from benday.errors import InputError, ModelError, ShapeError
+from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT64, INT64, Array, is_float
-from benday.onnx_io.registry import runs_on_host
+from benday.onnx_io.registry import NeedsPython, lowers, runs_on_host
+from benday.ops import views
 from benday.ops.apply import normalize_axis
-from benday.ops.elementwise import widened
+from benday.ops.elementwise import CAST, widened
+from benday.ops.folding import constant_value, evaluate
 
 
 @runs_on_host("NonZero", shape=(0, None))
@@ -16,6 +20,39 @@ def non_zero(x: Array) -> Array:
     if not x.ndim:
         return np.zeros((0, int(x != 0)), INT64)
     return np.array(x.nonzero(), INT64)
+
+
+@lowers("NonZero")
+def known_non_zero(x: Tensor) -> Tensor:
+    """Before opset 11, PyTorch writes `arange` as the NonZero of a ConstantOfShape."""
+    if not isinstance(x, Tensor):
+        raise ModelError("it takes a tensor, not a sequence or an absent optional")
+    if (value := constant_value(x)) is not None:
+        return x.graph.constant(non_zero(value))
+    filler = _filler(x)
+    if filler is None or not x.rank:
+        raise NeedsPython("NumPy computes it between two native programs")
+    if filler == 0:
+        return x.graph.zeros(INT64, (x.rank, 0))
+    rest, rows = ops.reshape(ops.iota(x.graph, x.size), (1, x.size)), []
+    for extent in reversed(x.shape[1:]):
+        rows.append(rest % extent)
+        rest = rest / extent
+    return ops.concat([rest, *reversed(rows)], 0)
+
+
+def _filler(x: Tensor) -> Array | None:
+    """The number that all of `x` repeats, if it is known to."""
+    casts = []
+    while op := x.produced_by(CAST, views.BROADCAST, views.IDENTITY, views.RESHAPE):
+        casts += [op] * (op.primitive is CAST)
+        x = op.inputs[0]
+    value = constant_value(x) if x.size == 1 else None
+    if value is None:
+        return None
+    for cast in reversed(casts):
+        value = evaluate(CAST, [value], cast.attributes)
+    return value.reshape(())
 
 
 @runs_on_host("Compress")
