@@ -31,6 +31,8 @@ ENCODER_AND_DECODER = {
         for setting, value in {"layers": 1, "attention_heads": 4, "ffn_dim": 64}.items()
     },
 }
+# The default exporter fails on fused attention that has a trained bias.
+EAGER = {"attn_implementation": "eager"}
 
 ARCHITECTURES: dict[str, Architecture] = {}
 
@@ -129,7 +131,7 @@ def modern_bert():
 def t5():
     return encoder_and_decoder(
         transformers.T5Config(
-            d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=4, vocab_size=VOCABULARY
+            d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=4, vocab_size=VOCABULARY, **EAGER
         )
     )
 
@@ -237,6 +239,12 @@ def vit():
 def swin():
     return image_classifier(
         transformers.SwinConfig(
-            image_size=32, patch_size=4, embed_dim=16, depths=[2], num_heads=[2], window_size=4
+            image_size=32,
+            patch_size=4,
+            embed_dim=16,
+            depths=[2],
+            num_heads=[2],
+            window_size=4,
+            **EAGER,
         )
     )
