@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from benday.ir.graph import Ir, Tensor
@@ -13,6 +14,7 @@ from benday.passes.layout import choose_layouts
 from benday.passes.lower import lower
 from benday.passes.schedule import schedule
 from benday.passes.simplify import simplify
+from benday.passes.widen import has_small_floats, read_halves_as_stored
 from benday.target import Target
 
 
@@ -22,6 +24,10 @@ def prepare(
     """Plan the program that computes `outputs`, by default the main graph's. `source` is kept."""
     ir = simplify(source, options, target, outputs)
     lower(ir, options, target)
+    if has_small_floats(ir):
+        read_halves_as_stored(ir)
+        # Where each op rounds, it is the store of its result that does.
+        options = dataclasses.replace(options, fuse=options.fuse and source.wide)
     layouts = choose_layouts(ir, options, target)
     groups = schedule(ir, {graph: fuse(graph, options) for graph in ir.graph_schedule()})
     plan = assign_storage(ir, groups, layouts.outer, options)

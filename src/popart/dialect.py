@@ -301,5 +301,5 @@ def result_types(
     if any(is_graphcore(node, "ReplicatedReduceScatter") for node in graph.node):
         raise popart_exception("the shape depends on the number of replicas")
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
-    ir = benday.load(Translation(model).finish(outputs), lowerings=LOWERINGS)
+    ir = benday.load(Translation(model).finish(outputs), lowerings=LOWERINGS, wide=False)
     return [(x.dtype, [int(extent) for extent in x.shape]) for x in ir.main.outputs]

@@ -145,6 +145,7 @@ class ModelProgram(Program):
             variables=[copy for copies in stored.values() for copy in copies],
             dropout=trains,
             random_key=_seed,
+            wide=False,
         )
         factors = Factors(
             dataFlow.batchesPerStep(), options.getAccumulationFactor(), self._replicas
@@ -199,11 +200,8 @@ class ModelProgram(Program):
 
         # The option speaks of the model's own subgraphs, not of the one that holds the update.
         has_bodies = bool(model.functions) or any(map(models.bodies, self._graph.node))
-        # A fused kernel keeps float16 values in float32, where PopART rounds after each operator.
-        made = (x for graph in self.ir.graphs.values() for op in graph.ops for x in op.outputs)
         return benday.Options(
             inplace=patterns.InPlace,
-            fuse=all(x.dtype != np.float16 for x in made),
             zero_copy=options.aliasZeroCopy or not has_bodies,
             rewrites=patterns._rewrites(),
             poison=options.opxAliasChecking or options.opxModifyChecking,

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from benday.ir.dimensions import example, nominal
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import Kind
+from benday.ir.types import compute_dtype
 from benday.ops import views
 from benday.ops.apply import apply_in
 from benday.ops.elementwise import REQUIRE
@@ -153,11 +154,11 @@ def _cuts(stored: Sequence[int], crossing: Sequence[int], segment_bytes: int) ->
 
 
 def _bytes(tensor: Tensor) -> int:
-    return example(tensor.size) * tensor.dtype.itemsize
+    return example(tensor.size) * compute_dtype(tensor.dtype).itemsize
 
 
 def _nominal_bytes(tensor: Tensor) -> int:
-    return nominal(tensor.size) * tensor.dtype.itemsize
+    return nominal(tensor.size) * compute_dtype(tensor.dtype).itemsize
 
 
 def _is_cheap(op: Op) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from benday.ir.types import Array
+from benday.ir.types import Array, DType
 
 SMALL = 1024
 """Constants of up to this many elements are computed at once and identified by content."""
@@ -33,6 +33,20 @@ class Constant:
         if np.size(stored) <= SMALL:
             key = digest(array.dtype.name, array.shape, np.shape(stored), stored.tobytes())
         return Constant(key or uuid.uuid4().hex, lambda: array)
+
+
+class Unrounded(Constant):
+    """A small float that was folded from others. Ops read it in float32, as `wide`."""
+
+    __slots__ = ("dtype", "wide")
+
+    def __init__(self, wide: Constant, dtype: DType) -> None:
+        def rounded() -> Array:
+            with np.errstate(over="ignore"):
+                return wide.read().astype(dtype)
+
+        super().__init__(digest(wide.key, dtype.name), rounded)
+        self.wide, self.dtype = wide, dtype
 
 
 def digest(*parts: object) -> str:

@@ -291,6 +291,8 @@ class Ir:
         """Whether small floats stay float32 between ops. If not, each op rounds its result."""
         self.casts_round = True
         """False while the casts to half precision that are made only restore a declared type."""
+        self.continued = False
+        """Whether other programs compute with the outputs, as the next segment does."""
         self._serials = itertools.count()
         self._scopes: list[Graph] = []
         self._nodes: tuple[str, ...] = ()

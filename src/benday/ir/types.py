@@ -63,7 +63,11 @@ def is_signed(dtype: DType) -> bool:
 
 def compute_dtype(dtype: DType) -> DType:
     """The type of arithmetic: small floats are storage formats, computed in float32."""
-    return FLOAT32 if is_float(dtype) and dtype.itemsize < 4 else dtype
+    return FLOAT32 if is_small_float(dtype) else dtype
+
+
+def is_small_float(dtype: DType) -> bool:
+    return dtype.itemsize < 4 and is_float(dtype)
 
 
 def is_half(dtype: DType) -> bool:

@@ -13,11 +13,10 @@ import numpy as np
 from benday import ops
 from benday.errors import ModelError
 from benday.ir.graph import Graph, Ir, Tensor
-from benday.onnx_io import RANDOM_COUNTER
+from benday.onnx_io import RANDOM_COUNTER, unrounded
 from benday.onnx_io.operators import Operators, blamed, check_signature
 from benday.onnx_io.registry import Lowering, NeedsPython, Node
 from benday.onnx_io.structure import ModelGraph, ModelNode
-from benday.ops.folding import constant_value
 
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 
@@ -206,11 +205,16 @@ class Scope:
         """The results of a host op whose operands are all constants."""
         known = all(x is None or (isinstance(x, Tensor) and x.role == "constant") for x in operands)
         if known and "Optional" not in node.operator:
-            arrays = [constant_value(x) if isinstance(x, Tensor) else None for x in operands]
-            results = function(*arrays, **self.importer.model.attributes(node))
-            return [
-                self.graph.constant(x) for x in (results if type(results) is tuple else [results])
+            arrays = [
+                unrounded.array_of(x.type, x.data) if isinstance(x, Tensor) and x.data else None
+                for x in operands
             ]
+            if self.importer.operators.is_replaced(node):
+                arrays = unrounded.rounded(arrays)
+            attributes = self.importer.model.attributes(node)
+            results = unrounded.call(functools.partial(function, **attributes), arrays)
+            listed = results if type(results) is tuple else [results]
+            return [unrounded.constant_of(self.graph, x) for x in listed]
         raise NeedsPython("NumPy computes it between two native programs")
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from benday.errors import Error
 from benday.ir.dimensions import Dim, pin
 from benday.ir.graph import Graph, Tensor
-from benday.ir.types import Array
+from benday.ir.types import Array, is_half
 from benday.ops.folding import constant_value, known_dims
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -57,11 +57,34 @@ LOWERINGS: dict[tuple[str, str], list[Lowering]] = {}
 """By (domain, operator), oldest first. The standard domain is the empty string."""
 
 
+_ROUNDING = ("Cast", "CastLike", "QuantizeLinear")
+"""Operators whose specification says where they round to half precision."""
+
+
+def _without_rounding(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An operator on half precision casts to it only to give its results their declared types."""
+
+    @functools.wraps(function)
+    def lowering(*operands: Any, **attributes: Any) -> Any:
+        for operand in operands:
+            if isinstance(operand, Tensor) and is_half(operand.dtype):
+                ir = operand.graph.ir
+                before, ir.casts_round = ir.casts_round, False
+                try:
+                    return function(*operands, **attributes)
+                finally:
+                    ir.casts_round = before
+        return function(*operands, **attributes)
+
+    return lowering
+
+
 def lowers(*operators: str, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         for operator in operators:
             versions = LOWERINGS.setdefault((domain, operator), [])
-            versions.append(Lowering(function, since))
+            applied = function if operator in _ROUNDING else _without_rounding(function)
+            versions.append(Lowering(applied, since))
             versions.sort(key=lambda lowering: lowering.since)
         return function
 

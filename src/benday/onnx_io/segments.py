@@ -7,16 +7,19 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from benday import ops
 from benday.errors import InputError
 from benday.ir.constants import Constant, digest
 from benday.ir.dimensions import Dim, canonical
 from benday.ir.graph import Ir, Tensor
-from benday.ir.types import Array, TensorType
+from benday.ir.types import FLOAT32, Array, DType, TensorType, is_half
+from benday.onnx_io import unrounded
 from benday.onnx_io.importer import Importer, Value
 from benday.onnx_io.main_scope import Labels, MainScope
 from benday.onnx_io.operators import Operators
 from benday.onnx_io.registry import NeedsPython
 from benday.onnx_io.structure import ModelGraph
+from benday.ops.elementwise import retype
 
 
 class Stored(NamedTuple):
@@ -71,6 +74,8 @@ class Lowered(NamedTuple):
     facts: Facts
     is_whole: bool
     """Whether the `Ir` takes the feeds to exactly the wanted tensors."""
+    carriers: tuple[tuple[int, DType], ...] = ()
+    """The positions of the outputs that are unrounded, and the types of their arrays."""
 
 
 def lower_segment(
@@ -97,6 +102,7 @@ def lower_segment(
         elif not isinstance(value, np.ndarray):
             raise NeedsPython("it takes a sequence or an optional")
         else:
+            value = value.view(FLOAT32) if value.dtype.names else value
             shape = scope.open_sizes(name, value.shape, fact.sizes if fact else ())
             tensor = main.input(name, value.dtype, shape)
             if not shapes_only:
@@ -139,8 +145,14 @@ def lower_segment(
     host_op = operators.host_op(route.nodes[end]) if by_python else None
     if host_op and host_op.shape and route.nodes[end].outputs:
         known[route.nodes[end].outputs[0]] = Shaped(host_op.shape)
+    is_last = end == len(route.nodes) and route.graph is operators.model.graph
+    halves = [] if is_last else [(n, x) for n, x in enumerate(tensors) if is_half(x.dtype)]
+    for position, tensor in halves:
+        tensors[position] = ops.cast(tensor, FLOAT32)
+    carriers = tuple((position, unrounded.carrier(x.dtype)) for position, x in halves)
     ir = importer.finish(tensors)
-    return Lowered(ir, scope.exact, names, end, by_python, Facts(known), False)
+    ir.continued = not is_last
+    return Lowered(ir, scope.exact, names, end, by_python, Facts(known), False, carriers)
 
 
 class _SegmentScope(MainScope):
@@ -148,9 +160,12 @@ class _SegmentScope(MainScope):
 
     def find(self, name: str) -> Value:
         # A feed comes before the initializer of the same name.
-        if name not in self.values and name in self.given:
-            return self.outer(name)
-        return super().find(name)
+        is_fed = name not in self.values and name in self.given
+        value, array = self.outer(name) if is_fed else super().find(name), self.given.get(name)
+        if isinstance(value, Tensor) and isinstance(array, np.ndarray) and array.dtype.names:
+            # Each reader gets an op of its own: a node that fails to lower takes its ops back.
+            return retype(value, unrounded.declared(array.dtype))
+        return value
 
 
 def _crossing(

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from benday.ir.dimensions import Dim, product
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, compute_dtype
-from benday.ops.elementwise import cast, equal, exp, log1p, sqrt, where
+from benday.ops.elementwise import cast, equal, exp, log1p, retype, sqrt, where
 from benday.ops.indexing import iota
 from benday.ops.reductions import Axes, reduce_max, reduce_mean, reduce_sum
 from benday.ops.views import reshape, straight_through
@@ -30,12 +30,12 @@ def _below_maximum(x: Tensor, axes: Axes) -> Tensor:
 
 def softmax(x: Tensor, axes: Axes = -1) -> Tensor:
     weights = exp(_below_maximum(x, axes))
-    return cast(weights * (1 / reduce_sum(weights, axes, keepdims=True)), x.dtype)
+    return retype(weights * (1 / reduce_sum(weights, axes, keepdims=True)), x.dtype)
 
 
 def log_softmax(x: Tensor, axes: Axes = -1) -> Tensor:
     shifted = _below_maximum(x, axes)
-    return cast(shifted - log_normalizer(shifted, axes), x.dtype)
+    return retype(shifted - log_normalizer(shifted, axes), x.dtype)
 
 
 def log_normalizer(shifted: Tensor, axes: Axes) -> Tensor:

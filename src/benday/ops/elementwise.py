@@ -23,6 +23,7 @@ from benday.ir.types import (
     compute_dtype,
     extreme,
     is_float,
+    is_half,
     is_integer,
 )
 from benday.ops.apply import apply, as_tensors, broadcast_shapes, common_dtype
@@ -228,13 +229,16 @@ def where(condition: Tensor, left: Any, right: Any) -> Tensor:
 
 
 @primitive("Cast", Kind.ELEMENTWISE)
-def CAST(x: Tensor, *, dtype: DType) -> TensorType:
-    """Floats round to nearest even. Float to integer truncates and saturates, and NaN gives 0."""
+def CAST(x: Tensor, *, dtype: DType, rounds: bool = True) -> TensorType:
+    """Floats round to nearest even. Float to integer truncates and saturates, and NaN gives 0.
+
+    Without `rounds` it only declares a half-precision type, and its readers see float32.
+    """
     return TensorType(dtype, x.shape)
 
 
 @CAST.meaning
-def _(x: Array, *, dtype: DType) -> Array:
+def _(x: Array, *, dtype: DType, rounds: bool = True) -> Array:
     wide = widened(x)
     if is_float(x.dtype) and is_integer(dtype):
         low, high = extreme(dtype, highest=False), extreme(dtype, highest=True)
@@ -245,12 +249,24 @@ def _(x: Array, *, dtype: DType) -> Array:
     return wide.astype(dtype)
 
 
-CAST.gradient(lambda gradient, result, x, *, dtype: (cast(gradient, x.dtype),))
+CAST.gradient(lambda gradient, result, x, **_: (cast(gradient, x.dtype),))
 
 
 def cast(x: Tensor, dtype: Any) -> Tensor:
-    wanted = as_dtype(dtype)
-    return unchanged(x) if wanted == x.dtype else apply(CAST, x, dtype=wanted)
+    return _cast(x, as_dtype(dtype), rounds=x.graph.ir.casts_round)
+
+
+def retype(x: Tensor, dtype: DType) -> Tensor:
+    """`x` as a tensor of `dtype`. If that is half precision, its readers still see float32."""
+    return _cast(x, dtype, rounds=False)
+
+
+def _cast(x: Tensor, dtype: DType, *, rounds: bool) -> Tensor:
+    if dtype == x.dtype:
+        return unchanged(x)
+    if rounds or not (is_half(dtype) and x.graph.ir.wide):
+        return apply(CAST, x, dtype=dtype)
+    return apply(CAST, x, dtype=dtype, rounds=False)
 
 
 @primitive("Bitcast", Kind.ELEMENTWISE, differentiable=False)

@@ -10,11 +10,21 @@ from typing import Any
 import numpy as np
 
 from benday.errors import Error
-from benday.ir.constants import SMALL, Constant, digest
+from benday.ir.constants import SMALL, Constant, Unrounded, digest
 from benday.ir.dimensions import Dim, Shape, Symbolic, canonical, guard, maximum, minimum, product
 from benday.ir.graph import Graph, Op, Tensor
-from benday.ir.primitive import Kind, Primitive, primitive
-from benday.ir.types import BOOL, Array, DType, TensorType, is_float
+from benday.ir.primitive import PRIMITIVES, Kind, Primitive, primitive
+from benday.ir.types import (
+    BOOL,
+    FLOAT32,
+    Array,
+    DType,
+    TensorType,
+    is_float,
+    is_half,
+    is_small_float,
+)
+from benday.ops.precision import Effect, effect_of, for_float32
 
 _DEEPEST_LAZY_CHAIN = 6
 
@@ -44,7 +54,10 @@ def from_dims(graph: Graph, dims: Array, dtype: DType) -> Tensor:
 
 
 def constant_value(tensor: Tensor) -> Array | None:
-    return tensor.data.read() if tensor.role == "constant" and tensor.data else None
+    """What ops see of a constant: float32 numbers, if it is an unrounded small float."""
+    if tensor.role != "constant" or tensor.data is None:
+        return None
+    return (tensor.data.wide if isinstance(tensor.data, Unrounded) else tensor.data).read()
 
 
 def known_dims(tensor: Tensor) -> Array | None:
@@ -75,6 +88,7 @@ class Folded:
         self.op, self.attributes = op, attributes
         self.data = data = [tensor.data for tensor in inputs if tensor.data is not None]
         self.shapes = [tuple(map(int, tensor.shape)) for tensor in inputs]
+        self.dtypes = [tensor.dtype for tensor in inputs]
         self.depth: int = 1 + max((getattr(each.read, "depth", 0) for each in data), default=0)
 
     def __call__(self) -> Array:
@@ -101,10 +115,23 @@ def fold(
         return _fold_dims(graph, primitive, inputs, attributes, type) if size <= SMALL else None
     if size > max(SMALL, 4 * sum(int(tensor.size) for tensor in inputs)):
         return None
-    lazy = Folded(primitive, inputs, attributes)
+    if graph.ir.wide and _needs_float32(primitive, inputs, attributes, type):
+        return _fold_in_float32(graph, primitive, inputs, attributes, type)
+    return _fold_constants(graph, primitive, inputs, attributes, type)
+
+
+def _fold_constants(
+    graph: Graph,
+    primitive: Primitive,
+    inputs: Sequence[Tensor],
+    attributes: dict[str, Any],
+    type: TensorType,
+) -> Tensor | None:
+    lazy, size = Folded(primitive, inputs, attributes), int(type.size)
     key = digest(primitive.name, attributes, [each.key for each in lazy.data])
     # However small a view of a weight is, `Program.layout` must be able to trace it back.
-    traced = primitive.kind is Kind.VIEW and is_float(type.dtype) and len(type.shape) > 1
+    views = primitive.kind is Kind.VIEW or (primitive.name == "Cast" and is_half(inputs[0].dtype))
+    traced = views and is_float(type.dtype) and len(type.shape) > 1
     shallow = lazy.depth <= _DEEPEST_LAZY_CHAIN
     if (size > SMALL or traced) and shallow and not may_fail(primitive, attributes):
         return graph.stored(type, Constant(key, lazy))
@@ -113,6 +140,38 @@ def fold(
     except Error:
         # It fails when it runs, with its node's name; an If may never let it run.
         return None
+
+
+def _needs_float32(
+    primitive: Primitive, inputs: Sequence[Tensor], attributes: dict[str, Any], type: TensorType
+) -> bool:
+    if any(isinstance(tensor.data, Unrounded) for tensor in inputs):
+        return effect_of(primitive, attributes) is not Effect.STORES
+    return is_small_float(type.dtype) and effect_of(primitive, attributes) is Effect.COMPUTES
+
+
+def _fold_in_float32(
+    graph: Graph,
+    primitive: Primitive,
+    inputs: Sequence[Tensor],
+    attributes: dict[str, Any],
+    type: TensorType,
+) -> Tensor | None:
+    operands = [_in_float32(x) if is_small_float(x.dtype) else x for x in inputs]
+    if not is_small_float(type.dtype) or effect_of(primitive, attributes) is Effect.ROUNDS:
+        return _fold_constants(graph, primitive, operands, attributes, type)
+    wide = TensorType(FLOAT32, type.shape)
+    result = _fold_constants(graph, primitive, operands, for_float32(attributes), wide)
+    return result and result.data and graph.stored(type, Unrounded(result.data, type.dtype))
+
+
+def _in_float32(constant: Tensor) -> Tensor:
+    graph, type = constant.graph, TensorType(FLOAT32, constant.shape)
+    if isinstance(constant.data, Unrounded):
+        return graph.stored(type, constant.data.wide)
+    result = _fold_constants(graph, PRIMITIVES["Cast"], [constant], {"dtype": FLOAT32}, type)
+    assert result is not None
+    return result
 
 
 def may_fail(primitive: Primitive, attributes: dict[str, Any]) -> bool:
@@ -168,6 +227,7 @@ def _fold_dims(
 ) -> Tensor | None:
     operands = [dims for tensor in inputs if (dims := known_dims(tensor)) is not None]
     holds_sizes = type.dtype.kind in "if" and type.dtype.itemsize >= 4
+    holds_sizes |= not attributes.get("rounds", True)
     if len(operands) < len(inputs) or not (holds_sizes or type.dtype == BOOL):
         return None
     name = primitive.name

@@ -19,6 +19,7 @@ from benday.passes.copying import copy_inputs, copy_names, copy_ops, prune
 from benday.passes.lower import LATE_REWRITES
 from benday.passes.rewrites import names
 from benday.passes.sweep import Rewriter
+from benday.passes.widen import has_small_floats, widen
 from benday.target import Target
 
 DEEPEST_NESTING = 100
@@ -37,9 +38,12 @@ def simplify(
             raise ModelError(f"{tensor.describe()} is not a tensor of the main graph")
     _check_nesting(source.main)
     ir = Ir(source.symbols)
-    ir.folding = True
+    # In the copy, every tensor holds numbers of its own type.
+    ir.folding, ir.wide, ir.continued = True, False, source.continued
     equalities = len(ir.symbols.replacements)
     _copy_main(source.main, ir.main, wanted)
+    if source.wide and has_small_floats(source):
+        widen(ir.main)
     rewriter = Rewriter(options)
     rewriter.settle(ir.main)
     _drop_idle_variables(ir.main)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from benday.errors import InputError, ModelError, ShapeError, UnsupportedError
 from benday.ir.types import BOOL, INT64, Array, is_integer
-from benday.onnx_io import control
+from benday.onnx_io import control, unrounded
 from benday.onnx_io.operators import blamed
 from benday.onnx_io.segments import Fact, Facts, Route, Shaped, Stored
 from benday.onnx_io.structure import ModelGraph, ModelNode
@@ -46,7 +47,7 @@ class Step:
         if name in self._values:
             return self._values[name]
         fact = self._fact(name)
-        return dense(fact.data.read()) if isinstance(fact, Stored) else None
+        return dense(unrounded.array_of(*fact)) if isinstance(fact, Stored) else None
 
     def run(self) -> None:
         node = self._route.nodes[self._segment.end]
@@ -73,8 +74,10 @@ class Step:
         start = time.perf_counter()
         with blamed(node), np.errstate(all="ignore"):
             if node not in prepared:
-                prepared[node] = self._model.attributes(node)
-            results = host_op.function(*operands, **prepared[node])
+                prepared[node] = functools.partial(host_op.function, **self._model.attributes(node))
+            if self._operators.is_replaced(node):
+                operands = unrounded.rounded(operands)
+            results = unrounded.call(prepared[node], operands)
         if self._run.timed_runs:
             kernel = Kernel("host", (node.name,), (node.operator,), 0, 0, None)
             self._run.timings.append(Timing(kernel, 1, time.perf_counter() - start))
@@ -89,7 +92,7 @@ class Step:
             routes.setdefault(graph, Route(graph, graph.outputs))
         if graph not in prepared:
             facts = {name: self._fact(name) for name in graph.free}
-            prepared[graph] = Facts({**facts, **dict(zip(graph.inputs, known))})
+            prepared.setdefault(graph, Facts({**facts, **dict(zip(graph.inputs, known))}))
         facts = prepared[graph].of
         values = {name: self._values[name] for name in graph.free if name in self._values}
         for name, value in zip(graph.inputs, inputs):
@@ -106,7 +109,8 @@ class Step:
             key = tuple(None if x is None else (x.dtype, x.ndim) for x in operands)
             if key not in prepared:
                 with blamed(node):
-                    prepared[key] = self._operators.expansion(node, operands)
+                    body = self._operators.expansion(node, unrounded.rounded(operands))
+                prepared.setdefault(key, body)
             function = prepared[key]
         names = [*node.inputs, *[""] * (len(function.inputs) - len(node.inputs))]
         known = () if function in prepared else [self._fact(name) for name in names]
@@ -204,7 +208,7 @@ class Step:
             self._body(body, [dense(x[n]) if isinstance(x, list) else x for x in operands])
             for n in range(lengths.pop())
         ]
-        return [[row[n] for row in rows] for n in range(len(node.outputs))]
+        return [unrounded.alike([row[n] for row in rows]) for n in range(len(node.outputs))]
 
 
 def _condition(value: Any) -> bool:
@@ -222,6 +226,7 @@ def _trip_count(value: Any) -> int:
 def _joined(join: Any, pieces: Sequence[Any]) -> Array:
     if not all(isinstance(piece, np.ndarray) for piece in pieces):
         raise ModelError("only tensors can be stacked")
+    pieces = unrounded.alike(pieces)
     if len({(x.dtype, x.shape[join is np.concatenate :]) for x in pieces}) > 1:
         raise ShapeError("a stacked output must have the same type and shape on every trip")
     joined: Array = join(pieces)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 import benday.ops.host  # noqa: F401  Defines the primitives.
-from benday.ir.constants import Constant
+from benday.ir.constants import Constant, Unrounded
 from benday.ir.dimensions import Compound, Symbol, Symbolic, Symbols
 from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.primitive import PRIMITIVES, Primitive
@@ -61,6 +61,8 @@ class _Writer(pickle.Pickler):
         return "object", self._positions[id(value)]
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Unrounded):
+            return Unrounded, (value.wide, value.dtype)
         if isinstance(value, Constant):
             return Constant, (value.key, functools.partial(np.asarray, value.read()))
         if isinstance(value, Compound):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from benday.ir.types import FLOAT32
 from benday.runtime.binding import Binding
 from benday.runtime.program import Program, without_full_collections
 from benday.runtime.records import Timing
@@ -29,8 +29,14 @@ class Entry(NamedTuple):
     """Inputs that were compiled in as constants."""
     whole_numbers: tuple[str, ...] = ()
     """Inputs of floats that give sizes."""
+    carriers: tuple[tuple[str, DType], ...] = ()
+    """Inputs that are unrounded, which the program takes as float32, and their arrays' types."""
 
     def fit(self, values: Mapping[str, Any]) -> tuple[Program, Binding, tuple[Array, ...]] | None:
+        if self.carriers:
+            if any(getattr(values.get(name), "dtype", None) != x for name, x in self.carriers):
+                return None
+            values = {**values, **{name: values[name].view(FLOAT32) for name, _ in self.carriers}}
         arrays = []
         for name, dtype in self.inputs:
             array = values.get(name)
@@ -54,6 +60,7 @@ class Segment:
     def __init__(self, known_before: str, entry: Entry | None, lowered: Any) -> None:
         self.known_before, self.entry = known_before, entry
         self.outputs: list[tuple[str, int | None]] = lowered.outputs
+        self.carriers: tuple[tuple[int, DType], ...] = lowered.carriers
         self.end: int = lowered.end
         self.by_python: bool = lowered.by_python
         self.facts: Facts = lowered.facts
@@ -67,9 +74,14 @@ class Journey:
 
     def __init__(self, operators: Operators, route: Route, facts: Facts) -> None:
         self.operators, self.route, self.facts = operators, route, facts
-        self.segments: dict[tuple[Route, int], Variants[Segment]] = defaultdict(Variants)
+        self.segments: dict[tuple[Route, int], Variants[Segment]] = {}
         self.routes: dict[ModelGraph, Route] = {}
         self.stretches: dict[ModelNode, ModelGraph] = {}
+
+    def variants(self, route: Route, position: int) -> Variants[Segment]:
+        found = self.segments.get((route, position))
+        # Threads that race here must all get the same one.
+        return self.segments.setdefault((route, position), Variants()) if found is None else found
 
 
 class Run:
@@ -90,6 +102,10 @@ class Run:
     def _own(self, value: Any) -> Any:
         if isinstance(value, list):
             return [self._own(element) for element in value]
+        if value is not None and value.dtype.names:
+            from benday.onnx_io.unrounded import rounded
+
+            return rounded(value)
         return value if value is None or self._fresh.pop(id(value), None) is value else value.copy()
 
     def follow(self, route: Route, values: dict[str, Any], facts: Facts) -> list[Any]:
@@ -104,6 +120,8 @@ class Run:
                 self._fresh = {id(result): result for result in results}
             if segment.is_whole:
                 return results
+            for index, dtype in segment.carriers:
+                results[index] = results[index].view(dtype)
             _unpack(segment.outputs, results, values)
             position, facts = segment.end, segment.facts
             step = Step(self, route, segment, values)
@@ -136,7 +154,7 @@ class Run:
             bound = () if segment.entry is None else segment.entry.fit(values)
             return None if bound is None else (segment, bound)
 
-        variants = self.journey.segments[route, position]
+        variants = self.journey.variants(route, position)
         found = variants.find(fit)
         if found is None:
             with self.workshop.lock:
@@ -165,11 +183,13 @@ class Run:
         )
         main, entry = lowered.ir.main, None
         if main.inputs or main.outputs or self.first is None:
+            given = {tensor.name: values[tensor.name] for tensor in main.inputs}
             entry = Entry(
                 self.workshop.compile(lowered.ir),
                 tuple((x.name, x.dtype) for x in main.inputs),
                 tuple((name, (x.shape, x.tobytes())) for name, x in lowered.exact.items()),
                 tuple(x.name for x in main.inputs if x.dims is not None and x.dtype.kind == "f"),
+                tuple((name, x.dtype) for name, x in given.items() if x.dtype.names),
             )
         segment = Segment(facts.key, entry, lowered)
         # A cut for want of a feed's value is not one that a run would make.
@@ -180,7 +200,7 @@ class Run:
                 for node in route.nodes[position : lowered.end]
                 if name in node.reads
             ]
-            self.journey.segments[route, position].add(segment, pinning_nodes(lowered.ir) + readers)
+            self.journey.variants(route, position).add(segment, pinning_nodes(lowered.ir) + readers)
         return segment
 
 
