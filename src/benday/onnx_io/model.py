@@ -70,11 +70,12 @@ class Model:
         return type, Constant(digest(self.snapshot.identity, proto.SerializeToString()), read)
 
     def attributes(self, node: ModelNode) -> dict[str, Any]:
-        """A node's attributes as lowerings take them."""
+        """A node's attributes as lowerings take them. Only a custom domain's see annotations."""
+        custom = node.domain not in ("", "com.microsoft")
         return {
             name: self._attribute(proto)
             for name, proto in node.attributes.items()
-            if not is_annotation(name)
+            if custom or not is_annotation(name)
         }
 
     def _attribute(self, proto: onnx.AttributeProto) -> Any:
