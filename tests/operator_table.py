@@ -43,6 +43,20 @@ chain (float[2, 3] x, bool c, int64 trips) => (float[] y) {
     y = ConcatFromSequence <axis = 0> (last)
 }
 """
+# Codes carry a gradient only from the float tensor that they were made of.
+QUANTIZED = """
+<ir_version: 10, opset_import: ["": 18]>
+chain (float[1, 1, 2, 2] x) => (float[] y) {{
+    q, step, zero = DynamicQuantizeLinear(x)
+    wide = Constant <value = float {{50}}> ()
+    codes = {}({})
+    y = Cast <to = 1> (codes)
+}}
+"""
+OPERANDS_OF_CODES = {
+    **dict.fromkeys(("ConvInteger", "MatMulInteger"), "q, q"),
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul"), "q, step, zero, q, step, zero, wide, zero"),
+}
 
 
 def examples():
@@ -60,6 +74,11 @@ def examples():
     feeds = {"x": np.ones((2, 3), np.float32), "c": np.array(True), "trips": np.array(2)}
     for node in chain.graph.node[1:]:
         found["", node.op_type].append((chain, feeds))
+    feeds = {"x": np.arange(4, dtype=np.float32).reshape(1, 1, 2, 2)}
+    for operator, operands in OPERANDS_OF_CODES.items():
+        chain = onnx.parser.parse_model(QUANTIZED.format(operator, operands))
+        for name in (operator, "DynamicQuantizeLinear"):
+            found["", name].append((chain, feeds))
     return found
 
 
@@ -99,7 +118,7 @@ def tables():
         history[schema.domain, schema.name].append(schema)
     rows, refused = [], []
     for kind, schemas in sorted(history.items()):
-        domain, operator = kind
+        domain = kind[0]
         name, how = ".".join(filter(None, kind)), how_it_runs(kind, schemas[-1])
         if how is None:
             refused.append(name)

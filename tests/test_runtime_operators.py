@@ -50,6 +50,12 @@ MICROSOFT = [
     Case("ExpandDims", 21, [IMAGES, np.array(-2, np.int32)]),
     Case("GatherND", 21, [IMAGES, whole(0, 2, 5, 2)]),
     Case("Inverse", 21, [Fed(("N", 3, 3), lambda random, n: random.random(n) + 3 * np.eye(3))]),
+    Case(
+        "NhwcMaxPool",
+        21,
+        [whole(-99, 99, "N", "H", "W", 3, dtype="int8")],
+        {"kernel_shape": [2, 3], "pads": [1, 0, 0, 1], "strides": [2, 1]},
+    ),
     Case("Pad", 21, [("H", "W"), ints(1, 0, 2, 3), floats(7)]),
     Case("Range", 21, [whole(0, 3), np.array(9)]),
     Case("Trilu", 21, [IMAGES, np.array(-1)], {"upper": 0}),
@@ -190,10 +196,39 @@ def test_a_node_with_no_schema_is_told_what_is_wrong(case, message):
         poisoned_session(of_microsoft(case)).run(None, case.feeds({}))
 
 
-def test_a_misspelt_attribute_of_an_expanded_operator_is_not_passed_over():
-    model = parse("g (float[1, 2] x) => (float[1, 2] y) { y = LogCumSumExp<axes = 1>(x) }", 29)
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        (Case("AffineGrid", 20, [(1, 2, 3), ints(1)]), r"size must have the shape \[4\]"),
+        (Case("Mean", 13, [None]), "its input 0, 'first', is missing"),
+        (
+            Case(
+                "Unpack",
+                29,
+                [whole(0, 9, 1, 2, dtype="uint8"), np.array(2)],
+                {"axis": 5, "bits": 4},
+            ),
+            "axis is out of range",
+        ),
+    ],
+    ids=str,
+)
+def test_a_malformed_node_shows_no_exception_of_python_s(case, message):
+    with pytest.raises(benday.ModelError, match=rf"the_node.*\): {message}"):
+        poisoned_session(case.model()).run(None, case.feeds({}))
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "LogCumSumExp<axes = 1>(x)",
+        "Scan<num_scan_inputs = 1, axes = [1], body = b (float[2] r) => (a) { a = Neg(r) }>(x)",
+    ],
+)
+def test_a_misspelt_attribute_is_not_passed_over_where_a_body_runs(node):
+    model = parse(f"g (float[2, 2] x) => (float[2, 2] y) {{ y = {node} }}", 29)
     with pytest.raises(benday.ModelError, match="no attribute 'axes'"):
-        poisoned_session(model).run(None, {"x": [[1, 2]]})
+        poisoned_session(model)
 
 
 def test_a_tool_s_note_on_a_node_is_no_attribute():

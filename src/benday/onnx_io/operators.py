@@ -37,6 +37,8 @@ def blamed(node: ModelNode) -> Iterator[None]:
         error.message = f"{node.describe()}: {error.message}"
         error.args = (error.message,)
         raise
+    except onnx.shape_inference.InferenceError as error:
+        raise ModelError(f"{node.describe()}: {str(error).partition('] ')[2] or error}") from error
     except Exception as error:
         cause = _breach(node, error) or ModelError(
             f"{type(error).__name__}: {error}",
@@ -52,8 +54,8 @@ def _breach(node: ModelNode, failure: Exception) -> ModelError | None:
             proto = helper.make_node(node.operator, node.inputs, node.outputs)
             proto.attribute.extend(onnx.AttributeProto(name=name) for name in node.attributes)
             signatures.check(schema, proto)
-        elif lowering := _own_lowering(*node.kind, node.opset):
-            parameters.check(lowering.function, node)
+        if own := _own_lowering(*node.kind, node.opset) or HOST_OPS.get(node.kind):
+            parameters.check(own.function, node)
         parameters.check_refused_keyword(failure, node)
     except ModelError as error:
         return error
@@ -131,8 +133,6 @@ class Operators:
         versions = _body_versions(node)
         if not versions:
             raise unsupported([(node, _reason(node))])
-        # A body passes over an attribute that it does not know, so a misspelling would not show.
-        signatures.check_attributes(schema, node.attributes)
         version = max([n for n in versions if n <= node.opset] or [min(versions)])
         if schema.has_function:
             body = schema.get_function_with_opset_version(version)
@@ -161,6 +161,10 @@ class Operators:
                     bodies = [function]
                 elif not (self.is_control_flow(node) or _body_versions(node)):
                     refused.append((node, _reason(node)))
+                elif schema := schema_of(*node.kind, node.opset):
+                    # No lowering takes these attributes, so a misspelt one would be passed over.
+                    with blamed(node):
+                        signatures.check_attributes(schema, node.attributes)
             for body in bodies:
                 if depth == DEEPEST_NESTING:
                     raise too_deep(node.describe())
@@ -186,9 +190,7 @@ def check_signature(node: ModelNode) -> None:
     if (signature := _signature(*node.kind, node.opset)) is None:
         return
     required, types = signature
-    for position, formal in required:
-        if position >= len(node.inputs) or not node.inputs[position]:
-            raise ModelError(f"its input {position}, {formal!r}, is missing")
+    parameters.check_inputs(required, node)
     for name, attribute in node.attributes.items():
         if types.get(name, attribute.type) != attribute.type:
             wanted, given = map(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from onnx import AttributeProto
@@ -32,14 +32,21 @@ def required_inputs(lowering: Callable[..., Any]) -> list[tuple[int, str]]:
     ]
 
 
+def check_inputs(required: Iterable[tuple[int, str]], node: ModelNode) -> None:
+    for position, name in required:
+        if position >= len(node.inputs) or not node.inputs[position]:
+            raise ModelError(f"its input {position}, {name!r}, is missing")
+
+
 def check(lowering: Callable[..., Any], node: ModelNode) -> None:
-    """Raise if the node has an input or attribute that the function cannot take."""
+    """Raise unless the node has the inputs, and only the attributes, that the function takes."""
     parameters = inspect.signature(lowering).parameters.values()
     kinds = {each.kind for each in parameters}
     inputs = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     attributes = {x.name: x for x in parameters if x.kind == x.KEYWORD_ONLY and x.name != "node"}
     if inspect.Parameter.VAR_POSITIONAL not in kinds and any(node.inputs[len(inputs) :]):
         raise ModelError(f"it has {len(node.inputs)} inputs and needs at most {len(inputs)}")
+    check_inputs(required_inputs(lowering), node)
     for name, given in node.attributes.items():
         if name in attributes:
             types = _TYPES.get(attributes[name].annotation, (given.type,))

@@ -96,7 +96,7 @@ def _narrowed(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
         read = result.astype(array.dtype)
         kept = read == array
         if array.dtype.kind == "f":
-            limits = ml_dtypes.finfo(dtype)
+            limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
             in_range = abs(array) <= np.float64(limits.max) * (1 + float(limits.eps) / 4)
             kept = np.where(np.isnan(read), np.isnan(array), in_range | np.isinf(read))
     if not kept.all():

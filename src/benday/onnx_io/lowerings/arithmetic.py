@@ -198,7 +198,7 @@ def _clip(x: Tensor, low: Tensor | float | None, high: Tensor | float | None) ->
     """A bound that is left out is the type's last finite number, so no infinity passes it."""
     if not is_float(x.dtype) or x.dims is not None:
         return clamp(x, low, high)
-    largest = float(ml_dtypes.finfo(x.dtype).max)
+    largest = float(ml_dtypes.finfo(x.dtype).max)  # type: ignore[no-untyped-call]
     return clamp(x, -largest if low is None else low, largest if high is None else high)
 
 

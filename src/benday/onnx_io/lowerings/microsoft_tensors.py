@@ -12,7 +12,7 @@ from benday.errors import ShapeError
 from benday.ir.dimensions import guard
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT64, Array, is_float
-from benday.onnx_io.lowerings import convolutions, generators, host, indexing, padding
+from benday.onnx_io.lowerings import convolutions, generators, host, indexing, padding, pooling
 from benday.onnx_io.lowerings.common import (
     check_choice,
     check_rank,
@@ -23,7 +23,7 @@ from benday.onnx_io.lowerings.common import (
     widen,
 )
 from benday.onnx_io.lowerings.microsoft import microsoft
-from benday.onnx_io.registry import HOST_OPS, HostOp
+from benday.onnx_io.registry import HOST_OPS, HostOp, Node
 
 microsoft("GatherND")(indexing.gather_tuples)
 microsoft("Pad")(padding.pad_11)
@@ -68,7 +68,13 @@ def conv_transpose(
     bias: Tensor | None = None,
     **geometry: Any,
 ) -> Tensor:
-    return convolutions.conv_transpose(x, filters, bias, pads=pads and integers(pads), **geometry)
+    amounts = None if pads is None else integers(pads)
+    return convolutions.conv_transpose(x, filters, bias, pads=amounts, **geometry)
+
+
+@microsoft("NhwcMaxPool")
+def max_pool_channels_last(x: Tensor, *, node: Node, **geometry: Any) -> Tensor:
+    return ops.move_axis(pooling.max_pool(ops.move_axis(x, -1, 1), node=node, **geometry)[0], 1, -1)
 
 
 def inverse(x: Array) -> Array:

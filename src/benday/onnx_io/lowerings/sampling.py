@@ -114,6 +114,8 @@ def grid_sample(
 @lowers("AffineGrid", since=20)
 @in_floats
 def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
+    check_rank(theta, 3, 3)
+    check_shape("size", size, [theta.shape[1] + 2])
     batch, _, *extents = sizes(size)
     rank = len(extents)
     check_shape("theta", theta, [batch, rank, rank + 1])
