@@ -12,6 +12,7 @@ from benday.errors import Error, InputError, ShapeError, UnsupportedError
 from benday.ir.dimensions import Dim
 from benday.ir.graph import Graph, Ir, Tensor
 from benday.ir.types import Array, is_float
+from benday.onnx_io.constants import held_in
 from benday.onnx_io.importer import Importer, Value, only_tensors
 from benday.onnx_io.main_scope import MainScope
 from benday.onnx_io.model import Model
@@ -43,7 +44,8 @@ def load(
     are arrays for inputs: their axes that the file leaves open stay open, and the `Ir` serves all
     shapes that lower as these do. `lowerings` adds operators.
 
-    With `training` the float initializers are variables, or else exactly those in `variables`.
+    With `training` the float initializers are variables, or else exactly the initializers and
+    float Constant nodes in `variables`.
     With `outputs` these tensors are the outputs, and only the nodes that they need are lowered.
     `dropout` makes Dropout drop, and `live_statistics` makes BatchNormalization use and store the
     batch's statistics; False stops them, and None leaves it to the model. `random_key(main_graph)`
@@ -72,15 +74,21 @@ def load(
     scope.used = source.producers if outputs is None else read
     for name in shapes.keys() - set(source.inputs):
         raise InputError(f"the model has no input {name!r}", f"it has {list(source.inputs)}")
-    for name in set(variables or ()) - source.initializers.keys():
-        raise InputError(f"the model has no initializer {name!r}")
+    held = dict(source.initializers)
+    if others := [name for name in variables or () if name not in held]:
+        in_nodes = held_in(parsed.proto.graph)
+        for name in sorted(others):
+            if name not in in_nodes:
+                raise InputError(f"the model has no initializer or float Constant node {name!r}")
+            held[name] = in_nodes[name]
+        nodes = [node for node in nodes if held.keys().isdisjoint(node.outputs)]
     for name in source.inputs:
         if name in shapes or name in examples or name not in source.initializers:
             tensor = scope.values[name] = _input(scope, name, shapes.get(name), examples.get(name))
             # The guards of an `Ir` can hold whole numbers only.
             if name in examples and not is_float(tensor.dtype):
                 scope.examples[tensor] = examples[name]
-    for name, proto in source.initializers.items():
+    for name, proto in held.items():
         if name not in scope.values:
             type, data = parsed.stored(proto)
             varies = training and is_float(type.dtype) if variables is None else name in variables

@@ -17,7 +17,7 @@ from onnx import numpy_helper
 from benday.errors import InputError
 from benday.files import replaced
 from benday.ir.types import Array
-from benday.onnx_io import tensors
+from benday.onnx_io import constants, tensors
 from benday.onnx_io.model import Model
 
 LARGEST_SINGLE_FILE = 2**31 - 2**20
@@ -31,20 +31,21 @@ Data = tuple[onnx.TensorProto, int, Callable[[], Any]]
 def save(
     model: Any, path: str | os.PathLike[str], weights: Mapping[str, Array] | None = None
 ) -> None:
-    """Write a `Model`, or anything that gives one, with `weights` for the named initializers.
+    """Write a `Model`, or anything that gives one, with `weights` for the named constants.
 
     A model too large for one file gets its tensors in a second, beside it.
     """
     parsed = model if isinstance(model, Model) else Model(model)
     weights = weights or {}
     proto = onnx.ModelProto.FromString(parsed.snapshot.skeleton)
-    initializers = {tensor.name: tensor for tensor in proto.graph.initializer}
+    homes = constants.writable(proto.graph, set(weights))
     data: list[Data] = []
     for name, array in weights.items():
-        tensor = initializers.get(name)
+        tensor = homes.get(name)
         if tensor is None or tensors.type_of(tensor) != (array.dtype, array.shape):
             raise InputError(
-                f"the model has no initializer {name!r} of {array.dtype.name}{list(array.shape)}"
+                f"the model has no initializer or Constant node {name!r} of "
+                f"{array.dtype.name}{list(array.shape)}"
             )
         tensors.fill(tensor, None)
         data.append((tensor, array.nbytes, functools.partial(_raw, array)))

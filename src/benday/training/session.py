@@ -6,6 +6,7 @@ import dataclasses
 import math
 import numbers
 import os
+import warnings
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, overload
@@ -30,7 +31,13 @@ from benday.training.problem import Problem, Request, Task, loss_reads
 from benday.training.programs import Programs
 from benday.training.replicas import Replicas
 from benday.training.sources import IrSource, OnnxSource
-from benday.training.weights import select
+from benday.training.weights.census import as_patterns
+
+_NO_BATCH_NORM = (
+    'batch_norm="live" has no effect: the loss depends on no BatchNormalization node. Exporters '
+    "fold these into convolutions; to keep them, export from PyTorch with optimize=False, or with "
+    "dynamo=False and do_constant_folding=False"
+)
 
 
 class TrainingSession(Session):
@@ -38,9 +45,9 @@ class TrainingSession(Session):
 
     `model` is a path, serialized bytes, an `onnx.ModelProto` or a `benday.Ir`, and is never
     modified. `loss` is a loss object or the name of a tensor, which is summed. `trainable` holds
-    glob patterns over the names of weights and of the nodes that read them. `accumulate` steps make
-    one update, from their mean gradient. `memory_limit` bounds the arena, in bytes. `replicas` is
-    an mpi4py communicator, over whose ranks the gradients are averaged.
+    glob patterns over the names of weights and of the nodes and modules that read them.
+    `accumulate` steps make one update, from their mean gradient. `memory_limit` bounds the arena,
+    in bytes. `replicas` is an mpi4py communicator, over whose ranks the gradients are averaged.
     """
 
     def __init__(
@@ -69,16 +76,16 @@ class TrainingSession(Session):
             source = IrSource(model) if isinstance(model, Ir) else OnnxSource(model, lowerings)
             self._require_known(loss_reads(loss, source), source)
             live = batch_norm == "live"
-            census = source.census(loss_reads(loss, source), live)
-            stored = {name: source.stored(name) for name in [*census.users, *census.statistics]}
-            types = {name: type for name, (type, _) in stored.items()}
-            weights = {name: types[name] for name in select(census, types, trainable)}
-            statistics = {name: types[name] for name in census.statistics}
+            census = self._census = source.census(loss_reads(loss, source), live)
+            self._patterns = as_patterns(trainable)
+            trained = census.select(self._patterns)
+            changing = {name: source.stored(name) for name in [*trained, *census.statistics]}
+            weights = {name: changing[name][0] for name in trained}
+            statistics = {name: changing[name][0] for name in census.statistics}
             self._problem = Problem(
                 source, loss, optimizer, weights, statistics, dropout, live, bool(clip_norm), rank
             )
             self._programs = Programs(self._problem, self._workshop, limit)
-            changing = {name: stored[name] for name in [*weights, *statistics]}
             signed = (_whole("seed", seed, -(2**63)) + 2**63) % 2**64 - 2**63
             state.declare_model(self._workshop.store, changing, signed)
 
@@ -87,6 +94,8 @@ class TrainingSession(Session):
             set_up(0)
         else:
             self._join(Replicas(replicas), set_up, share_cpus=threads is None)
+        if batch_norm == "live" and not self._census.normalizes_batches:
+            warnings.warn(_NO_BATCH_NORM, UserWarning, stacklevel=2)
         self._given = dataclasses.asdict(optimizer) if optimizer else {}
         self._declared: tuple[str, ...] | None = None
         self._declare_slots()
@@ -157,6 +166,8 @@ class TrainingSession(Session):
         With `resume`, the first `steps` batches are skipped. With replicas, each rank takes its
         rows of every batch, unless `shard` is off because each has data of its own.
         """
+        if not (self._problem.weights or self._problem.statistics):
+            raise self._census.nothing_to_train(self._patterns)
         return fitting.fit(
             self,
             data,
@@ -281,7 +292,7 @@ class TrainingSession(Session):
                 new = {name: np.array(new[name]) for name in sorted(new)}
                 replicas.broadcast(new.values())
             masters = {
-                state.slot(state.MASTER, name): value.astype(compute_dtype(value.dtype))
+                state.slot(state.MASTER, name): self._master_for(name, value)
                 for name, value in new.items()
                 if self.optimizer and compute_dtype(value.dtype) != value.dtype
             }
@@ -301,7 +312,7 @@ class TrainingSession(Session):
     def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Go on from a checkpoint. A damaged or mismatched one changes nothing."""
         with self._workshop.lock:
-            resuming.load(path, self._problem, self._workshop.store, self._replicas)
+            resuming.load(path, self._problem, self._workshop, self._replicas, self._patterns)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._team is not None:
@@ -396,9 +407,21 @@ class TrainingSession(Session):
                 hint = suggestion(name, list(source.names))
                 raise InputError(f"the model's main graph has no tensor named {name!r}", hint)
 
+    def _master_for(self, name: str, value: Array) -> Array:
+        """An element that is set to what it was keeps the progress that its type cannot show."""
+        store = self._workshop.store
+        bits = f"u{value.itemsize}"
+        unchanged = value.view(bits) == store.home(name).view(bits)
+        master = store.home(state.slot(state.MASTER, name))
+        return np.where(unchanged, master, value.astype(master.dtype))
+
     def _current(self) -> dict[str, Array]:
         with self._workshop.lock:
-            names = [*self._problem.weights, *self._problem.statistics]
+            names = [
+                *self._problem.weights,
+                *self._problem.statistics,
+                *self._problem.source.restored,
+            ]
             return {name: self._workshop.store.read(name) for name in names}
 
     def _count(self, name: str) -> int:

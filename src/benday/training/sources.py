@@ -14,13 +14,15 @@ from benday.ir.constants import Constant, digest
 from benday.ir.dimensions import Dim, Symbol, example, guard, substitute
 from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.types import Array, TensorType
-from benday.onnx_io import saving, tensors
+from benday.onnx_io import constants, saving, tensors
 from benday.onnx_io.loading import load
 from benday.onnx_io.model import Model
 from benday.onnx_io.operators import Custom, Operators
 from benday.ops.apply import map_dimensions
 from benday.runtime.feeds import Interface, Port
-from benday.training.weights import Census, census_of_ir, census_of_model
+from benday.training.weights import first_release
+from benday.training.weights.census import Census, census_of_ir
+from benday.training.weights.judging import census_of_model
 
 Stored: TypeAlias = tuple[TensorType, Constant]
 
@@ -32,16 +34,31 @@ class OnnxSource:
         self.interface = Interface.of_model(self.model)
         self.names = dict.fromkeys([*graph.outputs, *graph.inputs, *graph.initializers])
         self.names.update(dict.fromkeys(graph.producers))
+        self.restored: list[str] = []
+        """The constants that are not trained, but take their values from a checkpoint."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_held"}
+
+    @functools.cached_property
+    def _held(self) -> dict[str, Any]:
+        return constants.held_in(self.model.proto.graph)
 
     def stored(self, name: str) -> Stored:
-        return self.model.stored(self.model.graph.initializers[name])
+        return self.model.stored(self._held[name])
 
     def stored_names(self) -> Collection[str]:
-        return self.model.graph.initializers.keys()
+        return self._held.keys()
 
     def census(self, results: Sequence[str], live: bool) -> Census:
-        Operators(self.model, self.lowerings).check(self.model.graph.needed(results))
-        return census_of_model(self.model.graph, results, live)
+        operators = Operators(self.model, self.lowerings)
+        operators.check(self.model.graph.needed(results))
+        return census_of_model(operators, self._held, results, live)
+
+    def trained_by_first_release(
+        self, results: Sequence[str], patterns: Sequence[str] | None
+    ) -> list[str]:
+        return first_release.trained(self.model, results, patterns)
 
     def inputs_for(self, results: Sequence[str]) -> list[str]:
         read = {*results, *(x for node in self.model.graph.needed(results) for x in node.reads)}
@@ -63,9 +80,10 @@ class OnnxSource:
             self.lowerings,
             outputs=results,
             examples=examples,
-            variables=variables,
-            # The session decides, even where the model was exported in training mode.
-            **{"dropout": False, "live_statistics": False, **how},
+            variables={*variables, *self.restored},
+            # The session decides on dropout. But a BatchNormalization in training mode uses the
+            # batch's statistics in the saved file, and so it must here.
+            **{"dropout": False, **how, "live_statistics": how.get("live_statistics") or None},
         )
         ir.main.inputs = [tensor for tensor in ir.main.inputs if tensor.name not in absent]
         return ir
@@ -75,9 +93,8 @@ class OnnxSource:
 
     def with_weights(self, weights: Mapping[str, Array]) -> Any:
         proto = self.model.to_proto()
-        for tensor in proto.graph.initializer:
-            if tensor.name in weights:
-                tensors.fill(tensor, saving._raw(weights[tensor.name]))
+        for name, tensor in constants.writable(proto.graph, set(weights)).items():
+            tensors.fill(tensor, saving._raw(weights[name]))
         return proto
 
 
@@ -89,6 +106,7 @@ class IrSource:
         ports = (map(Port.of_tensor, each) for each in (ir.main.inputs, ir.main.outputs))
         self.interface = Interface(*ports)
         self.names = dict.fromkeys([*(x.name for x in ir.main.outputs), *ir.main._names])
+        self.restored: list[str] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         from benday.runtime.pickling import PickledIr
@@ -105,6 +123,11 @@ class IrSource:
 
     def census(self, results: Sequence[str], live: bool) -> Census:
         return census_of_ir(self.ir, [self._named()[name] for name in results])
+
+    def trained_by_first_release(
+        self, results: Sequence[str], patterns: Sequence[str] | None
+    ) -> list[str]:
+        return self.census(results, live=False).select(patterns)
 
     def inputs_for(self, results: Sequence[str]) -> list[str]:
         return [port.name for port in self.interface.inputs]

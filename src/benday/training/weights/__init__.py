@@ -1,0 +1,1 @@
+"""Which of a model's constants are weights, and which of those are trained."""

@@ -1,0 +1,118 @@
+"""What is known of a model's constants, and the choice among them by patterns."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from benday.autodiff.editing import needed
+from benday.errors import InputError
+from benday.ir.graph import Ir, Tensor
+from benday.ir.types import is_float
+
+UNUSED = "the loss does not depend on it"
+SCALAR = "a scalar is more often an exponent or an epsilon than a weight"
+
+_LISTED = 4
+
+
+class Verdict(NamedTuple):
+    why_not: str | None = None
+    """Why the constant is no weight; None if it is one."""
+    has_gradient: bool = True
+    """Whether it can be trained all the same, by its full name."""
+    labels: tuple[str, ...] = ()
+    """What patterns match besides its name: its nodes, modules and parameters."""
+
+
+@dataclass
+class Census:
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    """For each constant, in the model's order."""
+    statistics: list[str] = field(default_factory=list)
+    """The constants that the forward pass itself writes."""
+    normalizes_batches: bool = False
+
+    def select(self, patterns: Sequence[str] | None) -> list[str]:
+        """The names of the constants to train, in the model's order."""
+        weights = [name for name, verdict in self.verdicts.items() if verdict.why_not is None]
+        if patterns is None:
+            return weights
+        chosen: set[str] = set()
+        for pattern in patterns:
+            found = [x for x, its in self.verdicts.items() if matches(pattern, (x, *its.labels))]
+            trained = {name for name in found if self.verdicts[name].why_not is None}
+            if pattern in self.verdicts and self.verdicts[pattern].has_gradient:
+                trained.add(pattern)
+            if not trained:
+                raise self._no_match(pattern, found, weights)
+            chosen |= trained
+        return [name for name in self.verdicts if name in chosen]
+
+    def _no_match(self, pattern: str, found: list[str], weights: list[str]) -> InputError:
+        if found:
+            return self._refusal(f"the pattern {pattern!r} in trainable matches no weight", found)
+        near = difflib.get_close_matches(pattern, weights, 3, 0)
+        return InputError(
+            f"the pattern {pattern!r} in trainable matches no weight, and no node or module that "
+            "reads one",
+            hint=f"the nearest names are {near}" if near else "the loss depends on no weight",
+        )
+
+    def nothing_to_train(self, patterns: Sequence[str] | None) -> InputError:
+        if patterns is not None:
+            return InputError("there is nothing to train: trainable is empty", "leave it out")
+        message = "there is nothing to train: the loss depends on no weight of the main graph"
+        return self._refusal(
+            message, [x for x, its in self.verdicts.items() if its.why_not != UNUSED]
+        )
+
+    def _refusal(self, message: str, names: Iterable[str]) -> InputError:
+        """An error that says why these constants are no weights, once for each reason."""
+        groups: dict[tuple[bool, str | None], list[str]] = {}
+        for name in names:
+            verdict = self.verdicts[name]
+            groups.setdefault((verdict.has_gradient, verdict.why_not), []).append(name)
+        listed = sorted(groups.items(), key=lambda group: not group[0][0])[:_LISTED]
+        for (_, reason), (first, *others) in listed:
+            message += f"\n  {first!r}{f' and {len(others)} more' * bool(others)}: {reason}"
+        if any(has_gradient for has_gradient, _ in groups):
+            return InputError(message, "to train such a constant, name it in full in trainable")
+        return InputError(message, "only float constants that affect the loss can be trained")
+
+
+def matches(pattern: str, labels: Sequence[str]) -> bool:
+    # A name may hold brackets, which a pattern would read as a set.
+    return pattern in labels or any(fnmatch.fnmatchcase(label, pattern) for label in labels)
+
+
+def as_patterns(trainable: Iterable[str] | str | None) -> list[str] | None:
+    if trainable is None:
+        return None
+    patterns = [trainable] if isinstance(trainable, str) else list(trainable)
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise InputError(f"trainable holds {pattern!r}", hint="give names or glob patterns")
+    return patterns
+
+
+def census_of_ir(ir: Ir, ends: Sequence[Tensor]) -> Census:
+    main = ir.main
+    live = set(needed(main.ops, ends))
+    census = Census(statistics=list(main.updates), normalizes_batches=bool(main.updates))
+    for name, variable in main.variables.items():
+        readers = [op for op in variable.uses if op in live]
+        if name in main.updates:
+            verdict = Verdict("the graph writes it", False)
+        elif not is_float(variable.dtype):
+            verdict = Verdict(f"it holds {variable.dtype.name}, not floats", False)
+        elif not readers and variable not in ends:
+            verdict = Verdict(UNUSED, False)
+        else:
+            verdict = Verdict(None if variable.shape else SCALAR)
+        nodes = tuple(node for op in readers for node in op.nodes)
+        census.verdicts[name] = verdict._replace(labels=nodes)
+    return census

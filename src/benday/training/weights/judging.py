@@ -1,0 +1,197 @@
+"""The one place that decides whether a constant of an ONNX model is a weight.
+
+The evidence counts in this order: whether a gradient reaches the constant, the exporter's
+metadata, what the operators say of their inputs, and last its name, values and surroundings.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from benday.errors import UnsupportedError
+from benday.ir.types import Array, is_float
+from benday.onnx_io.operators import Operators
+from benday.onnx_io.structure import ModelNode
+from benday.training.weights import contents, operands, provenance
+from benday.training.weights.census import SCALAR, UNUSED, Census, Verdict
+from benday.training.weights.dataflow import Dataflow, Use
+from benday.training.weights.roles import Roles
+
+_LITERAL = "it is written in the model's code, and is no parameter"
+
+
+def census_of_model(
+    operators: Operators, held: Mapping[str, Any], results: Sequence[str], live: bool
+) -> Census:
+    """`held` has the main graph's constants. With `live`, running statistics are written."""
+    flow = Dataflow(operators, results)
+    judge = _Judge(operators, held, flow)
+    census = Census({name: judge.verdict(name) for name in held})
+    for node in flow.nodes:
+        if node.kind == ("", "BatchNormalization"):
+            census.normalizes_batches = True
+            if live:
+                census.statistics += _statistics(node, flow, census)
+    return census
+
+
+def _statistics(node: ModelNode, flow: Dataflow, census: Census) -> list[str]:
+    # Those that the graph computes from the batch need no keeping.
+    stored = [name for name in node.inputs[3:] if name not in flow.varying]
+    if (mode := node.attributes.get("training_mode")) and mode.i:
+        stored = [name for name in stored if name in census.verdicts]
+    for name in stored:
+        own = name in census.verdicts and not census.verdicts[name].has_gradient
+        if not own or flow.callers[node] or name in census.statistics or stored.count(name) > 1:
+            raise UnsupportedError(
+                f"{node.describe()} cannot keep live statistics: {name.split(chr(0))[0]!r} is no "
+                "constant that it alone uses, in the main graph",
+                hint='export the model without functions or merging equal weights, or use "frozen"',
+            )
+    return stored
+
+
+class _Judge:
+    def __init__(self, operators: Operators, held: Mapping[str, Any], flow: Dataflow) -> None:
+        self.model, self.held, self.flow = operators.model, held, flow
+        self.roles, self.provenance = Roles(flow), provenance.Provenance(self.model.proto)
+        self.no_gradient = flow.obstacles(flow.results, lambda use: operands.why_no_gradient(*use))
+        self.setting = flow.obstacles(
+            flow.results, lambda use: self.roles.why_setting(use) or operands.why_no_gradient(*use)
+        )
+        self.types = {
+            name: self.model.stored(held[name])[0] for name in held if name in self.setting
+        }
+        self.floats = [name for name, type in self.types.items() if is_float(type.dtype)]
+
+    def verdict(self, name: str) -> Verdict:
+        if name not in self.types:
+            return Verdict(UNUSED, False)
+        labels, dtype = self._labels(name), self.types[name].dtype
+        if not is_float(dtype):
+            return Verdict(f"it holds {dtype.name}, not floats", False, labels)
+        if reason := self.no_gradient[name]:
+            return Verdict(reason, False, labels)
+        return Verdict(self._why_not(name), True, labels)
+
+    def _why_not(self, name: str) -> str | None:
+        if self.provenance.parameters(name):
+            only_shaped = self._has_only_a_parameters_shape(name)
+            return "the exporter took only its shape from a parameter" if only_shaped else None
+        if reason := self.provenance.denial(name) or self.setting[name]:
+            return reason
+        if self._is_literal(name):
+            return _LITERAL
+        if provenance.is_named_as_statistic(name):
+            return "it is a running statistic"
+        value, uses, roles = self._value(name), self._uses(name), self.roles
+        reason = roles.why_mask(value, uses)
+        if reason or (value.shape and provenance.is_named_as_parameter(name)):
+            return reason
+        if not value.shape and not self.provenance.is_state(name):
+            return SCALAR
+        reasons = [self._why_not_for(name, value, use) for use in uses]
+        if reasons and all(reasons):
+            return reasons[0]
+        return roles.why_made_by_formula(name, value, uses)
+
+    def _why_not_for(self, name: str, value: Array, use: Use) -> str | None:
+        roles = self.roles
+        if reason := roles.why_setting(use) or roles.why_preprocessing(name, value, use):
+            return reason
+        # A module's state is seldom a filler or a plain number, except for what hides a score.
+        if self.provenance.is_state(name) and (value.size > 1 or use.node.operator != "Where"):
+            return None
+        return roles.why_filler(value, use) or (roles.why_number(use) if value.size == 1 else None)
+
+    def _is_literal(self, name: str) -> bool:
+        uses, graph = self._uses(name), self.flow.graph
+        if provenance.is_literal(name):
+            # Tracing a frozen module, or a plain function, writes the weights as literals.
+            return self._has_state or not self.provenance.from_pytorch
+        if uses and self.provenance.accounts_for(self._main_node(use) for use in uses):
+            return contents.is_uniform(self._value(name))
+        if name in graph.initializers or provenance.is_named_as_parameter(name):
+            return False
+        if self.provenance.from_pytorch and self._has_state and not self._keeps_weights_in_nodes:
+            return True
+        if any(map(self.roles.in_layer, uses)):
+            return False
+        if self._value(name).size == 1 and self._matrices:
+            return True
+        return self._has_state and not self._keeps_weights_in_nodes
+
+    @functools.cached_property
+    def _has_state(self) -> bool:
+        initializers = self.flow.graph.initializers
+        return any(x in initializers and not provenance.is_literal(x) for x in self.floats)
+
+    @functools.cached_property
+    def _matrices(self) -> list[str]:
+        return [x for x in self.floats if any(map(self.roles.is_matrix, self._uses(x)))]
+
+    @functools.cached_property
+    def _keeps_weights_in_nodes(self) -> bool:
+        """Whether most of the layers' matrices are Constant nodes, which are then no literals."""
+        initializers = self.flow.graph.initializers
+        in_nodes = [
+            x for x in self._matrices if x not in initializers and not provenance.is_literal(x)
+        ]
+        return 2 * len(in_nodes) >= max(1, len(self._matrices))
+
+    def _has_only_a_parameters_shape(self, name: str) -> bool:
+        """As in `zeros_like(weight)`: it has one value, though the parameter has many."""
+        parameters = self.provenance.parameters(name)
+        if name in parameters or name.removesuffix("_bias") in parameters:
+            return False
+        value = self._value(name)
+        return value.size > 1 and contents.is_uniform(value) and self._varied >= set(parameters)
+
+    @functools.cached_property
+    def _varied(self) -> set[str]:
+        """The parameters that are known to hold several values."""
+        sources = {name: self.provenance.parameters(name) for name in self.floats}
+        alone = {name: found[0] for name, found in sources.items() if len(found) == 1}
+        return {x for name, x in alone.items() if not contents.is_uniform(self._value(name))}
+
+    def _value(self, name: str) -> Array:
+        return self.model.stored(self.held[name])[1].read()
+
+    def _uses(self, name: str) -> list[Use]:
+        """Those that compute with it, and through which a gradient comes."""
+        return [
+            use
+            for use in self.flow.uses_of_views(name)
+            if not use.is_view and not operands.why_no_gradient(*use)
+            if any(self.no_gradient.get(x, "") is None for x in use.node.outputs)
+        ]
+
+    def _main_node(self, use: Use) -> ModelNode:
+        return (*self.flow.callers[use.node], use.node)[0]
+
+    def _labels(self, name: str) -> tuple[str, ...]:
+        labels = self.provenance.parameters(name)
+        is_nameless = not labels and not provenance.is_named_as_parameter(name)
+        for use in self.flow.uses_of_views(name):
+            if operands.why_no_gradient(*use):
+                continue
+            modules = self.provenance.modules(self._main_node(use))
+            labels += [node.name for node in (*self.flow.callers[use.node], use.node)]
+            # With the dot, "block.*" matches what the block itself reads.
+            labels += [*modules, *(f"{module}." for module in modules[-1:])]
+            if is_nameless and (role := self.roles.in_layer(use)):
+                labels += [
+                    f"{module}.{role}" for module in modules[-1:] or self._module_by_bias(use)
+                ]
+            # Where equal parameters were merged, an Identity bears the name of each.
+            if use.node.operator == "Identity" and not self.flow.callers[use.node]:
+                labels += filter(provenance.is_named_as_parameter, use.node.outputs)
+        return tuple(dict.fromkeys(labels))
+
+    def _module_by_bias(self, use: Use) -> list[str]:
+        """Old exporters name neither a transposed matrix nor its node, but do name its bias."""
+        later = [x for name in use.node.outputs for x in self.flow.uses.get(name, ())]
+        added = [x.other for x in later if x.node.operator == "Add" and self.roles.is_matrix(use)]
+        return [name.removesuffix(".bias") for name in added if name.endswith(".bias")]

@@ -1,0 +1,122 @@
+"""What an exporter's names and metadata say about where a constant or a node came from."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable
+
+import onnx
+
+from benday.onnx_io.structure import ModelNode
+
+_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
+_FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+_SCOPES = "pkg.torch.onnx.name_scopes"
+
+# PyTorch writes "PARAMETER target='w'", and once wrote "<InputKind.PARAMETER: 2>, ... target='w'".
+_SIGNED = re.compile(r"\b(PARAMETER|BUFFER|CONSTANT_TENSOR)\b[^\n]{0,999}?target='([^']*)'")
+_QUOTED = re.compile(r"'([^']*)'")
+_LITERAL = re.compile(r"(.*/)?Constant(_\d+)?_output_0_*")
+_PATH = re.compile(r"[A-Za-z_]\w*(\.\w+)*|\d+(\.\w+)+")
+_PARAMETER = re.compile(r".*[._](weight|bias)|weight|bias|.*\.[wb]_\d+")
+_STATISTIC = re.compile(r"(.*\.)?running_(mean|var)")
+_PREPROCESSING = re.compile(r"(^|/)(rescaling|normalization)(_\d+)*/")
+
+
+class Provenance:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        graph = model.graph
+        signature = _property(graph.metadata_props, _SIGNATURE)
+        self._kinds = {target: kind for kind, target in _SIGNED.findall(signature)}
+        self._sources = {
+            value.name: _QUOTED.findall(text)
+            for value in (*graph.initializer, *graph.value_info)
+            if self._kinds and (text := _property(value.metadata_props, _FOLDED_FROM))
+        }
+        self._scopes = {
+            output: text
+            for node in graph.node
+            if (text := _property(node.metadata_props, _SCOPES))
+            for output in node.output
+        }
+        self.from_pytorch = model.producer_name == "pytorch"
+        traced = self.from_pytorch and not signature and not self._scopes
+        # An optimizer turns Constant nodes into initializers, among which the state is then lost.
+        untouched = traced and any(_LITERAL.fullmatch(x) for n in graph.node for x in n.output)
+        self._state = {
+            tensor.name
+            for tensor in graph.initializer
+            if traced and (_PATH.fullmatch(tensor.name) or (untouched and "::" in tensor.name))
+        }
+
+    def parameters(self, name: str) -> list[str]:
+        """The source model's parameters of which the exporter says that it made this constant."""
+        if name in self._kinds:
+            return [name] if self._kinds[name] == "PARAMETER" else []
+        # Batch normalization, folded into a filter, adds a bias that is named after the filter.
+        sources = [name.removesuffix("_bias"), *self._sources.get(name, ())]
+        return [x for x in dict.fromkeys(sources) if self._kinds.get(x) == "PARAMETER"]
+
+    def denial(self, name: str) -> str | None:
+        """Why, by the exporter's metadata, a constant without `parameters` is no weight."""
+        if name in self._kinds:
+            kind = "a buffer" if self._kinds[name] == "BUFFER" else "a plain tensor"
+            return f"the exporter says that it is {kind} of the source model, not a parameter"
+        if name in self._sources:
+            return "the exporter computed it from no parameter of the source model"
+        return None
+
+    def accounts_for(self, readers: Iterable[ModelNode]) -> bool:
+        """Whether a parameter that only these nodes read would be marked as one."""
+        return bool(self._sources) and all(self._scope_text(node) for node in readers)
+
+    def is_state(self, name: str) -> bool:
+        """Whether TorchScript's exporter made it from a parameter or a persistent buffer."""
+        return name in self._state
+
+    def modules(self, node: ModelNode) -> list[str]:
+        """The paths of the modules around a node of the main graph, the innermost last."""
+        if text := self._scope_text(node):
+            # The last one names the operation.
+            path = ["", *_QUOTED.findall(text)[:-1]][-1]
+        else:
+            path = _module_in(node.name)
+        return list(itertools.accumulate(path.split("."), "{}.{}".format)) if path else []
+
+    def _scope_text(self, node: ModelNode) -> str:
+        return next((self._scopes[x] for x in node.outputs if x in self._scopes), "")
+
+
+def is_literal(name: str) -> bool:
+    """Whether TorchScript's exporter or `Builder` named it, as a number or array in the code."""
+    return bool(_LITERAL.fullmatch(name))
+
+
+def is_named_as_parameter(name: str) -> bool:
+    """By the habits of PyTorch and Paddle."""
+    return bool(_PARAMETER.fullmatch(name))
+
+
+def is_named_as_statistic(name: str) -> bool:
+    return bool(_STATISTIC.fullmatch(name))
+
+
+def is_named_as_preprocessing(name: str) -> bool:
+    """After one of Keras' layers that prepare an input."""
+    return bool(_PREPROCESSING.search(name))
+
+
+def _module_in(node_name: str) -> str:
+    """ "/body/stage/stage.0/conv/Conv" is in "body.stage.0.conv"."""
+    parts: list[str] = []
+    for scope in filter(None, node_name.split("/")[:-1]):
+        # A numbered child repeats the name of its parent.
+        if parts and re.fullmatch(re.escape(parts[-1]) + r"(\.\d+)+", scope):
+            parts.pop()
+        parts.append(scope)
+    return ".".join(parts)
+
+
+def _property(entries: Iterable[onnx.StringStringEntryProto], key: str) -> str:
+    return next((str(entry.value) for entry in entries if entry.key == key), "")
