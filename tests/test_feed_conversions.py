@@ -23,6 +23,17 @@ def test_a_lone_element_serves_as_a_scalar():
         session.run(None, {"rate": [1, 2], "x": [1, 2]})
 
 
+def test_what_cannot_be_shared_may_convert_itself():
+    class Packed:
+        def __dlpack__(self, **request):
+            raise TypeError("these bits are packed")
+
+        def __array__(self, dtype=None, copy=None):
+            return np.array([True, False])
+
+    assert session_of(widening("bool")).run(None, {"x": Packed()})[0].tolist() == [1, 0]
+
+
 def test_a_number_in_a_list_does_not_become_nan():
     session = session_of(widening("float8e4m3fn"))
     np.testing.assert_array_equal(session.run(None, {"x": [1.01, np.nan]})[0], [1, np.nan])

@@ -41,3 +41,18 @@ def test_small_floats_come_by_dlpack(name):
 def test_bfloat16_is_not_taken_for_another_type():
     with pytest.raises(benday.InputError, match="must be uint16, not bfloat16"):
         widened("uint16", torch.ones(1, 1, dtype=torch.bfloat16))
+
+
+def test_fit_reads_tensors_as_run_does():
+    text = """<ir_version: 10, opset_import: ["": 21]>
+    g (bfloat16[N] a, float[N] b) => (float loss) <float[1] w = {1}> {
+        wide = Cast<to = 1>(a)
+        both = Add(wide, b)
+        weighted = Mul(both, w)
+        loss = ReduceMean<keepdims = 0>(weighted)
+    }"""
+    model = onnx.parser.parse_model(text)
+    session = benday.TrainingSession(model, loss="loss", optimizer=benday.SGD(1), trainable=["w"])
+    b = torch.tensor([2j, 4j]).conj().imag
+    session.fit({"a": torch.ones(2, dtype=torch.bfloat16), "b": b}, batch_size=2)
+    assert session.weights()["w"].tolist() == [1 - (1 - 3)]

@@ -63,11 +63,23 @@ class _AsBits:
         return self._source.__dlpack_device__()
 
 
-def read(value: Any) -> Array:
-    """The values of a DLPack object on the CPU, in its own memory if they lie there."""
+def as_array(value: Any) -> Array:
+    """As `numpy.asarray`, but by DLPack for an object that offers it."""
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack__"):
+        return np.asarray(value)
     # PyTorch may hold a negation as a flag, which it leaves out of what it exports.
     if hasattr(value, "resolve_neg"):
         value = value.resolve_neg()
+    try:
+        return _imported(value)
+    except (BufferError, RuntimeError, TypeError):
+        # A library may convert what it cannot share, as Arrow does its packed booleans.
+        if not hasattr(value, "__array__"):
+            raise
+        return np.asarray(value)
+
+
+def _imported(value: Any) -> Array:
     try:
         return np.from_dlpack(value)
     except (BufferError, RuntimeError):

@@ -11,8 +11,8 @@ import numpy as np
 
 from benday.errors import InputError, ShapeError, UnsupportedError
 from benday.ir.types import Array, DType, is_float, is_integer
-from benday.runtime import dlpack
 from benday.runtime.blocks import require_memory
+from benday.runtime.dlpack import as_array
 
 if TYPE_CHECKING:
     import onnx
@@ -119,8 +119,7 @@ class Port(NamedTuple):
     def _array(self, value: Any) -> Array:
         is_python = isinstance(value, list | tuple | range) or type(value) in (bool, int, float)
         try:
-            by_dlpack = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-            array = dlpack.read(value) if by_dlpack else np.asarray(value)
+            array = as_array(value)
         except Exception as error:
             raise InputError(
                 f"input {self.name!r} cannot be read as an array: {error}",

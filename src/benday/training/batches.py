@@ -10,6 +10,7 @@ import numpy as np
 
 from benday.errors import InputError
 from benday.ir.types import Array
+from benday.runtime.dlpack import as_array
 
 Feeds: TypeAlias = Mapping[str, Any]
 Data: TypeAlias = Feeds | Iterable[Feeds]
@@ -36,8 +37,8 @@ def _table(feeds: Any) -> tuple[dict[str, Array], int]:
     arrays = {}
     for name, value in feeds.items():
         try:
-            arrays[name] = np.asarray(value)
-        except (ValueError, TypeError) as error:
+            arrays[name] = as_array(value)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(f"the data for {name!r} is no array: {error}") from error
     lengths = {name: len(array) for name, array in arrays.items() if array.ndim}
     if len(set(lengths.values())) != 1:
