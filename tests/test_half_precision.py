@@ -1,17 +1,21 @@
 """Between nodes a half-precision value is float32. Only a Cast or an output rounds it."""
 
+import dataclasses
 import pickle
 
 import numpy as np
 import onnxruntime
 import pytest
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 import benday
 from benday import ops
 from benday.ops.fused import PACK
+from benday.passes.simplify import simplify
 from every_option import EVERY_OPTION, option_id
 from onnx_text import parse
+from operator_cases import CASES
+from reference import interpret
 
 SOME_OPTIONS = [EVERY_OPTION[n] for n in (0, 1, 4, 8, 15)]
 with_options = pytest.mark.parametrize("options", SOME_OPTIONS, ids=option_id)
@@ -306,3 +310,40 @@ def test_layer_normalization_takes_a_stash_type_of_zero(dtype):
     text = "g (half[2, 8] x) => (half[2, 8] y) { y = LayerNormalization <stash_type = 0> (x, w) }"
     model, x = model_of(text, dtype, w=halves(8)), halves(2, 8).astype(dtype)
     np.testing.assert_allclose(run(model, x=x)[0], by_peer(model, x=x)[0], rtol=1e-3)
+
+
+def in_full(model, feeds):
+    """The outputs before they are rounded, by the NumPy meaning of the ops."""
+    ir = benday.load(model, examples=feeds)
+    ir.main.outputs = [ops.cast(x, "float32") for x in ir.main.outputs]
+    return interpret(simplify(ir, benday.Options(rewrites=[]), None), feeds)
+
+
+def as_single(value):
+    """An array of floats as float32 numbers that float16 holds."""
+    is_floats = isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    return value.astype(np.float16).astype(np.float32) if is_floats else value
+
+
+def test_no_lowering_rounds():
+    for given in CASES:
+        case = dataclasses.replace(given, inputs=list(map(as_single, given.inputs)))
+        if case.operator == "QuantizeLinear" or all(x.dtype for x in case.fed.values()):
+            continue
+        feeds = case.feeds({"N": 2, "H": 6, "W": 7}, "float16")
+        expected = in_full(case.model(), {name: as_single(x) for name, x in feeds.items()})
+        for half, single in zip(in_full(case.model("float16"), feeds), expected, strict=True):
+            np.testing.assert_allclose(half, single, rtol=1e-5, atol=1e-6, err_msg=str(case))
+
+
+def test_an_operator_that_is_expanded_to_casts_does_not_round():
+    found = []
+    for dtype in ("float16", "float32"):
+        text = """g (half[1, 2, 5, 4] x) => (half[1, 2, 5, 4] y) {
+          y = ai.onnx.preview.FlexAttention(x, x, x)
+        }"""
+        model = model_of(text, dtype)
+        model.opset_import[0].version = 26
+        model.opset_import.append(helper.make_opsetid("ai.onnx.preview", 1))
+        found += in_full(model, {"x": halves(1, 2, 5, 4).astype(dtype)})
+    np.testing.assert_allclose(*found, rtol=1e-5)

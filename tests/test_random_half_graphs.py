@@ -12,10 +12,16 @@ import numpy as np
 import pytest
 
 import benday
+from benday.ir.verifier import faults
+from benday.passes.simplify import simplify
 from every_option import EVERY_OPTION
 from onnx_text import parse
 
-HALVES = {"float16": (np.float16, 10), "bfloat16": (ml_dtypes.bfloat16, 16)}
+TYPES = {
+    "float16": (np.float16, 10),
+    "bfloat16": (ml_dtypes.bfloat16, 16),
+    "float": (np.float32, 1),
+}
 SHAPE = (4, 4)
 LARGEST = 2**20
 ORDER = [2, 0, 3, 3]
@@ -102,11 +108,10 @@ def rounded(array, dtype):
         return array.astype(np.float32).astype(dtype)
 
 
-def drawn(seed):
-    """A model, its feeds, and the value of each of its tensors of half precision."""
+def drawn(seed, name, steps):
+    """A model, its feeds, and the value of each of its tensors of the type `name`."""
     random = np.random.default_rng(seed)
-    name = list(HALVES)[seed % 4 == 3]
-    dtype, code = HALVES[name]
+    dtype, code = TYPES[name]
     values = {
         x: random.integers(-70, 70, SHAPE).astype(np.float64) for x in ("x0", "x1", "k0", "k1")
     }
@@ -115,8 +120,6 @@ def drawn(seed):
         f"{x} = Cast <to = {code}> ({x}f)"
         for x in ("k0", "k1")
     ]
-    steps = [*STEPS, *[(ROUNDING, lambda a, b: rounded(a, dtype).astype(np.float64))] * 2]
-    steps += CUTS * (seed % 2)
     while len(values) < 18:
         text, meaning = steps[random.integers(len(steps))]
         a, b = random.choice(list(values)[-6:]), random.choice(list(values))
@@ -135,9 +138,11 @@ def drawn(seed):
 
 
 def check(seed):
-    model, feeds, values = drawn(seed)
-    random, dtype = np.random.default_rng(seed), feeds["x0"].dtype
-    for options in (EVERY_OPTION[0], EVERY_OPTION[1 + seed % (len(EVERY_OPTION) - 1)]):
+    half = "bfloat16" if seed % 3 == 2 else "float16"
+    random, dtype = np.random.default_rng(seed), TYPES[half][0]
+    rounding = ROUNDING, lambda a, b: rounded(a, dtype).astype(np.float64)
+    model, feeds, values = drawn(seed, half, [*STEPS, rounding, rounding, *CUTS * (seed % 2)])
+    for options in (EVERY_OPTION[0], EVERY_OPTION[random.integers(1, len(EVERY_OPTION))]):
         stored, full = (["y17", *random.choice(list(values), 3)] for _ in range(2))
         session = benday.InferenceSession(model, options=options)
         results = session.run([*stored, *(f"{x}_in_full" for x in full)], feeds)
@@ -145,6 +150,26 @@ def check(seed):
         expected += [values[x].astype(np.float32) for x in full]
         for name, result, wanted in zip(stored + full, results, expected, strict=True):
             assert (result.dtype, result.tolist()) == (wanted.dtype, wanted.tolist()), name
+
+
+def check_gradients(seed):
+    found = []
+    for name in ("float16", "float"):
+        model, feeds, _ = drawn(seed, name, STEPS)
+        ir = benday.load(model, outputs=["y17", "y10"])
+        nodes = [node for op in ir.main.ops[::2] for node in op.nodes if seed % 2]
+        wrt = [ir.main["x0"], ir.main["x1"]]
+        ir.main.outputs = benday.grad(ir.main.outputs, wrt, [2.0**-8] * 2, recompute=nodes)
+        options = EVERY_OPTION[seed % len(EVERY_OPTION) * (seed % 3 > 0)]
+        assert faults(simplify(ir, options, None), simplified=True) == []
+        found.append(benday.InferenceSession(ir, options=options).run(None, feeds))
+    for half, single in zip(*found, strict=True):
+        np.testing.assert_allclose(half, rounded(single, np.float16), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_gradients_are_those_of_the_float32_graph(seed):
+    check_gradients(seed)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -156,3 +181,4 @@ if __name__ == "__main__":
     for seed in range(*map(int, sys.argv[1:])):
         print(seed, end=" ", flush=True)
         check(seed)
+        check_gradients(seed)

@@ -15,7 +15,7 @@ from benday.errors import ModelError
 from benday.ir.graph import Graph, Ir, Tensor
 from benday.onnx_io import RANDOM_COUNTER, unrounded
 from benday.onnx_io.operators import Operators, blamed, check_signature
-from benday.onnx_io.registry import Lowering, NeedsPython, Node
+from benday.onnx_io.registry import Lowering, NeedsPython, Node, without_rounding
 from benday.onnx_io.structure import ModelGraph, ModelNode
 
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
@@ -173,7 +173,7 @@ class Scope:
             return self._apply(node, lowering, operands)
         inner = self.inner(node, operators.expansion(node, operands))
         inner.origin = self.origin or (node.name,)
-        return inner.lower_all(operands)
+        return without_rounding(lambda *given: inner.lower_all(given))(*operands)
 
     def _plain_operand(self, name: str) -> Value:
         with contextlib.suppress(NeedsPython):

@@ -17,6 +17,7 @@ from benday.ir.types import Array, is_half
 from benday.ops.folding import constant_value, known_dims
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -61,20 +62,20 @@ _ROUNDING = ("Cast", "CastLike", "QuantizeLinear")
 """Operators whose specification says where they round to half precision."""
 
 
-def _without_rounding(function: Callable[..., Any]) -> Callable[..., Any]:
+def without_rounding(function: Callable[..., Result]) -> Callable[..., Result]:
     """An operator on half precision casts to it only to give its results their declared types."""
 
     @functools.wraps(function)
-    def lowering(*operands: Any, **attributes: Any) -> Any:
-        for operand in operands:
-            if isinstance(operand, Tensor) and is_half(operand.dtype):
-                ir = operand.graph.ir
-                before, ir.casts_round = ir.casts_round, False
-                try:
-                    return function(*operands, **attributes)
-                finally:
-                    ir.casts_round = before
-        return function(*operands, **attributes)
+    def lowering(*operands: Any, **attributes: Any) -> Result:
+        halves = [x for x in operands if isinstance(x, Tensor) and is_half(x.dtype)]
+        if not halves:
+            return function(*operands, **attributes)
+        ir = halves[0].graph.ir
+        before, ir.casts_round = ir.casts_round, False
+        try:
+            return function(*operands, **attributes)
+        finally:
+            ir.casts_round = before
 
     return lowering
 
@@ -83,7 +84,7 @@ def lowers(*operators: str, since: int = 1, domain: str = "") -> Callable[[Funct
     def register(function: Function) -> Function:
         for operator in operators:
             versions = LOWERINGS.setdefault((domain, operator), [])
-            applied = function if operator in _ROUNDING else _without_rounding(function)
+            applied = function if operator in _ROUNDING else without_rounding(function)
             versions.append(Lowering(applied, since))
             versions.sort(key=lambda lowering: lowering.since)
         return function

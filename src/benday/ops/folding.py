@@ -162,7 +162,9 @@ def _fold_in_float32(
         return _fold_constants(graph, primitive, operands, attributes, type)
     wide = TensorType(FLOAT32, type.shape)
     result = _fold_constants(graph, primitive, operands, for_float32(attributes), wide)
-    return result and result.data and graph.stored(type, Unrounded(result.data, type.dtype))
+    if result is None or result.data is None:
+        return None
+    return graph.stored(type, Unrounded(result.data, type.dtype))
 
 
 def _in_float32(constant: Tensor) -> Tensor:
