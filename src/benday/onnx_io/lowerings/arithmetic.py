@@ -199,7 +199,9 @@ def _clip(x: Tensor, low: Tensor | float | None, high: Tensor | float | None) ->
     if not is_float(x.dtype) or x.dims is not None:
         return clamp(x, low, high)
     largest = float(ml_dtypes.finfo(x.dtype).max)  # type: ignore[no-untyped-call]
-    return clamp(x, -largest if low is None else low, largest if high is None else high)
+    # Between nodes, half precision may hold finite values beyond that number, and they pass.
+    x = ops.where(ops.equal(x, -np.inf), -largest, x) if low is None else clamp(x, low)
+    return ops.where(ops.equal(x, np.inf), largest, x) if high is None else clamp(x, high=high)
 
 
 @lowers("Clip", since=1)
