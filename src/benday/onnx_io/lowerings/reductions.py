@@ -32,7 +32,9 @@ def _reduction(operator: str, axes_input_since: int = 18) -> Callable[[Reducer],
 
     def register(reducer: Reducer) -> Reducer:
         def reduce(x: Tensor, axes: Sequence[int] | None, keepdims: int) -> Tensor:
-            reduced = normalize_axes(axes, x.rank)
+            # An axis may be named twice, as 1 and as -1 for instance.
+            distinct = None if axes is None else {normalize_axis(axis, x.rank) for axis in axes}
+            reduced = normalize_axes(None if distinct is None else sorted(distinct), x.rank)
             result = ops.cast(reducer(widen(x), reduced), x.dtype)
             return result if keepdims else ops.squeeze(result, reduced)
 
