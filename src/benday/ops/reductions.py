@@ -11,7 +11,17 @@ from benday.errors import ModelError, ShapeError
 from benday.ir.dimensions import Dim, Shape, guard, product
 from benday.ir.graph import Tensor
 from benday.ir.primitive import Kind, Primitive, primitive
-from benday.ir.types import BOOL, INT32, INT64, Array, TensorType, compute_dtype, extreme, is_float
+from benday.ir.types import (
+    BOOL,
+    INT32,
+    INT64,
+    Array,
+    TensorType,
+    compute_dtype,
+    extreme,
+    is_float,
+    is_integer,
+)
 from benday.ops import elementwise, views
 from benday.ops.apply import apply, normalize_axes, normalize_axis
 from benday.ops.elementwise import cast, equal, where, widened
@@ -116,9 +126,23 @@ def first_position(x: Tensor, value: Tensor, axes: Sequence[int]) -> Tensor:
 
 def reduce_mean(x: Tensor, axes: Axes = None, *, keepdims: bool = False) -> Tensor:
     reduced = normalize_axes(axes, x.rank)
-    total = reduce_sum(cast(x, compute_dtype(x.dtype)), reduced, keepdims=True)
-    mean = cast(elementwise.div(total, product(x.shape[axis] for axis in reduced)), x.dtype)
+    count = product(x.shape[axis] for axis in reduced)
+    if is_integer(x.dtype) and x.dtype.itemsize == 8 and x.dims is None:
+        mean = _mean_of_long_integers(x, reduced, count)
+    else:
+        wide = cast(x, INT64 if is_integer(x.dtype) else compute_dtype(x.dtype))
+        total = reduce_sum(wide, reduced, keepdims=True)
+        mean = elementwise.retype(elementwise.div(total, count), x.dtype)
     return mean if keepdims else views.squeeze(mean, reduced)
+
+
+def _mean_of_long_integers(x: Tensor, axes: Sequence[int], count: Dim) -> Tensor:
+    """Long division of a sum in two digits of 32 bits, as no type holds the sum itself."""
+    high, low = (reduce_sum(digit, axes, keepdims=True) for digit in (x >> 32, x & 0xFFFFFFFF))
+    carried = high % count
+    rest = (cast(carried, "uint64") << 32) + cast(low, "uint64")
+    floor = ((high - carried) / count << 32) + cast(rest / count, x.dtype)
+    return floor + cast((floor < 0) & ~equal(rest % count, 0), x.dtype)
 
 
 def sum_to(x: Tensor, shape: Shape) -> Tensor:

@@ -14,6 +14,7 @@ from benday.cpu.kernels.matmul import runs_down
 from benday.cpu.kernels.nest import Nest
 from benday.cpu.kernels.point import Point, cost
 from benday.cpu.kernels.rows import Passes, Row
+from benday.cpu.kernels.sums import Summation
 from benday.cpu.kernels.tile import Block, tile_routine
 from benday.cpu.values import Value
 from benday.ir.dimensions import Dim, ceiling_divide, minimum, product
@@ -63,10 +64,14 @@ class Attention:
         self.cycles = cost(between)
         self.block_rows = even_blocks(self.queries, _ROWS_IN_A_UNIT, target.tile_rows)
         self.scratch = Scratch()
+        self.summations: dict[str, Summation] = {}
         for name, op in (("first", self.first), ("second", self.second)):
             depth, columns = op.inputs[1].shape[-2:]
             self.scratch.reserve(f"{name} right", depth * self._stride(columns) * 4)
-            self.scratch.reserve(f"{name} sums", _ROWS_AT_ONCE * self._stride(columns) * 4)
+            sums = _ROWS_AT_ONCE * self._stride(columns)
+            self.summations[name] = Summation(tile_routine(FLOAT32), FLOAT32, depth)
+            self.scratch.reserve(f"{name} sums", sums * 4)
+            self.scratch.reserve(f"{name} totals", self.summations[name].room(sums))
         self.scratch.reserve("table", _ROWS_AT_ONCE * 8)
         self.scratch.reserve("kept", len(self.passes.kept) * Row.length(self.nest) * 4)
 
@@ -92,7 +97,7 @@ class Attention:
     def _multiply(self, memory: Memory, name: str, right: Tensor, rows: Dim) -> Value:
         depth, columns = right.shape[-2:]
         packed, sums = (self.scratch.at(memory, f"{name} {part}") for part in ("right", "sums"))
-        Block(
+        block = Block(
             table=self.scratch.at(memory, "table"),
             table_stride=0,
             taps=1,
@@ -107,7 +112,8 @@ class Attention:
             out=sums,
             out_stride=self._stride(columns),
             accumulate=0,
-        ).run(memory.code, tile_routine(FLOAT32))
+        )
+        self.summations[name].run(memory.code, block, self.scratch.at(memory, f"{name} totals"))
         return sums
 
     def _rows(self, memory: Memory, batch: Index, start: Dim, rows: Dim) -> None:
@@ -162,5 +168,5 @@ class Attention:
             work=padded * (depths + 4 * self.cycles) // (2 * lanes),
             scratch=self.scratch.size,
             operations=2 * self.first.result.size * depths,
-            needs=[tile_routine(FLOAT32)],
+            needs=[routine for each in self.summations.values() for routine in each.routines],
         )

@@ -8,16 +8,18 @@ the block while it is still there.
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from benday.cpu import formats
-from benday.cpu.builder import Routine, Variable
+from benday.cpu.builder import Variable
 from benday.cpu.kernel import Kernel
 from benday.cpu.kernels.frame import Frame, Index, Lanes, Memory, unravel
 from benday.cpu.kernels.matrices import Read, copy_rows, copy_transposing
 from benday.cpu.kernels.point import Point, cost
+from benday.cpu.kernels.sums import Summation
 from benday.cpu.kernels.tile import Block, right_dtype, tile_height, tile_routine
 from benday.cpu.values import BYTE, Value
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum
@@ -150,15 +152,16 @@ class Blocked(abc.ABC):
     def reserve(self, name: str, elements: Dim) -> None:
         self.scratch.reserve(name, elements * self.dtype.itemsize)
 
-    @property
-    def routine(self) -> Routine:
-        return tile_routine(
+    @functools.cached_property
+    def summation(self) -> Summation:
+        tile = tile_routine(
             self.dtype,
             tapped=self.tapped,
             strided=self.strided,
             narrow=self.narrow,
             terms=self.terms,
         )
+        return Summation(tile, self.dtype, self.inner)
 
     @abc.abstractmethod
     def start_rows(self, memory: Memory, unit: Unit) -> None:
@@ -185,7 +188,8 @@ class Blocked(abc.ABC):
             "out_stride": self.out_stride,
             "halves": (unit.panel + unit.panels) // self.panels if self.narrow else 0,
         }
-        Block(**{**given, **arguments}).run(memory.code, self.routine)  # type: ignore[arg-type]
+        block = Block(**{**given, **arguments})  # type: ignore[arg-type]
+        self.summation.run(memory.code, block, self.scratch.at(memory, "totals"))
 
     def each_row(self, memory: Memory, unit: Unit, body: Callable[[Dim, Dim], None]) -> None:
         """`body(slot, row)` for whole tiles of rows. Slots past the last row repeat it."""
@@ -240,8 +244,9 @@ class Blocked(abc.ABC):
         # Weights and optimizer state were last touched a whole step ago.
         cold = [
             x
-            for x in self.group.operands
-            if x.role == "variable" and x.shape == self.group.shape and x not in self.op.inputs
+            for x in memory.frame.variables
+            if x.shape == self.op.result.shape and x in self.group.operands
+            if x not in self.op.inputs
         ]
         with code.loop(unit.rows) as row:
 
@@ -266,6 +271,7 @@ class Blocked(abc.ABC):
         lanes = self.target.lanes
         # A product of few rows waits for its right operand, as if it had a whole tile of them.
         padded = self.batches * (self.rows + self.height) * self.panels * self.width
+        self.scratch.reserve("totals", self.summation.room(self.most_rows * self.out_stride))
         return Frame(self.group).kernel(
             self.kind,
             self._body,
@@ -273,5 +279,5 @@ class Blocked(abc.ABC):
             work=padded * self.inner // (2 * lanes) + size * cost(self.group.ops) // lanes,
             scratch=self.scratch.size,
             operations=2 * size * self.inner * self.terms,
-            needs=[self.routine],
+            needs=self.summation.routines,
         )

@@ -80,12 +80,18 @@ def _immediate(tensor: Tensor) -> float | int | None:
 
 
 class Frame:
-    """Everything that a group's code depends on, so that equal kernels are compiled once."""
+    """Everything that a group's code depends on, so that equal kernels are compiled once.
+
+    A generator may read ops, attributes, types, strides and the bounds of symbols, which are all in
+    the name. Anything else must reach it through a field of this class that is in the name too.
+    """
 
     def __init__(self, group: Group) -> None:
         self.group = group
         self.symbols: dict[Symbol, str] = {}
         self.stored: dict[Tensor, int] = {}
+        self.variables: list[Tensor] = []
+        """Those of `stored` that last from one run to the next."""
         self.checks = [op for op in group.ops if may_fail(op.primitive, op.attributes)]
         self.indexes_freely = any(op.kind in (Kind.INDEXED, Kind.VIEW) for op in group.ops)
         """Whether some read needs true indices, not only their product with strides."""
@@ -95,6 +101,9 @@ class Frame:
             self._note_op(op)
         for tensor in group.results:
             self._note_storage(tensor)
+        self._key.append(map_dimensions((group.shape, group.axes), self._spell))
+        # Generators drop the checks that bounds make needless.
+        self._key += [(symbol.low, symbol.high) for symbol in self.symbols]
 
     def _spell(self, dim: Dim) -> str:
         for symbol in sorted(symbols_of(dim), key=lambda each: each.key):
@@ -109,7 +118,9 @@ class Frame:
 
     def _note_storage(self, tensor: Tensor) -> None:
         self.stored[tensor] = len(self.stored)
-        self._note(tensor, "stored", placement(tensor).strides)
+        lasts = tensor.role == "variable"
+        self.variables += [tensor] * lasts
+        self._note(tensor, "stored", placement(tensor).strides, lasts)
 
     def _note_op(self, op: Op) -> None:
         for tensor in views.sources(op):

@@ -75,6 +75,12 @@ class Nest:
     def row_size(self) -> Dim:
         return product(run.extent for run in self.inner)
 
+    @property
+    def row_steps(self) -> Dim:
+        """How often `across` runs its body."""
+        widths = (self.width if run is self.vector else 1 for run in self.inner)
+        return product(ceiling_divide(run.extent, n) for run, n in zip(self.inner, widths))
+
     def _are_few(self, runs: Sequence[Run]) -> bool:
         """Whether loops over these inner runs would cost more than their elements."""
         size = product(run.extent for run in runs)

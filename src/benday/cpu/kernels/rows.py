@@ -15,6 +15,7 @@ from benday.cpu.kernel import Kernel
 from benday.cpu.kernels.frame import Frame, Index, Lanes, Memory
 from benday.cpu.kernels.nest import Nest
 from benday.cpu.kernels.point import Point, cost
+from benday.cpu.kernels.sums import Carries
 from benday.cpu.values import Value
 from benday.ir.dimensions import Dim, Shape, nominal, product
 from benday.ir.graph import Op, Tensor
@@ -22,7 +23,7 @@ from benday.ir.primitive import Kind
 from benday.ir.strides import axis_order
 from benday.ir.types import FLOAT32, INT32
 from benday.ops.fused import Group, apparent_strides, placement
-from benday.ops.reductions import neutral
+from benday.ops.reductions import REDUCE_SUM, neutral
 from benday.target import Target
 
 _COMBINE = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
@@ -86,6 +87,8 @@ class Passes:
             width = nest.width if nest.along_rows else lanes.count
             starts = [_neutral(memory, op) for op in reductions]
             totals = [Variable(start.splat(width)) for start in starts]
+            sums = [total for op, total in zip(reductions, totals) if op.primitive is REDUCE_SUM]
+            carries = Carries(memory.code, sums, nest.row_steps)
 
             def step(
                 inner: Index,
@@ -93,6 +96,7 @@ class Passes:
                 stage: int = stage,
                 known: dict[Tensor, Value] = known,
                 work: Sequence[tuple[Op, Value, Variable]] = list(zip(reductions, starts, totals)),
+                carries: Carries = carries,
             ) -> None:
                 given = {**known, **row.recall(self, stage, inner, active)}
                 point = Point(memory, inner, active, given)
@@ -102,8 +106,10 @@ class Passes:
                         value = active.mask.select(value, start)
                     total.set(_combine(op, total.get(), value))
                 row.finish(self, stage, point)
+                carries.step()
 
             nest.across(memory, index, lanes, step)
+            carries.finish()
             for op, total in zip(reductions, totals, strict=True):
                 value = total.get()
                 combined = (

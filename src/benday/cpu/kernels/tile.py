@@ -6,13 +6,14 @@
                 out[row, :] += left[tap][row][k] * right[tap, k, :]
 
 Rows of the left operand are found through a table of pointers, so a convolution needs no patch
-matrix and a batch needs no particular strides. Each element is summed in the order of (tap, k)
-whatever the tile's shape, so its bits do not depend on how a product is cut up.
+matrix and a batch needs no particular strides. Each element is summed from zero in the order
+of (tap, k) whatever the tile's shape, so its bits do not depend on how a result is cut up.
 """
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,8 +59,14 @@ class Block:
     halves: Dim = 0
     """1 if only the first half of the last panel is wanted, and the routine is `narrow`."""
 
-    def run(self, code: Code, routine: Routine) -> None:
-        code.call(routine.name, *vars(self).values())
+    @staticmethod
+    def of(code: Code, arguments: Sequence[Value]) -> Block:
+        """The block as a routine sees it."""
+        given = [x if x.dtype == POINTER else code.symbol(x, -(2**62)) for x in arguments]
+        return Block(*given)  # type: ignore[arg-type]
+
+    def run(self, code: Code, routine: Routine, *further: Value) -> None:
+        code.call(routine.name, *further, *vars(self).values())
 
 
 _POINTERS = ("table", "right", "following", "out")
@@ -86,11 +93,9 @@ def tile_routine(
     terms: int = 1,
 ) -> Routine:
     """With several `terms`, each k is a word of that many small integers: see `multiply_words`."""
-    names = list(Block.__annotations__)
 
     def body(code: Code, *arguments: Value) -> None:
-        given = [x if x.dtype == POINTER else code.symbol(x, -(2**62)) for x in arguments]
-        block = Block(*given)  # type: ignore[arg-type]
+        block = Block.of(code, arguments)
         if not tapped:
             block.taps = 1
         if not strided:
@@ -99,7 +104,7 @@ def tile_routine(
             block.halves = 0
         _Tiles(code, dtype, block, terms).emit()
 
-    parameters = tuple(POINTER if name in _POINTERS else INT64 for name in names)
+    parameters = tuple(POINTER if name in _POINTERS else INT64 for name in Block.__annotations__)
     return Routine(f"tile_{dtype.name}_{tapped:d}{strided:d}{narrow:d}{terms}", parameters, body)
 
 
@@ -157,9 +162,6 @@ class _Tiles:
         corner = code.address(block.out, dtype, row * block.out_stride + panel * width)
         places = [r * block.out_stride + p * width for r, p in cells]
         sums = [Variable(code.constant(0, dtype, columns)) for _ in cells]
-        with code.when(code.index(block.accumulate).differs(0)):
-            for total, place in zip(sums, places, strict=True):
-                total.set(code.load(corner, dtype, place, columns))
         rounds = block.depth // _UNROLL
         with code.loop(block.taps) as tap:
             entries = code.address(block.table, POINTER, tap * block.table_stride + row)
@@ -191,5 +193,8 @@ class _Tiles:
                     step(turn * _UNROLL + k)
             with code.loop(block.depth, rounds * _UNROLL) as rest:
                 step(rest)
+        with code.when(code.index(block.accumulate).differs(0)):
+            for total, place in zip(sums, places, strict=True):
+                total.set(total.get() + code.load(corner, dtype, place, columns))
         for total, place in zip(sums, places, strict=True):
             code.store(corner, total.get(), place)
