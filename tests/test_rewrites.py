@@ -99,11 +99,11 @@ for exponent, left in {
     3: "Mul Mul",
     4: "Mul Mul",
     -1: "Div",
-    -2: "Div Mul",
     0.5: "Equal Sqrt Abs Where",
-    -0.5: "Equal Sqrt Abs Where Div",
 }.items():
     case("small_powers", left, (8,), special=True)(lambda x, n=exponent: x**n)
+case("inverse_powers", "Div Mul", (8,), special=True)(lambda x: x**-2)
+case("inverse_powers", "Equal Sqrt Abs Where Div", (8,), special=True)(lambda x: x**-0.5)
 case("merge_casts", "", M)(lambda x: ops.cast(ops.cast(x, "float64"), "float32"))
 case("merge_casts", "Cast", M, dtype="int8")(lambda x: ops.cast(ops.cast(x, "int64"), "uint16"))
 case("merge_casts", "", M)(lambda x: ops.bitcast(ops.bitcast(x, "int32"), "float32"))

@@ -6,7 +6,7 @@ This follows differentiation and simplification, which are better served by the 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from benday import ops
 from benday.ir.dimensions import Dim, nominal, product
@@ -20,6 +20,7 @@ from benday.ops.integers import BYTE_MATMUL, in_words
 from benday.ops.products import CONV, CONV_FILTER_GRADIENT
 from benday.ops.views import AFTER, RESHAPE
 from benday.options import Options
+from benday.passes.sensitivity import Sensitivity
 from benday.target import Target
 
 LATE_REWRITES = ("split_reductions", "winograd")
@@ -34,9 +35,12 @@ _TRANSFORM_CYCLES = 1.0
 
 
 def lower(ir: Ir, options: Options, target: Target) -> None:
+    sensitivity = Sensitivity()
+    sensitivity.analyze(ir.main)
     for graph in ir.graph_schedule():
         before, graph.ops = graph.ops, []
         replaced: dict[Tensor, Tensor] = {}
+        exact = {op for op in before if not sensitivity.allows_rounding(op)}
         for op in before:
             if op.primitive is AFTER:
                 # Its place in the order of ops now says all that its second operand did.
@@ -45,7 +49,8 @@ def lower(ir: Ir, options: Options, target: Target) -> None:
                 if tensor in replaced:
                     op.replace_input(position, replaced[tensor])
             with graph, ir.origin(*op.nodes):
-                tried = (rule(op, options, target) for rule in _RULES)
+                rules = (rule for rule, rounds in _RULES if not (rounds and op in exact))
+                tried = (rule(op, options, target) for rule in rules)
                 new = next((result for result in tried if result is not None), None)
             if new is None:
                 graph.ops.append(op)
@@ -189,10 +194,16 @@ def _byte_product(op: Op, options: Options, target: Target) -> Tensor | None:
     return in_words(op, target) if op.primitive is BYTE_MATMUL else None
 
 
-_RULES: list[Callable[[Op, Options, Target], Tensor | None]] = [
-    _byte_product,
-    _depthwise,
-    _after_depthwise,
-    _winograd,
-    _two_stage_reduction,
+class _Rule(NamedTuple):
+    function: Callable[[Op, Options, Target], Tensor | None]
+    changes_rounding: bool = False
+    """Another order of a sum does not count: ONNX fixes none, and exact sums stay exact."""
+
+
+_RULES = [
+    _Rule(_byte_product),
+    _Rule(_depthwise),
+    _Rule(_after_depthwise),
+    _Rule(_winograd, changes_rounding=True),
+    _Rule(_two_stage_reduction),
 ]

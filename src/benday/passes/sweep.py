@@ -19,7 +19,8 @@ from benday.ops.views import IDENTITY
 from benday.options import Options
 from benday.passes import bodies
 from benday.passes.copying import prune
-from benday.passes.rewrites.table import COMMON_SUBEXPRESSIONS, GRAPH_RULES, RULES, Rule
+from benday.passes.rewrites.table import COMMON_SUBEXPRESSIONS, GRAPH_RULES, RULES, Rewrite
+from benday.passes.sensitivity import Sensitivity
 
 _MOST_SWEEPS = 8
 _MOST_REWRITES_PER_OP = 100
@@ -31,11 +32,12 @@ class Rewriter:
     """What the sweeps over all graphs of one `Ir` share."""
 
     def __init__(self, options: Options) -> None:
-        self.rules: dict[Primitive, list[Rule]] = {
+        self.rules: dict[Primitive, list[Rewrite]] = {
             primitive: [
-                rule
-                for name, subjects, rule in RULES
-                if (primitive in subjects or primitive.kind in subjects) and options._allows(name)
+                rewrite
+                for rewrite in RULES
+                if primitive in rewrite.subjects or primitive.kind in rewrite.subjects
+                if options._allows(rewrite.name)
             ]
             for primitive in PRIMITIVES.values()
         }
@@ -45,18 +47,21 @@ class Rewriter:
         """Control ops whose graphs need no further sweep."""
         self.heirs: dict[Op, Op] = {}
         """For an op that is gone, the op that now does its work."""
+        self.sensitivity = Sensitivity()
 
     def settle(self, graph: Graph) -> None:
         prune(graph)
         with graph:
             self._sweep(graph)
             for rule in self.graph_rules:
-                if rule(graph):
+                if rule(graph, self.sensitivity):
                     prune(graph)
                     self._sweep(graph)
 
     def _sweep(self, graph: Graph) -> None:
         for _ in range(_MOST_SWEEPS):
+            if graph is graph.ir.main:
+                self.sensitivity.analyze(graph)
             changed = _Sweep(self, graph).run()
             prune(graph)
             if not changed:
@@ -149,6 +154,7 @@ class _Sweep:
         bodies.adopt(op)
         narrowed = bodies.drop_unused_results(op) | bodies.move_known_operands(op)
         if narrowed or op not in self.rewriter.settled:
+            self.rewriter.sensitivity.add([op])
             for body, _ in op.calls:
                 self.rewriter.settle(body)
             bodies.drop_unused_inputs(op)
@@ -160,7 +166,10 @@ class _Sweep:
         return op.primitive is not LOOP or self._try_rules(op)
 
     def _try_rules(self, op: Op) -> bool:
-        for rule in self.rewriter.rules[op.primitive] if self.allowance > 0 else ():
+        rewriter = self.rewriter
+        for rule, _, changes_rounding in rewriter.rules[op.primitive] if self.allowance > 0 else ():
+            if changes_rounding and not rewriter.sensitivity.allows_rounding(op):
+                continue
             made = rule(op)
             if made is not None:
                 inlined = len(self.graph.ops) if op.kind is Kind.CONTROL else 0
@@ -183,6 +192,7 @@ class _Sweep:
         heir = results[0].producer
         if heir is not None and heir not in self.dead and op.kind is not Kind.CONTROL:
             self.rewriter.heirs.update(dict.fromkeys(gone if made else [op], heir))
+        self.rewriter.sensitivity.add(made)
         self.pending += reversed(made)
         self.changed = True
         return False
@@ -190,6 +200,7 @@ class _Sweep:
     def _redirect(self, old: Tensor, new: Tensor) -> None:
         self.replaced[old] = new
         new.uses += old.uses
+        self.rewriter.sensitivity.inherit(old, new)
         if new.name.startswith("%") and new.role != "input" and not old.name.startswith("%"):
             new.name = old.name
 

@@ -18,6 +18,7 @@ from benday.ops.reductions import REDUCE_MAX, REDUCE_SUM
 from benday.ops.views import BROADCAST
 from benday.passes.copying import substitute
 from benday.passes.rewrites.table import number, remake, rewrites, rewrites_graph, spread, uniform
+from benday.passes.sensitivity import Level, Sensitivity
 
 ADD, SUB, MUL, DIV = (PRIMITIVES[name] for name in ("Add", "Sub", "Mul", "Div"))
 _POW, _SQRT, _EXP, _NEG = (PRIMITIVES[name] for name in ("Pow", "Sqrt", "Exp", "Neg"))
@@ -95,18 +96,28 @@ def small_powers(op: Op) -> Tensor | None:
     elif exponent in (3, 4) and (floats or not is_float(x.dtype)):
         square = x * x
         power = square * (x if exponent == 3 else square)
-    elif floats and exponent in (0.5, -0.5):
-        # Unlike a square root, this power takes minus infinity to infinity and -0 to 0.
-        root = elementwise.where(
-            elementwise.equal(x, -math.inf), math.inf, abs(elementwise.sqrt(x))
-        )
-        power = root if exponent > 0 else 1 / root
-    elif floats and exponent in (-1, -2):
-        inverse = 1 / x
-        power = inverse if exponent == -1 else inverse * inverse
+    elif floats and exponent == 0.5:
+        power = _square_root(x)
+    elif floats and exponent == -1:
+        power = 1 / x
     else:
         return None
     return spread(power, op.result.shape)
+
+
+@rewrites(_POW, changes_rounding=True)
+def inverse_powers(op: Op) -> Tensor | None:
+    """These round twice: (1 / 10) * (1 / 10) is just above 0.01."""
+    x, exponent = op.inputs[0], number(op.inputs[1])
+    if x.dtype not in (FLOAT32, FLOAT64) or exponent not in (-0.5, -2):
+        return None
+    inverse = 1 / (x if exponent == -2 else _square_root(x))
+    return spread(inverse * inverse if exponent == -2 else inverse, op.result.shape)
+
+
+def _square_root(x: Tensor) -> Tensor:
+    """Unlike Sqrt, the power 0.5 takes minus infinity to infinity and -0 to 0."""
+    return elementwise.where(elementwise.equal(x, -math.inf), math.inf, abs(elementwise.sqrt(x)))
 
 
 def _holds_every_value(wide: DType, narrow: DType) -> bool:
@@ -180,10 +191,6 @@ def _has_safe_reciprocal(divisor: Tensor) -> bool:
     return peak.inputs[0] is shifted.inputs[0] and peak.attributes == total.attributes
 
 
-_HIDES_ROUNDING = {"Exp", "Tanh", "Sigmoid", "Erf", "MatMul", "Conv", "ConvFilterGradient"}
-_CONTINUOUS = {"Add", "AddBias", "Sub", "Mul", "Div", "Scale", "Neg", "Relu", "Sqrt"}
-
-
 def _is_worth_a_product(op: Op, returned: bool) -> bool:
     x, divisor = op.inputs
     if x.dtype not in (FLOAT32, FLOAT64) or nominal(divisor.size) >= nominal(op.result.size):
@@ -194,25 +201,15 @@ def _is_worth_a_product(op: Op, returned: bool) -> bool:
 
 
 @rewrites_graph
-def multiply_by_reciprocals(graph: Graph) -> bool:
-    """Many divisions by one number become products, where the last bit cannot matter.
-
-    41 * (1 / 41) is just below 1. So a quotient stays exact if it may reach a rounding or a
-    comparison without passing through something that is inexact anyway.
-    """
-    returned = {*graph.outputs, *graph.updates.values()}
-    rounded = set() if graph is graph.ir.main else set(returned)
-    chosen = set()
-    for op in reversed(graph.ops):
-        if op.primitive.name in _HIDES_ROUNDING:
-            continue
-        continuous = op.primitive.name in _CONTINUOUS or op.kind in (Kind.VIEW, Kind.REDUCTION)
-        if not continuous or op.result in rounded:
-            rounded.update(op.inputs)
-        elif op.primitive is DIV and _is_worth_a_product(op, op.result in returned):
-            chosen.add(op)
-        if op.result in returned:
-            returned.update(op.inputs)
+def multiply_by_reciprocals(graph: Graph, sensitivity: Sensitivity) -> bool:
+    """Many divisions by one number become products, where the last bit cannot matter."""
+    chosen = {
+        op
+        for op in graph.ops
+        if op.primitive is DIV
+        and sensitivity.allows_rounding(op)
+        and _is_worth_a_product(op, sensitivity[op.result] is Level.RETURNED)
+    }
     if not chosen:
         return False
     ops, graph.ops, replaced = graph.ops, [], {}
@@ -224,4 +221,6 @@ def multiply_by_reciprocals(graph: Graph) -> bool:
         else:
             graph.ops.append(op)
     substitute(graph, replaced)
+    for old, new in replaced.items():
+        sensitivity.inherit(old, new)
     return True

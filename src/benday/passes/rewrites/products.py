@@ -65,7 +65,7 @@ def _is_modest(constant: Tensor, *, inverse: bool = False) -> bool:
     return bool((np.abs(value) >= 1 / _MODEST if inverse else np.abs(value) <= _MODEST).all())
 
 
-@rewrites(MUL, DIV)
+@rewrites(MUL, DIV, changes_rounding=True)
 def scale_in_weights(op: Op) -> Tensor | None:
     """A constant factor for each channel of a product goes into its constant weights and bias."""
     parts = _split_constant(op)
@@ -76,7 +76,7 @@ def scale_in_weights(op: Op) -> Tensor | None:
     x, weights = product.inputs
     if weights.role != "constant" or not _is_per_channel(factor, product):
         return None
-    # A quotient may be exact where the scaled weights are not, and is then often rounded down.
+    # A quotient may be exact where the scaled weights are not, and the caller may round it down.
     if op.primitive is DIV and product.primitive is not CONV:
         return None
     if not _is_modest(factor, inverse=op.primitive is DIV):
@@ -91,7 +91,7 @@ def scale_in_weights(op: Op) -> Tensor | None:
     return remake(shift, [result, remake(op, [bias, factor])])
 
 
-@rewrites(ADD, SUB)
+@rewrites(ADD, SUB, changes_rounding=True)
 def shift_in_bias(op: Op) -> Tensor | None:
     """A constant added to each channel of a product joins its bias."""
     parts = _split_constant(op)
@@ -125,7 +125,7 @@ def _scaling(operand: Tensor) -> tuple[Op, list[Op]] | None:
     return (scale, views) if alone else None
 
 
-@rewrites(MATMUL)
+@rewrites(MATMUL, changes_rounding=True)
 def scale_after_product(op: Op) -> Tensor | None:
     """A scalar factor of an operand, as on attention's queries and keys, moves to the epilogue."""
     operands, factor = list(op.inputs), 1.0

@@ -3,12 +3,13 @@
 A rewrite gets an op and returns what replaces its results, or None, in which case it must have
 made nothing. The function's name is the name that `Options.rewrites` knows. Every rewrite must
 bring the graph closer to a form that no rewrite changes, and none may lose a NaN or an infinity.
+One that can change a result's last bits must declare `changes_rounding`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,21 +21,33 @@ from benday.ir.types import Array
 from benday.ops.apply import apply_in
 from benday.ops.folding import constant_value
 from benday.ops.views import BROADCAST, RESHAPE, TRANSPOSE
+from benday.passes.sensitivity import Sensitivity
 
 Rule: TypeAlias = Callable[[Op], Tensor | Sequence[Tensor] | None]
-GraphRule: TypeAlias = Callable[[Graph], bool]
+GraphRule: TypeAlias = Callable[[Graph, Sensitivity], bool]
 
-RULES: list[tuple[str, tuple[Primitive | Kind, ...], Rule]] = []
+
+class Rewrite(NamedTuple):
+    rule: Rule
+    subjects: tuple[Primitive | Kind, ...]
+    changes_rounding: bool
+
+    @property
+    def name(self) -> str:
+        return self.rule.__name__
+
+
+RULES: list[Rewrite] = []
 GRAPH_RULES: list[tuple[str, GraphRule]] = []
 COMMON_SUBEXPRESSIONS = "common_subexpressions"
 _OF_LATER_STAGES = ("split_reductions",)
 
 
-def rewrites(*subjects: Primitive | Kind) -> Callable[[Rule], Rule]:
+def rewrites(*subjects: Primitive | Kind, changes_rounding: bool = False) -> Callable[[Rule], Rule]:
     """Register a rewrite for ops of these primitives or kinds. Earlier ones are tried first."""
 
     def register(rule: Rule) -> Rule:
-        RULES.append((rule.__name__, subjects, rule))
+        RULES.append(Rewrite(rule, subjects, changes_rounding))
         return rule
 
     return register
@@ -47,7 +60,7 @@ def rewrites_graph(rule: GraphRule) -> GraphRule:
 
 
 def names() -> list[str]:
-    registered = [name for name, *_ in RULES] + [name for name, _ in GRAPH_RULES]
+    registered = [rewrite.name for rewrite in RULES] + [name for name, _ in GRAPH_RULES]
     return sorted([COMMON_SUBEXPRESSIONS, *registered, *_OF_LATER_STAGES])
 
 
