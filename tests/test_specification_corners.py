@@ -65,9 +65,23 @@ def test_a_bound_that_clip_lacks_is_the_last_finite_number(dtype):
         np.testing.assert_array_equal(y.astype(np.float64), [*expected, np.nan])
 
 
+def test_clip_passes_a_square_beyond_half_precision_s_range():
+    text = """g (float16[1] x, float16 low) => (float16[1] y) {
+        square = Mul(x, x) held = Clip(square, low) y = Sqrt(held) }"""
+    assert session_of(text).run(None, {"x": [300], "low": 0})[0].tolist() == [300]
+
+
 @pytest.mark.parametrize("axes", [(1, 1), (1, -2)])
 def test_an_axis_may_be_named_twice(axes):
     assert run_node("Squeeze", 21, X[:, :1], ints(*axes)).tolist() == X[:, 0].tolist()
+
+
+@pytest.mark.parametrize("axes", [(1, 1), (1, -2)])
+def test_a_reduction_counts_a_repeated_axis_once(axes):
+    total = run_node("ReduceSum", 21, X, ints(*axes), keepdims=0)
+    np.testing.assert_allclose(total, X.sum(1), 1e-5)
+    mean = run_node("ReduceMean", 13, X, axes=axes)
+    np.testing.assert_allclose(mean, X.mean(1, keepdims=True), 1e-5)
 
 
 OLD_FILE = """<ir_version: 3, opset_import: ["": 8]>
