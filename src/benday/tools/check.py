@@ -26,6 +26,7 @@ class _Verdict:
     """Why the model was not compiled, though all its operators are supported."""
     trainable: bool | None = None
     why_untrainable: str | None = None
+    has_weights: bool | None = None
     findings: list[Finding] | None = None
 
     @property
@@ -78,6 +79,7 @@ def _judge(model: Path, run: bool, shapes: Shapes, inputs: Inputs, threads: int 
     verdict.tried_with = describe(feeds)
     verdict.why_untrainable = _gradient_problem(model, feeds)
     verdict.trainable = verdict.why_untrainable is None
+    verdict.has_weights = _has_weights(model, verdict.outputs) if verdict.trainable else None
     return verdict
 
 
@@ -126,6 +128,11 @@ def _gradient_problem(model: Path, feeds: Mapping[str, Array]) -> str | None:
     return None
 
 
+def _has_weights(model: Path, outputs: list[Any]) -> bool:
+    floats = [x.name for x in outputs if "float" in x.type or "double" in x.type]
+    return any(benday.TrainingSession(model, name).weights() for name in floats)
+
+
 def _print(verdict: _Verdict) -> None:
     for title, values in [("Inputs", verdict.inputs), ("Outputs", verdict.outputs)]:
         terminal.say(title)
@@ -139,9 +146,12 @@ def _print(verdict: _Verdict) -> None:
         terminal.say(f"Not compiled, for lack of a --shape or --input: {verdict.not_tried}")
         return
     terminal.say(f"Compiles for {verdict.tried_with}")
-    terminal.say(
-        "Has all gradients" if verdict.trainable else f"Cannot train: {verdict.why_untrainable}"
-    )
+    if verdict.trainable:
+        terminal.say(
+            "Has all gradients" + ("" if verdict.has_weights else ", but no weight to train")
+        )
+    else:
+        terminal.say(f"Cannot train: {verdict.why_untrainable}")
     for finding in verdict.findings or ():
         terminal.say(f"{'Problem' if finding.reaches_output else 'Note'}: {finding}")
     if verdict.findings is not None and verdict.ok:

@@ -106,7 +106,7 @@ class Dataflow:
                 inherited = later[0] if all(later) else None
                 for position, name in enumerate(node.inputs):
                     if name and found.get(name, "") is not None:
-                        found[name] = inherited or obstacle(Use(node, position))
+                        found[name] = obstacle(Use(node, position)) or inherited
         return found
 
     def uses_of_views(self, name: str) -> list[Use]:

@@ -101,6 +101,9 @@ class _Judge:
         roles = self.roles
         if reason := roles.why_setting(use) or roles.why_preprocessing(name, value, use):
             return reason
+        # A linear layer's own bias needs no reshaping, and so would have kept its name.
+        if self.provenance.is_folded_state(name) and roles.offsets_result(use) and not value.any():
+            return "it is an offset of zeros for the result, and no layer's bias"
         # A module's state is seldom a filler or a plain number, except for what hides a score.
         if self.provenance.is_state(name) and (value.size > 1 or use.node.operator != "Where"):
             return None

@@ -92,6 +92,12 @@ class Roles:
             return f"it is the zeros that node {node.name!r} starts from"
         return None
 
+    def offsets_result(self, use: Use) -> bool:
+        """Whether it is added to the model's last matrix product."""
+        is_last = self._before_products.isdisjoint(use.node.outputs)
+        follows = self.flow.source(use.other) in ("Gemm", "MatMul")
+        return use.node.operator == "Add" and follows and is_last
+
     def why_number(self, use: Use) -> str | None:
         """Why a tensor of one element is a number in a formula."""
         node = use.node
