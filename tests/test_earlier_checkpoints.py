@@ -8,11 +8,11 @@ import onnx
 import onnxruntime
 import pytest
 import safetensors.numpy
-from first_release.problems import HERE, PROBLEMS
 from onnx import numpy_helper
 
 import benday
 from commands import benday_command
+from first_release.problems import HERE, PROBLEMS
 from training_models import assert_close, assert_same_bits
 
 NO_LONGER_TRAINED = {"llama": 3, "mixed": 1, "head": 0}

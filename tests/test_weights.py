@@ -62,7 +62,8 @@ NO_WEIGHTS = {
         {
             "w": W,
             "c": [1, 2, 3, 4],
-            "functions": "<function> Loss (a, b, d) => (r) { r = NegativeLogLikelihoodLoss(a, b, d) }",
+            "functions": """<function> Loss (a, b, d) => (r) {
+                r = NegativeLogLikelihoodLoss(a, b, d) }""",
         },
         "ONNX has no gradient",
     ),
@@ -98,7 +99,7 @@ NO_WEIGHTS = {
     ),
     "start of a sum": (
         f"{ROWS}, int64 n",
-        """y = Loop(n, "", c) <body = b (int64 i, bool go, float[4, 4] s) => (bool go, float[4, 4] t) {
+        """y = Loop(n, "", c) <body = b (int64 i, bool go, float[4, 4] s) => (bool go, float t) {
             h = MatMul(x, w) t = Add(s, h) }>""",
         {"w": W, "c": np.zeros((4, 4), np.float32)},
         "starts from",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ml_dtypes
 import numpy as np
 
 from benday.ir.types import FLOAT64, Array
@@ -44,7 +43,8 @@ def is_sinusoidal(array: Array) -> bool:
         return False
     table = array.squeeze()
     table = table[(0,) * (table.ndim - 2)]
-    tolerance = max(1e-3, 4 * float(ml_dtypes.finfo(array.dtype).eps))
+    # A sum of bfloat16 values near 1 is this uncertain.
+    tolerance = 1e-3 if array.itemsize >= 4 else 2**-5
     return _oscillates(table, tolerance) or _oscillates(table.T, tolerance)
 
 
