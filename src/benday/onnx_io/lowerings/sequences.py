@@ -14,7 +14,7 @@ import numpy as np
 
 from benday import ops
 from benday.errors import InputError, ModelError, ShapeError
-from benday.ir.dimensions import Dim
+from benday.ir.dimensions import Dim, canonical
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64, Array
 from benday.onnx_io.registry import NeedsPython, Node, fixed, lowers, runs_on_host, sizes
@@ -22,6 +22,23 @@ from benday.ops.apply import normalize_axis
 
 _MOST_PIECES = 256
 """A tensor is split into more pieces than this on the host, to keep the graph small."""
+
+
+class OpenLength(NeedsPython):
+    """A sequence's length follows from an open size. A single graph must pin that `size`."""
+
+    def __init__(self, size: Dim) -> None:
+        super().__init__("the number of its pieces is open")
+        self.size = size
+
+
+def _check_count(size: Dim, most: int) -> int:
+    known = canonical(size)
+    if not isinstance(known, int):
+        raise OpenLength(known)
+    if known > most:
+        raise NeedsPython(f"it has over {_MOST_PIECES} pieces")
+    return known
 
 
 def _sequence(value: Any) -> list[Any]:
@@ -116,14 +133,11 @@ def split_to_sequence(
     extent = _element(x).shape[normalize_axis(axis, x.rank)]
     lengths: Sequence[Dim]
     if split is not None and split.rank:
-        if not isinstance(split.size, int) or split.size > _MOST_PIECES:
-            raise NeedsPython("the number of its pieces is open or large")
+        _check_count(split.size, _MOST_PIECES)
         lengths = sizes(split)
     else:
         size = 1 if split is None else _number(split)
-        if not isinstance(extent, int) or extent > _MOST_PIECES * max(size, 1):
-            raise NeedsPython("the number of its pieces is open or large")
-        lengths = _even_pieces(extent, size)
+        lengths = _even_pieces(_check_count(extent, _MOST_PIECES * max(size, 1)), size)
     pieces = ops.split(x, lengths, axis)
     return ([ops.squeeze(x, axis) for x in pieces] if _drops_axis(split, keepdims) else pieces,)
 
