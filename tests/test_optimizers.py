@@ -99,16 +99,22 @@ def test_a_new_rate_takes_effect_without_compiling():
     assert session.compilations == compiled
 
 
-def test_momentum_can_be_switched_on_later():
-    session = trainer(benday.SGD(0.1))
+@pytest.mark.parametrize("dampening", [0, 0.3])
+@pytest.mark.parametrize("resumed", [False, True])
+def test_momentum_can_be_switched_on_later(dampening, resumed, tmp_path):
+    session = trainer(benday.SGD(0.1, dampening=dampening))
     session.step(batch())
     session.optimizer.momentum = 0.5
     weights, states = session.weights(), {}
     for step in (1, 2):
+        if resumed:
+            session.save_checkpoint(tmp_path / "state")
+            session = trainer(benday.SGD(0.1, 0.5, dampening=dampening))
+            session.load_checkpoint(tmp_path / "state")
         session.step(batch())
         for name, gradient in by_hand(weights, batch())[1].items():
             state = states.setdefault(name, {})
-            weights[name] = sgd(weights[name], gradient, state, step, 0.1, 0.5)
+            weights[name] = sgd(weights[name], gradient, state, step, 0.1, 0.5, dampening=dampening)
     assert_close(session.weights(), weights)
 
 

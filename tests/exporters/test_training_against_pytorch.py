@@ -32,6 +32,11 @@ def test_optimizers(kind, settings):
     train_both(kind, settings)
 
 
+def test_a_dampened_momentum_that_is_switched_on_off_and_on():
+    changes = {1: {"momentum": 0.5}, 3: {"momentum": 0}, 4: {"momentum": 0.9}}
+    train_both(benday.SGD, {"lr": 0.1, "dampening": 0.3}, changes)
+
+
 @pytest.mark.parametrize("target", [0, 0.25, 1])
 def test_binary_cross_entropy_of_probabilities(target):
     chances = torch.tensor([-800, -30, -1, 0, 2, 30, 800], dtype=torch.float64).sigmoid()

@@ -57,7 +57,7 @@ class Optimizer(abc.ABC):
 
     @abc.abstractmethod
     def _numbers(self, update: int) -> dict[str, float]:
-        """The scalars for an update, counted from 1."""
+        """The scalars for an update, counted from 1 since the optimizer has had a state."""
 
     @abc.abstractmethod
     def _update(self, weight: Tensor, gradient: Tensor, state: State, given: Numbers) -> Tensor:
@@ -95,18 +95,19 @@ class SGD(Optimizer):
         return {"momentum_buffer": 0} if self.momentum else {}
 
     def _numbers(self, update: int) -> dict[str, float]:
-        fresh = 1 if update == 1 else 1 - self.dampening
+        kept, fresh = (0, 1) if update == 1 else (self.momentum, 1 - self.dampening)
         return {
             "lr": self.lr,
             "decay": self.weight_decay,
             "momentum": self.momentum,
+            "kept": kept,
             "fresh": fresh,
         }
 
     def _update(self, weight: Tensor, gradient: Tensor, state: State, given: Numbers) -> Tensor:
         direction = gradient + weight * given["decay"]
         if self.momentum:
-            velocity = state["momentum_buffer"] * given["momentum"] + direction * given["fresh"]
+            velocity = state["momentum_buffer"] * given["kept"] + direction * given["fresh"]
             state["momentum_buffer"] = velocity
             direction = direction + velocity * given["momentum"] if self.nesterov else velocity
         return weight - direction * given["lr"]

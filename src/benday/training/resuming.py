@@ -49,6 +49,8 @@ def save(
 ) -> None:
     """`given` holds the optimizer's settings as they were when the session was made."""
     facts: dict[str, Any] = {_counter_name(x): int(store.read(x)) for x in state.COUNTERS}
+    if facts["stateful_updates"] == facts["updates"]:
+        del facts["stateful_updates"]
     arrays = {}
     if facts["phase"]:
         if replicas:
@@ -86,6 +88,8 @@ def _read(
             hint="use the same optimizer; to change it, carry the weights over with set_weights",
         )
     source, writer = problem.source, _resumed(problem, facts)
+    stateful = any(key.startswith("optimizer/") for key in arrays)
+    facts["stateful_updates"] = facts.get("stateful_updates", facts["updates"]) if stateful else 0
     stored = {key.removeprefix(_WEIGHTS) for key in arrays if key.startswith(_WEIGHTS)}
     own = {*problem.weights, *problem.statistics}
     restored = [x for x in facts.get("restored", ()) if x in source.stored_names() and x not in own]

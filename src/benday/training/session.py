@@ -386,7 +386,7 @@ class TrainingSession(Session):
     def _numbers(self, share: float) -> dict[str, Array]:
         assert self.optimizer is not None
         own = share, 1 / (self._count(state.PHASE) + 1), self._clip_norm or 0
-        more = self.optimizer._numbers(self._count(state.UPDATES) + 1)
+        more = self.optimizer._numbers(self._count(state.STATEFUL_UPDATES) + 1)
         return {graphs.NUMBERS: np.array([*own, *more.values()], FLOAT64)}
 
     def _declare_slots(self) -> None:

@@ -18,10 +18,12 @@ PREFIX = "benday."
 
 STEPS = f"{PREFIX}steps"
 UPDATES = f"{PREFIX}updates"
+STATEFUL_UPDATES = f"{PREFIX}stateful_updates"
+"""Those that went through the optimizer's state. SGD has none until it has a momentum."""
 PHASE = f"{PREFIX}phase"
 """How many steps' gradients are pending."""
 SEED = f"{PREFIX}seed"
-COUNTERS = (STEPS, UPDATES, PHASE, SEED)
+COUNTERS = (STEPS, UPDATES, STATEFUL_UPDATES, PHASE, SEED)
 
 MASTER = "master"
 """The float32 value of a weight that is stored in a smaller type."""

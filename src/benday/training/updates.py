@@ -118,6 +118,9 @@ class Updater:
         ops.assign(steps, steps + 1)
         ops.assign(updates, updates + int(updated))
         ops.assign(phase, phase * 0 if updated else phase + 1)
+        if updated and self.optimizer._slots():
+            stateful = counter(self.main, state.STATEFUL_UPDATES)
+            ops.assign(stateful, stateful + 1)
 
     def update(self, gradients: Gradients) -> None:
         # Fused into the kernel that checks its gradient, an update could not be in place.
