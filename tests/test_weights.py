@@ -261,6 +261,14 @@ def test_a_full_name_trains_any_constant_that_has_a_gradient():
         trained(model_of(inputs, nodes, **constants), trainable=["c"])
 
 
+def test_a_users_lowering_may_have_a_gradient_that_the_operator_lacks():
+    model = model_of(ROWS, "r = Round(w) y = Mul(x, r)", w=W)
+    assert trained(model) == set()
+    through = {"Round": lambda x: x + benday.ops.stop_gradient(benday.ops.floor(x + 0.5) - x)}
+    session = benday.TrainingSession(model, "y", lowerings=through)
+    assert_close(session.gradients({"x": W}), {"w": W})
+
+
 @pytest.mark.parametrize("names", [None, ["first.bias"], ["second.weight"]])
 def test_weights_in_constant_nodes_are_trained_and_saved(names, tmp_path):
     model = in_constant_nodes(perceptron(), names)

@@ -37,15 +37,32 @@ def is_falling(array: Array) -> bool:
     return bool(vector[-1] > 0 and (vector[1:] < vector[:-1]).all())
 
 
+def has_even_steps(array: Array) -> bool:
+    """A table whose rows grow by the same amounts from each to the next."""
+    rows = _table(array)[:_SAMPLE].astype(FLOAT64)
+    if len(rows) < 3 or not np.isfinite(rows).all():
+        return False
+    steps = np.diff(rows, axis=0)
+    return bool(abs(steps - steps[0]).max() < _tolerance(array) * abs(steps[0]).max())
+
+
 def is_sinusoidal(array: Array) -> bool:
     """A table of sines or cosines of the position, at several frequencies."""
+    table = _table(array)
+    return bool(table.size) and any(_oscillates(x, _tolerance(array)) for x in (table, table.T))
+
+
+def _table(array: Array) -> Array:
+    """Its first matrix, without the axes of length 1. It is empty if there is none."""
     if long_axes(array) < 2 or not array.size:
-        return False
-    table = array.squeeze()
-    table = table[(0,) * (table.ndim - 2)]
-    # A sum of bfloat16 values near 1 is this uncertain.
-    tolerance = 1e-3 if array.itemsize >= 4 else 2**-5
-    return _oscillates(table, tolerance) or _oscillates(table.T, tolerance)
+        return np.empty((0, 0))
+    table: Array = array.squeeze()[(0,) * (long_axes(array) - 2)]
+    return table
+
+
+def _tolerance(array: Array) -> float:
+    # A sum of bfloat16 values near 1 is as uncertain as the second.
+    return 1e-3 if array.itemsize >= 4 else 2**-5
 
 
 def _oscillates(table: Array, tolerance: float) -> bool:

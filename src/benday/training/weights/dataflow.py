@@ -78,6 +78,9 @@ class Dataflow:
                 emit("Identity", [result], [output])
             return
         results = [x for body in node.bodies.values() for x in inline(body, names)]
+        if is_lowered and operators.is_replaced(node):
+            # The user's meaning may have gradients that the standard one lacks.
+            node = dataclasses.replace(node, domain=node.domain or "custom")
         emit(BORDER if node.bodies else node.operator, [*inputs, *results], outputs)
 
     def after(self, starts: Iterable[str], passes: Callable[[Use], bool]) -> set[str]:

@@ -87,7 +87,7 @@ class _Judge:
         if provenance.is_named_as_statistic(name):
             return "it is a running statistic"
         value, uses, roles = self._value(name), self._uses(name), self.roles
-        reason = roles.why_mask(value, uses)
+        reason = roles.why_mask(value, uses) or self._why_offset(name, value, uses)
         if reason or (value.shape and provenance.is_named_as_parameter(name)):
             return reason
         if not value.shape and not self.provenance.is_state(name):
@@ -97,13 +97,19 @@ class _Judge:
             return reasons[0]
         return roles.why_made_by_formula(name, value, uses)
 
+    def _why_offset(self, name: str, value: Array, uses: list[Use]) -> str | None:
+        """A linear layer's own bias has one axis, and is added inside that layer's module."""
+        is_row = value.ndim == 2 and len(value) == 1 and name.rpartition(".")[2] != "bias"
+        if is_row and self.provenance.is_state(name) and len(uses) == 1:
+            product, modules = self.roles.last_product_under(uses[0]), self.provenance.modules
+            if product and len(modules(product)) > len(modules(uses[0].node)):
+                return "it offsets the result of the last layer, and is not that layer's bias"
+        return None
+
     def _why_not_for(self, name: str, value: Array, use: Use) -> str | None:
         roles = self.roles
         if reason := roles.why_setting(use) or roles.why_preprocessing(name, value, use):
             return reason
-        # A linear layer's own bias needs no reshaping, and so would have kept its name.
-        if self.provenance.is_folded_state(name) and roles.offsets_result(use) and not value.any():
-            return "it is an offset of zeros for the result, and no layer's bias"
         # A module's state is seldom a filler or a plain number, except for what hides a score.
         if self.provenance.is_state(name) and (value.size > 1 or use.node.operator != "Where"):
             return None

@@ -75,10 +75,6 @@ class Provenance:
         """Whether TorchScript's exporter made it from a parameter or a persistent buffer."""
         return name in self._state
 
-    def is_folded_state(self, name: str) -> bool:
-        """Whether it lost its name in that, since the exporter computed something from it."""
-        return name in self._state and "::" in name
-
     def modules(self, node: ModelNode) -> list[str]:
         """The paths of the modules around a node of the main graph, the innermost last."""
         if text := self._scope_text(node):

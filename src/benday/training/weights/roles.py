@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from benday.ir.types import Array
+from benday.onnx_io.structure import ModelNode
 from benday.onnx_io.tensors import declared_shape
 from benday.training.weights import contents, operands
 from benday.training.weights.dataflow import BORDER, Dataflow, Use
@@ -52,12 +53,11 @@ class Roles:
         return "bias" if follows_product or BIASES.get(operator) == use.position else None
 
     def why_made_by_formula(self, name: str, value: Array, uses: list[Use]) -> str | None:
-        if (
-            name not in self._beside_waves
-            and self._makes_angles(name)
-            and contents.is_falling(value)
-        ):
-            return "it holds the frequencies of sines and cosines"
+        if name not in self._beside_waves and all(name in angles for angles in self._angles):
+            if contents.is_falling(value):
+                return "it holds the frequencies of sines and cosines"
+            if contents.has_even_steps(value):
+                return "it holds the angles of sines and cosines, for each position"
         if not any(map(self.is_matrix, uses)) and contents.is_sinusoidal(value):
             return "it is a table of sines or cosines"
         return None
@@ -92,11 +92,11 @@ class Roles:
             return f"it is the zeros that node {node.name!r} starts from"
         return None
 
-    def offsets_result(self, use: Use) -> bool:
-        """Whether it is added to the model's last matrix product."""
-        is_last = self._before_products.isdisjoint(use.node.outputs)
-        follows = self.flow.source(use.other) in ("Gemm", "MatMul")
-        return use.node.operator == "Add" and follows and is_last
+    def last_product_under(self, use: Use) -> ModelNode | None:
+        """The matrix product to which it is added, if no other follows."""
+        product = self.flow.producers.get(use.other)
+        is_last = use.node.operator == "Add" and self._before_products.isdisjoint(use.node.outputs)
+        return product if is_last and product and product.operator in ("Gemm", "MatMul") else None
 
     def why_number(self, use: Use) -> str | None:
         """Why a tensor of one element is a number in a formula."""
@@ -151,11 +151,10 @@ class Roles:
             return use.other not in self.flow.varying
         return use.is_view or (use.node.operator in _KEEP_DATA and use.position == 0)
 
-    def _makes_angles(self, name: str) -> bool:
-        return all(name in angles for angles in self._angles)
-
     @functools.cached_property
     def _angles(self) -> list[set[str]]:
+        """What goes into a cosine, and what goes into a sine."""
+
         def keeps(use: Use) -> bool:
             return use.is_view or use.node.operator in _KEEP_ANGLES
 
