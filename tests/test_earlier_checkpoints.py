@@ -115,6 +115,7 @@ def test_the_command_resumes(tmp_path, monkeypatch):
     shutil.copy(HERE / "llama.safetensors", "tuned.checkpoint.safetensors")
     np.savez("data.npz", **problem.batch)
     buffers = {key: stored[key] for key in stored.keys() - problem.session().weights()}
+    assert len(buffers) == NO_LONGER_TRAINED["llama"]
     arguments = "--data data.npz --loss cross-entropy --accumulate 2 -o tuned.onnx --resume --json"
     for epochs, new in [(6, 3), (8, 2)]:
         outcome = benday_command(

@@ -9,11 +9,12 @@ import numpy as np
 
 from benday import ops
 from benday.errors import Error, InputError, ShapeError, UnsupportedError
-from benday.ir.dimensions import Dim
+from benday.ir.dimensions import Dim, pin, substitute
 from benday.ir.graph import Graph, Ir, Tensor
 from benday.ir.types import Array, is_float
 from benday.onnx_io.constants import held_in
 from benday.onnx_io.importer import Importer, Value, only_tensors
+from benday.onnx_io.lowerings.sequences import OpenLength
 from benday.onnx_io.main_scope import MainScope
 from benday.onnx_io.model import Model
 from benday.onnx_io.operators import Custom, Operators
@@ -94,7 +95,10 @@ def load(
             varies = training and is_float(type.dtype) if variables is None else name in variables
             scope.values[name] = ir.main.stored(type, data, name if varies else None).named(name)
     for node in nodes:
-        if need := scope.advance(node):
+        if isinstance(need := scope.advance(node), OpenLength):
+            substitute(need.size, lambda symbol: pin(symbol.dim))
+            need = scope.advance(node)
+        if need:
             raise _no_single_graph(node, need)
     for name, value in scope.exact.items():
         ir.main[name].dims = value.astype(np.int64).astype(object)

@@ -6,7 +6,7 @@ from benday import ops
 from benday.errors import ModelError, ShapeError
 from benday.ir.dimensions import guard, pin
 from benday.ir.graph import Tensor
-from benday.ir.types import BOOL, FLOAT32, INT64
+from benday.ir.types import BOOL, INT64
 from benday.onnx_io.lowerings import convolutions
 from benday.onnx_io.lowerings.attention import split_heads
 from benday.onnx_io.lowerings.common import check_choice, check_rank, check_shape, widen
@@ -38,8 +38,8 @@ def causal_conv(
 
 
 def _by_token(x: Tensor, heads: int, groups: int) -> Tensor:
-    """As float32 [token, batch, group, row, size], the heads repeated or stacked to fit."""
-    split = ops.move_axis(split_heads(ops.cast(x, FLOAT32), heads), 2, 0)
+    """As [token, batch, group, row, size], the heads repeated or stacked to fit."""
+    split = ops.move_axis(split_heads(widen(x), heads), 2, 0)
     length, batch, _, size = split.shape
     if max(heads, groups) % min(heads, groups):
         raise ShapeError(f"the {heads} heads of {x.describe()} do not fit {groups} states")
@@ -76,7 +76,7 @@ def linear_attention(
     queries, keys = _by_token(query, q_num_heads, heads), _by_token(key, kv_num_heads, heads)
     length, batch, *_, size = queries.shape
     shape = (batch, heads, size, values.shape[4])
-    start = node.graph.zeros(FLOAT32, shape) if past is None else ops.cast(past, FLOAT32)
+    start = node.graph.zeros(values.dtype, shape) if past is None else ops.cast(past, values.dtype)
     check_shape("the state", start, shape)
     check_shape("the keys", keys, [length, batch, heads, 1, size])
     check_shape("the values", values, [length, batch, heads, 1, shape[3]])
@@ -88,7 +88,7 @@ def linear_attention(
 
     with node.graph.ir.create_graph(f"{node.name} step") as step:
         trip, going = step.input(None, INT64, ()), step.input(None, BOOL, ())
-        state = step.input(None, FLOAT32, shape)
+        state = step.input(None, values.dtype, shape)
 
         def now(sequence: Tensor) -> Tensor:
             return ops.take(sequence, trip, checked=False)

@@ -57,8 +57,8 @@ class Census:
             return self._refusal(f"the pattern {pattern!r} in trainable matches no weight", found)
         near = difflib.get_close_matches(pattern, weights, 3, 0)
         return InputError(
-            f"the pattern {pattern!r} in trainable matches no weight, and no node or module that "
-            "reads one",
+            f"the pattern {pattern!r} in trainable matches no float weight, and no node or module "
+            "that reads one",
             hint=f"the nearest names are {near}" if near else "the loss depends on no weight",
         )
 
