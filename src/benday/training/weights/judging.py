@@ -100,7 +100,7 @@ class _Judge:
     def _why_offset(self, name: str, value: Array, uses: list[Use]) -> str | None:
         """A linear layer's own bias has one axis, and is added inside that layer's module."""
         is_row = value.ndim == 2 and len(value) == 1 and name.rpartition(".")[2] != "bias"
-        if is_row and self.provenance.is_state(name) and len(uses) == 1:
+        if is_row and len(uses) == 1:
             product, modules = self.roles.last_product_under(uses[0]), self.provenance.modules
             if product and len(modules(product)) > len(modules(uses[0].node)):
                 return "it offsets the result of the last layer, and is not that layer's bias"

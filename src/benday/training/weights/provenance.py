@@ -41,14 +41,7 @@ class Provenance:
             for output in node.output
         }
         self.from_pytorch = model.producer_name == "pytorch"
-        traced = self.from_pytorch and not signature and not self._scopes
-        # An optimizer turns Constant nodes into initializers, among which the state is then lost.
-        untouched = traced and any(_LITERAL.fullmatch(x) for n in graph.node for x in n.output)
-        self._state = {
-            tensor.name
-            for tensor in graph.initializer
-            if traced and (_PATH.fullmatch(tensor.name) or (untouched and "::" in tensor.name))
-        }
+        self._state = set() if signature or self._scopes else _traced_state(model)
 
     def parameters(self, name: str) -> list[str]:
         """The source model's parameters of which the exporter says that it made this constant."""
@@ -86,6 +79,21 @@ class Provenance:
 
     def _scope_text(self, node: ModelNode) -> str:
         return next((self._scopes[x] for x in node.outputs if x in self._scopes), "")
+
+
+def _traced_state(model: onnx.ModelProto) -> set[str]:
+    """The initializers that TorchScript's exporter made from parameters and persistent buffers."""
+    names = [tensor.name for tensor in model.graph.initializer]
+    outputs = [name for node in model.graph.node for name in node.output]
+    # Quantizers sign as the producer, but keep the exporter's Constant nodes.
+    has_literals = any(name.startswith("/") and is_literal(name) for name in outputs)
+    if not has_literals and model.producer_name != "pytorch":
+        return set()
+    if has_literals:
+        return {name for name in names if _PATH.fullmatch(name) or "::" in name}
+    # An optimizer turns literals into initializers, under plain names too, and adds its domains.
+    optimized = len(model.opset_import) > 1 or any("/" in name for name in names)
+    return {name for name in names if _PATH.fullmatch(name) and ("." in name or not optimized)}
 
 
 def is_literal(name: str) -> bool:

@@ -87,14 +87,24 @@ class Roles:
         node, position = use
         if position in FIRST_STATES.get(node.operator, ()):
             return f"it is the first state of {node.describe()}"
+        if node.operator == "InstanceNormalization" and self._is_group_normalization(node, value):
+            return f"the gain and bias of a group normalization come after {node.describe()}"
         is_base = node.operator in _SCATTERS and position == 0
         if (is_base or node.operator == BORDER) and not value.any():
             return f"it is the zeros that node {node.name!r} starts from"
         return None
 
+    def _is_group_normalization(self, node: ModelNode, value: Array) -> bool:
+        """Exporters spell it as a Reshape, an InstanceNormalization and a Reshape back."""
+        uses = self.flow.uses_of_views(node.outputs[0])
+        gains = [x.other for x in uses if x.node.operator == "Mul"]
+        is_reshaped = any(use.node.operator == "Reshape" for use in uses)
+        has_gain = any(name not in self.flow.varying for name in gains)
+        return is_reshaped and has_gain and contents.is_uniform(value)
+
     def last_product_under(self, use: Use) -> ModelNode | None:
         """The matrix product to which it is added, if no other follows."""
-        product = self.flow.producers.get(use.other)
+        product = self.flow.producers.get(self.flow.viewed(use.other))
         is_last = use.node.operator == "Add" and self._before_products.isdisjoint(use.node.outputs)
         return product if is_last and product and product.operator in ("Gemm", "MatMul") else None
 
