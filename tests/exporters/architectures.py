@@ -159,8 +159,9 @@ def torch_transformer():
         def forward(self, *inputs):
             source, source_mask, target, target_mask = inputs
             length = target.shape[1]
+            # With -inf, a row that sees only padding is NaN in the file, though not in PyTorch.
             source_bias, target_bias = (
-                torch.where(mask == 0, -torch.inf, 0.0) for mask in (source_mask, target_mask)
+                torch.where(mask == 0, -1e4, 0.0) for mask in (source_mask, target_mask)
             )
             hidden = self.transformer(
                 *(self.embedding(x) + self.positions[: x.shape[1]] for x in (source, target)),

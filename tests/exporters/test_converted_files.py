@@ -1,5 +1,6 @@
 """Files from ONNX Runtime's float16 converter, quantizers and optimizers."""
 
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -20,6 +21,14 @@ def cases(forms, every, start=0):
     return pytest.mark.parametrize(
         ("form", "export"), sampled(product(forms, EXPORTS), every, start), ids=str
     )
+
+
+@cache
+def float_gradients(export):
+    batch = labelled(export, 0, "left", batch=8)
+    signals = [x.name for x in export.architecture.inputs if x.kind == "signal"]
+    session = benday.TrainingSession(export.path(), LOSS, benday.SGD())
+    return batch, session.gradients(batch, wrt=[*derived(export), *signals])
 
 
 def cosine(first, second):
@@ -51,17 +60,16 @@ def test_a_narrow_form_is_as_near_the_float_model_as_in_onnx_runtime(
 def test_a_narrow_form_has_the_gradients_of_the_float_model(form, export, tmp_path, figure):
     """Those of the weights that are still floats, and of the inputs that are."""
     path = converted(export, form, tmp_path)
-    stored, batch = constants(path), labelled(export, 0, "left", batch=8)
+    stored, (batch, exact) = constants(path), float_gradients(export)
+    signals = [name for name in exact if name in batch]
     weights = [
         name
-        for name, (value, _) in derived(export).items()
-        if name in stored and stored[name].dtype.kind == "f" and stored[name].shape == value.shape
+        for name, gradient in exact.items()
+        if name in stored
+        and stored[name].dtype.kind == "f"
+        and stored[name].shape == gradient.shape
     ]
-    signals = [x.name for x in export.architecture.inputs if x.kind == "signal"]
-    ours, exact = (
-        benday.TrainingSession(file, LOSS, benday.SGD()).gradients(batch, wrt=weights + signals)
-        for file in (path, export.path())
-    )
+    ours = benday.TrainingSession(path, LOSS, benday.SGD()).gradients(batch, wrt=weights + signals)
     groups = [names for names in (weights, signals) if names]
     assert groups
     for names in groups:
