@@ -15,6 +15,7 @@ from benday.errors import ModelError
 from benday.ir.constants import SMALL, Constant, digest
 from benday.ir.types import Array, TensorType
 from benday.onnx_io import tensors
+from benday.onnx_io.masked_writes import with_masked_writes
 from benday.onnx_io.signatures import is_annotation
 from benday.onnx_io.snapshot import Snapshot
 from benday.onnx_io.stacks import with_stacks
@@ -36,7 +37,7 @@ class Model:
                 f"{self.snapshot.label} does not say which opset it uses",
                 hint="it may be truncated; export or download it again",
             )
-        self.graph = with_stacks(read_graph(self.proto.graph, opsets, {}))
+        self.graph = with_masked_writes(with_stacks(read_graph(self.proto.graph, opsets, {})))
         self.graph.require_closed()
         self.functions = {
             (domain_of(function.domain), function.name, function.overload): function

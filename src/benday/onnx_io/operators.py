@@ -109,6 +109,8 @@ class Operators:
         return not node.domain and node.operator in _CONTROL_FLOW and not self.is_replaced(node)
 
     def lowering(self, node: ModelNode) -> Lowering | None:
+        if node.lowered_by is not None:
+            return Lowering(node.lowered_by, 1)
         if node.rows_along is not None:
             return Lowering(functools.partial(stacks.READERS[node.operator], node.rows_along), 1)
         if self.is_replaced(node):

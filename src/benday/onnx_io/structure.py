@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +36,8 @@ class ModelNode:
     """The Loop of which this node runs some trips; see `control.stretch`."""
     rows_along: int | None = None
     """Its first input is a tensor whose rows on this axis stand for a sequence; see `stacks`."""
+    lowered_by: Callable[..., Any] | None = None
+    """A lowering for other inputs than the operator's own; see `masked_writes`."""
 
     @property
     def opset(self) -> int:
