@@ -161,8 +161,20 @@ def test_all_readers_in_a_written_graph_see_one_value(options):
         a >= ops.reduce_max(a, 1, keepdims=True),
         ops.transpose(turned >= ops.reduce_max(turned, 0, keepdims=True), [1, 0]),
     ]
-    for result in run(ir, options, x=x):
+    ir.main.outputs += [ops.cast(a, "float32"), ops.transpose(ops.cast(turned, "float32"), [1, 0])]
+    results = run(ir, options, x=x)
+    for result in results[:2]:
         np.testing.assert_array_equal(result, x == x.max(1, keepdims=True))
+    for result in results[2:]:
+        np.testing.assert_array_equal(result, x.astype(np.float32) * np.float16(0.3))
+
+
+def test_functions_of_several_ops_do_not_round():
+    ir = benday.Ir()
+    x = ir.main.input("x", "float16", [2])
+    ir.main.outputs = [ops.sqrt(ops.reduce_mean(x * x)), ops.log(ops.softmax(x * 0.125))]
+    assert run(ir, x=np.float16([400, -400]))[0] == 400
+    assert run(ir, x=np.float16([80, -80]))[1].tolist() == [0, -20]
 
 
 @with_options
@@ -282,6 +294,17 @@ def test_weights_stay_small(training):
     np.testing.assert_allclose(y, expected, rtol=1e-3, atol=1e-5)
     assert stored_types(session.program, table.size) == {"float16"}
     assert "panels" in session.program.layout("w")[0].layout
+
+
+def test_a_backward_pass_makes_no_float32_copy_of_a_weight():
+    text = "g (half[3, 8] x) => (half[3, 500] y) { h = MatMul(x, w) y = Tanh(h) }"
+    x, w = halves(3, 8), halves(8, 500)
+    ir = benday.load(model_of(text, w=w), training=True)
+    ir.main.outputs = benday.grad(ir.main["y"], [ir.main["x"]])
+    session = benday.InferenceSession(ir)
+    expected = (1 - np.tanh(x.astype(float) @ w.astype(float)) ** 2) @ w.T.astype(float)
+    np.testing.assert_allclose(session.run(None, {"x": x})[0], expected, rtol=1e-3, atol=1e-4)
+    assert stored_types(session.program, w.size) == {"float16"}
 
 
 def test_a_constant_that_is_read_element_by_element_stays_small():

@@ -17,12 +17,12 @@ from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.types import FLOAT32, DType, TensorType, is_half, is_small_float
 from benday.ops.apply import apply_in
-from benday.ops.control import LOOP
+from benday.ops.control import LOOP, reapply
 from benday.ops.elementwise import CAST, COPY
 from benday.ops.folding import Folded
 from benday.ops.precision import Effect, effect_of, for_float32
 from benday.ops.products import CONV, MATMUL
-from benday.ops.views import IDENTITY, PAD, sources
+from benday.ops.views import IDENTITY, PAD, RESHAPE, SLICE, TRANSPOSE, sources
 from benday.passes.bodies import adopt
 from benday.passes.lower import remove_dead_ops
 
@@ -167,16 +167,32 @@ def read_halves_as_stored(ir: Ir) -> None:
     This leaves ops with operands of two types, so it must follow all rewrites.
     """
     for graph in ir.graph_schedule():
-        for op in graph.ops:
+        ops, graph.ops = graph.ops, []
+        for op in ops:
             if op.primitive in (MATMUL, CONV):
-                cast = op.inputs[1].produced_by(CAST)
-                if cast and op.result.dtype == FLOAT32 and is_half(cast.inputs[0].dtype):
-                    op.replace_input(1, cast.inputs[0])
+                if half := _before_widening(op.inputs[1]):
+                    op.replace_input(1, half)
             elif op.kind is Kind.ELEMENTWISE and op.primitive is not COPY:
                 for position, tensor in enumerate(op.inputs):
                     if op.result.dtype == FLOAT32 and (half := _widened_constant(tensor)):
                         op.replace_input(position, half)
+            graph.ops.append(op)
         remove_dead_ops(graph)
+
+
+def _before_widening(tensor: Tensor) -> Tensor | None:
+    """For a view of a widened tensor, such as a gradient reads: that view in half precision."""
+    views = []
+    while view := tensor.produced_by(RESHAPE, SLICE, TRANSPOSE):
+        views.append(view)
+        tensor = view.inputs[0]
+    cast = tensor.produced_by(CAST)
+    if cast is None or tensor.dtype != FLOAT32 or not is_half(cast.inputs[0].dtype):
+        return None
+    half = cast.inputs[0]
+    for view in reversed(views):
+        (half,) = reapply(view, half.graph, [half])
+    return half
 
 
 def _widened_constant(tensor: Tensor) -> Tensor | None:
