@@ -93,6 +93,9 @@ def _traced_state(model: onnx.ModelProto) -> set[str]:
         return {name for name in names if _PATH.fullmatch(name) or "::" in name}
     # An optimizer turns literals into initializers, under plain names too, and adds its domains.
     optimized = len(model.opset_import) > 1 or any("/" in name for name in names)
+    # It also drops the newer exporter's metadata. Only TorchScript's names tensors by their scopes.
+    if optimized and not any(name.startswith("/") for name in outputs):
+        return set()
     return {name for name in names if _PATH.fullmatch(name) and ("." in name or not optimized)}
 
 
