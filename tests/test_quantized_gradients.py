@@ -165,6 +165,11 @@ PAIRS = {
     ),
     "Pad": moved(ROWS, "r = Pad(q, pads)"),
     "Where": moved(ROWS, "b = Gather(q, picks) r = Where(chosen, q, b)"),
+    "Clip and Max": moved(
+        ROWS,
+        "b = Gather(q, picks) c = Max(q, b) low = ReduceMin <keepdims = 0> (c) r = Clip(q, low)",
+    ),
+    "TopK": moved(ROWS, "r, places = TopK(q, end)"),
     "ReduceMax": moved(ROWS, "r = ReduceMax(q, start)"),
     "nearest Resize": moved(IMAGE, 'r = Resize(q, "", twice)'),
     "linear Resize": moved(IMAGE, 'r = Resize <mode = "linear"> (q, "", twice)'),
@@ -209,6 +214,21 @@ PAIRS = {
         IMAGE,
         static(f"r = QLinearConv {WINDOW} (q, s, z, f, fs, wz, t, u, bias)"),
         f"v = Conv {WINDOW} (x, ff)",
+    ),
+    "channels last": (
+        (1, 5, 4, 2),
+        static(
+            f"""b = {MS}.NhwcMaxPool <kernel_shape = [2, 1]> (q)
+            r = {MS}.QLinearConv <channels_last = 1> (b, s, z, f, fs, wz, t, u)"""
+        ),
+        """b = Transpose <perm = [0, 3, 1, 2]> (x) c = MaxPool <kernel_shape = [2, 1]> (b)
+        d = Conv(c, ff) v = Transpose <perm = [0, 2, 3, 1]> (d)""",
+    ),
+    "float16": (
+        ROWS,
+        """b = Cast <to = 10> (x) step = Cast <to = 10> (s) q = QuantizeLinear(b, step, z)
+        d = DequantizeLinear(q, step, z) v = Cast <to = 1> (d)""",
+        "v = Identity(x)",
     ),
     "QGemm": (
         ROWS,
@@ -292,6 +312,22 @@ def test_a_saturated_product_passes_nothing_back():
     inside = (level >= 0) & (level <= 255)
     assert inside.any() and not inside.all()
     np.testing.assert_allclose(gradient(nodes, x, **constants), inside @ CONSTANTS["wf"].T, 1e-5)
+
+
+def test_recomputation_changes_no_gradient():
+    layer = "q{0} = QLinearMatMul(q{1}, s, z, w, ws, wz, s, z)"
+    layers = " ".join(layer.format(n + 1, n) for n in range(12))
+    nodes = f"q0 = QuantizeLinear(x, s, z) {layers} y = DequantizeLinear(q12, s, z)"
+    x = np.float32(np.random.default_rng(3).normal(size=(256, 5)))
+    model = model_of(nodes, x, **{**CONSTANTS, "w": codes(5, 5)})
+    plain = benday.TrainingSession(model, "y", options=POISONED)
+    expected = plain.gradients({"x": x}, ["x"])["x"]
+    ir = benday.load(model)
+    nodes = {node for op in ir.main.ops for node in op.nodes}
+    ir.main.outputs = benday.grad(ir.main["y"], [ir.main["x"]], recompute=nodes)
+    assert expected.any()
+    (found,) = benday.InferenceSession(ir, options=POISONED).run(None, {"x": x})
+    np.testing.assert_allclose(found, expected, 1e-4, 1e-6)
 
 
 def test_inference_computes_no_surrogate():
