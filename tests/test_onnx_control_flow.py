@@ -231,8 +231,8 @@ def test_random_operators_draw_anew_for_each_node_call_trip_and_run():
     }
     <function> Draw (x) => (y) { y = RandomUniformLike(x) }
     """
-    session, feeds = session_of(text), {"x": floats(0, 0, 0, 0)}
+    session, feeds = session_of(text, seed=0), {"x": floats(0, 0, 0, 0)}
     first, second = (np.vstack(session.run(None, feeds)) for _ in range(2))
     assert np.unique([first, second]).size == 40
     assert session.variables() == {}
-    assert (np.vstack(session_of(text).run(None, feeds)) == first).all()
+    assert (np.vstack(session_of(text, seed=0).run(None, feeds)) == first).all()

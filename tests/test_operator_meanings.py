@@ -168,7 +168,7 @@ def test_rounding_to_powers_of_two(round_mode, saturate, expected):
     ids=lambda value: getattr(value, "operator", ""),
 )
 def test_random_operators_have_their_moments_and_draw_anew(case, mean, deviation):
-    session = poisoned_session(case.model())
+    session = benday.InferenceSession(case.model(), options=benday.Options(poison=True), seed=0)
     first, second = (session.run(None, case.feeds({}))[0] for _ in range(2))
     assert_allclose([first.mean(), first.std()], [mean, deviation], atol=deviation * 0.02)
     assert abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.02

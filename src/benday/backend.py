@@ -15,7 +15,7 @@ from benday.runtime.inference import InferenceSession
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
-_SESSION_ARGUMENTS = ("lowerings", "options", "threads")
+_SESSION_ARGUMENTS = ("lowerings", "options", "seed", "threads")
 
 
 class _Prepared(base.BackendRep):

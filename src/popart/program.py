@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -279,7 +278,7 @@ def _needed(main: benday.Graph, stored: Iterable[Tensor]) -> set[Tensor]:
 
 
 def _seed(main: benday.Graph) -> Tensor:
-    return main.variable(SEED, np.int64(time.time_ns()))
+    return main.variable(SEED, np.int64(0))
 
 
 def _copied_to(graph: onnx.GraphProto) -> list[str]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import os
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self
 
@@ -66,6 +68,8 @@ class Session:
     def _open(self, program: Program, device: DeviceInfo, model: onnx.ModelProto | None) -> None:
         self._program, self._device, self._model = program, device, model
         self._native = benday.InferenceSession(program.ir, options=program.options)
+        self._seed_is_given = False
+        self._seeded_process: int | None = None
         self._inputs, self._anchors = program.input_streams(), program.anchor_streams()
         self._host = self._on_device()
         self._synthetic = SyntheticDataMode.Off
@@ -115,6 +119,7 @@ class Session:
         self._check_ready("run")
         if self._stale:
             raise popart_runtime_error("the device lacks the host's weights; call weightsFromHost")
+        self._draw_seed()
         program, main = self._program, self._program.ir.main
         streamed = self._synthetic is SyntheticDataMode.Off
         if streamed:
@@ -212,12 +217,23 @@ class Session:
 
     def setRandomSeed(self, seedValue: int) -> None:
         self._check_ready("setRandomSeed")
+        self._set_seed(int(seedValue))
+        self._seed_is_given = True
+
+    def _draw_seed(self) -> None:
+        """Until the user gives a seed, each process has its own, a forked one too."""
+        if not self._seed_is_given and self._seeded_process != os.getpid():
+            self._set_seed(secrets.randbits(64))
+            self._seeded_process = os.getpid()
+
+    def _set_seed(self, seed: int) -> None:
         if self._program.seeded:
-            self._set({SEED: np.array(int(seedValue) % 2**64, np.uint64).view(np.int64)})
+            self._set({SEED: np.array(seed % 2**64, np.uint64).view(np.int64)})
 
     def getRandomSeed(self) -> int:
         """The seed that would repeat the next run."""
         self._check_ready("getRandomSeed")
+        self._draw_seed()
         return int(self._native.variables()[SEED]) % 2**64 if self._program.seeded else 0
 
     def getRNGState(self) -> list[int]:
@@ -253,7 +269,9 @@ class Session:
 
     def _on_device(self) -> dict[str, Array]:
         values = self._native.variables()
-        return {name: values[copies[0]] for name, copies in self._program.variables.items()}
+        # The state of the random operators in a loaded `Ir` is hidden, and no weight.
+        held = self._program.variables.items()
+        return {name: values[copies[0]] for name, copies in held if copies[0] in values}
 
     def _set(self, values: Mapping[str, Any]) -> None:
         with translated(popart_runtime_error):

@@ -2,3 +2,6 @@
 
 RANDOM_COUNTER = "benday.random_counter"
 """The hidden variable that makes random operators draw anew on each run."""
+RANDOM_SEED = "benday.random_seed"
+"""The hidden variable that a session fills, for the random operators that have no `seed`."""
+RANDOM_VARIABLES = (RANDOM_COUNTER, RANDOM_SEED)

@@ -13,7 +13,7 @@ import numpy as np
 from benday import ops
 from benday.errors import ModelError
 from benday.ir.graph import Graph, Ir, Tensor
-from benday.onnx_io import RANDOM_COUNTER, unrounded
+from benday.onnx_io import RANDOM_COUNTER, RANDOM_SEED, unrounded
 from benday.onnx_io.operators import Operators, blamed, check_signature
 from benday.onnx_io.registry import Lowering, NeedsPython, Node, without_rounding
 from benday.onnx_io.structure import ModelGraph, ModelNode
@@ -50,9 +50,15 @@ class Importer:
 
     def random_key(self) -> Tensor:
         self.draws += 1
-        if self._key is None:
-            self._key = self.ir.main.variable(RANDOM_COUNTER, np.int64(0))
-        return self._key
+        return self._hidden(RANDOM_COUNTER) if self._key is None else self._key
+
+    def with_session_seed(self, key: Tensor) -> Tensor:
+        """A caller that gives its own `random_key` has put its seed there."""
+        return mixed(key, self._hidden(RANDOM_SEED)) if self._key is None else key
+
+    def _hidden(self, name: str) -> Tensor:
+        main = self.ir.main
+        return main.variables[name] if name in main.variables else main.variable(name, np.int64(0))
 
     def finish(self, outputs: Sequence[Tensor]) -> Ir:
         main = self.ir.main
@@ -123,6 +129,9 @@ class Scope:
     def _key_of(self, node: ModelNode) -> Tensor:
         return mixed(self.random_key(), "\0".join(node.outputs))
 
+    def _unseeded_key_of(self, node: ModelNode) -> Tensor:
+        return self.importer.with_session_seed(self._key_of(node))
+
     def lower_all(self, inputs: Sequence[Value]) -> list[Value]:
         """The outputs of the whole graph, for these inputs."""
         source = self.source
@@ -185,6 +194,7 @@ class Scope:
         importer = self.importer
         attributes = importer.model.attributes(node)
         if lowering.takes_node:
+            key_of = self._key_of if "seed" in attributes else self._unseeded_key_of
             attributes["node"] = Node(
                 node.name,
                 self.graph,
@@ -192,7 +202,7 @@ class Scope:
                 tuple(map(bool, node.outputs)),
                 importer.dropout,
                 importer.live_statistics,
-                functools.partial(self._key_of, node),
+                functools.partial(key_of, node),
             )
         while operands and operands[-1] is None:
             operands.pop()

@@ -50,7 +50,8 @@ def load(
     With `outputs` these tensors are the outputs, and only the nodes that they need are lowered.
     `dropout` makes Dropout drop, and `live_statistics` makes BatchNormalization use and store the
     batch's statistics; False stops them, and None leaves it to the model. `random_key(main_graph)`
-    gives the int64 scalar that random operators draw from; by default it counts the runs.
+    gives the int64 scalar that random operators draw from; by default it counts the runs, and
+    follows the seed of the session that runs the `Ir`.
     Half-precision values stay float32 between nodes; without `wide`, each op rounds its result.
     """
     parsed = model if isinstance(model, Model) else Model(model)

@@ -12,7 +12,7 @@ from benday.ir.constants import SMALL
 from benday.ir.dimensions import LARGEST_SYMBOL, Dim
 from benday.ir.graph import Tensor
 from benday.ir.types import Array, is_float
-from benday.onnx_io import RANDOM_COUNTER
+from benday.onnx_io import RANDOM_VARIABLES
 from benday.onnx_io.importer import Importer, Scope, Value
 from benday.onnx_io.registry import NeedsPython, NeedsValue
 from benday.onnx_io.structure import ModelGraph, ModelNode
@@ -145,7 +145,7 @@ class _Attempt:
                 continue
             if op is not None and (each.graph is not main or op in recent):
                 earlier, derived = op.inputs, True
-            elif each.graph is main and each.name != RANDOM_COUNTER:
+            elif each.graph is main and each.name not in RANDOM_VARIABLES:
                 sources.append(each)
                 continue
             else:

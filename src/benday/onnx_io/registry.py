@@ -34,7 +34,10 @@ class Node:
     live_statistics: bool | None = None
     """Whether BatchNormalization uses the batch's statistics, and assigns the running ones."""
     random_key: Callable[[], Tensor] | None = None
-    """An int64 scalar for `ops.random_bits`, different for each node, trip and run."""
+    """An int64 scalar for `ops.random_bits`, different for each node, trip and run.
+
+    It follows the session's seed, unless the node has an attribute `seed`.
+    """
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import functools
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from benday.errors import InputError, ModelError, ShapeError, UnsupportedError
+from benday.onnx_io import RANDOM_VARIABLES
 from benday.options import Options
 from benday.runtime.binding import Binding
 from benday.runtime.feeds import Interface, Port, clash, require_fed, suggestion
@@ -49,7 +51,8 @@ class InferenceSession(Session):
     """Runs a model as native code, with ONNX Runtime's calling convention.
 
     `model` is a path, serialized bytes, an `onnx.ModelProto` or a `benday.Ir`. `lowerings` adds
-    operators, as for `benday.load`. Any number of threads may call `run`.
+    operators, as for `benday.load`. With a `seed`, random operators draw the same sequence in every
+    session. Any number of threads may call `run`.
     """
 
     def __init__(
@@ -62,11 +65,15 @@ class InferenceSession(Session):
         threads: int | None = None,
         options: Options | None = None,
         lowerings: Mapping[Any, Callable[..., Any]] | None = None,
+        seed: int | None = None,
     ) -> None:
         super().__init__(threads, options)
         if sess_options is not None:
             raise InputError("sess_options is ONNX Runtime's", "use threads= and options= instead")
         _check_providers(providers)
+        if isinstance(seed, bool) or not isinstance(seed, numbers.Integral | None):
+            raise InputError(f"seed cannot be {seed!r}", "give an integer, or None")
+        self._workshop.store.seed(None if seed is None else int(seed))
         self._lowerings = dict(lowerings or {})
         self._ir: Ir | None = None
         self._shelf: Shelf | None = None
@@ -211,10 +218,8 @@ class InferenceSession(Session):
         self._workshop.store.write(converted)
 
     def _variable_names(self) -> list[str]:
-        from benday.onnx_io import RANDOM_COUNTER
-
         names = self._ir.main.variables if self._ir else ()
-        return [name for name in names if name != RANDOM_COUNTER]
+        return [name for name in names if name not in RANDOM_VARIABLES]
 
     def _fed_initializers(self, values: Mapping[str, Any]) -> frozenset[str]:
         return frozenset(port.name for port in self._interface.overridable if port.name in values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import threading
 import weakref
@@ -13,6 +14,7 @@ import numpy as np
 from benday.cpu.tables import MOST_THREADS
 from benday.errors import InputError, ModelError
 from benday.memory.arena import aligned
+from benday.onnx_io import RANDOM_SEED
 from benday.runtime.blocks import LARGE, Bytes, Recycler, allocate, require_memory
 
 if TYPE_CHECKING:
@@ -40,7 +42,18 @@ class Store:
         self._fresh: weakref.WeakSet[Weight] = weakref.WeakSet()
         self._first_values: dict[str, Callable[[], Array]] = {}
         self._homes: dict[str, Array] = {}
+        self._unseeded = False
         _stores.add(self)
+
+    def seed(self, seed: int | None) -> None:
+        """Seed the random operators. With None, each fork or copy gets new entropy too."""
+        self._unseeded = seed is None
+        # Hashed, so that the draws of nearby seeds are not those of each other's nodes or trips.
+        bits = os.urandom(8) if seed is None else hashlib.sha256(hex(seed).encode()).digest()
+        value = np.frombuffer(bits, np.int64, 1).reshape(())
+        self._first_values[RANDOM_SEED] = value.view
+        if RANDOM_SEED in self._homes:
+            self.write({RANDOM_SEED: value})
 
     def declare(self, ir: Ir) -> None:
         """Add the variables of `ir` that are not here yet. None is copied until it has to be."""
@@ -128,21 +141,26 @@ class Store:
         self.weights.update(found)
         return [found[recipe.key] for recipe in recipes]
 
-    def __getstate__(self) -> tuple[int, dict[str, Array]]:
+    def __getstate__(self) -> tuple[int, dict[str, Array], bool]:
         with self.lock:
-            return self.threads, {name: self.read(name) for name in self.names()}
+            return self.threads, {name: self.read(name) for name in self.names()}, self._unseeded
 
-    def __setstate__(self, state: tuple[int, dict[str, Array]]) -> None:
-        Store.__init__(self, state[0])
-        self._first_values = {name: value.view for name, value in state[1].items()}
+    def __setstate__(self, state: tuple[int, dict[str, Array], bool]) -> None:
+        threads, values, unseeded = state
+        Store.__init__(self, threads)
+        self._first_values = {name: value.view for name, value in values.items()}
+        if unseeded:
+            self.seed(None)
 
 
 _stores: weakref.WeakSet[Store] = weakref.WeakSet()
 
 
-def _unlock_after_fork() -> None:
+def _renew_after_fork() -> None:
     for store in _stores:
         store.lock = threading.RLock()
+        if store._unseeded:
+            store.seed(None)
 
 
-os.register_at_fork(after_in_child=_unlock_after_fork)
+os.register_at_fork(after_in_child=_renew_after_fork)
