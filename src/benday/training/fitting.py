@@ -113,7 +113,8 @@ def _announced(session: TrainingSession, batches: Iterator[Share]) -> Iterator[S
 
 def _validate(session: TrainingSession, batches: Batches) -> Record:
     def sums() -> list[float]:
-        rows = [session._evaluate(x) for x in batches.epoch() if not isinstance(x, NoRows)]
+        numbered = enumerate(batches.epoch())
+        rows = [session._evaluate(x, n) for n, x in numbered if not isinstance(x, NoRows)]
         return [sum(column) for column in zip(*rows, (0, 0, 0), strict=True)]
 
     parts = session._team.replicas.together("validation", sums) if session._team else [sums()]

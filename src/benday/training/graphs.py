@@ -21,6 +21,9 @@ from benday.training import state
 NUMBERS = f"{state.PREFIX}numbers"
 """The input that holds a step's scalars: the updater's own, then the optimizer's."""
 
+EVALUATIONS = f"{state.PREFIX}evaluations"
+"""The input that tells one evaluation's random numbers from another's."""
+
 
 def variable(main: Graph, name: str, type: TensorType) -> Tensor:
     """A variable whose value the session has already put in its store."""
@@ -35,6 +38,11 @@ def counter(main: Graph, name: str) -> Tensor:
 
 def random_key(main: Graph, rank: int) -> Tensor:
     return mixed(mixed(counter(main, state.SEED), counter(main, state.STEPS)), str(rank))
+
+
+def evaluation_key(main: Graph, rank: int) -> Tensor:
+    number = main[EVALUATIONS] if EVALUATIONS in main else main.input(EVALUATIONS, INT64, ())
+    return mixed(mixed(random_key(main, rank), "evaluation"), number)
 
 
 def total(tensor: Tensor) -> Tensor:

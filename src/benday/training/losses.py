@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
@@ -16,6 +17,7 @@ from benday.ir.types import INT64, Array, DType, compute_dtype, is_float
 from benday.ops.apply import normalize_axis, same_shape
 from benday.ops.composed import below
 from benday.ops.reductions import positions
+from benday.training.logits import before_sigmoid, before_softmax
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,14 @@ class Loss(abc.ABC):
     def _count(self, target: Array) -> int:
         """The number of terms in the mean."""
         return target.size
+
+    def _logits(self, prediction: Tensor) -> Tensor | None:
+        """What to take in place of `prediction`, if that has been through the loss's own first step."""
+        return None
+
+    def _misfit(self, shape: Sequence[int], target: Array) -> InputError | None:
+        """Which value of `target` the loss refuses, for a prediction of this shape."""
+        return None
 
     def _build(self, prediction: Tensor, target: Tensor) -> Tensor:
         dtype = compute_dtype(prediction.dtype)
@@ -97,7 +107,21 @@ class BinaryCrossEntropy(Loss):
     _: KW_ONLY
     from_logits: bool = True
 
+    def _logits(self, prediction: Tensor) -> Tensor | None:
+        return before_sigmoid(prediction) if self.from_logits else None
+
+    def _misfit(self, shape: Sequence[int], target: Array) -> InputError | None:
+        wrong = target[~((target >= 0) & (target <= 1))]
+        if not wrong.size:
+            return None
+        return InputError(
+            f"{self.target!r} holds a target, {float(wrong[0]):g}, that is not from 0 to 1",
+            hint="divide a mask of 0 and 255 by 255, and turn labels of -1 into 0",
+        )
+
     def _terms(self, prediction: Tensor, target: Tensor) -> Tensor:
+        message = f"{self.target!r} holds a target that is not from 0 to 1"
+        target = ops.require(target, (target >= 0) & (target <= 1), message)
         if self.from_logits:
             # One selection for both parts keeps the slope right at exactly 0.
             positive = prediction > 0
@@ -110,7 +134,7 @@ class BinaryCrossEntropy(Loss):
         # prediction still has a gradient.
         fixed = ops.stop_gradient(chance)
         yes, no = (ops.maximum(log, -100) for log in (ops.log(fixed), ops.log1p(-fixed)))
-        slope = ops.stop_gradient(fixed - target) / ops.maximum(fixed * (1 - fixed), 1e-12)
+        slope = (fixed - target) / ops.maximum(fixed * (1 - fixed), 1e-12)
         return (chance - fixed) * slope - (target * yes + (1 - target) * no)
 
 
@@ -136,11 +160,31 @@ class CrossEntropy(Loss):
     def _count(self, target: Array) -> int:
         return int(np.count_nonzero(target != self.ignore_index))
 
+    def _logits(self, prediction: Tensor) -> Tensor | None:
+        return before_softmax(prediction, normalize_axis(self.axis, prediction.rank))
+
+    def _misfit(self, shape: Sequence[int], target: Array) -> InputError | None:
+        classes = shape[self.axis]
+        wrong = target[(target != self.ignore_index) & ((target < 0) | (target >= classes))]
+        if not wrong.size:
+            return None
+        return InputError(
+            f"{self.target!r} holds a label, {wrong[0]}, but {self.prediction!r} has {classes} "
+            f"classes on axis {self.axis}",
+            hint=f"number the classes from 0 to {classes - 1}, and give {self.ignore_index} "
+            "(ignore_index) where there is no label",
+        )
+
+    def _not_integers(self, dtype: DType) -> InputError:
+        return InputError(
+            f"the labels {self.target!r} must be integers, not {dtype.name}",
+            hint="give each example's class by its number; CrossEntropy takes no probabilities "
+            "or one-hot rows, but has label_smoothing",
+        )
+
     def _build(self, prediction: Tensor, target: Tensor) -> Tensor:
         if is_float(target.dtype):
-            raise InputError(
-                f"the labels {target.describe()} must be integers", "give each class's number"
-            )
+            raise self._not_integers(target.dtype)
         labels = self._shaped(target, self._target_type(prediction)[1], prediction)
         labels = ops.unsqueeze(ops.cast(labels, INT64), self.axis)
         logits = ops.cast(prediction, compute_dtype(prediction.dtype))

@@ -135,7 +135,9 @@ class Problem:
         variables = {*self.weights, *self.statistics}
         if task is Task.GRADIENTS:
             variables.update(name for name in request.names if name in source.stored_names())
-        how: dict[str, Any] = {}
+        how: dict[str, Any] = {
+            "random_key": functools.partial(graphs.evaluation_key, rank=self.rank)
+        }
         if task not in (Task.RUN, Task.EVALUATE):
             how = {"dropout": self.dropout, "live_statistics": self.live_statistics}
             how["random_key"] = functools.partial(graphs.random_key, rank=self.rank)
@@ -159,7 +161,9 @@ class Problem:
             if not is_float(prediction.dtype):
                 raise InputError(f"the prediction {prediction.describe()} is no float tensor")
             target = tensors.get(self.loss.target) or _target(self.loss, prediction, values)
-            return ir, self.loss._build(prediction, target), named
+            unquantized = source.unquantized(self.loss.prediction)
+            logits = self.loss._logits(main[unquantized] if unquantized else prediction)
+            return ir, self.loss._build(logits or prediction, ops.stop_gradient(target)), named
 
 
 def loss_reads(loss: Loss | str, source: OnnxSource | IrSource) -> Sequence[str]:

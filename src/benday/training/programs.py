@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,13 +20,17 @@ from benday.runtime.binding import Binding
 from benday.runtime.feeds import clash
 from benday.runtime.program import Program
 from benday.runtime.session import Variants, Workshop, pinning_nodes
-from benday.training.problem import Built, Problem, Request
+from benday.training import graphs, state
+from benday.training.losses import Loss
+from benday.training.problem import Built, Problem, Request, Task, loss_reads
 
 _SHRINK = 0.75
 """Each attempt's segments are at most this share of the last one's."""
 _MOST_SEGMENTS = 256
 _PATIENCE = 3
 """How many attempts in a row may find no smaller arena."""
+
+_FIRST = np.zeros((), np.int64)
 
 Compiled = tuple[Program, dict[str, DType]]
 """A program and its inputs."""
@@ -35,9 +40,16 @@ class Call(NamedTuple):
     program: Program
     binding: Binding
     arrays: tuple[Array, ...]
+    explain: Callable[[InputError], InputError | None] = lambda error: None
+    """A better error than the program's own, which is a fixed text."""
 
     def run(self) -> list[Array]:
-        return self.program.run(self.binding, self.arrays)
+        try:
+            return self.program.run(self.binding, self.arrays)
+        except InputError as error:
+            if better := self.explain(error):
+                raise better from None
+            raise
 
 
 @dataclass
@@ -62,7 +74,15 @@ class Programs:
             with workshop.lock:
                 found = variants.find(fit) or self._compile(request, values, variants)
         workshop.latest.program = found.program
-        return found
+        return found._replace(explain=functools.partial(self._misfit, values))
+
+    def _misfit(self, values: Mapping[str, Array], error: InputError) -> InputError | None:
+        loss = self.problem.loss
+        if not (isinstance(loss, Loss) and f"{loss.target!r} holds a " in error.message):
+            return None
+        request = Request(Task.RUN, tuple(loss_reads(loss, self.problem.source)))
+        prediction, *computed = self.call(request, {**values, graphs.EVALUATIONS: _FIRST}).run()
+        return loss._misfit(prediction.shape, computed[0] if computed else values[loss.target])
 
     def _allows(self, arena_bytes: int) -> bool:
         return self.memory_limit is None or arena_bytes <= self.memory_limit
@@ -77,7 +97,8 @@ class Programs:
             try:
                 built = self.problem.build(request, values, segment_bytes)
             except ShapeError as error:
-                raise clash(error, values) from None
+                fed = {name: x for name, x in values.items() if not name.startswith(state.PREFIX)}
+                raise clash(error, fed) from None
             ir = built.ir
             if self.memory_limit is not None and not self._allows(size := self._arena_of(ir)):
                 return None, size, built

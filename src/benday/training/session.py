@@ -98,6 +98,7 @@ class TrainingSession(Session):
             warnings.warn(_NO_BATCH_NORM, UserWarning, stacklevel=2)
         self._given = dataclasses.asdict(optimizer) if optimizer else {}
         self._declared: tuple[str, ...] | None = None
+        self._runs = 0
         self._declare_slots()
         own, target = self._problem.source.interface, self._problem.new_input
         added = [Port(target, INT64 if self._classifies else None, None)] if target else []
@@ -219,8 +220,9 @@ class TrainingSession(Session):
         if isinstance(feeds, Mapping) and target in feeds:
             feeds = {name: value for name, value in feeds.items() if name != target}
         values = self._checked(feeds)
+        self._runs += 1
         try:
-            return self._programs.call(Request(Task.RUN, names), values).run()
+            return self._programs.call(Request(Task.RUN, names), values | _nth(self._runs)).run()
         except UnsupportedError:
             if not isinstance(source, OnnxSource):
                 raise
@@ -339,10 +341,11 @@ class TrainingSession(Session):
             values, share, weight = self._team.shares("step", prepare, settings)
             return self._team.step(values, share, requests[0], self._numbers(share), last), weight
 
-    def _evaluate(self, feeds: Feeds) -> tuple[float, float, float]:
+    def _evaluate(self, feeds: Feeds, number: int) -> tuple[float, float, float]:
         """A batch's weighted loss, its weighted share of right labels, and its weight."""
         (values, weight), loss = self._prepare(feeds, by_rows=True), self._problem.loss
         assert values is not None
+        values |= _nth(-number)
         if not (isinstance(loss, CrossEntropy) and self._classifies):
             (value,) = self._programs.call(Request(Task.EVALUATE), values).run()
             return float(value) * weight, 0, weight
@@ -364,7 +367,10 @@ class TrainingSession(Session):
         return values, rows_of(values) if by_rows or isinstance(loss, Loss) else 1
 
     def _checked(self, feeds: Feeds, complete: bool = False) -> dict[str, Array]:
-        values, target = self._interface.checked(feeds, complete=False), self._problem.new_input
+        loss, target = self._problem.loss, self._problem.new_input
+        if isinstance(loss, CrossEntropy) and isinstance(feeds, Mapping) and target in feeds:
+            _require_labels(loss, feeds[loss.target])
+        values = self._interface.checked(feeds, complete=False)
         if complete and target:
             require_fed([target], values)
             if not (self._classifies or is_float(values[target].dtype)):
@@ -438,6 +444,17 @@ class TrainingSession(Session):
         return isinstance(loss, CrossEntropy) and bool(
             self._problem.new_input or loss.target in inputs
         )
+
+
+def _nth(evaluation: int) -> dict[str, Array]:
+    return {graphs.EVALUATIONS: np.array(evaluation, INT64)}
+
+
+def _require_labels(loss: CrossEntropy, labels: Any) -> None:
+    """The feeds' usual hint, to cast, would turn soft labels into zeros."""
+    given = Port(loss.target, None, None).converted(labels)
+    if is_float(given.dtype) and not (isinstance(labels, list | tuple) and (given % 1 == 0).all()):
+        raise loss._not_integers(given.dtype)
 
 
 def _checksum(array: Array) -> int:

@@ -51,9 +51,19 @@ class OnnxSource:
         return self._held.keys()
 
     def census(self, results: Sequence[str], live: bool) -> Census:
+        """The first of `results` is the loss or its prediction. A second is its target."""
         operators = Operators(self.model, self.lowerings)
         operators.check(self.model.graph.needed(results))
         return census_of_model(operators, self._held, results, live)
+
+    def unquantized(self, name: str) -> str | None:
+        """The tensor of which this one is the quantized and dequantized form."""
+        for operator in ("DequantizeLinear", "QuantizeLinear"):
+            node = self.model.graph.producers.get(name)
+            if node is None or node.operator != operator:
+                return None
+            name = node.inputs[0]
+        return name
 
     def trained_by_first_release(
         self, results: Sequence[str], patterns: Sequence[str] | None
@@ -122,12 +132,17 @@ class IrSource:
         return self.ir.main.variables.keys()
 
     def census(self, results: Sequence[str], live: bool) -> Census:
-        return census_of_ir(self.ir, [self._named()[name] for name in results])
+        prediction, *targets = (self._named()[name] for name in results)
+        return census_of_ir(self.ir, [prediction], targets)
+
+    def unquantized(self, name: str) -> str | None:
+        return None
 
     def trained_by_first_release(
         self, results: Sequence[str], patterns: Sequence[str] | None
     ) -> list[str]:
-        return self.census(results, live=False).select(patterns)
+        ends = [self._named()[name] for name in results]
+        return census_of_ir(self.ir, ends, []).select(patterns)
 
     def inputs_for(self, results: Sequence[str]) -> list[str]:
         return [port.name for port in self.interface.inputs]

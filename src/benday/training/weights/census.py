@@ -14,6 +14,7 @@ from benday.ir.graph import Ir, Tensor
 from benday.ir.types import is_float
 
 UNUSED = "the loss does not depend on it"
+ONLY_TARGET = "only the loss's target depends on it, and no gradient flows into a target"
 SCALAR = "a scalar is more often an exponent or an epsilon than a weight"
 
 _LISTED = 4
@@ -99,9 +100,10 @@ def as_patterns(trainable: Iterable[str] | str | None) -> list[str] | None:
     return patterns
 
 
-def census_of_ir(ir: Ir, ends: Sequence[Tensor]) -> Census:
+def census_of_ir(ir: Ir, ends: Sequence[Tensor], targets: Sequence[Tensor]) -> Census:
     main = ir.main
     live = set(needed(main.ops, ends))
+    for_targets = {*targets, *(x for op in needed(main.ops, targets) for x in op.inputs)}
     census = Census(statistics=list(main.updates), normalizes_batches=bool(main.updates))
     for name, variable in main.variables.items():
         readers = [op for op in variable.uses if op in live]
@@ -110,7 +112,7 @@ def census_of_ir(ir: Ir, ends: Sequence[Tensor]) -> Census:
         elif not is_float(variable.dtype):
             verdict = Verdict(f"it holds {variable.dtype.name}, not floats", False)
         elif not readers and variable not in ends:
-            verdict = Verdict(UNUSED, False)
+            verdict = Verdict(ONLY_TARGET if variable in for_targets else UNUSED, False)
         else:
             verdict = Verdict(None if variable.shape else SCALAR)
         nodes = tuple(node for op in readers for node in op.nodes)

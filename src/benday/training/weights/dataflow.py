@@ -100,10 +100,13 @@ class Dataflow:
         return reached
 
     def obstacles(
-        self, ends: Iterable[str], obstacle: Callable[[Use], str | None]
+        self, ends: Mapping[str, str | None], obstacle: Callable[[Use], str | None]
     ) -> dict[str, str | None]:
-        """For each tensor that `ends` need: None if one way to them is free, else an obstacle."""
-        found: dict[str, str | None] = dict.fromkeys(ends)
+        """For each tensor that `ends` need: None if one way to them is free, else an obstacle.
+
+        An end may have an obstacle of its own.
+        """
+        found = dict(ends)
         for node in reversed(self.nodes):
             if later := [found[name] for name in node.outputs if name in found]:
                 inherited = later[0] if all(later) else None

@@ -15,7 +15,7 @@ from benday.ir.types import Array, is_float
 from benday.onnx_io.operators import Operators
 from benday.onnx_io.structure import ModelNode
 from benday.training.weights import contents, operands, provenance
-from benday.training.weights.census import SCALAR, UNUSED, Census, Verdict
+from benday.training.weights.census import ONLY_TARGET, SCALAR, UNUSED, Census, Verdict
 from benday.training.weights.dataflow import Dataflow, Use
 from benday.training.weights.roles import Roles
 
@@ -25,7 +25,10 @@ _LITERAL = "it is written in the model's code, and is no parameter"
 def census_of_model(
     operators: Operators, held: Mapping[str, Any], results: Sequence[str], live: bool
 ) -> Census:
-    """`held` has the main graph's constants. With `live`, running statistics are written."""
+    """`held` has the main graph's constants. With `live`, running statistics are written.
+
+    All `results` but the first are targets.
+    """
     flow = Dataflow(operators, results)
     judge = _Judge(operators, held, flow)
     census = Census({name: judge.verdict(name) for name in held})
@@ -57,9 +60,10 @@ class _Judge:
     def __init__(self, operators: Operators, held: Mapping[str, Any], flow: Dataflow) -> None:
         self.model, self.held, self.flow = operators.model, held, flow
         self.roles, self.provenance = Roles(flow), provenance.Provenance(self.model.proto)
-        self.no_gradient = flow.obstacles(flow.results, lambda use: operands.why_no_gradient(*use))
+        ends = {**dict.fromkeys(flow.results, ONLY_TARGET), flow.results[0]: None}
+        self.no_gradient = flow.obstacles(ends, lambda use: operands.why_no_gradient(*use))
         self.setting = flow.obstacles(
-            flow.results, lambda use: self.roles.why_setting(use) or operands.why_no_gradient(*use)
+            ends, lambda use: self.roles.why_setting(use) or operands.why_no_gradient(*use)
         )
         self.types = {
             name: self.model.stored(held[name])[0] for name in held if name in self.setting
