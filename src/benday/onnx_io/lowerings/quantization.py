@@ -6,7 +6,6 @@ gradient is for its number of steps, so the scales on both sides of it cancel.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -261,9 +260,10 @@ def conv_integer(
     _check_bytes(filters, filter_zero)
     zero = x.graph.constant(0, x.dtype) if zero is None else scalar(zero)
     filter_zero = None if filter_zero is None else _per_axis(filter_zero, filters, 0)
-    convolve = functools.partial(
-        convolutions.conv, group=group, kernel_shape=kernel_shape, **geometry
-    )
+
+    def convolve(image: Tensor, weights: Tensor) -> Tensor:
+        return convolutions.conv(image, weights, group=group, kernel_shape=kernel_shape, **geometry)
+
     if group != 1:
         return convolve(_centred(x, zero), _centred(filters, filter_zero))
     check_rank(x, 3)
