@@ -114,7 +114,7 @@ def test_every_primitive_matches_its_meaning_as_scalar_and_vector(dtype):
 def test_costs_rank_arithmetic_as_processors_do():
     main = Ir().main
     x, wide, whole = (main.input(name, name, [8]) for name in ("float32", "float64", "int32"))
-    ranked = [x + x, x / x, ops.exp(x), ops.mod(whole, whole), ops.exp(wide)]
+    ranked = [x + x, x / x, ops.exp(x), ops.mod(whole, 3), ops.exp(wide)]
     assert all(a < b for a, b in itertools.pairwise(cost(each.producer) for each in ranked))
 
 

@@ -56,13 +56,13 @@ def test_resize_to_one_element(mode, transform, expected):
 @pytest.mark.parametrize(
     ("operator", "settings", "expected"),
     [
-        ("Div", {}, [2, -2, -2, 2, 0, -(2**63)]),
-        ("Mod", {}, [1, 3, -3, -1, 0, 0]),
-        ("Mod", {"fmod": 1}, [1, -1, 1, -1, 0, 0]),
+        ("Div", {}, [2, -2, -2, 2, -(2**63)]),
+        ("Mod", {}, [1, 3, -3, -1, 0]),
+        ("Mod", {"fmod": 1}, [1, -1, 1, -1, 0]),
     ],
 )
 def test_integer_division(operator, settings, expected, constant):
-    left, right = ints(9, -9, 9, -9, 7, -(2**63)), ints(4, 4, -4, -4, 0, -1)
+    left, right = ints(9, -9, 9, -9, -(2**63)), ints(4, 4, -4, -4, -1)
     assert run_node(operator, 13, left, right, constant=constant, **settings).tolist() == expected
 
 

@@ -214,11 +214,13 @@ class Code:
             sign = left >> 63
             return ((left ^ sign).to(np.uint64) / right.to(np.uint64)).to(INT64) ^ sign
         # This may have been moved out of a loop that never runs, where the divisor is zero.
-        divisor = right.equals(0).select(1, right)
+        # The least integer over -1 would trap too.
+        traps = right.equals(0) | right.equals(-1)
+        divisor = traps.select(1, right)
         quotient = left / divisor
         rest = left - quotient * divisor
         quotient = quotient - (rest.differs(0) & ((rest ^ divisor) < 0)).to(INT64)
-        return right.equals(0).select(0, quotient)
+        return traps.select(left * right, quotient)
 
     # Control flow
 

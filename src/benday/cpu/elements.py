@@ -114,7 +114,7 @@ def _divide(left: Value, right: Value) -> Value:
     if left.dtype.kind == "f":
         return left / right
     divisor = _harmless(right)
-    # Dividing by -1 is multiplying by it, and so, by our rule, is dividing by 0.
+    # Dividing by -1 is multiplying by it. What 0 gives is never seen: a Require follows.
     return divisor.equals(right).select(left / divisor, left * right)
 
 

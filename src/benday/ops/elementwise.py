@@ -27,6 +27,7 @@ from benday.ir.types import (
     is_integer,
 )
 from benday.ops.apply import apply, as_tensors, broadcast_shapes, common_dtype
+from benday.ops.folding import constant_value
 from benday.ops.views import aligned, reshape, unchanged
 from benday.ops.writes import written
 
@@ -98,6 +99,28 @@ def _binary(name: str, accepts: str, meaning: Any, slopes: Any = None, dtype: An
     return function
 
 
+def _division(name: str, meaning: Any, slopes: Any) -> Binary:
+    """The primitive takes any divisor without trapping. A Require after it refuses an integer 0."""
+    defined = _define(name, "numbers", meaning, slopes)
+
+    def function(left: Any, right: Any, *, inplace: bool = False) -> Tensor:
+        dividend, divisor = as_tensors(left, right)
+        result = apply(defined, *aligned([dividend, divisor]))
+        if is_integer(divisor.dtype) and not _is_nonzero_constant(divisor):
+            nonzero = bitwise_not(equal(divisor, 0))
+            # For a divisor made of sizes this has folded, and the result must stay a size.
+            if not _is_nonzero_constant(nonzero):
+                result = require(result, nonzero, "integer division by zero")
+        return written(left, result, inplace)
+
+    return function
+
+
+def _is_nonzero_constant(x: Tensor) -> bool:
+    value = constant_value(x)
+    return value is not None and bool(widened(value).all())
+
+
 def _divide(a: Array, b: Array) -> Any:
     if is_float(a.dtype):
         return a / b
@@ -154,11 +177,11 @@ bitwise_not = _unary("Not", "integers or booleans", np.invert)
 add = _binary("Add", "numbers", np.add, lambda g, y, a, b: (g, g))
 sub = _binary("Sub", "numbers", np.subtract, lambda g, y, a, b: (g, -g))
 mul = _binary("Mul", "numbers", np.multiply, lambda g, y, a, b: (g * b, g * a))
-div = _binary("Div", "numbers", _divide, lambda g, y, a, b: (g / b, -(g / b) * y))
-"""Integers divide toward zero, and by zero give 0."""
-mod = _binary("Mod", "numbers", np.mod, lambda g, y, a, b: (g, g * round((y - a) / b)))
+div = _division("Div", _divide, lambda g, y, a, b: (g / b, -(g / b) * y))
+"""Integers divide toward zero, and a divisor of 0 fails the run, as for `mod` and `fmod`."""
+mod = _division("Mod", np.mod, lambda g, y, a, b: (g, g * round((y - a) / b)))
 """The remainder with the sign of the divisor."""
-fmod = _binary("Fmod", "numbers", np.fmod, lambda g, y, a, b: (g, g * round((y - a) / b)))
+fmod = _division("Fmod", np.fmod, lambda g, y, a, b: (g, g * round((y - a) / b)))
 """The remainder with the sign of the dividend."""
 pow = _binary("Pow", "numbers", _power, _power_slopes)
 maximum = _binary("Max", "anything", np.maximum, _tie_slopes)

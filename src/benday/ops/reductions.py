@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from benday.errors import ModelError, ShapeError
-from benday.ir.dimensions import Dim, Shape, guard, product
+from benday.ir.dimensions import Dim, Shape, guard, maximum, product
 from benday.ir.graph import Tensor
 from benday.ir.primitive import Kind, Primitive, primitive
 from benday.ir.types import (
@@ -127,6 +127,8 @@ def first_position(x: Tensor, value: Tensor, axes: Sequence[int]) -> Tensor:
 def reduce_mean(x: Tensor, axes: Axes = None, *, keepdims: bool = False) -> Tensor:
     reduced = normalize_axes(axes, x.rank)
     count = product(x.shape[axis] for axis in reduced)
+    # Integers have no NaN for the mean of nothing, so it is 0.
+    count = maximum(count, 1) if is_integer(x.dtype) else count
     if is_integer(x.dtype) and x.dtype.itemsize == 8 and x.dims is None:
         mean = _mean_of_long_integers(x, reduced, count)
     else:

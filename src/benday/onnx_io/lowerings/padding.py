@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from benday import ops
 from benday.errors import ShapeError
-from benday.ir.dimensions import Dim, guard
+from benday.ir.dimensions import Dim, guard, maximum
 from benday.ir.graph import Tensor
 from benday.ir.types import INT32
 from benday.onnx_io.lowerings.common import (
@@ -79,8 +79,8 @@ def _sources(x: Tensor, axis: int, before: Dim, behind: Dim, mode: str) -> Tenso
     else:
         place = abs(place)
         if not (guard(before, "<=", last) and guard(behind, "<=", last)):
-            # With one element the period is 0, and an integer modulo 0 is 0.
-            place = place % (2 * last)
+            # One element is its own mirror image.
+            place = place % maximum(2 * last, 1)
         place = ops.sub(last, abs(place - last))
     return along(place + front, axis, x.rank)
 
