@@ -16,7 +16,7 @@ from benday.cpu.tables import (
     Status,
     Workspace,
 )
-from benday.cpu.team import HELP, WORK, share
+from benday.cpu.team import HELP, WORK, share, take
 from benday.cpu.values import POINTER, Value
 from benday.cpu.words import Words, call_kernel, counter, nanoseconds, pointer, read, word
 from benday.ir.types import INT32, INT64
@@ -125,7 +125,7 @@ class _Driver:
         failure = self.workspace.at(Workspace.FAILURE)
         worthwhile = (work >= PARALLEL_WORK) & (last - first > 1) & (threads > 1)
         with code.when(worthwhile & self.holds_pool.get().equals(0)):
-            self.holds_pool.set(pool.swap(Shared.HELD, 0, 1).to(INT64))
+            self.holds_pool.set(take(code, pool).to(INT64))
         together = worthwhile & self.holds_pool.get().differs(0)
         with code.when(together):
             pool[Shared.FUNCTION], pool[Shared.ARGUMENTS] = function, arguments

@@ -26,7 +26,7 @@ _MATHS = (
     *("floor", "ceil", "trunc", "rint", "nearbyint", "round", "roundeven", "ldexp"),
 )
 C_FUNCTIONS = (
-    *("memcpy", "memmove", "memset", "bzero"),
+    *("memcpy", "memmove", "memset", "bzero", "fegetenv", "fesetenv"),
     *("clock_gettime", "sched_yield", "PyThread_acquire_lock", "PyThread_release_lock"),
     *(name + suffix for name in _MATHS for suffix in ("", "f")),
 )

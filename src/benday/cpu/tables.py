@@ -88,9 +88,14 @@ class Shared(IntEnum):
     SCRATCH_BYTES = 37
     FAILURE = 38
     FIRST = 39
+    TENURE = 40
+    """How many times a caller has taken the pool."""
+    ENVIRONMENT = 41
+    """That caller's `fenv_t`, in up to seven words. Those of x86-64 and Arm take four at most."""
     LOCKS = 48
     """For each worker, the lock that it sleeps on."""
     ASLEEP = LOCKS + MOST_THREADS
     CLAIMS = ASLEEP + MOST_THREADS
-    """For each thread, the word from which its share of the chunks is claimed."""
+    """For each thread, the word from which its share of the chunks is claimed. The word after it
+    is the `TENURE` whose environment the thread has."""
     SIZE = CLAIMS + 16 * MOST_THREADS

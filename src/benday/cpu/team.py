@@ -34,7 +34,25 @@ def _is_open(claims: Value, thread: Value) -> Value:
     return ((claims & _MASK) < (claims >> _FIELD & _MASK)) & (thread < claims >> 2 * _FIELD)
 
 
+def take(code: Code, pool: Words) -> Value:
+    """Whether the pool was free, and is now the caller's."""
+    taken = pool.swap(Shared.HELD, 0, 1)
+    with code.when(taken):
+        pool[Shared.TENURE] = pool[Shared.TENURE] + 1
+        code.call("fegetenv", pointer(pool.at(Shared.ENVIRONMENT)), returns=INT32)
+    return taken
+
+
+def _follow_caller(code: Code, pool: Words, thread: Value) -> None:
+    """Whether subnormal numbers are flushed, and how results round, is each thread's own state."""
+    own, tenure = _claims(thread) + 1, pool[Shared.TENURE]
+    with code.when((thread > 0) & pool[own].differs(tenure)):
+        pool[own] = tenure
+        code.call("fesetenv", pointer(pool.at(Shared.ENVIRONMENT)), returns=INT32)
+
+
 def _run_chunks(code: Code, pool: Words, thread: Value, first: Value, last: Value) -> None:
+    _follow_caller(code, pool, thread)
     failure = Words.on_stack(code, 3)
     failure[0] = 0
     units, chunks = pool[Shared.UNITS], pool[Shared.CHUNKS]
