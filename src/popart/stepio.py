@@ -81,7 +81,10 @@ class IStepIO(abc.ABC):
 
 
 class PyStepIO(IStepIO):
-    """Reads from and fills the given arrays in C order, wrapping round at their ends."""
+    """Reads from and fills the given arrays in C order.
+
+    Without runtime asserts, an array may hold any number of micro-batches, and is gone round.
+    """
 
     def __init__(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
         self._arrays = _contiguous(inputs, "PyStepIO"), _contiguous(outputs, "PyStepIO")
@@ -107,14 +110,12 @@ class PyStepIO(IStepIO):
                     raise popart_runtime_error(f"PyStepIO has no array for {what} {name!r}")
                 array = arrays[name]
                 _check(stream, array, written)
-                if array.size == stream.size * stream.transfers:
-                    continue
-                message = _wrong_count(stream, array, stream.transfers)
                 whole = array.size and stream.size and array.size % stream.size == 0
-                if not whole or (self._asserts and first_run):
-                    raise popart_runtime_error(message)
-                if self._asserts:
-                    log.warning("%s", message)
+                if array.size == stream.size * stream.transfers:
+                    # A run that failed has left it in the middle.
+                    self._positions[written, name] = 0
+                elif self._asserts or not whole:
+                    raise popart_runtime_error(_wrong_count(stream, array, stream.transfers))
 
     def _next(self, stream: Stream, written: bool) -> Array:
         flat, key = self._arrays[written][stream.name].reshape(-1), (written, stream.name)
@@ -151,10 +152,8 @@ class PyStepIOCallback(IStepIO):
             raise popart_runtime_error(f"the callback returned no array for {stream.name!r}")
         (array,) = _contiguous({stream.name: given}, "PyStepIOCallback").values()
         _check(stream, array, written)
-        if array.size < stream.size:
+        if array.size < stream.size or (array.size > stream.size and self._asserts):
             raise popart_runtime_error(_wrong_count(stream, array, 1))
-        if array.size > stream.size and self._asserts:
-            log.warning("%s", _wrong_count(stream, array, 1))
         return array.reshape(-1)[: stream.size].reshape(stream.shape)
 
     def _read(self, stream: Stream) -> Array:
