@@ -19,7 +19,7 @@ from benday.ops.indexing import GATHER
 from benday.ops.products import CONV, CONV_FILTER_GRADIENT
 from benday.ops.sliding import OVERLAP_ADD
 from benday.ops.views import CONCAT, RESHAPE
-from benday.ops.winograd import WINOGRAD_INPUT, WINOGRAD_OUTPUT
+from benday.ops.winograd import IMAGES, WINOGRAD_INPUT, WINOGRAD_OUTPUT
 from benday.options import Options
 from benday.passes.wishes import (
     BY_TILE,
@@ -98,11 +98,8 @@ class _Chooser:
             self._place_control(op)
         elif op.kind is Kind.VIEW:
             self._place_view(op)
-        elif op.primitive is WINOGRAD_INPUT:
-            self._require_channels_last(op, 0)
-            _own(op.result, BY_TILE)
-        elif op.primitive is WINOGRAD_OUTPUT:
-            self._store(op.result, self._granted(op.result, [channels_last(4)]))
+        elif op.primitive in IMAGES:
+            self._place_winograd(op)
         else:
             natural = self._prepare_product(op) if op.kind is Kind.PRODUCT else self._natural(op)
             self._store(op.result, self._granted(op.result, natural))
@@ -258,6 +255,17 @@ class _Chooser:
                 reason = "a product needs strides"
                 op.replace_input(position, self._copy(tensor, _order_of(tensor), reason))
         return [linear(op.result.rank)]
+
+    def _place_winograd(self, op: Op) -> None:
+        for position in IMAGES[op.primitive]:
+            self._require_channels_last(op, position)
+        if op.primitive is not WINOGRAD_OUTPUT:
+            _own(op.result, BY_TILE if op.primitive is WINOGRAD_INPUT else None)
+            return
+        taps = op.inputs[3]
+        if taps.strided is None or taps.strided.strides != dense_strides(taps.shape):
+            op.replace_input(3, self._copy(taps, linear(2), "Winograd's direct tiles read taps"))
+        self._store(op.result, self._granted(op.result, [channels_last(4)]))
 
     def _viewed(self, graph: Graph, start: int) -> None:
         """Give strides to the views that were added to the graph from position `start` on."""

@@ -12,7 +12,7 @@ from benday.ops.control import LOOP
 from benday.ops.folding import is_symbolic
 from benday.ops.products import CONV, CONV_FILTER_GRADIENT
 from benday.ops.views import CONCAT, RESHAPE, TRANSPOSE
-from benday.ops.winograd import WINOGRAD_INPUT, WINOGRAD_OUTPUT
+from benday.ops.winograd import IMAGES, WINOGRAD_OUTPUT
 
 Order: TypeAlias = tuple[int, ...]
 
@@ -89,11 +89,8 @@ class Wishes:
                 continue
             elif op.kind is Kind.VIEW:
                 self._through_view(op)
-            elif op.primitive in (WINOGRAD_INPUT, WINOGRAD_OUTPUT):
-                (x,) = op.inputs
-                self.live.add(x)
-                self.solid.add(x)
-                self.orders[x] = channels_last(4) if op.primitive is WINOGRAD_INPUT else BY_TILE
+            elif op.primitive in IMAGES:
+                self._of_winograd(op)
             elif op.kind is Kind.PRODUCT:
                 self._of_product(op)
             else:
@@ -125,6 +122,13 @@ class Wishes:
             read = read[: 1 if op.primitive is CONV else 2]
             self.orders.update((tensor, channels_last(tensor.rank)) for tensor in read)
         self.solid.update(read)
+
+    def _of_winograd(self, op: Op) -> None:
+        self.live.update(op.inputs)
+        self.solid.update(op.inputs)
+        self.orders.update((op.inputs[n], channels_last(4)) for n in IMAGES[op.primitive])
+        if op.primitive is WINOGRAD_OUTPUT:
+            self.orders.update(zip(op.inputs[2:], (BY_TILE, linear(2))))
 
     def _through_control(self, op: Op) -> None:
         looping = op.primitive is LOOP

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from benday.cpu.kernel import Kernel
-from benday.cpu.kernels import winograd
+from benday.cpu.kernels import outliers, winograd
 from benday.cpu.kernels.attention import Attention
 from benday.cpu.kernels.convolution import Conv, FilterGradient
 from benday.cpu.kernels.host import describe_host
@@ -21,6 +21,8 @@ _BY_PRIMITIVE: dict[str, Callable[[Group, Target], Kernel]] = {
     "WordMatMul": lambda group, target: MatMul(group, target).kernel(),
     "Conv": lambda group, target: Conv(group, target).kernel(),
     "ConvFilterGradient": lambda group, target: FilterGradient(group, target).kernel(),
+    "WinogradOutliers": outliers.describe_search,
+    "WinogradDirectGradient": outliers.describe_direct_gradient,
     "WinogradInput": winograd.describe_input,
     "WinogradOutput": winograd.describe_output,
     "Scatter": describe_update,

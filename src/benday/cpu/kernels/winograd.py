@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from benday.cpu.kernel import Kernel
-from benday.cpu.kernels.frame import Frame, Lanes, Memory, unravel
+from benday.cpu.kernels.frame import Frame, Lanes, Memory
+from benday.cpu.kernels.outliers import direct_routine
 from benday.cpu.kernels.point import Point, cost
-from benday.cpu.values import POINTER, Value
+from benday.cpu.kernels.squares import Square, Tile
+from benday.cpu.values import Value
 from benday.ir.dimensions import Dim, ceiling_divide, minimum
 from benday.ir.types import FLOAT32
 from benday.ops.fused import Group
-from benday.ops.winograd import WINOGRAD_OUTPUT, Matrix
+from benday.ops.winograd import WINOGRAD_OUTPUT, Matrix, tile_counts
 from benday.target import Target
 
 
@@ -45,33 +47,20 @@ def _applied(matrix: Matrix, values: Sequence[Value]) -> list[Value]:
 
 def describe_input(group: Group, target: Target) -> Kernel:
     (op,) = group.ops
-    x, given, matrix = op.inputs[0], op.attributes, op.attributes["matrix"]
+    (x, direct), given, matrix = op.inputs, op.attributes, op.attributes["matrix"]
     points, side, channels = len(matrix), len(matrix[0]), x.shape[1]
 
     def body(memory: Memory, first: Value, last: Value) -> None:
-        code, zeros = memory.code, memory.scratch
-        with code.loop(ceiling_divide(channels, target.lanes)) as step:
-            code.store(zeros, code.constant(0, FLOAT32, target.lanes), step * target.lanes)
-        table = code.allocate(POINTER, side * side)
+        code, square = memory.code, Square(memory, x, side, given["low"], memory.scratch)
         with code.loop(last, first) as unit:
-            image, *corner = map(code.symbol, unravel(unit, [x.shape[0], *given["tiles"]]))
-            with code.loop(side) as down, code.loop(side) as across:
-                steps = zip(corner, (down, across), given["low"])
-                place = [i * given["tile"] + step - low for i, step, low in steps]
-                pointer = memory.address(x, [image, 0, *place])
-                for position, extent in zip(place, x.shape[2:]):
-                    for inside in memory.within(position, extent):
-                        pointer = inside.select(pointer, zeros)
-                code.store(table, pointer, down * side + across)
+            tile = Tile.at(memory, unit, x.shape[0], given["tiles"], given["tile"])
+            square.move_to(tile, blank=memory.read(direct, [unit], Lanes()))
 
             def transform(channel: Dim, lanes: Lanes) -> None:
-                def read(n: int) -> Value:
-                    pixel = code.load(table, POINTER, n)
-                    return code.load(pixel, FLOAT32, channel, lanes.count, lanes.mask)
+                def read(i: int, j: int) -> Value:
+                    return code.load(square.pixel(i, j), FLOAT32, channel, lanes.count, lanes.mask)
 
-                lines = [
-                    _applied(matrix, [read(i * side + j) for j in range(side)]) for i in range(side)
-                ]
+                lines = [_applied(matrix, [read(i, j) for j in range(side)]) for i in range(side)]
                 for j, column in enumerate(zip(*lines)):
                     for i, value in enumerate(_applied(matrix, column)):
                         memory.write(
@@ -80,26 +69,27 @@ def describe_input(group: Group, target: Target) -> Kernel:
 
             memory.sweep(channels, target.lanes, transform)
 
-    scratch = (channels + target.lanes) * FLOAT32.itemsize
+    scratch = Square.room(x, target.lanes)
     units, work = op.result.shape[1], op.result.size
     return Frame(group).kernel("winograd", body, units=units, work=work, scratch=scratch)
 
 
 def describe_output(group: Group, target: Target) -> Kernel:
     op = next(op for op in group.ops if op.primitive is WINOGRAD_OUTPUT)
-    x, matrix = op.inputs[0], op.attributes["matrix"]
-    (images, channels, *extents), tile, points = op.result.shape, len(matrix), len(matrix[0])
+    (x, direct, products, taps), matrix = op.inputs, op.attributes["matrix"]
+    (images, channels, *_), size, points = op.result.shape, len(matrix), len(matrix[0])
+    extents, routine = op.result.shape[2:], direct_routine(size)
     stride = (ceiling_divide(channels, target.panel) + 1) * target.panel
+    sums = size * size * stride
 
     def body(memory: Memory, first: Value, last: Value) -> None:
         code = memory.code
         with code.loop(last, first) as unit:
-            counts = [images, *(ceiling_divide(extent, tile) for extent in extents)]
-            image, *corner = map(code.symbol, unravel(unit, counts))
+            tile = Tile.at(memory, unit, images, tile_counts(extents, size), size)
 
             def transform(channel: Dim, lanes: Lanes) -> None:
                 def read(n: int) -> Value:
-                    return memory.read(x, [n, unit, channel + lanes.offset], lanes)
+                    return memory.read(products, [n, unit, channel + lanes.offset], lanes)
 
                 lines = [
                     _applied(matrix, [read(i * points + j) for j in range(points)])
@@ -107,21 +97,29 @@ def describe_output(group: Group, target: Target) -> Kernel:
                 ]
                 for j, column in enumerate(zip(*lines)):
                     for i, value in enumerate(_applied(matrix, column)):
-                        code.store(memory.scratch, value, (i * tile + j) * stride + channel)
+                        code.store(memory.scratch, value, (i * size + j) * stride + channel)
 
             memory.sweep(channels, target.lanes, transform)
-            rows, columns = (minimum(n - i * tile, tile) for n, i in zip(extents, corner))
+            with code.when(memory.read(direct, [unit], Lanes())):
+                zeros = code.address(memory.scratch, FLOAT32, sums)
+                square = Square(memory, x, points, op.attributes["low"], zeros)
+                square.move_to(tile)
+                pointers = square.table, memory.pointers[taps], memory.scratch
+                code.call(routine.name, *pointers, x.shape[1], channels, stride)
+            rows, columns = (minimum(n - i, size) for n, i in zip(extents, tile.corner))
             with code.loop(rows) as down, code.loop(columns) as across:
 
                 def finish(channel: Dim, lanes: Lanes) -> None:
-                    place = (down * tile + across) * stride + channel
+                    place = (down * size + across) * stride + channel
                     value = code.load(memory.scratch, FLOAT32, place, lanes.count)
-                    pixel = corner[0] * tile + down, corner[1] * tile + across
-                    index = [image, channel + lanes.offset, *pixel]
+                    pixel = tile.corner[0] + down, tile.corner[1] + across
+                    index = [tile.image, channel + lanes.offset, *pixel]
                     Point(memory, index, lanes, {op.result: value}).store(group.results)
 
                 memory.sweep(channels, target.panel, finish)
 
-    work = x.size + op.result.size * cost(group.ops) // target.lanes
-    scratch = tile * tile * stride * FLOAT32.itemsize
-    return Frame(group).kernel("winograd", body, units=x.shape[1], work=work, scratch=scratch)
+    work = products.size + op.result.size * cost(group.ops) // target.lanes
+    scratch = sums * FLOAT32.itemsize + Square.room(x, target.lanes)
+    return Frame(group).kernel(
+        "winograd", body, units=direct.size, work=work, scratch=scratch, needs=[routine]
+    )
