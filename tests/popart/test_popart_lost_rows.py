@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from popart_runs import prepared
 
 import popart
-from popart_runs import prepared
 
 TABLE = np.float32([10, 20, 30, 40])
 
