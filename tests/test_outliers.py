@@ -81,6 +81,20 @@ def test_a_region_without_data_in_an_image_of_any_size(pad):
         assert_close(run(x, filters)[0], exact, spoiled)
 
 
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_a_residual_block_does_not_overwrite_the_image_that_direct_tiles_read(lanes):
+    ir, x, filters = benday.Ir(), normal(1, 32, 24, 24), normal(32, 32, 3, 3) / 16
+    image, exact = -ir.main.input("x", "float32", x.shape), -x.astype(float)
+    x[..., 9, 9], exact[..., 9, 9] = 1e8, -1e8
+    for _ in range(3):
+        image = image + ops.conv(image, ir.main.constant(filters), pads=[(1, 1)] * 2)
+        exact = exact + convolved(exact, filters)
+    ir.main.outputs = [image]
+    spoiled = np.zeros(x.shape, bool)
+    spoiled[..., 6:13, 6:13] = True
+    assert_close(compiled(ir, lanes)(x)[0], exact, spoiled)
+
+
 def gradients(shape, outputs):
     ir = benday.Ir()
     shapes = {"x": shape, "w": (outputs, shape[1], 3, 3), "g": (shape[0], outputs, *shape[2:])}

@@ -148,7 +148,7 @@ def _(
     cut = whole.reshape(*shape[:2], down * tile, -1)[..., : shape[2], : shape[3]]
     filters = taps.reshape(3, 3, -1, shape[1]).astype(np.float64)
     sums = np.einsum("nchwij,ijco->nohw", _windows(x, low, shape[2:]), filters)
-    return np.where(_by_pixel(direct, shape, tile), sums, cut).astype(x.dtype)
+    return np.asarray(np.where(_by_pixel(direct, shape, tile), sums, cut), x.dtype)
 
 
 @primitive("WinogradDirectGradient", Kind.OPAQUE, differentiable=False)

@@ -33,7 +33,7 @@ def _vectors(code: Code, extent: Dim, width: int) -> Iterator[tuple[Dim, Dim]]:
         yield step, code.symbol(minimum(step * width, extent - width))
 
 
-def _largest(square: Square, groups: Sequence[Sequence[tuple[Dim, Dim]]]) -> list[Value]:
+def _largest(square: Square, groups: Sequence[Sequence[Sequence[Dim]]]) -> list[Value]:
     """The greatest magnitude in each group of pixels, as bits, among which NaN's are highest."""
     code = square.memory.code
     lanes = code.target.lanes
