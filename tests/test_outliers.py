@@ -13,6 +13,7 @@ from benday.runtime.program import compile_program
 from benday.runtime.store import Store
 from onnx_text import POISONED
 from reference import interpret
+from single_nodes import Case, peer_session, poisoned_session
 
 MARKS = [20, 80, -9999, 1e8, -3.4e38, np.inf, np.nan]
 SHAPES = {"tiles of 4": ((2, 50, 21, 22), 70), "tiles of 2": ((1, 128, 7, 6), 130)}
@@ -93,6 +94,31 @@ def test_a_residual_block_does_not_overwrite_the_image_that_direct_tiles_read(la
     spoiled = np.zeros(x.shape, bool)
     spoiled[..., 6:13, 6:13] = True
     assert_close(compiled(ir, lanes)(x)[0], exact, spoiled)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "strides", "dilations", "group"),
+    [
+        ([3, 3], [2, 2], [1, 1], 1),
+        ([3, 3], [2, 2], [1, 1], 4),
+        ([1, 5], [2, 3], [1, 1], 2),
+        ([3, 7], [2, 4], [2, 6], 1),
+        ([5, 2], [3, 1], [2, 3], 1),
+        ([2], [5], [1], 1),
+    ],
+)
+def test_a_transposed_convolution_keeps_a_nan_in_its_window(sizes, strides, dilations, group):
+    pads = [size // 2 for size in sizes] + [0] * len(sizes)
+    settings = {"strides": strides, "dilations": dilations, "group": group, "pads": pads}
+    shapes = [(1, 4, *"HW"[: len(sizes)]), normal(4, 4 // group, *sizes)]
+    model = Case("ConvTranspose", 11, shapes, settings).model()
+    for extent in (1, 2, 7):
+        x = normal(1, 4, *[extent] * len(sizes))
+        x[(0, 0, *[extent // 2] * len(sizes))] = np.nan
+        (y,), (expected,) = (
+            f(model).run(None, {"x0": x}) for f in (poisoned_session, peer_session)
+        )
+        np.testing.assert_allclose(y, expected, rtol=0, atol=1e-4)
 
 
 def gradients(shape, outputs):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -164,6 +165,28 @@ def conv(
     )
 
 
+class _Phases(NamedTuple):
+    """Neighbouring phases of a stride, and those of their flipped taps that are no filling."""
+
+    phases: range
+    taps: range
+
+
+def _runs_of_phases(span: int, gap: int, stride: int) -> list[_Phases]:
+    real: dict[int, list[int]] = {}
+    for place in reversed(range(0, span, gap + 1)):
+        real.setdefault(place % stride, []).append((span - 1) // stride - place // stride)
+    runs: list[_Phases] = []
+    edges = sorted({0, stride, *real, *(phase + 1 for phase in real)})
+    for start, stop in itertools.pairwise(edges):
+        own = real.get(start, [])
+        step = own[1] - own[0] if len(own) > 1 else 1
+        taps = range(own[0], own[-1] + 1, step) if own else range(0)
+        first = runs.pop().phases.start if runs and runs[-1].taps == taps else start
+        runs.append(_Phases(range(first, stop), taps))
+    return runs
+
+
 def conv_transpose(
     x: Tensor,
     filters: Tensor,
@@ -177,7 +200,8 @@ def conv_transpose(
     """Spread [N, C, ...] with [C, O / groups, ...]; keep `extents` elements from `crops` on.
 
     The outputs at one phase of the stride are a plain convolution with every stride-th tap. All
-    phases are computed as extra channels and then interleaved, so no zero is ever multiplied.
+    phases are computed as extra channels and then interleaved, so no zero is ever multiplied,
+    which would carry a NaN beyond its window.
     """
     rank = x.rank - 2
     if not filters.rank - 2 == len(extents) == len(strides) == len(dilations) == rank > 0:
@@ -195,7 +219,6 @@ def conv_transpose(
     phased = views.reshape(filled, [groups, inputs, outputs, *pairs])
     tap_axes, phase_axes = range(3, phased.rank, 2), range(4, phased.rank, 2)
     ordered = views.transpose(views.flip(phased, tap_axes), [0, *phase_axes, 2, 1, *tap_axes])
-    merged = views.reshape(ordered, [groups * math.prod(strides) * outputs, inputs, *taps])
 
     pads, counts, skips = [], [], []
     for axis in range(rank):
@@ -205,10 +228,32 @@ def conv_transpose(
         pads.append((reach - first, count + first - x.shape[2 + axis]))
         counts.append(count)
         skips.append(skip)
-    result = conv(x, merged, dilations=dilations, pads=pads, groups=groups)
+    runs = [_runs_of_phases(*each) for each in zip(spans, gaps, strides, strict=True)]
+
+    def phases_of(chosen: Sequence[_Phases]) -> Tensor:
+        """[N, groups, *phases, outputs, *counts], with only these phases on the first axes."""
+        if len(chosen) < rank:
+            pieces = [phases_of([*chosen, run]) for run in runs[len(chosen)]]
+            return views.concat(pieces, 2 + len(chosen)) if len(pieces) > 1 else pieces[0]
+        shape = [x.shape[0], groups, *(len(run.phases) for run in chosen), outputs, *counts]
+        if not all(run.taps for run in chosen):
+            return views.broadcast(x.graph.constant(0, x.dtype), shape)
+        ranges = [run.phases for run in chosen] + [run.taps for run in chosen]
+        starts, stops, steps = zip(*((each.start, each.stop, each.step) for each in ranges))
+        axes = [*range(1, 1 + rank), *range(3 + rank, ordered.rank)]
+        part = views.slice(ordered, starts, stops, axes, steps)
+        channels = product(part.shape[: 2 + rank])
+        merged = views.reshape(part, [channels, inputs, *part.shape[3 + rank :]])
+        apart = [run.taps.step * dilation for run, dilation in zip(chosen, dilations)]
+        trimmed = [
+            (low - run.taps[0] * dilation, high - (count - 1 - run.taps[-1]) * dilation)
+            for run, (low, high), count, dilation in zip(chosen, pads, taps, dilations)
+        ]
+        return views.reshape(conv(x, merged, dilations=apart, pads=trimmed, groups=groups), shape)
+
+    result = phases_of([])
     if math.prod(strides) == 1:
-        return result
-    result = views.reshape(result, [x.shape[0], groups, *strides, outputs, *counts])
+        return views.reshape(result, [x.shape[0], groups * outputs, *counts])
     woven = [axis for a in range(rank) for axis in (3 + rank + a, 2 + a)]
     result = views.transpose(result, [0, 1, 2 + rank, *woven])
     full = [count * stride for count, stride in zip(counts, strides, strict=True)]
