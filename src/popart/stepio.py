@@ -178,17 +178,18 @@ class PyWeightsIO:
         views = {}
         for name, array in self._arrays.items():
             if name not in host:
-                log.warning("%r is no variable, so PyWeightsIO skips it", name)
-            elif array.nbytes != host[name].nbytes:
+                raise popart_runtime_error(
+                    f"{name!r} is no weight of the session; check it, or take it out of PyWeightsIO"
+                )
+            if array.nbytes != host[name].nbytes:
                 raise popart_runtime_error(
                     f"the array for {name!r} has {array.nbytes} bytes, but the variable, "
                     f"{host[name].dtype}{list(host[name].shape)}, has {host[name].nbytes}"
                 )
-            elif array.dtype != host[name].dtype:
+            if array.dtype != host[name].dtype:
                 raise popart_runtime_error(
                     f"the array for {name!r} has the type {array.dtype}, but the variable's is "
                     f"{host[name].dtype}; convert it with astype"
                 )
-            else:
-                views[name] = array.reshape(host[name].shape)
+            views[name] = array.reshape(host[name].shape)
         return views

@@ -241,6 +241,12 @@ def scatter(
     settled = [_settled(index, updates.shape) for index in indices]
     axes = (None,) * x.rank if follows is None else tuple(follows)
     new = apply(SCATTER, x, updates, *settled, follows=axes, reduction=reduction, checked=checked)
+    # An empty result gets no kernel, so no run would report this.
+    if checked and 0 in x.shape and guard(updates.size, ">", 0):
+        raise InputError(
+            f"every index is out of range, since {x.describe()} is empty",
+            hint=f"give it room for the updates, {updates.describe()}, or give no indices",
+        )
     return written(x, new, inplace)
 
 

@@ -133,6 +133,8 @@ class InferenceSession(Session):
 
         `output_names` and `input_feed` are ONNX Runtime's keywords for `names` and `feeds`.
         """
+        if run_options is not None:
+            raise InputError("run_options is ONNX Runtime's, and would be ignored", "leave it out")
         interface, workshop = self._interface, self._workshop
         names, feeds = either_spelling(names, feeds, output_names, input_feed)
         names = None if names is None else _names(names)

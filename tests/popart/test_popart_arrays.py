@@ -1,4 +1,4 @@
-"""No row of a step's arrays is dropped, repeated or moved in silence."""
+"""Nothing in the arrays that a session is given is dropped, repeated or moved in silence."""
 
 import numpy as np
 import pytest
@@ -9,11 +9,11 @@ import popart
 TABLE = np.float32([10, 20, 30, 40])
 
 
-def lookups():
+def lookups(**options):
     builder = popart.Builder()
     x = builder.addInputTensor("INT32", [1], "x")
     y = builder.aiOnnx.gather([builder.addInitializedInputTensor(TABLE), x])
-    return prepared(builder, [y], batches=3), y
+    return prepared(builder, [y], batches=3, **options), y
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(2, 3), (4, 3), (3, 2), (3, 4)])
@@ -46,3 +46,10 @@ def test_rows_stay_with_their_results_after_a_failed_run():
     indices[1] = 3
     session.run(stepio)
     assert anchors[y].ravel().tolist() == TABLE[indices].tolist()
+
+
+@pytest.mark.parametrize("method", ["readWeights", "writeWeights"])
+def test_a_misspelt_weight_is_refused(method):
+    session, _ = lookups(constantWeights=False)
+    with pytest.raises(popart.popart_runtime_error, match="'tabel' is no weight"):
+        getattr(session, method)(popart.PyWeightsIO({"tabel": TABLE.copy()}))
