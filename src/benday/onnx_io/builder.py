@@ -65,6 +65,7 @@ def _unlist_initializers(graph: onnx.GraphProto) -> None:
 
 def _names_defined(graph: onnx.GraphProto) -> Iterator[str]:
     yield from (each.name for each in itertools.chain(graph.input, graph.initializer))
+    yield from (sparse.values.name for sparse in graph.sparse_initializer)
     for node in graph.node:
         yield from node.output
         for attribute in node.attribute:
@@ -119,6 +120,10 @@ class Builder:
         self._types.update({info.name: info.type for info in graph.input})
         stated = itertools.chain(graph.value_info, graph.output)
         self._types.update({info.name: info.type for info in stated if info.name in self._types})
+        # Operators read a sparse initializer as a dense tensor, whatever the file declares.
+        for sparse in graph.sparse_initializer:
+            type = helper.make_tensor_type_proto(sparse.values.data_type, sparse.dims)
+            self._types[sparse.values.name] = type
         self._infer_together()
 
     def _infer_together(self) -> None:

@@ -30,13 +30,27 @@ def held_in(graph: onnx.GraphProto) -> dict[str, Any]:
 
 
 def writable(graph: onnx.GraphProto, names: set[str]) -> dict[str, onnx.TensorProto]:
-    """The dense tensors of these names, as parts of `graph`. Plain floats become a `value`."""
+    """The dense tensors of these names, as parts of `graph`. Plain floats become a `value`.
+
+    A sparse initializer becomes a dense one, which has no data yet.
+    """
+    for sparse in [each for each in graph.sparse_initializer if each.values.name in names]:
+        _make_dense(graph, sparse)
     held = held_in(graph)
     for name, attribute in _values(graph).items():
         if name in names and name in held and attribute.type != onnx.AttributeProto.TENSOR:
             attribute.CopyFrom(helper.make_attribute("value", held[name]))
             held[name] = attribute.t
     return {name: held[name] for name in names if isinstance(held.get(name), onnx.TensorProto)}
+
+
+def _make_dense(graph: onnx.GraphProto, sparse: onnx.SparseTensorProto) -> None:
+    name, data_type = sparse.values.name, sparse.values.data_type
+    graph.initializer.add(name=name, data_type=data_type, dims=sparse.dims)
+    for info in (*graph.input, *graph.value_info, *graph.output):
+        if info.name == name:
+            info.type.CopyFrom(helper.make_tensor_type_proto(data_type, sparse.dims))
+    graph.sparse_initializer.remove(sparse)
 
 
 def _values(graph: onnx.GraphProto) -> dict[str, onnx.AttributeProto]:

@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
-import re
-import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import onnx
 from onnx import numpy_helper
 
+from benday import files
 from benday.errors import InputError
-from benday.files import replaced
 from benday.ir.types import Array
-from benday.onnx_io import constants, tensors
+from benday.onnx_io import constants, data_files, tensors, text
 from benday.onnx_io.model import Model
 
 LARGEST_SINGLE_FILE = 2**31 - 2**20
 
 _ALIGNMENT = 4096
 _SMALLEST_EXTERNAL = 1024
+_CHARACTERS_PER_BYTE = 8
+"""More than any text format spends on a weight."""
 
 Data = tuple[onnx.TensorProto, int, Callable[[], Any]]
 
@@ -33,10 +32,45 @@ def save(
 ) -> None:
     """Write a `Model`, or anything that gives one, with `weights` for the named constants.
 
-    A model too large for one file gets its tensors in a second, beside it.
+    The extension chooses the format, as for `onnx.save`. A model too large for one file gets its
+    tensors in a second, beside it.
     """
     parsed = model if isinstance(model, Model) else Model(model)
-    weights = weights or {}
+    target = Path(path)
+    files.require_writable(target)
+    if Path(os.path.realpath(target.parent), target.name) in parsed.snapshot.data_paths:
+        raise InputError(
+            f"{str(target)!r} holds the external data of {parsed.snapshot.label}",
+            hint="choose another name",
+        )
+    proto, data = _emptied(parsed, weights or {})
+    inside, outside = _divided(proto, data, target)
+    try:
+        old_data = data_files.named_by(target)
+    except OSError:
+        old_data = []
+    remove_unnamed = functools.partial(data_files.remove_unnamed, folder=target.parent)
+    files.remove_dead_drafts(target.parent, remove_unnamed)
+    with files.replaced(target, old_data) as draft:
+        if outside:
+            # A new name each time: the old model stays whole until the new one takes its place.
+            with files.data_beside(draft, target) as file:
+                _write_data(file, outside)
+        draft.write(_serialized(proto, inside, target))
+    # Data that another tool wrote, or that a link leads to, may serve models anywhere.
+    own = (x for x in old_data if files.is_data(x) and x.parent == target.parent)
+    remove_unnamed([x for x in own if not x.is_symlink()])
+
+
+def require_format(model: Path, target: Path) -> None:
+    """Refuse a name whose format cannot hold this model."""
+    if text.format_named(target) == "onnxtxt":
+        proto, data = _emptied(Model(model), {})
+        _serialized(proto, _divided(proto, data, target)[0], target)
+
+
+def _emptied(parsed: Model, weights: Mapping[str, Array]) -> tuple[onnx.ModelProto, list[Data]]:
+    """A copy of the model, and the data that its new and its large tensors lack."""
     proto = onnx.ModelProto.FromString(parsed.snapshot.skeleton)
     homes = constants.writable(proto.graph, set(weights))
     data: list[Data] = []
@@ -51,50 +85,58 @@ def save(
         data.append((tensor, array.nbytes, functools.partial(_raw, array)))
     for tensor, offset, length in parsed.set_aside(proto):
         data.append((tensor, length, functools.partial(parsed.snapshot.read, offset, length)))
-    target = Path(path)
-    beside = None
-    if proto.ByteSize() + sum(length for _, length, _ in data) > LARGEST_SINGLE_FILE:
-        # A new name each time: the old model stays whole until the new one takes its place.
-        beside = target.parent / f"{target.name}.{uuid.uuid4().hex[:12]}.data"
-        _write_beside(beside, [each for each in data if each[1] >= _SMALLEST_EXTERNAL])
+    return proto, data
+
+
+def _divided(
+    proto: onnx.ModelProto, data: list[Data], target: Path
+) -> tuple[list[Data], list[Data]]:
+    """The data for the model's own file, and that for a second."""
+    size = proto.ByteSize() + sum(length for _, length, _ in data)
+    if size * (_CHARACTERS_PER_BYTE if text.format_named(target) else 1) <= LARGEST_SINGLE_FILE:
+        return data, []
+    inside = [each for each in data if each[1] < _SMALLEST_EXTERNAL]
+    return inside, [each for each in data if each[1] >= _SMALLEST_EXTERNAL]
+
+
+def _serialized(proto: onnx.ModelProto, data: list[Data], target: Path) -> bytes:
+    for tensor, _, read in data:
+        tensors.fill(tensor, bytes(read()))
+    format = text.format_named(target) or "protobuf"
+    content: bytes = onnx.serialization.registry.get(format).serialize_proto(proto)
+    if format == "onnxtxt" and not _reads_back(content, proto):
+        raise InputError(
+            f"cannot write {str(target)!r}: ONNX's textual syntax cannot hold this model's tensors",
+            hint="end the name with .onnx, or with .json or .textproto for text",
+        )
+    return content
+
+
+def _reads_back(content: bytes, proto: onnx.ModelProto) -> bool:
+    """The printer leaves out sparse tensors and the values of some types, and does not say so."""
+
+    def values(model: onnx.ModelProto) -> list[object]:
+        return [
+            list(x.external_data) or list(x.string_data) or numpy_helper.to_array(x).tobytes()
+            for x in tensors.all_in(model)
+        ]
+
     try:
-        for tensor, length, read in data:
-            if beside is None or length < _SMALLEST_EXTERNAL:
-                tensors.fill(tensor, bytes(read()))
-        stale = _own_data_files(target)
-        with replaced(target) as file:
-            file.write(proto.SerializeToString())
-    except Exception:
-        if beside is not None:
-            beside.unlink()
-        raise
-    for each in stale:
-        with contextlib.suppress(OSError):
-            each.unlink()
+        return values(text.parse(content, "onnxtxt")) == values(proto)
+    except ValueError:
+        return False
 
 
 def _raw(array: Array) -> bytes:
     return numpy_helper.from_array(array).raw_data
 
 
-def _write_beside(path: Path, data: list[Data]) -> None:
-    with replaced(path) as file:
-        for tensor, _, read in data:
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            place = {"location": path.name, "offset": file.tell(), "length": file.write(read())}
-            tensors.fill(tensor, None)
-            tensor.data_location = onnx.TensorProto.EXTERNAL
-            for key, value in place.items():
-                tensor.external_data.add(key=key, value=str(value))
-
-
-def _own_data_files(target: Path) -> list[Path]:
-    """The data that `save` wrote for the model now at `target`. Any other may be shared."""
-    if not target.is_file():
-        return []
-    pattern = re.escape(target.name) + r"\.[0-9a-f]{12}\.data"
-    with contextlib.suppress(OSError):
-        found = [each for each in target.parent.iterdir() if re.fullmatch(pattern, each.name)]
-        content = target.read_bytes() if found else b""
-        return [each for each in found if os.fsencode(each.name) in content]
-    return []
+def _write_data(file: BinaryIO, data: list[Data]) -> None:
+    name = Path(file.name).name
+    for tensor, _, read in data:
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        place = {"location": name, "offset": file.tell(), "length": file.write(read())}
+        tensors.fill(tensor, None)
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        for key, value in place.items():
+            tensor.external_data.add(key=key, value=str(value))

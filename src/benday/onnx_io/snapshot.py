@@ -2,7 +2,8 @@
 
 Weights are read long after loading, whenever a program needs them in a new layout. Holding them in
 memory would double their size, and reading the user's file again would go wrong once that is
-overwritten. So they wait in a temporary file that has no name.
+overwritten. So they wait in a temporary file that has no name. A model that came from memory stays
+there, since it may have been decrypted.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import io
 import math
 import mmap
 import os
+import re
 import stat
 import tempfile
 import weakref
@@ -24,7 +26,7 @@ import numpy as np
 
 from benday.errors import InputError, ModelError
 from benday.ir.types import LARGEST_RANK, Array
-from benday.onnx_io import wire
+from benday.onnx_io import text, wire
 from benday.onnx_io.locations import data_path
 
 _LARGEST_IN_MEMORY = 4 << 20
@@ -65,6 +67,9 @@ _OTHER_FORMATS = (
     (0, b"\x1f\x8b", "compressed with gzip", "unpack it first"),
 )
 _EXPORT_AGAIN = "the file is damaged; export or download it again"
+_LFS_POINTER = b"version https://git-lfs"
+_PULL = "run `git lfs pull`, or download the file itself"
+_DOWNLOAD_RAW = "download the raw file, not the page that shows it"
 
 
 class Snapshot:
@@ -72,6 +77,7 @@ class Snapshot:
 
     `skeleton` is the serialized model, in which each large or external tensor has become external
     data with an offset and a length for `read`. Equal `identity` means an equal model.
+    Unless the model came `from_file`, none of it may be written anywhere unasked.
     """
 
     def __init__(self, source: Any) -> None:
@@ -79,11 +85,13 @@ class Snapshot:
         self._path: Path | None = None
         self._hash = hashlib.sha256()
         self._copied: dict[tuple[Path, int, int], int] = {}
+        self.from_file = isinstance(source, str | os.PathLike)
         self._start()
-        if isinstance(source, str | os.PathLike):
+        if self.from_file:
             self._path = Path(os.fsdecode(source))
             self.label = repr(str(self._path))
             self._append(self._pieces_of_file(self._path))
+            self._translate_text(self._path)
         elif isinstance(source, bytes | bytearray | memoryview):
             self._append([bytes(source)])
         elif type(source).__name__ == "ModelProto":
@@ -99,6 +107,7 @@ class Snapshot:
             except wire.Malformed:
                 raise self.refusal() from None
         self.identity = self._hash.hexdigest()[:32]
+        self.data_paths = frozenset(path for path, _, _ in self._copied)
         del self._hash, self._copied
 
     def place(self, name: str, offset: str, length: str) -> tuple[int, int]:
@@ -122,15 +131,18 @@ class Snapshot:
             if head.startswith(mark, offset):
                 return ModelError(f"{self.label} is {name}, not an ONNX model", hint)
         head = head.lstrip().lower()
-        if head.startswith(b"version https://git-lfs"):
+        if head.startswith(_LFS_POINTER):
             return ModelError(
-                f"{self.label} is a Git LFS pointer, not the model that it points to",
-                hint="run `git lfs pull`, or download the file itself",
+                f"{self.label} is a Git LFS pointer, not the model that it points to", _PULL
+            )
+        if re.match(rb'(<\s*|\{\s*")?ir_?version', head):
+            return ModelError(
+                f"{self.label} is in one of ONNX's text formats",
+                hint="give it as a file whose name ends in .onnxtxt, .json or .textproto",
             )
         if head.startswith(b"<"):
             return ModelError(
-                f"{self.label} is an HTML or XML page, not an ONNX model",
-                hint="download the raw file, not the page that shows it",
+                f"{self.label} is an HTML or XML page, not an ONNX model", _DOWNLOAD_RAW
             )
         if head.startswith((b"pk\3\4", b"\x80")):
             return ModelError(
@@ -143,19 +155,21 @@ class Snapshot:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in ("label", "skeleton", "identity")}
+        names = "label", "skeleton", "identity", "from_file", "data_paths"
+        state = {name: getattr(self, name) for name in names}
         with self._mapped() as data:
             return {**state, "data": data[:]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._start()
-        self._write(state.pop("data"))
+        data = state.pop("data")
         vars(self).update(state)
+        self._start()
+        self._write(data)
 
     def _start(self) -> None:
         self._file: BinaryIO = io.BytesIO()
         self._size = 0
-        self._may_spill = True
+        self._may_spill = self.from_file
 
     @contextlib.contextmanager
     def _mapped(self) -> Iterator[wire.Buffer]:
@@ -204,11 +218,31 @@ class Snapshot:
                     f"{self.label} is larger than the 2 GB that an ONNX file can hold",
                     hint="if this is the external data, name the .onnx file beside it",
                 )
+            # A path such as /proc/self/fd/3 can lead to memory, or to a file that was deleted.
+            self.from_file = self._may_spill = status.st_nlink > 0
             with path.open("rb") as file:
                 yield from iter(lambda: file.read(_PIECE), b"")
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
             raise ModelError(f"cannot read {self.label}: {cause}", "check the path") from None
+
+    def _translate_text(self, path: Path) -> None:
+        """If what has been read is in a text format, put the binary form in its place."""
+        with self._mapped() as data:
+            format = text.format_of(path, data[:1])
+            if format is None:
+                return
+            if not data or _is_stand_in(data[:64]):
+                raise self.refusal()
+            try:
+                model = text.parse(data[:], format)
+            except ValueError as error:
+                raise ModelError(
+                    f"{self.label} is not an ONNX model in the {format} format: {error}",
+                    hint="the name's extension chooses the format; a binary model has .onnx",
+                ) from None
+        self._start()
+        self._append(_pieces_of_proto(model))
 
     def _rewritten(self, data: wire.Buffer, start: int, end: int, kind: str, depth: int) -> bytes:
         if kind == "tensor":
@@ -226,7 +260,8 @@ class Snapshot:
         return b"".join([*pieces, data[kept:end]])
 
     def _tensor(self, data: wire.Buffer, start: int, end: int) -> bytes:
-        pieces, entries = [], {}
+        pieces = []
+        entries: dict[str, str] = {}
         name, external, place = "", False, None
         for field in wire.fields(data, start, end):
             if field.number == _DATA_LOCATION:
@@ -234,8 +269,7 @@ class Snapshot:
             elif field.number == _RAW_DATA and field.is_message:
                 place = field.value, field.end - field.value
             elif field.number == _EXTERNAL_DATA and field.is_message:
-                pair = {x.number: _text(data, x) for x in wire.fields(data, field.value, field.end)}
-                entries[pair.get(1, "")] = pair.get(2, "")
+                entries.update([_entry(data, field)])
             else:
                 name = _text(data, field) if field.number == _NAME else name
                 pieces.append(data[field.start : field.end])
@@ -291,7 +325,39 @@ class Snapshot:
             )
         if not stat.S_ISREG(path.stat().st_mode):
             raise ModelError(f"{what} is not a regular file", _EXPORT_AGAIN)
+        with path.open("rb") as file:
+            head = file.read(64)
+        # Small tensors would fit in such a file, and take its text for their values.
+        if head.startswith(_LFS_POINTER):
+            raise ModelError(f"{what} is a Git LFS pointer, not the data that it points to", _PULL)
+        if _is_stand_in(head):
+            raise ModelError(f"{what} is an HTML page", _DOWNLOAD_RAW)
         return path
+
+
+def locations_in(data: wire.Buffer) -> set[str]:
+    """The external data that a serialized model names."""
+    found, pending = set(), [("model", 0, len(data))]
+    for kind, start, end in pending:
+        for field in wire.fields(data, start, end):
+            if not field.is_message:
+                continue
+            if kind == "tensor":
+                if field.number == _EXTERNAL_DATA:
+                    found.add(_entry(data, field))
+            elif field.number in _HOLDS[kind] and _may_hold_data(data, field):
+                pending.append((_HOLDS[kind][field.number], field.value, field.end))
+    return {value for key, value in found if key == "location"}
+
+
+def _entry(data: wire.Buffer, field: wire.Field) -> tuple[str, str]:
+    pair = {x.number: _text(data, x) for x in wire.fields(data, field.value, field.end)}
+    return pair.get(1, ""), pair.get(2, "")
+
+
+def _is_stand_in(head: bytes) -> bool:
+    """Whether a download gave a pointer or a page in place of the file that starts so."""
+    return head.lstrip().lower().startswith((_LFS_POINTER, b"<!doctype html", b"<html"))
 
 
 def _write_all(file: BinaryIO, piece: bytes) -> None:

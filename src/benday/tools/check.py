@@ -11,7 +11,7 @@ import typer
 
 import benday
 from benday.tools import terminal
-from benday.tools.comparing import Finding, compare_with_plain
+from benday.tools.comparing import Finding, compare_with_plain, read_graph
 from benday.tools.feeds import Array, describe, make_feeds
 from benday.tools.parameters import Inputs, Json, Model, Shapes, Threads
 
@@ -105,7 +105,7 @@ def _declared(model: Path) -> tuple[list[_Value], list[_Value]]:
         return _Value(value.name, shape, kind + element)
 
     elements = {number: name.lower() for name, number in onnx.TensorProto.DataType.items()}
-    graph = onnx.load(model, "protobuf", load_external_data=False).graph
+    graph = read_graph(model)
     weights = {weight.name for weight in graph.initializer}
     return [read(x) for x in graph.input if x.name not in weights], [*map(read, graph.output)]
 

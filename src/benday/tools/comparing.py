@@ -62,13 +62,21 @@ def _count(test: Callable[[Array], Array], value: Any) -> int:
     return sum(int(test(x).sum()) for x in arrays if "float" in x.dtype.name)
 
 
+def read_graph(model: Path) -> Any:
+    """The main graph of a file that a session has read, without its external data."""
+    import onnx
+
+    with model.open("rb") as file:
+        # A session takes a file that starts like a binary model for one, whatever its name.
+        format = "protobuf" if file.read(1) == b"\x08" else None
+    return onnx.load(model, format, load_external_data=False).graph
+
+
 class _Ancestry:
     """The tensors of the main graph that its outputs depend on."""
 
     def __init__(self, model: Path) -> None:
-        import onnx
-
-        graph = onnx.load(model, "protobuf", load_external_data=False).graph
+        graph = read_graph(model)
         self.producers = {name: node for node in graph.node for name in node.output if name}
         self.reads: dict[str, list[str]] = {}
         pending = [output.name for output in graph.output]

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-import benday
+from benday.destinations import check_destination as check_destination
 
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
 Inputs = Annotated[
@@ -39,16 +38,3 @@ def input_paths(options: Inputs) -> list[Path]:
     """Every file that the options may mean: both a name and a path can hold "="."""
     pieces = [option.split("=") for option in options or ()]
     return [Path("=".join(each[start:])) for each in pieces for start in range(len(each))]
-
-
-def check_destination(output: Path, *sources: Path) -> None:
-    """Refuse, before any long work, a file that cannot be written or that the command reads."""
-    if output.is_dir() or not output.parent.is_dir() or not os.access(output.parent, os.W_OK):
-        raise benday.InputError(
-            f"cannot write {str(output)!r}", hint="name a file in a writable folder that exists"
-        )
-    if any(os.path.realpath(output) == os.path.realpath(source) for source in sources):
-        raise benday.InputError(
-            f"{str(output)!r} is read by this command, and would be overwritten",
-            hint="choose another name",
-        )

@@ -17,18 +17,11 @@ from typing import Annotated, Any
 import typer
 
 import benday
+from benday.destinations import check_destination
 from benday.files import replaced
 from benday.tools import terminal
 from benday.tools.feeds import describe, make_feeds
-from benday.tools.parameters import (
-    Inputs,
-    Json,
-    Model,
-    Shapes,
-    Threads,
-    check_destination,
-    input_paths,
-)
+from benday.tools.parameters import Inputs, Json, Model, Shapes, Threads, input_paths
 
 _EPILOGUE = "the other ops work on each tile of the result before it leaves the registers"
 _WHY_FUSED = {
@@ -49,7 +42,7 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write a web page that shows a model's arena, kernel times, fusions and copies."""
-    check_destination(output, model, *input_paths(inputs))
+    check_destination(output, *input_paths(inputs), model=model)
     with terminal.working("Compiling"):
         session = benday.InferenceSession(model, threads=threads)
         feeds = make_feeds(session.get_inputs(), inputs, shapes)

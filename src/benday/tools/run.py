@@ -10,10 +10,11 @@ import numpy as np
 import typer
 
 import benday
+from benday.destinations import check_destination
 from benday.files import replaced
 from benday.tools import terminal
 from benday.tools.feeds import Array, read_feeds, storable
-from benday.tools.parameters import Inputs, Json, Model, Threads, check_destination, input_paths
+from benday.tools.parameters import Inputs, Json, Model, Threads, input_paths
 
 _VALUES_SHOWN = 6
 
@@ -36,7 +37,12 @@ def run(
 ) -> None:
     """Run a model on arrays from NumPy files."""
     if output is not None:
-        check_destination(output, model, *input_paths(inputs))
+        check_destination(output, *input_paths(inputs), model=model)
+        if output.suffix not in ("", ".npy", ".npz"):
+            raise benday.InputError(
+                f"cannot write {str(output)!r}: results are saved in NumPy's formats",
+                hint="end the name with .npz or .npy; --json prints them as JSON",
+            )
     with terminal.working("Compiling and running"):
         session = benday.InferenceSession(model, threads=threads)
         names = fetch or [each.name for each in session.get_outputs()]
