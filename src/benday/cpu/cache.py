@@ -3,6 +3,7 @@
 An entry is one file: a header, then its contents. The header holds the format's version, the
 contents' length, and a checksum of the contents and of the entry's name. Names are digests that
 include the identity of the code and of the processor, so an entry is never stale, only unused.
+Entries hold weights and code that will run, so only their owner may read or write them.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import functools
 import hashlib
 import os
 import random
+import stat
 import struct
 import sys
 from collections.abc import Iterable, Iterator
@@ -91,6 +93,23 @@ def _trim(part: Path, room: float) -> None:
                 os.unlink(path)
 
 
+def _make_private(part: Path) -> None:
+    """Create a subfolder, or close it to others. In one that is not ours, this raises OSError."""
+    root = part.parent
+    root.mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
+    part.mkdir(stat.S_IRWXU, exist_ok=True)
+    part.chmod(stat.S_IRWXU)
+    # BENDAY_CACHE_DIR may name a folder that has other uses, or other users.
+    status = root.stat()
+    is_ours = status.st_uid == os.geteuid() and not status.st_mode & stat.S_ISVTX
+    if is_ours and status.st_mode & 0o077 and set(os.listdir(root)) <= _SHARES.keys():
+        root.chmod(stat.S_IRWXU)
+
+
+def _open_privately(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, stat.S_IRUSR | stat.S_IWUSR)
+
+
 @functools.cache
 def code_identity() -> str:
     """A digest of all that decides what a model compiles to, but for the model and the target."""
@@ -156,11 +175,12 @@ class Entry:
     def open(self) -> tuple[BinaryIO, int] | None:
         """The file at the start of its contents, and their length, if it is there and whole."""
         with contextlib.suppress(OSError, struct.error), contextlib.ExitStack() as stack:
-            file = stack.enter_context(self.path.open("rb"))
+            file = stack.enter_context(open(self.path, "rb", opener=_open_privately))
             magic, length, checksum = _HEADER.unpack(file.read(HEADER_BYTES))
             status = os.fstat(file.fileno())
-            # An entry is code that will run, so one that another user planted is not believed.
-            trusted = status.st_uid in (os.geteuid(), 0)
+            # An entry is code that will run, so none that another user can write is believed.
+            shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+            trusted = status.st_uid in (os.geteuid(), 0) and not shared
             if not trusted or (magic, length) != (_MAGIC, status.st_size - HEADER_BYTES):
                 return None
             if checksum == _checksum(self._name, iter(lambda: file.read(_PIECE), b"")):
@@ -185,11 +205,11 @@ class Entry:
             return False
         draft = self.path.with_name(f"{os.urandom(16).hex()}.partial")
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            _make_private(self.path.parent)
             # Listing the folder is slow, so it happens about once for each 1/256 of it written.
             if _chance.random() * room < size * 256:
                 _trim(self.path.parent, room * 15 / 16 - size)
-            with draft.open("xb") as file:
+            with open(draft, "xb", opener=_open_privately) as file:
                 file.write(_HEADER.pack(_MAGIC, length, _checksum(self._name, _even_pieces(parts))))
                 file.writelines(parts)
             draft.replace(self.path)

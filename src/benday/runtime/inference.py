@@ -87,7 +87,7 @@ class InferenceSession(Session):
 
             self._snapshot = Snapshot(model)
             # Nothing identifies the code of a user's own lowerings.
-            if self.options.cache and not self._lowerings:
+            if self.options.cache and self._snapshot.from_file and not self._lowerings:
                 self._shelf = Shelf(self._snapshot.identity, self.options)
             known = self._shelf.get("interface") if self._shelf else None
             self._interface = known or self._read_interface()

@@ -36,6 +36,8 @@ from benday.ops.sliding import WINDOWS
 
 Index: TypeAlias = Sequence[Dim]
 
+_LARGEST_IMMEDIATE = 256
+
 
 @dataclass(frozen=True)
 class Lanes:
@@ -70,13 +72,18 @@ def broadcast_index(index: Index, tensor: Tensor) -> list[Dim]:
 
 
 def _immediate(tensor: Tensor) -> float | int | None:
-    """A whole number is built into the code. Other scalars differ from layer to layer."""
+    """A small whole number, or a power of two, is built into the code.
+
+    Other scalars differ from layer to layer, and may be secrets, while all code is cached on disk.
+    """
     root = placement(tensor).root
     value = constant_value(root) if root.size == 1 else None
     if value is None:
         return None
     number = float(value.flat[0]) if is_float(value.dtype) else int(value.flat[0])
-    return number if isinstance(number, int) or number.is_integer() else None
+    if not float(number).is_integer():
+        return None
+    return number if abs(number) <= _LARGEST_IMMEDIATE or int(number).bit_count() == 1 else None
 
 
 class Frame:
