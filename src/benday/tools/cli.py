@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -40,9 +42,24 @@ def _options(
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     try:
-        app(arguments, prog_name="benday")
+        _run(arguments)
     except benday.Error as error:
         if "--json" in arguments:
-            terminal.print_json({"error": terminal.describe_error(error)})
+            # The standard output may be what failed.
+            with contextlib.suppress(benday.Error):
+                terminal.print_json({"error": terminal.describe_error(error)})
         terminal.complain(f"{terminal.kind_of(error)}: {error}")
         sys.exit(1)
+    finally:
+        terminal.flush_or_discard(sys.stdout)
+        terminal.flush_or_discard(sys.stderr)
+
+
+def _run(arguments: list[str]) -> None:
+    try:
+        app(arguments, prog_name="benday")
+    except OSError as error:
+        # Typer prints the help itself. Whatever else writes raises a `benday.Error`.
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise terminal.lost_output(error) from error
+        raise

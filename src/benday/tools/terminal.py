@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 import benday
 
@@ -17,11 +18,38 @@ def printable(text: object) -> str:
 
 
 def say(line: str = "") -> None:
-    print(printable(line))
+    _print(printable(line))
 
 
 def complain(lines: str) -> None:
-    print(*map(printable, lines.split("\n")), sep="\n", file=sys.stderr)
+    """Never fails, since there is nowhere left to say so."""
+    with contextlib.suppress(OSError):
+        print(*map(printable, lines.split("\n")), sep="\n", file=sys.stderr)
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        raise lost_output(error) from error
+
+
+def lost_output(error: OSError) -> benday.Error:
+    return benday.InputError(
+        f"cannot write the standard output: {error.strerror}",
+        hint="send it to a disk that has room, or to a program that reads all of it",
+    )
+
+
+def flush_or_discard(stream: TextIO | None) -> None:
+    """Python flushes at exit, where a failure prints a traceback and changes the exit status."""
+    if stream is None:
+        return
+    try:
+        stream.flush()
+    except OSError:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def print_table(rows: Iterable[Sequence[object]], numbers: int = 0) -> None:
@@ -33,11 +61,11 @@ def print_table(rows: Iterable[Sequence[object]], numbers: int = 0) -> None:
             cell.rjust(width) if column < numbers else cell.ljust(width)
             for column, (cell, width) in enumerate(zip(row, widths))
         ]
-        print("  " + "  ".join(padded).rstrip())
+        _print("  " + "  ".join(padded).rstrip())
 
 
 def print_json(document: dict[str, Any]) -> None:
-    print(json.dumps({"version": 1, **_finite(document)}, indent=2))
+    _print(json.dumps({"version": 1, **_finite(document)}, indent=2))
 
 
 def _finite(value: Any) -> Any:
