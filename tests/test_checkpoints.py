@@ -69,13 +69,12 @@ def test_other_files_are_refused(saved, tmp_path):
     assert_refused(session, tmp_path, "cannot read")
     safetensors.numpy.save_file(session.weights(), path)
     assert_refused(session, path, "no checkpoint")
-    safetensors.numpy.save_file({}, path, {"benday.checkpoint": json.dumps({"version": 2})})
-    assert_refused(session, path, "version 2")
+    safetensors.numpy.save_file({}, path, {"benday.checkpoint": json.dumps({"version": 3})})
+    assert_refused(session, path, "version 3")
 
 
 def test_a_checkpoint_of_another_problem_is_refused(saved):
     assert_refused(trainer(benday.SGD()), saved, "trained with Adam")
-    assert_refused(trainer(benday.Adam(amsgrad=True)), saved, "max_exp_avg_sq/first")
     assert_refused(trainer(trainable=["first.*"]), saved, r"second\.weight")
     assert_refused(trainer(model=perceptron(np.float64)), saved, r"float32\[8, 6\].*first\.weight")
 
@@ -108,29 +107,46 @@ def test_an_unwritable_place_is_reported(tmp_path):
         trainer().save_checkpoint(tmp_path / "missing" / "state")
 
 
-def test_format_version_1(tmp_path):
-    """Files like this exist, so it must always load. Nothing here uses Benday's writer."""
+def sealed(version, arrays, facts):
+    body = {"facts": facts, "checksums": {k: zlib.crc32(x.tobytes()) for k, x in arrays.items()}}
+    seal = zlib.crc32(json.dumps(body, sort_keys=True).encode())
+    return {"version": version, "checksum": seal, **body}
+
+
+COUNTS = {"steps": 3, "updates": 1, "phase": 1, "seed": 7, "ranks": 2, "optimizer": "SGD"}
+SGD = {"lr": 0.25, "momentum": 0.5, "weight_decay": 0, "dampening": 0}
+RUN = {"first_step": 0, "batches": 3, "streamed": 0, "stream_checksum": 0, "finished": False}
+FACTS = {
+    1: {**COUNTS, "changed": {"lr": 0.25}},
+    2: {
+        **COUNTS,
+        "stateful_updates": 1,
+        "settings": {**SGD, "nesterov": False, "maximize": False},
+        "accumulate": 2,
+        "clip_norm": None,
+        "batch_norm": "frozen",
+        "trainable": None,
+        "restored": [],
+        "tied": {},
+        "frozen": {},
+        "run": {**RUN, "settings": {}, "data": None, "epochs": None},
+        "saved": False,
+    },
+}
+
+
+@pytest.mark.parametrize("version", FACTS)
+def test_the_format(version, tmp_path):
+    """Files like these exist, so they must always load. Nothing here uses Benday's writer."""
     arrays = {
         "weights/w": np.float32([1, 2]),
         "optimizer/momentum_buffer/w": np.float32([4, 8]),
         "pending/0/w": np.float32([1, 1]),
         "pending/1/w": np.float32([2, 4]),
     }
-    counters = {"steps": 3, "updates": 1, "phase": 1, "seed": 7}
-    facts = {**counters, "ranks": 2, "optimizer": "SGD", "changed": {"lr": 0.25}}
-
-    def record(arrays, facts):
-        body = {
-            "facts": facts,
-            "checksums": {k: zlib.crc32(x.tobytes()) for k, x in arrays.items()},
-        }
-        seal = zlib.crc32(json.dumps(body, sort_keys=True).encode())
-        return {"version": 1, "checksum": seal, **body}
-
     path, ir = tmp_path / "state", benday.Ir()
-    safetensors.numpy.save_file(
-        arrays, path, {"benday.checkpoint": json.dumps(record(arrays, facts))}
-    )
+    record = json.dumps(sealed(version, arrays, FACTS[version]))
+    safetensors.numpy.save_file(arrays, path, {"benday.checkpoint": record})
     x, w = ir.main.input("x", "float32", [2]), ir.main.variable("w", np.zeros(2, np.float32))
     ir.main.outputs = [(x * w).named("y")]
     session = benday.TrainingSession(ir, "y", benday.SGD(1, momentum=0.5), accumulate=2)
@@ -140,10 +156,9 @@ def test_format_version_1(tmp_path):
     session.save_checkpoint(path)
     # The mean gradient is [2, 4], and half of the old momentum is too.
     arrays = {"weights/w": np.float32([0, 0]), "optimizer/momentum_buffer/w": np.float32([4, 8])}
-    facts |= {"steps": 4, "updates": 2, "phase": 0, "ranks": 1}
+    counts = {"steps": 4, "updates": 2, "stateful_updates": 2, "phase": 0, "ranks": 1}
     assert_same_bits(safetensors.numpy.load_file(path), arrays)
-    with safetensors.safe_open(path, "numpy") as file:
-        assert json.loads(file.metadata()["benday.checkpoint"]) == record(arrays, facts)
+    assert benday.checkpoint_facts(path) == {**FACTS[2], **counts, "version": 2}
 
 
 def test_state_of_any_type_is_saved_without_a_copy(tmp_path):

@@ -34,12 +34,6 @@ def test_an_iterable_of_feeds_is_taken_as_it_is():
     assert_same_bits(fitted.weights(), stepped.weights())
 
 
-def test_a_model_of_fixed_batch_size_gets_whole_batches():
-    session = trainer(model=perceptron(rows=4))
-    session.fit({name: value.tolist() for name, value in batch(14).items()}, progress=False)
-    assert session.steps == 3
-
-
 @pytest.mark.parametrize("stop", [3, 6])
 def test_a_resumed_fit_gives_the_same_bits(stop, tmp_path):
     whole, stopped, resumed = trainer(), trainer(), trainer()

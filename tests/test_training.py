@@ -182,7 +182,7 @@ def test_half_precision_gradients_do_not_underflow():
         ({"labels": np.full(12, 3)}, "'labels' holds a label"),
         ({"labels": np.full(12, -1)}, "'labels' holds a label"),
         ({"labels": np.zeros(11, int)}, r"shape \[11\], which does not fit"),
-        ({"labels": np.zeros(12, np.float32)}, "must be int64"),
+        ({"labels": np.zeros(12, np.float32)}, "must be integers"),
         ({"label": 0}, "no input named 'label'"),
     ],
 )

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from benday.passes.simplify import rewrite_names
     from benday.runtime.inference import InferenceSession
     from benday.runtime.program import Program
+    from benday.training.checkpoints import checkpoint_facts
     from benday.training.losses import L1, BinaryCrossEntropy, CrossEntropy, MeanSquaredError
     from benday.training.optimizers import SGD, Adagrad, Adam, AdamW, Lamb, RMSprop
     from benday.training.session import TrainingSession
@@ -66,6 +67,7 @@ __all__ = [
     "Tensor",
     "TrainingSession",
     "UnsupportedError",
+    "checkpoint_facts",
     "grad",
     "load",
     "lower",
@@ -97,6 +99,7 @@ _HOMES = {
     "SGD": "training.optimizers",
     "Tensor": "ir",
     "TrainingSession": "training.session",
+    "checkpoint_facts": "training.checkpoints",
     "grad": "autodiff",
     "load": "onnx_io.loading",
     "lower": "onnx_io.standard",

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import safetensors
 
 from benday.errors import CheckpointError
 from benday.files import replaced
 from benday.ir.types import Array, TensorType
+from benday.training.checksums import checksum, dense_bytes
 
-VERSION = 1
+VERSION = 2
 _KEY = "benday.checkpoint"
 
 
 def write(path: str | os.PathLike[str], arrays: Mapping[str, Array], facts: dict[str, Any]) -> None:
-    record = {"facts": facts, "checksums": {name: _checksum(x) for name, x in arrays.items()}}
+    record = {"facts": facts, "checksums": {name: checksum(x) for name, x in arrays.items()}}
     sealed = {"version": VERSION, "checksum": _seal(record), **record}
     # The library writes to a path of its own or to bytes, which take twice the arrays' memory.
     header: dict[str, Any] = {"__metadata__": {_KEY: json.dumps(sealed)}}
@@ -34,24 +35,36 @@ def write(path: str | os.PathLike[str], arrays: Mapping[str, Array], facts: dict
     text += b" " * (-len(text) % 8)
     with replaced(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        file.writelines(_bytes(array) for _, array in ordered)
+        file.writelines(dense_bytes(array) for _, array in ordered)
 
 
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Array], dict[str, Any]]:
     """The arrays and facts of a whole, undamaged checkpoint."""
+    with _opened(path) as (file, where):
+        record = _record(where, file.metadata() or {})
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    for name in sorted(arrays.keys() | record["checksums"].keys()):
+        if name not in arrays or record["checksums"].get(name) != checksum(arrays[name]):
+            raise _damaged(where, f"{name!r} is not what was saved")
+    return arrays, record["facts"]
+
+
+def checkpoint_facts(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """What a checkpoint says of its run and its settings. Its arrays are not read."""
+    with _opened(path) as (file, where):
+        return dict(_record(where, file.metadata() or {})["facts"])
+
+
+@contextlib.contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[Any, str]]:
     where = f"checkpoint {os.fspath(path)!r}"
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            record = _record(where, file.metadata() or {})
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            yield file, where
     except OSError as error:
         raise CheckpointError(f"cannot read {where}: {error}", "check the path") from error
     except (safetensors.SafetensorError, ValueError, TypeError, AttributeError) as error:
         raise _damaged(where, str(error)) from error
-    for name in sorted(arrays.keys() | record["checksums"].keys()):
-        if name not in arrays or record["checksums"].get(name) != _checksum(arrays[name]):
-            raise _damaged(where, f"{name!r} is not what was saved")
-    return arrays, record["facts"]
 
 
 def require_fit(
@@ -76,14 +89,29 @@ def _record(where: str, metadata: Mapping[str, str]) -> dict[str, Any]:
         )
     record: dict[str, Any] = json.loads(metadata[_KEY])
     version = record.pop("version", None)
-    if version != VERSION:
+    if version not in (1, VERSION):
         raise CheckpointError(
-            f"{where} has format version {version!r}, but this Benday reads version {VERSION}",
+            f"{where} has format version {version!r}, but this Benday reads 1 to {VERSION}",
             hint="load it with the Benday that wrote it, or a newer one",
         )
     if record.pop("checksum", None) != _seal(record):
         raise _damaged(where, "its record is not what was saved")
-    return record
+    facts = _from_version_1(record["facts"]) if version == 1 else record["facts"]
+    return {**record, "facts": {**facts, "version": version}}
+
+
+def _from_version_1(facts: dict[str, Any]) -> dict[str, Any]:
+    """It has only the settings that were changed, and knows nothing of its run but the length."""
+    settings = facts.pop("changed")
+    unknown = {"restored": [], "tied": {}, "frozen": {}, "saved": False}
+    run = {"settings": {}, "epochs": None, "batches": facts["steps"], "finished": False}
+    return {
+        "stateful_updates": facts["updates"],
+        **unknown,
+        **facts,
+        "settings": settings,
+        "run": run,
+    }
 
 
 def _damaged(where: str, cause: str) -> CheckpointError:
@@ -92,11 +120,3 @@ def _damaged(where: str, cause: str) -> CheckpointError:
 
 def _seal(record: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(record, sort_keys=True).encode())
-
-
-def _checksum(array: Array) -> int:
-    return zlib.crc32(_bytes(array))
-
-
-def _bytes(array: Array) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

@@ -12,22 +12,21 @@ from typing import Any
 
 import numpy as np
 
+from benday.errors import Error
 from benday.ir.types import FLOAT64, Array, is_float
 from benday.training import state
 from benday.training.batches import rows_of
+from benday.training.feeding import Prepared
 from benday.training.overlap import Overlap
-from benday.training.problem import Request, Task
+from benday.training.problem import Problem, Request, Task
 from benday.training.programs import Call, Programs
 from benday.training.replicas import Replicas
-
-Prepared = tuple[dict[str, Array] | None, float]
-"""A rank's checked feeds, or None if it has no rows, and their weight in the mean."""
 
 
 class Team:
     def __init__(self, replicas: Replicas, programs: Programs) -> None:
         self.replicas, self.programs = replicas, programs
-        self.store, self.problem = programs.workshop.store, programs.problem
+        self.store = programs.workshop.store
         weights, statistics = self.problem.weights, self.problem.statistics
         self.staged = self._flatten(state.STAGED) if self.problem.optimizer else []
         self.pending = self._flatten(state.PENDING) if self.problem.optimizer else []
@@ -36,6 +35,10 @@ class Team:
         state.flatten(self.store, {state.slot(state.STAGED, x): t for x, t in statistics.items()})
         with self.store.lock:
             replicas.broadcast(state.homes(self.store, [*weights, *statistics]))
+
+    @property
+    def problem(self) -> Problem:
+        return self.programs.problem
 
     def _flatten(self, kind: str) -> list[Array]:
         types = {state.slot(kind, x): state.wide(t) for x, t in self.problem.weights.items()}
@@ -90,15 +93,23 @@ class Team:
         if last:
             if not agreed:
                 self.replicas.add_up(self.staged)
-            program = getattr(self.programs.workshop.latest, "program", None)
-            self.programs.call(Request(Task.APPLY), numbers).run()
-            self.programs.workshop.latest.program = program
+            self.programs.run_aside(Task.APPLY, numbers)
         else:
-            for pending, staged in zip(self.pending, self.staged, strict=True):
-                pending[:] = staged
+            _copy(self.staged, self.pending)
             statistics |= {x: self.store.read(x) + 1 for x in (state.STEPS, state.PHASE)}
         self.store.write(statistics)
         return [np.array(sum(losses)), *results[1:]]
+
+    def flush(self, numbers: dict[str, Array]) -> None:
+        """Update from the gradients that are pending on all ranks."""
+        self.replicas.together("the last update of an epoch", lambda: None)
+        _copy(self.pending, self.staged)
+        self.replicas.add_up(self.pending)
+        try:
+            self.programs.run_aside(Task.FLUSH, numbers)
+        except Error:
+            _copy(self.staged, self.pending)
+            raise
 
     def _stage_nothing(self) -> list[Array]:
         begun = self.store.home(state.PHASE) > 0
@@ -121,3 +132,8 @@ class Team:
             .reshape(state.sizes(type))
             for (name, type), mean in zip(types.items(), means, strict=True)
         }
+
+
+def _copy(sources: list[Array], targets: list[Array]) -> None:
+    for source, target in zip(sources, targets, strict=True):
+        target[:] = source

@@ -1,145 +1,257 @@
-"""`TrainingSession.fit`: epochs, validation and the progress bar."""
+"""`TrainingSession.fit`: epochs, validation, and going on with a run."""
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import itertools
+import numbers
 import time
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from benday.errors import InputError
 from benday.training import state
-from benday.training.batches import Batches, Data, NoRows, Share
+from benday.training.batches import NO_ROWS, Batch, Batches, Data, checksum_of
+from benday.training.feeding import classifies
+from benday.training.runs import Run, cannot_resume
 
 if TYPE_CHECKING:
+    from benday.training.progress import Progress
     from benday.training.session import TrainingSession
 
 _USUAL_BATCH = 32
 
 Record = dict[str, float]
+Result = TypeVar("Result")
 
 
-def fit(
-    session: TrainingSession,
-    data: Data,
-    validation: Data | None,
-    *,
-    epochs: int,
-    batch_size: int | None,
-    shuffle: bool,
-    shard: bool,
-    progress: bool,
-    resume: bool,
-    on_step: Callable[[], object] | None,
-) -> list[Record]:
-    replicas = session._replicas
-    rank, ranks = (replicas.rank, replicas.size) if replicas and shard else (0, 1)
-    fixed = _fixed_rows(session)
-    size = batch_size or (fixed * ranks if fixed else _USUAL_BATCH)
-    made: list[Batches] = []
+@dataclass
+class Fit:
+    """One call. Arguments that are None take the resumed run's value, or else the usual one."""
 
-    def prepare() -> dict[str, Any]:
-        for given in (data,) if validation is None else (data, validation):
-            if epochs > 1 and isinstance(given, Iterator):
-                raise InputError(
-                    "an iterator gives its feeds only once, but there are several epochs",
-                    hint="give a list, or an object whose __iter__ starts again",
-                )
-            made.append(Batches(given, size, rank, ranks, whole=bool(fixed)))
-        counts = [each.count for each in made]
-        return {"epochs": epochs, "batch_size": size, "shuffle": shuffle, "batches": counts}
+    session: TrainingSession
+    data: Data
+    validation: Data | float | None
+    epochs: int | None
+    batch_size: int | None
+    shuffle: bool | None
+    shard: bool
+    resume: bool
+    on_step: Callable[[], object] | None
 
-    if replicas:
-        replicas.require_equal(replicas.together("fit", prepare))
-    else:
-        prepare()
-    training, *held_out = made
-    history: list[Record] = []
-    position = 0 if resume else session.steps
-    done, seed = session.steps, int(session._workshop.store.read(state.SEED)) % 2**64
-    shown = progress and not (replicas and replicas.rank)
-    with _bar(shown, training.count and training.count * epochs) as (advance, report):
-        for epoch in range(1, epochs + 1):
-            started, first = time.perf_counter(), position
-            batches = training.epoch(np.random.default_rng([seed, position]) if shuffle else None)
-            total = weight = 0.0
-            for feeds in _announced(session, batches):
-                position += 1
-                if position > done:
-                    loss, count = session._step(feeds, (), by_rows=True)
-                    total, weight = total + float(loss[0]) * count, weight + count
-                    if on_step is not None:
-                        on_step()
-                advance(
-                    f"epoch {epoch}/{epochs}" + f", loss {total / (weight or 1):.4f}" * bool(weight)
-                )
-            if position == first:
-                raise InputError("the data holds no batch", hint=f"give at least {fixed or 1} rows")
-            if position > done:
-                record = {"epoch": epoch, "loss": total / (weight or 1)}
-                for each in held_out:
-                    record |= _validate(session, each)
-                history.append({**record, "seconds": time.perf_counter() - started})
-                report(", ".join(f"{name} {value:.4g}" for name, value in history[-1].items()))
-    return history
+    def __post_init__(self) -> None:
+        session = self.session
+        self.replicas, earlier = session._replicas, session._run
+        self.seed = session._count(state.SEED) % 2**64
+        if self.resume and earlier is None and session.steps:
+            raise cannot_resume(f"the session's {session.steps} steps were not taken by fit")
+        resumed = earlier if self.resume else None
+        epochs = self.epochs if self.epochs is not None else (resumed and resumed.epochs) or 1
+        ranks = self._together("fit", lambda: self._prepare(resumed, epochs))
+        settings, data = self._agreed(ranks)
+        self.run = Run(settings, data, epochs, session.steps)
+        self.earlier_epochs = 0
+        """Those of earlier calls, which this one adds to."""
+        if resumed:
+            if difference := resumed.difference(settings, data):
+                raise cannot_resume(difference)
+            self.run = dataclasses.replace(resumed, settings=settings, data=data, epochs=epochs)
+        elif earlier and self._follows(earlier):
+            self.earlier_epochs = earlier.epochs or 0
+            self.run = dataclasses.replace(earlier, epochs=self.earlier_epochs + epochs)
+        self.run.finished = False
+        self.position = 0 if resumed else self.run.batches
 
+    def _together(self, task: str, action: Callable[[], Result]) -> list[Result]:
+        return self.replicas.together(task, action) if self.replicas else [action()]
 
-def _fixed_rows(session: TrainingSession) -> int | None:
-    """The one batch size that the model takes, if it was exported for only one."""
-    firsts = [port.shape[0] for port in session._problem.source.interface.inputs if port.shape]
-    return firsts[0] if firsts and all(isinstance(x, int) for x in firsts) else None  # type: ignore[return-value]
-
-
-def _announced(session: TrainingSession, batches: Iterator[Share]) -> Iterator[Share]:
-    """With replicas, the batches of all ranks end together, and one's failure is every rank's."""
-    if session._team is None:
-        yield from batches
-        return
-    replicas = session._team.replicas
-    while True:
-        taken: list[Share] = []
-
-        def take(taken: list[Share] = taken) -> bool:
-            taken += itertools.islice(batches, 1)
-            return bool(taken)
-
-        if not any(replicas.together("the next batch", take)):
-            return
-        yield taken[0] if taken else NoRows()
-
-
-def _validate(session: TrainingSession, batches: Batches) -> Record:
-    def sums() -> list[float]:
-        numbered = enumerate(batches.epoch())
-        rows = [session._evaluate(x, n) for n, x in numbered if not isinstance(x, NoRows)]
-        return [sum(column) for column in zip(*rows, (0, 0, 0), strict=True)]
-
-    parts = session._team.replicas.together("validation", sums) if session._team else [sums()]
-    loss, correct, weight = (sum(column) for column in zip(*parts, strict=True))
-    if not weight:
-        raise InputError("the validation data holds no example", hint="leave validation out")
-    accuracy = {"validation_accuracy": correct / weight} if session._classifies else {}
-    return {"validation_loss": loss / weight, **accuracy}
-
-
-@contextlib.contextmanager
-def _bar(
-    shown: bool, total: int | None
-) -> Iterator[tuple[Callable[[str], None], Callable[[str], None]]]:
-    """Functions that count a step and that print a line, both on the standard error."""
-    from rich import progress
-    from rich.console import Console
-
-    console = Console(stderr=True, quiet=not shown, highlight=False)
-    columns = [*progress.Progress.get_default_columns(), progress.MofNCompleteColumn()]
-    with progress.Progress(
-        *columns, console=console, transient=True, disable=not (shown and console.is_terminal)
-    ) as bar:
-        task = bar.add_task("compiling", total=total)
-        yield (
-            lambda text: bar.update(task, advance=1, description=text),
-            lambda text: console.print(text, soft_wrap=True),
+    def _prepare(self, resumed: Run | None, epochs: int) -> dict[str, Any]:
+        known, problem = resumed.settings if resumed else {}, self.session._problem
+        replicas, fixed = self.replicas, problem.fixed_rows
+        rank, ranks = (replicas.rank, replicas.size) if replicas and self.shard else (0, 1)
+        size = (
+            self.batch_size or known.get("batch_size") or (fixed * ranks if fixed else _USUAL_BATCH)
         )
+        shuffle = known.get("shuffle", True) if self.shuffle is None else bool(self.shuffle)
+        validation = known.get("validation") if self.validation is None else self.validation
+        if epochs > 1 and any(isinstance(x, Iterator) for x in (self.data, validation)):
+            raise InputError(
+                "an iterator gives its feeds only once, but there are several epochs",
+                hint="give a list, or an object whose __iter__ starts again",
+            )
+        self.training, self.held_out, share = (
+            Batches(self.data, size, rank, ranks, fixed),
+            None,
+            None,
+        )
+        if isinstance(validation, numbers.Real | float):
+            share = float(validation)
+            self.training, self.held_out = self.training.split(share, self.seed)
+        elif validation is not None:
+            self.held_out = Batches(validation, size, rank, ranks, fixed)
+        cutting = {"batch_size": size, "shuffle": shuffle, "validation": share}
+        return {
+            "settings": {
+                **(cutting if self.training.is_table else {}),
+                "seed": self.seed,
+                **problem.description(),
+            },
+            "data": self.training.fingerprint(),
+            "call": {"epochs": epochs, "shard": self.shard, "validates": bool(self.held_out)},
+            "count": self.training.count,
+        }
+
+    def _agreed(self, ranks: list[dict[str, Any]]) -> tuple[dict[str, Any], dict[str, str]]:
+        """The run's settings and the fingerprint of all its data."""
+        counts, shared = [own["count"] for own in ranks], self.shard or len(ranks) == 1
+        self.count: int | None = None if None in counts else max(counts)
+        if self.replicas:
+            self.replicas.require_equal([own["settings"] | own["call"] for own in ranks])
+        if self.replicas and shared:
+            hint = "give every rank the same data, or set shard=False"
+            self.replicas.require_equal([own["data"] for own in ranks], hint)
+        each = {
+            f"{name} of rank {rank}": text
+            for rank, own in enumerate(ranks)
+            for name, text in own["data"].items()
+        }
+        return ranks[0]["settings"], ranks[0]["data"] if shared else each
+
+    def _follows(self, earlier: Run) -> bool:
+        """Calls in a row on the same data are one run, which one call can resume."""
+        return (
+            earlier.finished
+            and earlier.first_step + earlier.batches == self.session.steps
+            and (earlier.settings, earlier.data) == (self.run.settings, self.run.data)
+            and not isinstance(self.data, Iterator)
+        )
+
+    def history(self, shown: bool) -> list[Record]:
+        from benday.training.progress import showing
+
+        run, records = self.run, []
+        epochs = (run.epochs or 0) - self.earlier_epochs
+        shown = shown and not (self.replicas and self.replicas.rank)
+        with showing(shown, self.count and self.count * (run.epochs or 0)) as progress:
+            for epoch in range(1, epochs + 1):
+                started = time.perf_counter()
+                loss = self._epoch(progress, f"epoch {epoch}/{epochs}")
+                if loss is not None:
+                    record = {"epoch": epoch, "loss": loss, **self._validate()}
+                    records.append({**record, "seconds": time.perf_counter() - started})
+                    progress.report(", ".join(f"{k} {x:.4g}" for k, x in records[-1].items()))
+        if self.position < run.batches:
+            raise cannot_resume(
+                f"it has trained on {run.batches} batches, but {epochs} epoch(s) have only "
+                f"{self.position}"
+            )
+        run.finished, self.session._run = True, run
+        return records
+
+    def _epoch(self, progress: Progress, title: str) -> float | None:
+        """The mean loss, or None if the run had trained on all of this epoch's batches."""
+        run, session, first, done = self.run, self.session, self.position, self.run.batches
+        if self.count and not self.training.is_stream and first + self.count < done:
+            self.position += self.count
+            return None
+        random = np.random.default_rng([self.seed, run.first_step + first])
+        batches = self._announced(
+            self.training.epoch(random if run.settings.get("shuffle") else None)
+        )
+        if self.training.is_stream and not first:
+            batches = self._verified(batches)
+        total = weight = 0.0
+        for batch in batches:
+            self.position += 1
+            if self.position > done:
+                loss, count = self._step(batch)
+                total, weight = total + loss * count, weight + count
+                if self.on_step is not None:
+                    self.on_step()
+            mean = f", loss {total / weight:.4f}" if weight else ""
+            progress.show(self.position, title + mean)
+        if self.position == first:
+            raise InputError("the data holds no batch", hint="give at least one row")
+        if first >= done and not weight:
+            raise InputError(
+                "there is nothing to train on: no example counts in the loss",
+                hint="give labels other than ignore_index",
+            )
+        # At the end of each epoch, so that a run's bits do not depend on how many it is to have.
+        if self.position >= done:
+            session._flush()
+        return total / (weight or 1) if self.position > done else None
+
+    def _step(self, batch: Batch) -> tuple[float, float]:
+        session, steps = self.session, self.session.steps
+        try:
+            (loss,), weight = session._step(batch, (), by_rows=True)
+        finally:
+            # Ctrl-C is raised when the program returns, and so after a step that has succeeded.
+            if session.steps > steps:
+                self.run.batches, session._run = self.position, self.run
+        return float(loss), weight
+
+    def _announced(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """The batches of all ranks end together, and one rank's failure is every rank's."""
+        while True:
+            taken: list[Batch] = []
+
+            def take(taken: list[Batch] = taken) -> bool:
+                taken += itertools.islice(batches, 1)
+                return bool(taken)
+
+            if not any(self._together("the next batch", take)):
+                return
+            yield taken[0] if taken else NO_ROWS
+
+    def _checksummed(self, batches: Iterator[Batch]) -> Iterator[tuple[Batch, int]]:
+        """Each batch with a checksum of all so far, which is the same on every rank."""
+        total = 0
+        for batch in batches:
+            parts = self._together("a checksum", lambda: checksum_of(batch.whole, 0))  # noqa: B023
+            total = zlib.crc32(repr(parts[:1] if self.shard else parts).encode(), total)
+            yield batch, total
+
+    def _verified(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """A stream's first pass, which is compared with the run's as far as that has come."""
+        run, known, count = self.run, self.run.streamed, 0
+        for count, (batch, total) in enumerate(self._checksummed(batches), 1):
+            if count == known and total != run.stream_checksum and self._repeats(count, total):
+                raise cannot_resume(f"the data's first {count} batches are not those that it had")
+            if count > known:
+                if known and count <= run.batches:
+                    raise cannot_resume(f"its data had {known} batches, but now has more")
+                run.streamed, run.stream_checksum = count, total
+            yield batch
+        if count < known:
+            raise cannot_resume(f"its data had at least {known} batches, but now has {count}")
+
+    def _repeats(self, count: int, total: int) -> bool:
+        """A loader that shuffles or augments at random differs each time, and is still the same."""
+        if isinstance(self.data, Iterator):
+            return True
+        again = self._checksummed(self._announced(self.training.epoch()))
+        return any(total == each for _, each in itertools.islice(again, count - 1, count))
+
+    def _validate(self) -> Mapping[str, float]:
+        if (held_out := self.held_out) is None:
+            return {}
+
+        def sums() -> list[float]:
+            numbered = enumerate(held_out.epoch())
+            rows = [self.session._evaluate(x, number) for number, x in numbered if x.rows != 0]
+            return [sum(column) for column in zip(*rows, (0, 0, 0), strict=True)]
+
+        parts = self._together("validation", sums)
+        loss, correct, weight = (sum(column) for column in zip(*parts, strict=True))
+        if not weight:
+            raise InputError("the validation data holds no example", hint="leave validation out")
+        record = {"validation_loss": loss / weight}
+        if classifies(self.session._problem):
+            record["validation_accuracy"] = correct / weight
+        return record

@@ -12,6 +12,7 @@ from benday.autodiff.editing import prune, widened
 from benday.autodiff.recompute import recompute_cheap, recompute_segments, stored_bytes
 from benday.autodiff.sweep import sweep
 from benday.errors import InputError
+from benday.ir.dimensions import example, product
 from benday.ir.graph import Graph, Tensor
 from benday.ir.types import INT64, TensorType, is_float
 from benday.onnx_io.importer import mixed
@@ -23,6 +24,8 @@ NUMBERS = f"{state.PREFIX}numbers"
 
 EVALUATIONS = f"{state.PREFIX}evaluations"
 """The input that tells one evaluation's random numbers from another's."""
+COUNTED = f"{state.PREFIX}counted"
+"""The input that says which rows count, in a batch that was filled up to the model's size."""
 
 
 def variable(main: Graph, name: str, type: TensorType) -> Tensor:
@@ -45,11 +48,27 @@ def evaluation_key(main: Graph, rank: int) -> Tensor:
     return mixed(mixed(random_key(main, rank), "evaluation"), number)
 
 
-def total(tensor: Tensor) -> Tensor:
+def total(tensor: Tensor, counted: Tensor | None) -> Tensor:
     """A named loss as a scalar."""
     if not is_float(tensor.dtype):
         raise InputError(f"the loss {tensor.describe()} is no float tensor")
-    return ops.reduce_sum(widened(tensor))
+    mask = row_mask(counted, tensor)
+    terms = widened(tensor)
+    return ops.reduce_sum(terms if mask is None else ops.where(mask, terms, 0))
+
+
+def row_mask(counted: Tensor | None, like: Tensor) -> Tensor | None:
+    """Which elements of `like` are of rows that count. None if all are, or it has no rows."""
+    if counted is None:
+        return None
+    rows, extents = example(counted.size), [example(extent) for extent in like.shape]
+    # Rows may have been merged with a later axis, as tokens often are.
+    merged = [axis for axis, extent in enumerate(extents) if extent and extent % rows == 0][:1]
+    for axis in [axis for axis, extent in enumerate(extents) if extent == rows] or merged:
+        outer, inner = product(like.shape[:axis]), product(like.shape[axis:]) // rows
+        mask = ops.broadcast(ops.reshape(counted, (1, rows, 1)), (outer, rows, inner))
+        return ops.reshape(mask, like.shape)
+    return None
 
 
 def is_finite(tensor: Tensor) -> Tensor:

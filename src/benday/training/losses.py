@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Literal
 
 import numpy as np
@@ -17,6 +17,7 @@ from benday.ir.types import INT64, Array, DType, compute_dtype, is_float
 from benday.ops.apply import normalize_axis, same_shape
 from benday.ops.composed import below
 from benday.ops.reductions import positions
+from benday.training.graphs import row_mask
 from benday.training.logits import before_sigmoid, before_softmax
 
 
@@ -46,18 +47,35 @@ class Loss(abc.ABC):
         return target.size
 
     def _logits(self, prediction: Tensor) -> Tensor | None:
-        """What to take in place of `prediction`, if that has been through the loss's own first step."""
+        """What to take in place of `prediction`, if the model has made probabilities of it."""
         return None
 
     def _misfit(self, shape: Sequence[int], target: Array) -> InputError | None:
         """Which value of `target` the loss refuses, for a prediction of this shape."""
         return None
 
-    def _build(self, prediction: Tensor, target: Tensor) -> Tensor:
+    def _describe(self) -> str:
+        """Without the defaults, so that a new keyword leaves older checkpoints valid."""
+        given = ((x, getattr(self, x.name)) for x in fields(self))
+        listed = ", ".join(f"{x.name}={value}" for x, value in given if value != x.default)
+        return f"{type(self).__name__}({listed})"
+
+    def _build(self, prediction: Tensor, target: Tensor, counted: Tensor | None) -> Tensor:
+        """`counted` says which rows count, if not all do."""
         dtype = compute_dtype(prediction.dtype)
         target = self._shaped(target, prediction.shape, prediction)
         terms = self._terms(ops.cast(prediction, dtype), ops.cast(target, dtype))
-        return ops.reduce_mean(terms) if self.reduction == "mean" else ops.reduce_sum(terms)
+        if (mask := row_mask(counted, terms)) is None:
+            return ops.reduce_mean(terms) if self.reduction == "mean" else ops.reduce_sum(terms)
+        return self._reduced(ops.where(mask, terms, 0), mask)
+
+    def _reduced(self, terms: Tensor, counts: Tensor) -> Tensor:
+        """The terms that do not count are 0."""
+        total = ops.reduce_sum(terms)
+        if self.reduction == "sum":
+            return total
+        count = ops.reduce_sum(ops.cast(counts, INT64))
+        return total / ops.cast(ops.maximum(count, 1), total.dtype)
 
     @abc.abstractmethod
     def _terms(self, prediction: Tensor, target: Tensor) -> Tensor:
@@ -182,17 +200,15 @@ class CrossEntropy(Loss):
             "or one-hot rows, but has label_smoothing",
         )
 
-    def _build(self, prediction: Tensor, target: Tensor) -> Tensor:
+    def _build(self, prediction: Tensor, target: Tensor, counted: Tensor | None) -> Tensor:
         if is_float(target.dtype):
             raise self._not_integers(target.dtype)
         labels = self._shaped(target, self._target_type(prediction)[1], prediction)
         labels = ops.unsqueeze(ops.cast(labels, INT64), self.axis)
+        if (mask := row_mask(counted, labels)) is not None:
+            labels = ops.where(mask, labels, self.ignore_index)
         logits = ops.cast(prediction, compute_dtype(prediction.dtype))
-        total = ops.reduce_sum(self._terms(logits, labels))
-        if self.reduction == "sum":
-            return total
-        count = ops.reduce_sum(ops.cast(~ops.equal(labels, self.ignore_index), INT64))
-        return total / ops.cast(ops.maximum(count, 1), total.dtype)
+        return self._reduced(self._terms(logits, labels), ~ops.equal(labels, self.ignore_index))
 
     def _terms(self, prediction: Tensor, target: Tensor) -> Tensor:
         axis = normalize_axis(self.axis, prediction.rank)

@@ -63,7 +63,8 @@ class Programs:
         problem, workshop = self.problem, self.workshop
         form = problem.optimizer._form() if problem.optimizer else None
         overridden = tuple(x.name for x in problem.source.interface.overridable if x.name in values)
-        variants: Variants[Compiled] = workshop.keep((request, form, overridden), Variants)
+        key = request, form, overridden, graphs.COUNTED in values
+        variants: Variants[Compiled] = workshop.keep(key, Variants)
 
         def fit(item: Compiled) -> Call | None:
             call = _bound(*item, values)
@@ -75,6 +76,13 @@ class Programs:
                 found = variants.find(fit) or self._compile(request, values, variants)
         workshop.latest.program = found.program
         return found._replace(explain=functools.partial(self._misfit, values))
+
+    def run_aside(self, task: Task, numbers: Mapping[str, Array]) -> list[Array]:
+        """Run a program that only updates. The session's `program` stays that of the step."""
+        program = getattr(self.workshop.latest, "program", None)
+        results = self.call(Request(task), numbers).run()
+        self.workshop.latest.program = program
+        return results
 
     def _misfit(self, values: Mapping[str, Array], error: InputError) -> InputError | None:
         loss = self.problem.loss

@@ -14,9 +14,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from benday import errors
 from benday.errors import Error, InputError, UnsupportedError
 from benday.ir.types import Array
+from benday.launchers import parallel_job
 
 Result = TypeVar("Result")
 
@@ -43,6 +46,13 @@ class Replicas:
             raise InputError(
                 f"replicas must be an mpi4py communicator, not {communicator!r}",
                 hint="pass mpi4py.MPI.COMM_WORLD, and start the script with mpiexec",
+            )
+        job = parallel_job()
+        if job and communicator == MPI.COMM_WORLD and communicator.size < job.tasks:
+            raise InputError(
+                f"the launcher started {job.tasks} tasks or more, as {job.variable} says, but MPI "
+                f"joined only {communicator.size}, so each would train alone",
+                hint="use the mpiexec of the library that mpi4py loads, or srun with --mpi=",
             )
         if communicator.Get_attr(_channel_key()) is None:
             communicator.Set_attr(_channel_key(), _Channel(MPI, communicator))
@@ -82,7 +92,7 @@ class Replicas:
                 raise getattr(errors, kind)(f"on rank {rank}: {message}", hint)
         return [result for _, _, result in reports]
 
-    def require_equal(self, settings: list[Mapping[str, Any]]) -> None:
+    def require_equal(self, settings: list[Mapping[str, Any]], hint: str | None = None) -> None:
         """`settings` has an entry for each rank. This alone is not collective."""
         for rank, own in enumerate(settings):
             for name in {**settings[0], **own}:
@@ -90,7 +100,7 @@ class Replicas:
                     raise InputError(
                         f"ranks 0 and {rank} differ in {name}: {settings[0].get(name)} "
                         f"against {own.get(name)}",
-                        hint="give every rank the same model and the same settings",
+                        hint=hint or "give every rank the same model and the same settings",
                     )
 
     def add_up(self, arrays: Iterable[Array]) -> None:
@@ -128,14 +138,20 @@ class Replicas:
             self._communicator.Bcast(bucket.view("uint8"))
 
     def gather(self, array: Array) -> list[Array]:
-        """Each rank's array on rank 0, and nothing on the others."""
-        found: list[Array] = self._communicator.gather(array) or []
+        """Each rank's dense array on rank 0, and nothing on the others."""
+        found = [] if self.rank else [np.empty_like(array) for _ in range(self.size)]
+        # One message holds at most 2**31 elements.
+        for own, *pieces in zip(*(buckets([each]) for each in (array, *found)), strict=True):
+            rows = np.empty((len(pieces), own.size), own.dtype)
+            self._communicator.Gather(own, rows if pieces else None)
+            for piece, row in zip(pieces, rows, strict=True):
+                piece[:] = row
         return found
 
-    def scatter(self, arrays: list[Array] | None) -> Array:
-        """This rank's entry of rank 0's list."""
-        mine: Array = self._communicator.scatter(arrays)
-        return mine
+    def scatter(self, arrays: list[Array], into: Array) -> None:
+        """Fill a dense array with this rank's entry of rank 0's list. Other ranks' are empty."""
+        for own, *pieces in zip(*(buckets([each]) for each in (into, *arrays)), strict=True):
+            self._communicator.Scatter(np.stack(pieces) if pieces else None, own)
 
     def _wait_for_all(self, task: str) -> None:
         # A blocking call would spin on a core that a slower rank may need, and ignore Ctrl-C.

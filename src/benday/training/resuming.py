@@ -1,41 +1,49 @@
-"""A session's state as a checkpoint's arrays, and back."""
+"""A session's state as a checkpoint's arrays and facts, and back."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from benday.errors import CheckpointError
 from benday.ir.types import Array, TensorType
-from benday.runtime.session import Workshop
 from benday.runtime.store import Store
 from benday.training import checkpoints, state
 from benday.training.problem import Problem, loss_reads
 from benday.training.replicas import Replicas
 
 Path = str | os.PathLike[str]
+Types = Mapping[str, TensorType]
 
 _WEIGHTS = "weights/"
 
 
-def _stored_types(problem: Problem, restored: Sequence[str]) -> dict[str, TensorType]:
-    others = {name: problem.source.stored(name)[0] for name in restored}
-    return {**problem.weights, **problem.statistics, **others}
+class Loaded(NamedTuple):
+    problem: Problem
+    """With the checkpoint's settings, in an optimizer of its own."""
+    values: dict[str, Array]
+    """For the store's variables."""
+    facts: dict[str, Any]
 
 
-def _variables(problem: Problem, restored: Sequence[str]) -> dict[str, tuple[str, TensorType]]:
+def _stored_types(problem: Problem, weights: Types) -> dict[str, TensorType]:
+    others = {name: problem.source.stored(name)[0] for name in problem.restored}
+    return {**weights, **problem.statistics, **others}
+
+
+def _variables(problem: Problem, weights: Types) -> dict[str, tuple[str, TensorType]]:
     """For each array of a checkpoint but the pending gradients: its variable and its type."""
     found = {}
-    for name, type in _stored_types(problem, restored).items():
-        has_master = problem.optimizer and name in problem.weights and state.wide(type) != type
+    for name, type in _stored_types(problem, weights).items():
+        has_master = problem.optimizer and name in weights and state.wide(type) != type
         variable = state.slot(state.MASTER, name) if has_master else name
         found[_WEIGHTS + name] = variable, state.wide(type)
     for kind in problem.optimizer._slots() if problem.optimizer else ():
-        for name, type in problem.weights.items():
+        for name, type in weights.items():
             found[f"optimizer/{kind}/{name}"] = state.slot(kind, name), state.wide(type)
     return found
 
@@ -44,13 +52,15 @@ def _counter_name(variable: str) -> str:
     return variable.removeprefix(state.PREFIX)
 
 
+def _optimizer_name(problem: Problem) -> str:
+    return type(problem.optimizer).__name__ if problem.optimizer else "no optimizer"
+
+
 def save(
-    path: Path, problem: Problem, store: Store, replicas: Replicas | None, given: dict[str, Any]
+    path: Path, problem: Problem, store: Store, replicas: Replicas | None, more: Mapping[str, Any]
 ) -> None:
-    """`given` holds the optimizer's settings as they were when the session was made."""
+    """`more` holds the facts that the session knows."""
     facts: dict[str, Any] = {_counter_name(x): int(store.read(x)) for x in state.COUNTERS}
-    if facts["stateful_updates"] == facts["updates"]:
-        del facts["stateful_updates"]
     arrays = {}
     if facts["phase"]:
         if replicas:
@@ -61,25 +71,42 @@ def save(
                 arrays[f"pending/{rank}/{name}"] = pending
     if replicas and replicas.rank:
         return
-    for key, (variable, type) in _variables(problem, problem.source.restored).items():
+    for key, (variable, type) in _variables(problem, problem.weights).items():
         arrays[key] = store.home(variable).astype(type.dtype, copy=False)
-    settings = dataclasses.asdict(problem.optimizer) if problem.optimizer else {}
-    facts["ranks"] = replicas.size if replicas else 1
-    facts["optimizer"] = _optimizer_name(problem)
-    facts["changed"] = {name: value for name, value in settings.items() if value != given[name]}
-    if problem.source.restored:
-        facts["restored"] = problem.source.restored
-    checkpoints.write(path, arrays, facts)
+    facts |= {
+        "ranks": replicas.size if replicas else 1,
+        "optimizer": _optimizer_name(problem),
+        "settings": dataclasses.asdict(problem.optimizer) if problem.optimizer else {},
+        "accumulate": problem.accumulate,
+        "clip_norm": problem.clip_norm,
+        "batch_norm": "live" if problem.live_statistics else "frozen",
+        "trainable": problem.patterns,
+        "restored": list(problem.restored),
+        "tied": {name: tie.table for name, tie in problem.ties.items()},
+        "frozen": {name: problem.source.checksum(name) for name in problem.frozen()},
+    }
+    checkpoints.write(path, arrays, {**facts, **more})
 
 
-def _optimizer_name(problem: Problem) -> str:
-    return type(problem.optimizer).__name__ if problem.optimizer else "no optimizer"
+def _resumed(problem: Problem, facts: Mapping[str, Any]) -> Problem:
+    """The problem as the checkpoint has it."""
+    held = problem.source.stored_names()
+    return dataclasses.replace(
+        problem,
+        optimizer=problem.optimizer and dataclasses.replace(problem.optimizer, **facts["settings"]),
+        accumulate=facts.get("accumulate", problem.accumulate),
+        clip_norm=facts.get("clip_norm", problem.clip_norm),
+        untied=not facts["tied"],
+        restored=[name for name in facts["restored"] if name in held],
+    )
 
 
-def _read(
-    path: Path, problem: Problem, patterns: Sequence[str] | None
-) -> tuple[dict[str, Array], dict[str, Any]]:
-    """Among the facts, "restored" lists the stored constants that this session does not train."""
+def _read(path: Path, problem: Problem) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The arrays and facts, checked against the problem and completed for it.
+
+    The first release may have trained other constants for the same patterns. Those that are no
+    weights keep its values, and weights that it lacks start from the model's.
+    """
     arrays, facts = checkpoints.read(path)
     if facts["optimizer"] != _optimizer_name(problem):
         raise CheckpointError(
@@ -87,26 +114,37 @@ def _read(
             f"session has {_optimizer_name(problem)}",
             hint="use the same optimizer; to change it, carry the weights over with set_weights",
         )
-    source, writer = problem.source, _resumed(problem, facts)
-    stateful = any(key.startswith("optimizer/") for key in arrays)
-    facts["stateful_updates"] = facts.get("stateful_updates", facts["updates"]) if stateful else 0
+    problem, source = _resumed(problem, facts), problem.source
     stored = {key.removeprefix(_WEIGHTS) for key in arrays if key.startswith(_WEIGHTS)}
-    own = {*problem.weights, *problem.statistics}
-    restored = [x for x in facts.get("restored", ()) if x in source.stored_names() and x not in own]
-    if stored != {*own, *restored} and not restored:
-        earlier = source.trained_by_first_release(loss_reads(problem.loss, source), patterns)
+    written, own = problem.weights, {*problem.weights, *problem.statistics}
+    if facts["version"] == 1 and stored != own:
+        reads = loss_reads(problem.loss, source)
+        earlier = source.trained_by_first_release(reads, problem.patterns)
         if stored == {*earlier, *problem.statistics}:
-            writer = dataclasses.replace(writer, weights={x: source.stored(x)[0] for x in earlier})
-    types = {key: type for key, (_, type) in _variables(writer, restored).items()}
-    for rank in range(facts["ranks"] if facts["phase"] else 0):
-        types |= {f"pending/{rank}/{x}": state.wide(type) for x, type in writer.weights.items()}
+            written = {name: source.stored(name)[0] for name in earlier}
+    ranks = facts["ranks"] if facts["phase"] else 0
+    types = {key: type for key, (_, type) in _variables(problem, written).items()}
+    for rank in range(ranks):
+        types |= {f"pending/{rank}/{name}": state.wide(type) for name, type in written.items()}
     checkpoints.require_fit(path, arrays, types)
-    return arrays, {**facts, "restored": sorted(stored - own), "fresh": sorted(own - stored)}
+    _require_frozen(path, problem, facts["frozen"])
+    if not any(key.startswith("optimizer/") for key in arrays):
+        facts["stateful_updates"] = 0
+    for name in own - stored:
+        arrays |= _first_arrays(problem, name, ranks)
+    return arrays, {**facts, "restored": sorted(stored - own)}
 
 
-def _resumed(problem: Problem, facts: dict[str, Any]) -> Problem:
-    optimizer = problem.optimizer and dataclasses.replace(problem.optimizer, **facts["changed"])
-    return dataclasses.replace(problem, optimizer=optimizer)
+def _require_frozen(path: Path, problem: Problem, checksums: Mapping[str, int]) -> None:
+    source = problem.source
+    for name, checksum in checksums.items():
+        held = name in source.stored_names()
+        if not held or source.checksum(name) != checksum:
+            raise CheckpointError(
+                f"checkpoint {os.fspath(path)!r} was trained beside the frozen weight {name!r}, "
+                + ("which has other values in this model" if held else "which this model lacks"),
+                hint="load it with the model that it was trained from",
+            )
 
 
 def _first_arrays(problem: Problem, name: str, ranks: int) -> dict[str, Array]:
@@ -119,56 +157,36 @@ def _first_arrays(problem: Problem, name: str, ranks: int) -> dict[str, Array]:
     return {_WEIGHTS + name: value, **{key: np.full_like(value, x) for key, x in firsts.items()}}
 
 
-def load(
-    path: Path,
-    problem: Problem,
-    workshop: Workshop,
-    replicas: Replicas | None,
-    patterns: Sequence[str] | None,
-) -> None:
-    """With replicas only rank 0 reads the file, so the others need not see it.
-
-    A checkpoint of the first release may have trained other constants for the same `patterns`.
-    Those that are no weights keep its values, and weights that it lacks start from the model's.
-    """
+def load(path: Path, given: Problem, replicas: Replicas | None) -> Loaded:
+    """This changes nothing. With replicas only rank 0 reads the file: others need not see it."""
     arrays: dict[str, Array] = {}
-    source, store = problem.source, workshop.store
 
     def read() -> dict[str, Any]:
         if replicas and replicas.rank:
             return {}
-        found, facts = _read(path, problem, patterns)
+        found, facts = _read(path, given)
         arrays.update(found)
-        ranks = facts["ranks"] if facts["phase"] else 0
-        for name in facts["fresh"]:
-            arrays.update(_first_arrays(_resumed(problem, facts), name, ranks))
         return facts
 
     facts = replicas.together("load_checkpoint", read)[0] if replicas else read()
-    restored = facts["restored"]
+    problem = _resumed(given, facts)
     values = {name: np.array(facts[_counter_name(name)], np.int64) for name in state.COUNTERS}
-    values |= {name: source.stored(name)[1].read() for name in source.restored}
-    for key, (variable, type) in _variables(_resumed(problem, facts), restored).items():
+    for key, (variable, type) in _variables(problem, problem.weights).items():
         value = arrays.pop(key) if key in arrays else np.empty(state.sizes(type), type.dtype)
         if replicas:
             replicas.broadcast([value])
         values[variable] = value
-    for name, type in _stored_types(problem, restored).items():
+    for name, type in _stored_types(problem, problem.weights).items():
         master = state.slot(state.MASTER, name)
         values[name] = values[master if master in values else name].astype(type.dtype, copy=False)
-    for name in problem.weights if facts["phase"] else ():
-        saved = [arrays[f"pending/{rank}/{name}"] for rank in range(facts["ranks"]) if arrays]
+    for name, type in problem.weights.items() if facts["phase"] else ():
+        keys = [f"pending/{rank}/{name}" for rank in range(facts["ranks"])]
+        saved = [arrays.pop(key) for key in keys if key in arrays]
         size = replicas.size if replicas else 1
         if saved and len(saved) != size:
             saved = [np.asarray(sum(saved)), *[np.zeros_like(saved[0])] * (size - 1)]
-        values[state.slot(state.PENDING, name)] = replicas.scatter(saved) if replicas else saved[0]
-    if problem.optimizer:
-        for name, value in facts["changed"].items():
-            setattr(problem.optimizer, name, value)
-        state.declare_slots(store, problem.weights, problem.optimizer._slots())
-    if restored != source.restored:
-        state.declare(store, {name: source.stored(name) for name in restored})
-        # The programs so far have the old constants compiled in.
-        workshop.kept.clear()
-        source.restored = restored
-    store.write(values)
+        own = np.empty(state.sizes(type), state.wide(type).dtype) if replicas else saved[0]
+        if replicas:
+            replicas.scatter(saved, own)
+        values[state.slot(state.PENDING, name)] = own
+    return Loaded(problem, values, facts)

@@ -7,7 +7,6 @@ import math
 import numbers
 import os
 import warnings
-import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, overload
 
@@ -15,21 +14,25 @@ import numpy as np
 
 from benday.errors import InputError, UnsupportedError
 from benday.ir.graph import Ir
-from benday.ir.types import FLOAT64, INT64, Array, compute_dtype, is_float
+from benday.ir.types import FLOAT64, INT64, Array, compute_dtype
 from benday.options import Options
-from benday.runtime.feeds import Interface, Port, require_fed, suggestion
+from benday.runtime.feeds import Interface, Port, suggestion
 from benday.runtime.inference import InferenceSession, _names
 from benday.runtime.program import Program
 from benday.runtime.records import Timing
 from benday.runtime.session import Session, either_spelling
-from benday.training import fitting, graphs, resuming, state
-from benday.training.batches import Data, Feeds, NoRows, Share, rows_of
-from benday.training.distributed import Prepared, Team
+from benday.training import feeding, graphs, resuming, state
+from benday.training.batches import Batch, Data, Feeds
+from benday.training.checksums import checksum
+from benday.training.distributed import Team
+from benday.training.feeding import Prepared, classifies
+from benday.training.fitting import Fit
 from benday.training.losses import CrossEntropy, Loss
 from benday.training.optimizers import Optimizer
 from benday.training.problem import Problem, Request, Task, loss_reads
 from benday.training.programs import Programs
 from benday.training.replicas import Replicas
+from benday.training.runs import Run
 from benday.training.sources import IrSource, OnnxSource
 from benday.training.weights.census import as_patterns
 
@@ -37,6 +40,10 @@ _NO_BATCH_NORM = (
     'batch_norm="live" has no effect: the loss depends on no BatchNormalization node. Exporters '
     "fold these into convolutions; to keep them, export from PyTorch with optimize=False, or with "
     "dynamo=False and do_constant_folding=False"
+)
+_PENDING_ON_RANKS = (
+    "the saved model lacks the last {} step(s), whose gradients are pending on several ranks; "
+    "save after a step that updates, or after fit"
 )
 
 
@@ -70,58 +77,51 @@ class TrainingSession(Session):
     ) -> None:
         def set_up(rank: int) -> None:
             Session.__init__(self, threads, options)
-            _check_settings(loss, optimizer, batch_norm, clip_norm)
-            self._accumulate, self._clip_norm = _whole("accumulate", accumulate, 1), clip_norm
+            _check_settings(loss, optimizer, batch_norm)
+            steps, norm = _whole("accumulate", accumulate, 1), _norm(clip_norm)
             limit = None if memory_limit is None else _whole("memory_limit", memory_limit, 0)
             source = IrSource(model) if isinstance(model, Ir) else OnnxSource(model, lowerings)
             self._require_known(loss_reads(loss, source), source)
-            live = batch_norm == "live"
-            census = self._census = source.census(loss_reads(loss, source), live)
-            self._patterns = as_patterns(trainable)
-            trained = census.select(self._patterns)
-            changing = {name: source.stored(name) for name in [*trained, *census.statistics]}
-            weights = {name: changing[name][0] for name in trained}
-            statistics = {name: changing[name][0] for name in census.statistics}
-            self._problem = Problem(
-                source, loss, optimizer, weights, statistics, dropout, live, bool(clip_norm), rank
+            live, patterns = batch_norm == "live", as_patterns(trainable)
+            census = source.census(loss_reads(loss, source), live)
+            problem = Problem(
+                source, loss, optimizer, census, patterns, dropout, live, steps, norm, rank
             )
-            self._programs = Programs(self._problem, self._workshop, limit)
-            signed = (_whole("seed", seed, -(2**63)) + 2**63) % 2**64 - 2**63
-            state.declare_model(self._workshop.store, changing, signed)
+            self._programs = Programs(problem, self._workshop, limit)
+            changing = {name: source.stored(name) for name in problem.changing}
+            state.declare_model(self._workshop.store, changing, _seed(seed))
 
         self._team: Team | None = None
         if replicas is None:
             set_up(0)
         else:
             self._join(Replicas(replicas), set_up, share_cpus=threads is None)
-        if batch_norm == "live" and not self._census.normalizes_batches:
+        if batch_norm == "live" and not self._problem.census.normalizes_batches:
             warnings.warn(_NO_BATCH_NORM, UserWarning, stacklevel=2)
-        self._given = dataclasses.asdict(optimizer) if optimizer else {}
-        self._declared: tuple[str, ...] | None = None
-        self._runs = 0
-        self._declare_slots()
-        own, target = self._problem.source.interface, self._problem.new_input
-        added = [Port(target, INT64 if self._classifies else None, None)] if target else []
-        self._interface = Interface([*own.inputs, *added], own.outputs, own.overridable)
+        self._declared: dict[str, float] = {}
+        """The optimizer's slots that the store has, with their first values."""
+        self._declare_slots(anew=True)
+        self._interface = feeding.interface_of(self._problem)
+        self._evaluations = 0
+        self._run: Run | None = None
+        self._saved_at: int | None = None
+        """The step after which the model was last saved."""
 
     def _join(self, replicas: Replicas, set_up: Callable[[int], None], share_cpus: bool) -> None:
         def describe() -> dict[str, Any]:
             set_up(replicas.rank)
             problem, source = self._problem, self._problem.source
-            frozen = set(source.stored_names()) - {*problem.weights, *problem.statistics}
+            frozen = set(source.stored_names()) - {*problem.changing, *problem.ties}
             return {
                 "the model's nodes": source.structure(),
                 **{f"trainable {name!r}": str(type) for name, type in problem.weights.items()},
-                **{
-                    f"the checksum of frozen {x!r}": _checksum(source.stored(x)[1].read())
-                    for x in sorted(frozen)
-                },
+                **{f"the checksum of frozen {x!r}": source.checksum(x) for x in sorted(frozen)},
                 "loss": repr(problem.loss),
                 "optimizer": repr(problem.optimizer),
                 "dropout": problem.dropout,
                 "live batch_norm": problem.live_statistics,
-                "accumulate": self._accumulate,
-                "clip_norm": self._clip_norm,
+                "accumulate": problem.accumulate,
+                "clip_norm": problem.clip_norm,
                 "seed": self._count(state.SEED),
             }
 
@@ -146,17 +146,17 @@ class TrainingSession(Session):
     def step(self, feeds: Feeds, outputs: Sequence[str]) -> list[Array]: ...
     def step(self, feeds: Feeds, outputs: Sequence[str] | None = None) -> float | list[Array]:
         """Train on one batch. The result is the loss before the update, or the named tensors."""
-        (loss, *fetched), _ = self._step(feeds, outputs, by_rows=False)
+        (loss, *fetched), _ = self._step(Batch(feeds), outputs, by_rows=False)
         return float(loss) if outputs is None else fetched
 
     def fit(
         self,
         data: Data,
-        epochs: int = 1,
+        epochs: int | None = None,
         batch_size: int | None = None,
-        validation: Data | None = None,
+        validation: Data | float | None = None,
         *,
-        shuffle: bool = True,
+        shuffle: bool | None = None,
         shard: bool = True,
         progress: bool = True,
         resume: bool = False,
@@ -164,23 +164,18 @@ class TrainingSession(Session):
     ) -> list[dict[str, float]]:
         """Train on a dict of arrays, or an iterable of feeds. The result has a dict for each epoch.
 
-        With `resume`, the first `steps` batches are skipped. With replicas, each rank takes its
-        rows of every batch, unless `shard` is off because each has data of its own.
+        The default is one epoch, shuffled. `validation` is more data, or the share to hold out.
+        `resume` goes on with the last run, such as a loaded checkpoint's, whose arguments are then
+        the defaults. With replicas, each rank takes its rows of every batch, unless `shard` is off
+        because each has data of its own.
         """
-        if not (self._problem.weights or self._problem.statistics):
-            raise self._census.nothing_to_train(self._patterns)
-        return fitting.fit(
-            self,
-            data,
-            validation,
-            epochs=_whole("epochs", epochs, 0),
-            batch_size=None if batch_size is None else _whole("batch_size", batch_size, 1),
-            shuffle=shuffle,
-            shard=shard,
-            progress=progress,
-            resume=resume,
-            on_step=on_step,
-        )
+        problem = self._problem
+        if not (problem.weights or problem.statistics):
+            raise problem.census.nothing_to_train(problem.patterns)
+        epochs = None if epochs is None else _whole("epochs", epochs, 0)
+        size = None if batch_size is None else _whole("batch_size", batch_size, 1)
+        call = Fit(self, data, validation, epochs, size, shuffle, bool(shard), resume, on_step)
+        return call.history(progress)
 
     def gradients(self, feeds: Feeds, wrt: Sequence[str] | None = None) -> dict[str, Array]:
         """The gradients that `step` would find, for the trainable weights or the named tensors."""
@@ -188,7 +183,7 @@ class TrainingSession(Session):
 
         def compute() -> Prepared:
             names = tuple(self._problem.weights) if wrt is None else self._fetched(wrt)
-            values, weight = self._prepare(feeds, by_rows=False)
+            values, weight = self._prepare(Batch(feeds), by_rows=False)
             assert values is not None
             results = self._programs.call(Request(Task.GRADIENTS, names), values).run()
             found.update(zip(names, results, strict=True))
@@ -220,19 +215,21 @@ class TrainingSession(Session):
         if isinstance(feeds, Mapping) and target in feeds:
             feeds = {name: value for name, value in feeds.items() if name != target}
         values = self._checked(feeds)
-        self._runs += 1
+        self._evaluations += 1
         try:
-            return self._programs.call(Request(Task.RUN, names), values | _nth(self._runs)).run()
+            numbered = values | _nth(self._evaluations)
+            return self._programs.call(Request(Task.RUN, names), numbered).run()
         except UnsupportedError:
             if not isinstance(source, OnnxSource):
                 raise
         # What follows the loss's tensors may depend on data, which only segments can run.
         with self._workshop.lock:
-            weights = self._current()
-            key = [_checksum(value) for value in weights.values()]
+            weights = self._current({})
+            key = [checksum(value) for value in weights.values()]
             held: dict[str, Any] = self._workshop.keep("segments", dict)
             if held.get("key") != key:
                 settings = {"threads": self.threads, "options": self.options}
+                settings["seed"] = hash((self._count(state.SEED), self._evaluations)) % 2**63
                 model = source.with_weights(weights)
                 session = InferenceSession(model, lowerings=source.lowerings, **settings)  # type: ignore[arg-type]
                 held.update(key=key, session=session)
@@ -250,7 +247,7 @@ class TrainingSession(Session):
             {name: shape for name, shape in shapes.items() if name != target}
         )
         if target in shapes:
-            port = Port(target, INT64 if self._classifies else np.dtype(np.float32), None)
+            port = Port(target, INT64 if classifies(self._problem) else np.dtype(np.float32), None)
             values |= Interface([port], []).stand_ins({target: shapes[target]})
         if self.optimizer is None:
             request = Request(Task.GRADIENTS, tuple(self._problem.weights))
@@ -279,7 +276,8 @@ class TrainingSession(Session):
         def convert() -> dict[str, Any]:
             for name, value in values.items():
                 if name not in weights:
-                    hint = suggestion(name, list(weights))
+                    tie = self._problem.ties.get(name)
+                    hint = f"it follows {tie.table!r}" if tie else suggestion(name, list(weights))
                     raise InputError(f"there is no trainable weight named {name!r}", hint)
                 shape = tuple(state.sizes(weights[name]))
                 new[name] = Port(name, weights[name].dtype, shape).converted(value)
@@ -299,22 +297,72 @@ class TrainingSession(Session):
                 if self.optimizer and compute_dtype(value.dtype) != value.dtype
             }
             self._workshop.store.write(new | masters)
+            self._saved_at = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the given model with the current weights. With replicas, rank 0 does."""
-        if not self._problem.rank:
-            self._problem.source.save(path, self._current())
+        """Write the given model with all that has been trained. With replicas, rank 0 does.
+
+        If gradients are pending, the file has their update. The session goes on accumulating.
+        """
+        if self._problem.rank:
+            return
+        with self._workshop.lock:
+            steps, pending, updated = self.steps, self._count(state.PHASE), {}
+            if pending and self._replicas and self._replicas.size > 1:
+                warnings.warn(_PENDING_ON_RANKS.format(pending), UserWarning, stacklevel=2)
+            elif pending and self._problem.weights:
+                self._declare_slots()
+                results = self._programs.run_aside(Task.PREVIEW, self._numbers(1, more_steps=0))
+                updated = dict(zip(self._problem.weights, results, strict=True))
+            weights = self._current(updated)
+        self._problem.source.save(path, weights)
+        self._saved_at = steps
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Write all that `load_checkpoint` needs to go on with the same bits."""
         with self._workshop.lock:
             self._declare_slots()
-            resuming.save(path, self._problem, self._workshop.store, self._replicas, self._given)
+            run = self._run and dataclasses.asdict(self._run)
+            facts = {"run": run, "saved": self._saved_at == self.steps}
+            resuming.save(path, self._problem, self._workshop.store, self._replicas, facts)
 
-    def load_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        """Go on from a checkpoint. A damaged or mismatched one changes nothing."""
+    def load_checkpoint(self, path: str | os.PathLike[str], **overrides: Any) -> None:
+        """Go on from a checkpoint. A damaged or mismatched one changes nothing.
+
+        The optimizer's settings, `accumulate`, `clip_norm` and `seed` become the checkpoint's,
+        except those that are given here.
+        """
         with self._workshop.lock:
-            resuming.load(path, self._problem, self._workshop, self._replicas, self._patterns)
+            problem, values, facts = resuming.load(path, self._problem, self._replicas)
+            if "seed" in overrides:
+                values[state.SEED] = np.array(_seed(overrides.pop("seed")), INT64)
+            problem.accumulate = _whole(
+                "accumulate", overrides.pop("accumulate", problem.accumulate), 1
+            )
+            problem.clip_norm = _norm(overrides.pop("clip_norm", problem.clip_norm))
+            if overrides and problem.optimizer is None:
+                raise InputError(f"this session has no optimizer to take {list(overrides)}")
+            for name, value in overrides.items():
+                setattr(problem.optimizer, name, value)
+            self._adopt(problem, values)
+            self._run = facts["run"] and Run(**facts["run"])
+            self._saved_at = self.steps if facts["saved"] else None
+
+    def _adopt(self, problem: Problem, values: dict[str, Array]) -> None:
+        earlier, store = self._problem, self._workshop.store
+        if problem.optimizer and earlier.optimizer:
+            # The user may hold the optimizer, to change its rate.
+            vars(earlier.optimizer).update(vars(problem.optimizer))
+            problem.optimizer = earlier.optimizer
+        self._programs.problem = problem
+        state.declare(store, {name: problem.source.stored(name) for name in problem.changing})
+        if problem.form != earlier.form:
+            self._workshop.kept.clear()
+        if self._team and problem.weights != earlier.weights:
+            self._team = Team(self._team.replicas, self._programs)
+        self._declare_slots(anew=True)
+        # State that the checkpoint lacks, such as a momentum that is switched on later, is fresh.
+        store.write(state.first_slots(problem.weights, self._declared) | values)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._team is not None:
@@ -322,16 +370,16 @@ class TrainingSession(Session):
         return vars(self)
 
     def _step(
-        self, feeds: Share, outputs: Sequence[str] | None, by_rows: bool
+        self, batch: Batch, outputs: Sequence[str] | None, by_rows: bool
     ) -> tuple[list[Array], float]:
         """The loss and the fetched tensors, and the batch's weight in a mean over batches."""
         with self._workshop.lock:
-            last = self._count(state.PHASE) + 1 >= self._accumulate
+            last = self._count(state.PHASE) + 1 >= self._problem.accumulate
             requests = []
 
             def prepare() -> Prepared:
                 requests.append(self._request(self._fetched(outputs), last))
-                return self._prepare(feeds, by_rows)
+                return self._prepare(batch, by_rows)
 
             if self._team is None:
                 values, weight = prepare()
@@ -341,65 +389,54 @@ class TrainingSession(Session):
             values, share, weight = self._team.shares("step", prepare, settings)
             return self._team.step(values, share, requests[0], self._numbers(share), last), weight
 
-    def _evaluate(self, feeds: Feeds, number: int) -> tuple[float, float, float]:
+    def _flush(self) -> None:
+        """Update from the gradients that are pending, however few."""
+        with self._workshop.lock:
+            if self._count(state.PHASE):
+                self._declare_slots()
+                numbers = self._numbers(1, more_steps=0)
+                if self._team is None:
+                    self._programs.run_aside(Task.FLUSH, numbers)
+                else:
+                    self._team.flush(numbers)
+
+    def _evaluate(self, batch: Batch, number: int) -> tuple[float, float, float]:
         """A batch's weighted loss, its weighted share of right labels, and its weight."""
-        (values, weight), loss = self._prepare(feeds, by_rows=True), self._problem.loss
+        (values, weight), loss = self._prepare(batch, by_rows=True), self._problem.loss
         assert values is not None
         values |= _nth(-number)
-        if not (isinstance(loss, CrossEntropy) and self._classifies):
+        if not (isinstance(loss, CrossEntropy) and classifies(self._problem)):
             (value,) = self._programs.call(Request(Task.EVALUATE), values).run()
             return float(value) * weight, 0, weight
-        value, logits = self._programs.call(
-            Request(Task.EVALUATE, (loss.prediction,)), values
-        ).run()
-        labels = values[loss.target].ravel()
-        right = (logits.argmax(loss.axis).ravel() == labels) & (labels != loss.ignore_index)
-        return float(value) * weight, int(right.sum()) * weight / (loss._count(labels) or 1), weight
+        request = Request(Task.EVALUATE, (loss.prediction,))
+        value, scores = self._programs.call(request, values).run()
+        labels = feeding.without_fillers(values, batch)[loss.target]
+        return float(value) * weight, feeding.accuracy(loss, scores, labels) * weight, weight
 
-    def _prepare(self, feeds: Share, by_rows: bool) -> Prepared:
-        if isinstance(feeds, NoRows):
-            return None, 0
-        values, loss = self._checked(feeds, complete=True), self._problem.loss
-        if isinstance(loss, Loss) and loss.reduction == "sum":
-            return values, 1
-        if isinstance(loss, Loss) and loss.target in values:
-            return values, loss._count(values[loss.target])
-        return values, rows_of(values) if by_rows or isinstance(loss, Loss) else 1
+    def _prepare(self, batch: Batch, by_rows: bool) -> Prepared:
+        return feeding.prepared(self._problem, self._interface, batch, by_rows)
 
     def _checked(self, feeds: Feeds, complete: bool = False) -> dict[str, Array]:
-        loss, target = self._problem.loss, self._problem.new_input
-        if isinstance(loss, CrossEntropy) and isinstance(feeds, Mapping) and target in feeds:
-            _require_labels(loss, feeds[loss.target])
-        values = self._interface.checked(feeds, complete=False)
-        if complete and target:
-            require_fed([target], values)
-            if not (self._classifies or is_float(values[target].dtype)):
-                values[target] = values[target].astype(FLOAT64)
-        for port in self._interface.overridable:
-            if port.name in values and port.name in self._problem.weights:
-                raise InputError(
-                    f"{port.name!r} is trained, so it cannot be fed", "use set_weights"
-                )
-        return values
+        return feeding.checked(self._problem, self._interface, feeds, complete)
 
     def _request(self, names: tuple[str, ...], last: bool) -> Request:
         if self.optimizer is None:
             raise InputError("this session has no optimizer", "give it optimizer=benday.AdamW()")
         self._declare_slots()
         task = Task.STAGE if self._team else Task.STEP if last else Task.ACCUMULATE
-        return Request(task, names, self._accumulate > 1 or self._count(state.PHASE) > 0)
+        return Request(task, names, self._problem.accumulate > 1 or self._count(state.PHASE) > 0)
 
-    def _numbers(self, share: float) -> dict[str, Array]:
+    def _numbers(self, share: float, more_steps: int = 1) -> dict[str, Array]:
         assert self.optimizer is not None
-        own = share, 1 / (self._count(state.PHASE) + 1), self._clip_norm or 0
+        own = share, 1 / (self._count(state.PHASE) + more_steps), self._problem.clip_norm or 0
         more = self.optimizer._numbers(self._count(state.STATEFUL_UPDATES) + 1)
         return {graphs.NUMBERS: np.array([*own, *more.values()], FLOAT64)}
 
-    def _declare_slots(self) -> None:
+    def _declare_slots(self, anew: bool = False) -> None:
         """A momentum that is switched on later needs state from then on."""
-        if self.optimizer and tuple(slots := self.optimizer._slots()) != self._declared:
-            state.declare_slots(self._workshop.store, self._problem.weights, slots)
-            self._declared = tuple(slots)
+        if self.optimizer and (anew or not self._declared.keys() >= self.optimizer._slots().keys()):
+            self._declared |= self.optimizer._slots()
+            state.declare_slots(self._workshop.store, self._problem.weights, self._declared)
 
     def _fetched(self, names: Sequence[str] | None) -> tuple[str, ...]:
         listed = () if names is None else _names(names) or ()
@@ -421,14 +458,13 @@ class TrainingSession(Session):
         master = store.home(state.slot(state.MASTER, name))
         return np.where(unchanged, master, value.astype(master.dtype))
 
-    def _current(self) -> dict[str, Array]:
-        with self._workshop.lock:
-            names = [
-                *self._problem.weights,
-                *self._problem.statistics,
-                *self._problem.source.restored,
-            ]
-            return {name: self._workshop.store.read(name) for name in names}
+    def _current(self, updated: Mapping[str, Array]) -> dict[str, Array]:
+        """What differs from the given model. `updated` replaces some of the store's values."""
+        store, problem = self._workshop.store, self._problem
+        values = {x: updated[x] if x in updated else store.read(x) for x in problem.changing}
+        return values | {
+            x: values[tie.table].transpose(tie.order) for x, tie in problem.ties.items()
+        }
 
     def _count(self, name: str) -> int:
         return int(self._workshop.store.home(name))
@@ -438,27 +474,12 @@ class TrainingSession(Session):
         return self._team.replicas if self._team else None
 
     @property
-    def _classifies(self) -> bool:
-        """Whether the loss has class labels that are fed."""
-        loss, inputs = self._problem.loss, self._problem.source.interface.ports
-        return isinstance(loss, CrossEntropy) and bool(
-            self._problem.new_input or loss.target in inputs
-        )
+    def _problem(self) -> Problem:
+        return self._programs.problem
 
 
 def _nth(evaluation: int) -> dict[str, Array]:
     return {graphs.EVALUATIONS: np.array(evaluation, INT64)}
-
-
-def _require_labels(loss: CrossEntropy, labels: Any) -> None:
-    """The feeds' usual hint, to cast, would turn soft labels into zeros."""
-    given = Port(loss.target, None, None).converted(labels)
-    if is_float(given.dtype) and not (isinstance(labels, list | tuple) and (given % 1 == 0).all()):
-        raise loss._not_integers(given.dtype)
-
-
-def _checksum(array: Array) -> int:
-    return zlib.crc32(array.tobytes())
 
 
 def _whole(name: str, value: Any, least: int) -> int:
@@ -468,7 +489,18 @@ def _whole(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
-def _check_settings(loss: Any, optimizer: Any, batch_norm: Any, clip_norm: Any) -> None:
+def _seed(seed: Any) -> int:
+    """As a signed 64-bit number."""
+    return (_whole("seed", seed, -(2**63)) + 2**63) % 2**64 - 2**63
+
+
+def _norm(clip_norm: Any) -> float | None:
+    if clip_norm is not None and not (isinstance(clip_norm, numbers.Real) and float(clip_norm) > 0):
+        raise InputError(f"clip_norm cannot be {clip_norm!r}", "give a positive number, or None")
+    return None if clip_norm is None else float(clip_norm)
+
+
+def _check_settings(loss: Any, optimizer: Any, batch_norm: Any) -> None:
     if not isinstance(loss, Loss | str):
         raise InputError(
             f"loss cannot be {loss!r}",
@@ -478,5 +510,3 @@ def _check_settings(loss: Any, optimizer: Any, batch_norm: Any, clip_norm: Any) 
         raise InputError(f"optimizer cannot be {optimizer!r}", "give one such as benday.AdamW()")
     if batch_norm not in ("frozen", "live"):
         raise InputError(f"batch_norm cannot be {batch_norm!r}", 'use "frozen" or "live"')
-    if clip_norm is not None and not (isinstance(clip_norm, numbers.Real) and float(clip_norm) > 0):
-        raise InputError(f"clip_norm cannot be {clip_norm!r}", "give a positive number, or None")

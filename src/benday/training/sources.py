@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import abc
 import functools
+import json
 import os
+import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -20,6 +23,7 @@ from benday.onnx_io.model import Model
 from benday.onnx_io.operators import Custom, Operators
 from benday.ops.apply import map_dimensions
 from benday.runtime.feeds import Interface, Port
+from benday.training.checksums import checksum
 from benday.training.weights import first_release
 from benday.training.weights.census import Census, census_of_ir
 from benday.training.weights.judging import census_of_model
@@ -27,15 +31,27 @@ from benday.training.weights.judging import census_of_model
 Stored: TypeAlias = tuple[TensorType, Constant]
 
 
-class OnnxSource:
+class _Source(abc.ABC):
+    def __init__(self) -> None:
+        self._checksums: dict[str, int] = {}
+
+    @abc.abstractmethod
+    def stored(self, name: str) -> Stored: ...
+
+    def checksum(self, name: str) -> int:
+        if name not in self._checksums:
+            self._checksums[name] = checksum(self.stored(name)[1].read())
+        return self._checksums[name]
+
+
+class OnnxSource(_Source):
     def __init__(self, model: Any, lowerings: Custom | None) -> None:
+        super().__init__()
         self.model, self.lowerings = Model(model), lowerings
         graph = self.model.graph
         self.interface = Interface.of_model(self.model)
         self.names = dict.fromkeys([*graph.outputs, *graph.inputs, *graph.initializers])
         self.names.update(dict.fromkeys(graph.producers))
-        self.restored: list[str] = []
-        """The constants that are not trained, but take their values from a checkpoint."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_held"}
@@ -78,6 +94,11 @@ class OnnxSource:
         nodes = [node.SerializeToString() for node in self.model.proto.graph.node]
         return digest(nodes, self.model.proto.opset_import, self.model.proto.functions)
 
+    def wiring(self) -> str | None:
+        """A checksum of the nodes, which saving leaves as it is and no release changes."""
+        nodes = [[x.op_type, [*x.input], [*x.output]] for x in self.model.proto.graph.node]
+        return f"{zlib.crc32(json.dumps(nodes).encode()):08x}"
+
     def lower(
         self, results: Sequence[str], examples: Mapping[str, Array], variables: set[str], **how: Any
     ) -> Ir:
@@ -90,7 +111,7 @@ class OnnxSource:
             self.lowerings,
             outputs=results,
             examples=examples,
-            variables={*variables, *self.restored},
+            variables=variables,
             # The session decides on dropout. But a BatchNormalization in training mode uses the
             # batch's statistics in the saved file, and so it must here.
             **{"dropout": False, **how, "live_statistics": how.get("live_statistics") or None},
@@ -108,15 +129,15 @@ class OnnxSource:
         return proto
 
 
-class IrSource:
+class IrSource(_Source):
     """The variables are the weights. Those that the graph writes itself count as statistics."""
 
     def __init__(self, ir: Ir) -> None:
+        super().__init__()
         self.ir = ir
         ports = (map(Port.of_tensor, each) for each in (ir.main.inputs, ir.main.outputs))
         self.interface = Interface(*ports)
         self.names = dict.fromkeys([*(x.name for x in ir.main.outputs), *ir.main._names])
-        self.restored: list[str] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         from benday.runtime.pickling import PickledIr
@@ -149,6 +170,10 @@ class IrSource:
 
     def structure(self) -> str:
         return digest([[op.type for op in graph.ops] for graph in self.ir.graph_schedule()])
+
+    def wiring(self) -> str | None:
+        """The ops that a function makes may change with a release."""
+        return None
 
     def _named(self) -> dict[str, Tensor]:
         main = self.ir.main

@@ -78,6 +78,14 @@ def declare_slots(
     declare(store, values)
 
 
+def first_slots(weights: Mapping[str, TensorType], slots: Mapping[str, float]) -> dict[str, Array]:
+    return {
+        slot(kind, name): np.broadcast_to(np.array(first, wide(type).dtype), sizes(type))
+        for name, type in weights.items()
+        for kind, first in slots.items()
+    }
+
+
 def _widened(store: Store, name: str) -> Constant:
     value = store.read(name)
     return Constant.of(value.astype(compute_dtype(value.dtype)))

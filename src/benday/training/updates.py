@@ -111,11 +111,11 @@ class Updater:
             value = self.main.updates.pop(name, None) or self.main[name]
             ops.assign(variable(self.main, state.slot(state.STAGED, name), value.type), value)
 
-    def count(self, *, updated: bool) -> None:
+    def count(self, *, updated: bool, stepped: bool = True) -> None:
         steps, updates, phase = (
             counter(self.main, name) for name in (state.STEPS, state.UPDATES, state.PHASE)
         )
-        ops.assign(steps, steps + 1)
+        ops.assign(steps, steps + int(stepped))
         ops.assign(updates, updates + int(updated))
         ops.assign(phase, phase * 0 if updated else phase + 1)
         if updated and self.optimizer._slots():

@@ -12,6 +12,7 @@ from benday.autodiff.editing import needed
 from benday.errors import InputError
 from benday.ir.graph import Ir, Tensor
 from benday.ir.types import is_float
+from benday.training.weights.ties import Tie
 
 UNUSED = "the loss does not depend on it"
 ONLY_TARGET = "only the loss's target depends on it, and no gradient flows into a target"
@@ -36,6 +37,8 @@ class Census:
     statistics: list[str] = field(default_factory=list)
     """The constants that the forward pass itself writes."""
     normalizes_batches: bool = False
+    ties: dict[str, Tie] = field(default_factory=dict)
+    """The weights that are copies of an embedding table."""
 
     def select(self, patterns: Sequence[str] | None) -> list[str]:
         """The names of the constants to train, in the model's order."""

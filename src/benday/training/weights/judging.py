@@ -7,6 +7,7 @@ metadata, what the operators say of their inputs, and last its name, values and 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from benday.errors import UnsupportedError
 from benday.ir.types import Array, is_float
 from benday.onnx_io.operators import Operators
 from benday.onnx_io.structure import ModelNode
-from benday.training.weights import contents, operands, provenance
+from benday.training.weights import contents, operands, provenance, ties
 from benday.training.weights.census import ONLY_TARGET, SCALAR, UNUSED, Census, Verdict
 from benday.training.weights.dataflow import Dataflow, Use
 from benday.training.weights.roles import Roles
@@ -32,6 +33,7 @@ def census_of_model(
     flow = Dataflow(operators, results)
     judge = _Judge(operators, held, flow)
     census = Census({name: judge.verdict(name) for name in held})
+    census.ties = judge.ties(census.select(None))
     for node in flow.nodes:
         if node.kind == ("", "BatchNormalization"):
             census.normalizes_batches = True
@@ -79,6 +81,19 @@ class _Judge:
         if reason := self.no_gradient[name]:
             return Verdict(reason, False, labels)
         return Verdict(self._why_not(name), True, labels)
+
+    def ties(self, weights: Sequence[str]) -> dict[str, ties.Tie]:
+        tables = [x for x in weights if any(map(self.roles.is_table, self._uses(x)))]
+        sizes = {math.prod(self.types[name].shape) for name in tables}
+        alike = [x for x in weights if math.prod(self.types[x].shape) in sizes]
+        matrices = [x for x in alike if any(map(self.roles.is_matrix, self._uses(x)))]
+        found = ties.find(tables, matrices, self._value) if matrices else {}
+        return {name: tie for name, tie in found.items() if not self._are_apart(name, tie.table)}
+
+    def _are_apart(self, first: str, second: str) -> bool:
+        """Whether the exporter says that they come from different parameters."""
+        own, other = (set(self.provenance.parameters(name)) for name in (first, second))
+        return bool(own and other) and own.isdisjoint(other)
 
     def _why_not(self, name: str) -> str | None:
         if self.provenance.parameters(name):

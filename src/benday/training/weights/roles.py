@@ -42,12 +42,14 @@ class Roles:
         """Whether it is what a layer multiplies by."""
         return use.position in MATRICES.get(use.node.operator, ())
 
+    def is_table(self, use: Use) -> bool:
+        """Whether a layer looks rows up in it."""
+        return (use.node.operator, use.position) == ("Gather", 0) and use.other in self.flow.varying
+
     def in_layer(self, use: Use) -> str | None:
         """ "weight" or "bias", if that is what a layer takes here."""
         operator = use.node.operator
-        if self.is_matrix(use) or GAINS.get(operator) == use.position:
-            return "weight"
-        if (operator, use.position) == ("Gather", 0) and use.other in self.flow.varying:
+        if self.is_matrix(use) or self.is_table(use) or GAINS.get(operator) == use.position:
             return "weight"
         follows_product = operator == "Add" and self.flow.source(use.other) in MATRICES
         return "bias" if follows_product or BIASES.get(operator) == use.position else None
