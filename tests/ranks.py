@@ -83,6 +83,50 @@ def fit_weighs_uneven_last_batches(folder):
 
 
 @scenario
+def fit_counts_every_row_of_a_fixed_batch_size(folder):
+    shared, alone = replica(model=perceptron(rows=2), accumulate=3), trainer(accumulate=3)
+    shared.fit(batch(17), progress=False)
+    alone.fit(batch(17), batch_size=2 * WORLD.size, progress=False)
+    assert_in_step(shared, alone)
+
+
+@scenario
+def fit_refuses_other_data_on_one_rank(folder):
+    shared, own = replica(), batch(seed=WORLD.rank)
+    with pytest.raises(benday.InputError, match="differ in the array 'x'"):
+        shared.fit(own, progress=False)
+    shared.fit(own, shard=False, progress=False)
+    shared.save_checkpoint(folder / "own")
+    shared.load_checkpoint(folder / "own")
+    with pytest.raises(benday.InputError, match=f"'x' of rank {WORLD.size - 1} was"):
+        shared.fit(batch(seed=99) if LAST else own, 2, shard=False, resume=True, progress=False)
+    assert len(shared.fit(own, 2, shard=False, resume=True, progress=False)) == 1
+
+
+@scenario
+def pending_gradients_travel_in_small_messages(folder):
+    """MPI-3 cannot count beyond 2 GiB, so no message may grow with a weight."""
+
+    def session():
+        ir = benday.Ir()
+        x, w = ir.main.input("x", "float32", [1]), ir.main.variable("w", np.zeros(700_000, "f4"))
+        ir.main.outputs = [(x * w * np.arange(700_000)).named("y")]
+        return replica(benday.SGD(1), ir, loss="y", accumulate=2)
+
+    class Bounded(MPI.Intracomm):
+        gather = scatter = None
+
+    first, second, feeds = session(), session(), {"x": [WORLD.rank + 1]}
+    for replicas in first._team.replicas, second._team.replicas:
+        replicas._communicator = Bounded(replicas._communicator)
+    first.step(feeds)
+    first.save_checkpoint(folder / "large")
+    second.load_checkpoint(folder / "large")
+    second.step(feeds)
+    assert_close(second.weights(), {"w": -np.arange(700_000) * (WORLD.size + 1) / 2})
+
+
+@scenario
 def fit_waits_for_a_rank_with_more_data_of_its_own(folder):
     shared, alone = replica(), trainer()
     own = [share(batch()), *[batch(5, 1)] * LAST]

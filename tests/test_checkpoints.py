@@ -129,7 +129,7 @@ FACTS = {
         "restored": [],
         "tied": {},
         "frozen": {},
-        "run": {**RUN, "settings": {}, "data": None, "epochs": None},
+        "run": {**RUN, "settings": {"seed": 7}, "data": None, "epochs": None},
         "saved": False,
     },
 }

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import benday
-from training_models import assert_same_bits, batch, by_hand, perceptron, trainer
+from training_models import assert_same_bits, batch, by_hand, trainer
 
 
 def test_fit_learns_and_reports(capsys):

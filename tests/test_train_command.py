@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 import pytest
 
+import benday
 from commands import benday_command, save_model, save_network
 from training_models import mpiexec
 
@@ -84,7 +85,7 @@ def endless_training(*extra):
             job.kill()
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_stopped_run_resumes_to_the_same_bits(stop):
     with endless_training() as job:
         assert job.stderr.readline().startswith("epoch 1,")
@@ -106,8 +107,14 @@ def test_a_stopped_run_resumes_to_the_same_bits(stop):
 def test_a_killed_run_leaves_a_periodic_checkpoint():
     with endless_training("--checkpoint-every", "0") as job:
         assert job.stderr.readline().startswith("epoch 1,")
-    resumed = benday_command(*TRAIN, "tuned.onnx", "--epochs", 1, "--resume", "--json")
-    assert (resumed.status, resumed.json["history"]) == (0, [])
+    steps = benday.checkpoint_facts("tuned.checkpoint.safetensors")["steps"]
+    epochs = steps // 7 + 1
+    resumed = benday_command(*TRAIN, "tuned.onnx", "--epochs", epochs, "--resume", "--json")
+    assert (steps >= 7, resumed.json["steps"], len(resumed.json["history"])) == (
+        True,
+        7 * epochs,
+        1,
+    )
 
 
 def launch(*arguments):

@@ -73,8 +73,8 @@ def assert_same_bits(found, expected):
     }
 
 
-def mpiexec(ranks, *arguments):
+def mpiexec(ranks, *arguments, options=()):
     """Run Python on each rank, with the launcher of the `mpich` wheel. A hang ends the job."""
     launcher = Path(sys.executable).with_name("mpiexec")
-    command = [launcher, "-n", str(ranks), sys.executable, *arguments]
+    command = [launcher, *options, "-n", str(ranks), sys.executable, *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=600)

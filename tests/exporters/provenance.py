@@ -1,5 +1,6 @@
 """Which constants of a file come from the source model's parameters, found without Benday."""
 
+import numpy as np
 import onnx
 from onnx import numpy_helper
 
@@ -15,11 +16,17 @@ def constants(path):
 
 
 def derived(export):
-    """The constants that change with the parameters: their values in the file and in its twin."""
+    """The constants that change with the parameters: their values in the file and in its twin.
+
+    A transposed copy of a table is left out, since it is the same weight.
+    """
     first, second = constants(export.path()), constants(export.path(twin=True))
     assert first.keys() == second.keys()
+    nodes = onnx.load(export.path()).graph.node
+    tables = [first[x.input[0]] for x in nodes if x.op_type == "Gather" and x.input[0] in first]
     return {
         name: (value, second[name])
         for name, value in first.items()
         if value.tobytes() != second[name].tobytes()
+        if not any(value is not table and np.array_equal(value, table.T) for table in tables)
     }

@@ -41,9 +41,26 @@ def mixed():
         }""")
 
 
+TABLE = np.sin(np.arange(15, dtype=np.float32) ** 2).reshape(5, 3)
+
+
+def tied(transposed=True):
+    product = "MatMul" if transposed else "Gemm<transB = 1>"
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 21]> g (int64[n] ids) => (float[n, 5] logits) {{
+            rows = Gather(table, ids)
+            hidden = Tanh(rows)
+            logits = {product}(hidden, copy)
+        }}""")
+    for name, value in {"table": TABLE, "copy": TABLE.T if transposed else TABLE}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
+    return model
+
+
 IDS = np.arange(10).reshape(2, 5) * 3 % 8
 ROWS = {"x": np.float32([[0.1, -0.2], [0.05, 0.1]]), "labels": np.array([0, 1])}
 
+TIED = Problem(tied, {"ids": np.array([0, 3, 3, 1]), "labels": np.array([3, 1, 4, 0])}, {})
 PROBLEMS = {
     "llama": Problem(llama, {"ids": IDS, "labels": (IDS + 1) % 8}, {"accumulate": 2}),
     "mixed": Problem(mixed, ROWS, {"accumulate": 2}),

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import torch
 import transformers
-from problems import PROBLEMS
+from problems import PROBLEMS, TIED
 
 HERE = Path(__file__).parent
 
@@ -45,7 +45,7 @@ def export_llama():
 
 if __name__ == "__main__":
     export_llama()
-    for name, problem in PROBLEMS.items():
+    for name, problem in {**PROBLEMS, "tied": TIED}.items():
         session = problem.session()
         for _ in range(3):
             session.step(problem.batch)

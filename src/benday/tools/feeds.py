@@ -21,8 +21,8 @@ _USUAL_EXTENT = 32
 """For an open axis that nothing sizes, unless it is the first, which is taken for the batch."""
 
 
-def read_arrays(path: str | Path) -> Array | dict[str, Array]:
-    """The array of a .npy file, or those of a .npz file by name."""
+def read_arrays(path: str | Path, only: Collection[str] | None = None) -> Array | dict[str, Array]:
+    """The array of a .npy file, or those of a .npz file by name: all, or `only` these."""
     try:
         with open(path, "rb") as file:
             if not file.peek(6).startswith((b"\x93NUMPY", b"PK")):
@@ -30,7 +30,7 @@ def read_arrays(path: str | Path) -> Array | dict[str, Array]:
             loaded = np.load(file)
             if isinstance(loaded, np.ndarray):
                 return loaded
-            return {name: np.asarray(value) for name, value in loaded.items()}
+            return {name: np.asarray(loaded[name]) for name in loaded if not only or name in only}
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise benday.InputError(
             f"cannot read {str(path)!r}: {getattr(error, 'strerror', None) or error}",

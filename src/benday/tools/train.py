@@ -5,18 +5,16 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import enum
-import os
-import signal
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 import benday
+from benday.launchers import parallel_job
 from benday.tools import terminal
+from benday.tools.checkpointing import Checkpoints, protect_unfinished
 from benday.tools.feeds import Array, read_arrays, with_small_types
 from benday.tools.parameters import Json, Model, Threads, check_destination
 
@@ -26,8 +24,6 @@ _LOSSES = {
     "mse": "MeanSquaredError",
     "l1": "L1",
 }
-_RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
-"""MPI's launchers set one of these."""
 
 Optimizer = enum.StrEnum("Optimizer", ["AdamW", "Adam", "SGD", "RMSprop", "Adagrad", "Lamb"])
 
@@ -65,26 +61,38 @@ def train(
     trainable: Annotated[
         list[str] | None, _option("Task", "Train only these. May be repeated.", metavar="GLOB")
     ] = None,
-    epochs: Annotated[int, _option("Steps", "Passes over the data.", min=1, metavar="N")] = 1,
+    epochs: Annotated[
+        int | None, _option("Steps", "Passes over the data. Default: 1.", min=1, metavar="N")
+    ] = None,
     batch_size: Annotated[
         int | None, _option("Steps", "Default: the model's own, or 32.", min=1, metavar="N")
     ] = None,
     optimizer: Annotated[
-        Optimizer,
-        _option("Steps", f"{', '.join(Optimizer)}.", case_sensitive=False, metavar="NAME"),
-    ] = Optimizer.AdamW,
+        Optimizer | None,
+        _option(
+            "Steps",
+            f"{', '.join(Optimizer)}. Default: adamw.",
+            case_sensitive=False,
+            metavar="NAME",
+        ),
+    ] = None,
     lr: Annotated[float | None, _option("Steps", "The learning rate.")] = None,
     weight_decay: Annotated[float | None, _option("Steps", "The optimizer's.")] = None,
     momentum: Annotated[float | None, _option("Steps", "For sgd and rmsprop.")] = None,
-    accumulate: Annotated[int, _option("Steps", "Steps for each update.", min=1, metavar="N")] = 1,
+    accumulate: Annotated[
+        int | None, _option("Steps", "Steps for each update.", min=1, metavar="N")
+    ] = None,
     clip_norm: Annotated[float | None, _option("Steps", "The largest gradient norm.")] = None,
     batch_norm: Annotated[
-        BatchNorm, _option("Steps", "Whether statistics follow the batches.")
-    ] = BatchNorm.FROZEN,
+        BatchNorm | None,
+        _option("Steps", "Whether statistics follow the batches. Default: frozen."),
+    ] = None,
     memory_limit: Annotated[
         int | None, _option("Steps", "Recompute to fit the arena in this.", min=1, metavar="MiB")
     ] = None,
-    seed: Annotated[int, _option("Steps", "For shuffling and dropout.", min=0, metavar="N")] = 0,
+    seed: Annotated[
+        int | None, _option("Steps", "For the split, shuffling and dropout.", min=0, metavar="N")
+    ] = None,
     checkpoint: Annotated[
         Path | None,
         _option("Checkpoints", "Default: TUNED.checkpoint.safetensors.", metavar="FILE"),
@@ -92,7 +100,14 @@ def train(
     checkpoint_every: Annotated[
         float, _option("Checkpoints", "Time between two.", min=0, metavar="SECONDS")
     ] = 60,
-    resume: Annotated[bool, _option("Checkpoints", "Go on from it.", "--resume")] = False,
+    resume: Annotated[
+        bool,
+        _option("Checkpoints", "Go on with its run, whose options are the defaults.", "--resume"),
+    ] = False,
+    start_from: Annotated[
+        Path | None,
+        _option("Checkpoints", "Start a new run from this one's state.", metavar="FILE"),
+    ] = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
@@ -100,20 +115,31 @@ def train(
     world = context.with_resource(_world())
     leads = world is None or world.rank == 0
     checkpoint = checkpoint or output.parent / f"{output.stem}.checkpoint.safetensors"
+    origin, share = checkpoint if resume else start_from, _share(validation)
+    facts: dict[str, Any] = {}
     if leads:
-        tables = [data, Path(validation)] if validation else [data]
-        check_destination(output, *tables)
+        tables = [data, Path(validation)] if validation and share is None else [data]
+        check_destination(output, *tables, *filter(None, [start_from]))
         check_destination(checkpoint, model, output, *tables)
-        if not resume:
-            _protect_unfinished(checkpoint, output)
+        if origin:
+            facts = benday.checkpoint_facts(origin)
+        if not (origin and checkpoint.exists() and checkpoint.samefile(origin)):
+            protect_unfinished(checkpoint)
+    facts = facts if world is None else world.bcast(facts)
+    numbers = _given(lr=lr, weight_decay=weight_decay, momentum=momentum)
+    settings = _given(accumulate=accumulate, clip_norm=clip_norm, seed=seed)
 
     with terminal.working("Loading"):
         interface = benday.InferenceSession(model, threads=1)
         inputs, outputs = interface.get_inputs(), interface.get_outputs()
         fed = {each.name for each in (*inputs, *interface.get_overridable_initializers())}
         del interface
-        examples, held_out = _split(_read_table(data, inputs), validation, inputs, seed)
-        settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
+        examples = _read_table(data, inputs, {*fed, target} if target else None)
+        held_out = (
+            _read_table(Path(validation), inputs, {*fed, *examples})
+            if validation and share is None
+            else share
+        )
         session = benday.TrainingSession(
             model,
             loss=_loss(
@@ -121,20 +147,18 @@ def train(
                 [prediction] if prediction else [each.name for each in outputs],
                 [target] if target else [name for name in examples if name not in fed],
             ),
-            optimizer=_optimizer(optimizer, settings),
-            trainable=trainable or None,
-            batch_norm=batch_norm.value,
-            accumulate=accumulate,
-            clip_norm=clip_norm,
-            seed=seed,
+            optimizer=_optimizer(optimizer, facts.get("optimizer"), numbers),
+            trainable=trainable or facts.get("trainable"),
+            batch_norm=batch_norm.value if batch_norm else facts.get("batch_norm", "frozen"),
             memory_limit=memory_limit and memory_limit << 20,
             replicas=world,
             threads=threads,
+            **settings,
         )
-        if resume:
-            session.load_checkpoint(checkpoint)
+        if origin:
+            session.load_checkpoint(origin, **numbers, **settings)
 
-    with _Checkpoints(session, checkpoint, checkpoint_every, world) as checkpoints:
+    with Checkpoints(session, checkpoint, checkpoint_every, world, resume) as checkpoints:
         history = session.fit(
             examples,
             epochs=epochs,
@@ -144,8 +168,13 @@ def train(
             on_step=checkpoints.after_step,
             progress=not as_json,
         )
-        session.save_checkpoint(checkpoint)
-        session.save(output)
+        if not history:
+            _require_unchanged(numbers | settings, facts)
+        try:
+            session.save(output)
+        finally:
+            # It says whether the model has been saved, and keeps the work if that has failed.
+            session.save_checkpoint(checkpoint)
 
     if leads and as_json:
         files = {"file": str(output), "checkpoint": str(checkpoint)}
@@ -156,15 +185,15 @@ def train(
 
 @contextlib.contextmanager
 def _world() -> Iterator[Any]:
-    """The communicator of all ranks, or None outside an MPI job."""
-    if not any(name in os.environ for name in _RANK_VARIABLES):
+    """The communicator of all ranks, or None if this process is alone."""
+    if (job := parallel_job()) is None:
         yield None
         return
     try:
         from mpi4py import MPI, run
     except (ImportError, RuntimeError) as error:
         raise benday.UnsupportedError(
-            f"this is a rank of an MPI job, which needs mpi4py: {error}",
+            f"this is a task of a parallel job, as {job.variable} says, and needs mpi4py: {error}",
             hint="install Benday with its `mpi` extra",
         ) from error
     try:
@@ -175,19 +204,22 @@ def _world() -> Iterator[Any]:
         raise
 
 
-def _protect_unfinished(checkpoint: Path, output: Path) -> None:
-    """A finished run writes its model after its last checkpoint."""
-    if checkpoint.exists() and (
-        not output.exists() or output.stat().st_mtime_ns < checkpoint.stat().st_mtime_ns
-    ):
-        raise benday.InputError(
-            f"{str(checkpoint)!r} holds a run that has not finished, and would be overwritten",
-            hint="add --resume to go on with it, or delete it to start again",
-        )
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
-def _read_table(path: Path, inputs: list[Any]) -> dict[str, Array]:
-    arrays = read_arrays(path)
+def _require_unchanged(given: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
+    recorded = {**facts, **facts["settings"], "seed": given.get("seed")}
+    for name, value in given.items():
+        if recorded.get(name, value) != value:
+            raise benday.InputError(
+                f"the run has no step left, so {name} = {value} would change nothing",
+                hint="raise --epochs",
+            )
+
+
+def _read_table(path: Path, inputs: list[Any], only: Collection[str] | None) -> dict[str, Array]:
+    arrays = read_arrays(path, only)
     if not isinstance(arrays, dict):
         raise benday.InputError(
             f"{str(path)!r} holds one array without a name",
@@ -196,29 +228,11 @@ def _read_table(path: Path, inputs: list[Any]) -> dict[str, Array]:
     return with_small_types(arrays, inputs)
 
 
-def _split(
-    table: dict[str, Array], validation: str | None, inputs: list[Any], seed: int
-) -> tuple[dict[str, Array], dict[str, Array] | None]:
-    if validation is None:
-        return table, None
+def _share(validation: str | None) -> float | None:
     try:
-        share = float(validation)
+        return float(validation or "")
     except ValueError:
-        return table, _read_table(Path(validation), inputs)
-    lengths = {name: len(array) for name, array in table.items() if array.ndim}
-    if len(set(lengths.values())) != 1:
-        raise benday.InputError(f"the arrays must have one length, but have {lengths}")
-    rows = max(lengths.values())
-    if not (0 < share < 1 and 0 < round(share * rows) < rows):
-        raise benday.InputError(
-            f"cannot hold out {validation} of {rows} examples", hint="give a share such as 0.1"
-        )
-    held_out, kept = np.split(np.random.default_rng(seed).permutation(rows), [round(share * rows)])
-    first, second = (
-        {name: array[part] if array.ndim else array for name, array in table.items()}
-        for part in (kept, held_out)
-    )
-    return first, second
+        return None
 
 
 def _loss(name: str, predictions: list[str], targets: list[str]) -> Any:
@@ -242,46 +256,9 @@ def _loss(name: str, predictions: list[str], targets: list[str]) -> Any:
     return getattr(benday, spellings[plain(name)])(*predictions, *targets)
 
 
-def _optimizer(choice: Optimizer, settings: Mapping[str, float | None]) -> Any:
+def _optimizer(choice: Optimizer | None, recorded: str | None, given: Mapping[str, float]) -> Any:
+    choice = choice or Optimizer.__members__.get(recorded or "", Optimizer.AdamW)
     kind = getattr(benday, choice.name)
-    given = {name: value for name, value in settings.items() if value is not None}
     for name in given.keys() - {field.name for field in dataclasses.fields(kind)}:
         raise benday.InputError(f"{choice.name} has no {name}", hint="choose another --optimizer")
     return kind(**given)
-
-
-class _Checkpoints:
-    """Saves one now and then, and when a signal asks to stop. A second signal stops at once."""
-
-    def __init__(self, session: Any, path: Path, interval: float, world: Any) -> None:
-        self._session, self._path, self._interval, self._world = session, path, interval, world
-        self._due, self._signal = time.monotonic() + interval, 0
-
-    def __enter__(self) -> Self:
-        self._handlers = {
-            number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)
-        }
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
-
-    def _note(self, number: int, _: object) -> None:
-        self._signal = number
-        self.__exit__()
-
-    def after_step(self) -> None:
-        wishes = [(self._signal, time.monotonic() >= self._due)]
-        # Saving is collective, so the ranks must decide as one.
-        stop, due = max(wishes if self._world is None else self._world.allgather(wishes[0]))
-        if stop or due:
-            self._session.save_checkpoint(self._path)
-            self._due = time.monotonic() + self._interval
-        if stop:
-            if self._world is None or self._world.rank == 0:
-                terminal.complain(
-                    f"Stopped after step {self._session.steps} and saved {self._path}\n"
-                    "hint: run the same command with --resume to go on"
-                )
-            raise typer.Exit(128 + stop)

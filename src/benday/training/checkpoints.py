@@ -104,7 +104,8 @@ def _from_version_1(facts: dict[str, Any]) -> dict[str, Any]:
     """It has only the settings that were changed, and knows nothing of its run but the length."""
     settings = facts.pop("changed")
     unknown = {"restored": [], "tied": {}, "frozen": {}, "saved": False}
-    run = {"settings": {}, "epochs": None, "batches": facts["steps"], "finished": False}
+    known = {"seed": facts["seed"] % 2**64}
+    run = {"settings": known, "epochs": None, "batches": facts["steps"], "finished": False}
     return {
         "stateful_updates": facts["updates"],
         **unknown,

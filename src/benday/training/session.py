@@ -90,6 +90,7 @@ class TrainingSession(Session):
             self._programs = Programs(problem, self._workshop, limit)
             changing = {name: source.stored(name) for name in problem.changing}
             state.declare_model(self._workshop.store, changing, _seed(seed))
+            self._seed_graph()
 
         self._team: Team | None = None
         if replicas is None:
@@ -363,6 +364,11 @@ class TrainingSession(Session):
         self._declare_slots(anew=True)
         # State that the checkpoint lacks, such as a momentum that is switched on later, is fresh.
         store.write(state.first_slots(problem.weights, self._declared) | values)
+        self._seed_graph()
+
+    def _seed_graph(self) -> None:
+        """An `Ir` from `benday.load` has a variable of its own for the seed."""
+        self._workshop.store.seed(self._count(state.SEED) + (self._problem.rank << 64))
 
     def __getstate__(self) -> dict[str, Any]:
         if self._team is not None:
