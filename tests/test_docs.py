@@ -53,6 +53,12 @@ def test_command_lines_run(name, tmp_path, monkeypatch):
         assert outcome.status == 0, (command, outcome.err)
 
 
+def test_the_readme_activates_the_environment_before_it_uses_it():
+    lines = "".join(code for _, code in blocks(PAGES[0], "sh")).splitlines()
+    commands = [shlex.split(line, comments=True) for line in lines]
+    assert next(x for x in commands if x[0] != "make") == [".", ".venv/bin/activate"]
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text("utf-8")), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
