@@ -127,6 +127,11 @@ def test_check_passes_a_sound_model():
     assert (verdict["ok"], verdict["trainable"], verdict["findings"]) == (True, True, [])
 
 
+def test_check_sees_no_fault_in_random_numbers():
+    text = "g (float[4] x) => (float[4] y) { noise = RandomNormalLike(x) y = Add(x, noise) }"
+    assert benday_command("check", save_model("noisy.onnx", text), "--run").status == 0
+
+
 def test_check_lists_all_unsupported_nodes_beside_the_interface():
     text = "g (float[n, 2] x) => (float[n, 2] z) { y = my.Twist(x) \n z = my.Shout(y) }"
     outcome = benday_command("check", save_model("odd.onnx", text))

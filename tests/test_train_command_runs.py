@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import benday
@@ -164,11 +165,26 @@ def test_with_a_target_other_arrays_are_ignored():
     assert contents()["second.onnx"] == expected
 
 
+@pytest.mark.parametrize("option", ["--output", "--checkpoint"])
+def test_the_models_external_data_is_not_overwritten(option):
+    onnx.save(onnx.load("net.onnx"), "net.onnx", save_as_external_data=True, location="weights")
+    before, outcome = contents(), train(f"{option} weights")
+    assert (outcome.status, contents()) == (1, before)
+    assert "would be overwritten" in outcome.err
+
+
+def test_a_long_name_and_a_text_format_work():
+    name = "n" * 240 + ".json"
+    assert train(f"-o {name}").status == 0
+    assert train(f"-o {name} --resume --epochs 2 --json").json["steps"] == 4
+    assert len(onnx.load(name).graph.initializer) == 2
+
+
 def test_training_does_not_depend_on_its_progress_being_read():
     command = [sys.executable, "-m", "benday", *BASE.split(), "--epochs", "3"]
     reader, writer = os.pipe()
     os.close(reader)
-    subprocess.run(command, stdout=writer, stderr=writer, check=False)
+    subprocess.run(command, stdout=writer, stderr=writer, check=True)
     os.close(writer)
     facts = benday.checkpoint_facts(CHECKPOINT)
     assert (facts["steps"], facts["saved"], os.path.exists("tuned.onnx")) == (6, True, True)

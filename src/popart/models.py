@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -37,7 +36,9 @@ def read_model(source: Any) -> onnx.ModelProto:
 def _as_written(source: Any) -> onnx.ModelProto:
     if isinstance(source, onnx.ModelProto):
         return source
-    return onnx.load_from_string(source if isinstance(source, bytes) else Path(source).read_bytes())
+    if isinstance(source, bytes):
+        return onnx.load_from_string(source)
+    return onnx.load(source, load_external_data=False)
 
 
 def standard_opset(model: onnx.ModelProto) -> int | None:

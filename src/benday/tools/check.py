@@ -11,7 +11,7 @@ import typer
 
 import benday
 from benday.tools import terminal
-from benday.tools.comparing import Finding, compare_with_plain, read_graph
+from benday.tools.comparing import SEED, Finding, compare_with_plain, read_graph
 from benday.tools.feeds import Array, describe, make_feeds
 from benday.tools.parameters import Inputs, Json, Model, Shapes, Threads
 
@@ -56,7 +56,7 @@ def check(
 
 def _judge(model: Path, run: bool, shapes: Shapes, inputs: Inputs, threads: int | None) -> _Verdict:
     try:
-        session = benday.InferenceSession(model, threads=threads)
+        session = benday.InferenceSession(model, threads=threads, seed=SEED)
     except benday.UnsupportedError as error:
         if not error.nodes:
             raise

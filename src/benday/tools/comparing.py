@@ -13,6 +13,9 @@ import benday
 from benday.tools.feeds import Array
 from benday.tools.terminal import shape_text
 
+SEED = 0
+"""For both sessions, so that their random operators draw alike."""
+
 _PLAIN = benday.Options(inplace=False, zero_copy=False, fuse=False, rewrites=[])
 
 
@@ -117,7 +120,7 @@ def _reads(node: Any) -> list[str]:
 def compare_with_plain(model: Path, session: Any, feeds: Mapping[str, Array]) -> list[Finding]:
     """Where values first stop being finite, and where `session` first leaves the plain program."""
     ancestry = _Ancestry(model)
-    plain = benday.InferenceSession(model, threads=session.threads, options=_PLAIN)
+    plain = benday.InferenceSession(model, threads=session.threads, options=_PLAIN, seed=SEED)
     outputs = dict(zip((each.name for each in session.get_outputs()), session.run(None, feeds)))
     expected = dict(zip(ancestry.names, plain.run(ancestry.names, feeds)))
     findings = []

@@ -7,8 +7,6 @@ from typing import Annotated
 
 import typer
 
-from benday.destinations import check_destination as check_destination
-
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)]
 Inputs = Annotated[
     list[str] | None,

@@ -12,11 +12,13 @@ from typing import Annotated, Any
 import typer
 
 import benday
+from benday.destinations import check_destination
+from benday.files import sibling
 from benday.launchers import parallel_job
 from benday.tools import terminal
 from benday.tools.checkpointing import Checkpoints, protect_unfinished
 from benday.tools.feeds import Array, read_arrays, with_small_types
-from benday.tools.parameters import Json, Model, Threads, check_destination
+from benday.tools.parameters import Json, Model, Threads
 
 _LOSSES = {
     "cross-entropy": "CrossEntropy",
@@ -114,13 +116,15 @@ def train(
     """Train a model on arrays from a NumPy file, and save it as ONNX."""
     world = context.with_resource(_world())
     leads = world is None or world.rank == 0
-    checkpoint = checkpoint or output.parent / f"{output.stem}.checkpoint.safetensors"
+    checkpoint = checkpoint or sibling(output.parent / output.stem, ".checkpoint.safetensors")
     origin, share = checkpoint if resume else start_from, _share(validation)
     facts: dict[str, Any] = {}
     if leads:
         tables = [data, Path(validation)] if validation and share is None else [data]
-        check_destination(output, *tables, *filter(None, [start_from]))
-        check_destination(checkpoint, model, output, *tables)
+        check_destination(
+            output, *tables, *filter(None, [start_from]), model=model, saves_model=True
+        )
+        check_destination(checkpoint, output, *tables, model=model)
         if origin:
             facts = benday.checkpoint_facts(origin)
         if not (origin and checkpoint.exists() and checkpoint.samefile(origin)):
@@ -180,7 +184,9 @@ def train(
         files = {"file": str(output), "checkpoint": str(checkpoint)}
         terminal.print_json({**files, "steps": session.steps, "history": history})
     elif leads:
-        terminal.say(f"Saved {output} after {session.steps} steps")
+        # The work is done, whether or not anyone reads of it.
+        with contextlib.suppress(benday.Error):
+            terminal.say(f"Saved {output} after {session.steps} steps")
 
 
 @contextlib.contextmanager
