@@ -88,7 +88,8 @@ def integer_elements(d):
     names = "add mul div mod fmod pow bitwise_and bitwise_or bitwise_xor"
     counted = ops.iota(d.ir.main, columns, dtype) + ops.dimensions(d.ir.main, rows, dtype)
     shifts = [x << (y & 3), x >> (y & 3), ~x, ops.cast(x, "float16"), counted]
-    return [getattr(ops, name)(x, y) for name in names.split()] + shifts
+    nonzero = ops.where(ops.equal(y, 0), -1, y)
+    return [getattr(ops, name)(x, nonzero) for name in names.split()] + shifts
 
 
 @case

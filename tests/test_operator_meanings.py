@@ -185,15 +185,21 @@ def test_dropout_drops_only_when_asked_and_its_gradient_uses_the_same_mask(case)
     assert_array_equal(gradient, result)
 
 
-def test_a_training_session_overrules_the_models_training_mode():
-    x, stored = normal(50, 2), [floats(1, 1), floats(0, 0), floats(0, 0), floats(1, 1)]
-    for case in [
-        Case("Dropout", 13, [x.shape, floats(0.5), np.array(True)]),
-        Case("BatchNormalization", 15, [x.shape, *stored], {"training_mode": 1, "epsilon": 0.0}),
-    ]:
-        assert not np.allclose(poisoned_session(case.model()).run(None, {"x0": x})[0], x)
-        session = benday.TrainingSession(case.model(), loss="y0", optimizer=benday.SGD(lr=0.0))
-        assert_array_equal(session.run(["y0"], {"x0": x})[0], x)
+def test_a_training_session_decides_on_dropout():
+    x = normal(50, 2)
+    model = Case("Dropout", 13, [x.shape, floats(0.5), np.array(True)]).model()
+    assert not np.allclose(poisoned_session(model).run(None, {"x0": x})[0], x)
+    session = benday.TrainingSession(model, loss="y0", optimizer=benday.SGD(lr=0.0))
+    assert_array_equal(session.run(["y0"], {"x0": x})[0], x)
+
+
+def test_batch_normalization_in_training_mode_trains_as_it_is_saved():
+    x, stored = normal(50, 2) + 9, [floats(1, 1), floats(0, 0), floats(0, 0), floats(1, 1)]
+    attributes = {"training_mode": 1, "epsilon": 0.0}
+    model = Case("BatchNormalization", 15, [x.shape, *stored], attributes).model()
+    session = benday.TrainingSession(model, loss="y0", optimizer=benday.SGD(lr=0.0))
+    for (found,) in session.step({"x0": x}, ["y0"]), session.run(["y0"], {"x0": x}):
+        assert_allclose(found, (x - x.mean(0)) / x.std(0), atol=1e-4)
 
 
 def test_live_statistics_are_folded_into_the_stored_ones():
