@@ -148,3 +148,14 @@ def test_a_mean_of_integers_does_not_overflow(dtype, values):
     total = sum(values)
     assert y.dtype == dtype
     assert y.tolist() == [abs(total) // len(values) * (1 if total > 0 else -1)]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("rows", [5, 9, 10, 17, 18, 33])
+def test_the_masked_lanes_of_a_quotient_stay_out_of_its_sum(rows, dtype):
+    ir, random = benday.Ir(), np.random.default_rng(0)
+    a, b = (ir.main.input(name, dtype, (rows, 2)) for name in "ab")
+    ir.main.outputs = [ops.reduce_sum(a / b, 0)]
+    feeds = {name: random.uniform(1, 2, (rows, 2)).astype(dtype) for name in "ab"}
+    (found,) = benday.InferenceSession(ir, options=POISONED).run(None, feeds)
+    np.testing.assert_allclose(found, (feeds["a"] / feeds["b"]).sum(0), rtol=1e-5)

@@ -104,7 +104,12 @@ class Value:
 
     def __truediv__(self, other: Any) -> Value:
         """Integers divide toward zero. The caller rules out a divisor that would trap."""
-        return self.binary(other, "fdiv", "sdiv", "udiv")
+        quotient = self.binary(other, "fdiv", "sdiv", "udiv")
+        if self.dtype.kind != "f" or quotient.lanes == 1:
+            return quotient
+        # LLVM 22 takes 0 / 0 for 0 in lanes that it knows, such as masked ones, and so drops the
+        # selection that would remove their NaN. The fence hides them, and is no instruction.
+        return quotient.intrinsic("arithmetic.fence")
 
     def __and__(self, other: Any) -> Value:
         return self.binary(other, "", "and_")
