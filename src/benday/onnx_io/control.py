@@ -13,14 +13,13 @@ from typing import NamedTuple
 
 from benday import ops
 from benday.errors import Error, ModelError, ShapeError
-from benday.ir.dimensions import Dim, guard, maximum
+from benday.ir.dimensions import Dim, guard, maximum, minimum
 from benday.ir.graph import Graph, Tensor
-from benday.ir.primitive import PRIMITIVES
 from benday.ir.types import BOOL, INT64, is_integer
 from benday.onnx_io.importer import Scope, Value, mixed, only_tensors
 from benday.onnx_io.registry import NeedsPython, fixed, sizes
 from benday.onnx_io.structure import ModelGraph, ModelNode
-from benday.ops import views
+from benday.onnx_io.trip_counts import conjuncts, counted_trips
 from benday.ops.apply import normalize_axis
 from benday.ops.folding import constant_value, from_dims
 
@@ -163,16 +162,13 @@ def _lower_trip(scope: Scope, node: ModelNode, body: _Body, trip: Tensor) -> lis
     return [_single(condition, "the body's condition", boolean=True), *others]
 
 
-def _never_stops(condition: Tensor, body: _Body) -> bool:
-    """Whether the body's condition is made only of the one that it was given, and of true."""
-    pending, seen = [condition], {condition}
-    for tensor in pending:
-        if op := tensor.produced_by(views.IDENTITY, views.RESHAPE, PRIMITIVES["And"]):
-            pending += [operand for operand in op.inputs if operand not in seen]
-            seen.update(op.inputs)
-        elif tensor is not body.condition and not constant_value(tensor):
-            return False
-    return True
+def _known_trips(count: Tensor | None, first: Tensor | None, counted: Dim | None) -> Dim | None:
+    """`counted` is the number of trips after which the body says stop."""
+    if counted is None or not all(x is None or _is_known(x) for x in (count, first)):
+        return None
+    if first is not None and not fixed(first).all():
+        return 0
+    return counted if count is None else minimum(maximum(sizes(count)[0], 0), counted)
 
 
 def _loop(scope: Scope, node: ModelNode) -> Sequence[Value]:
@@ -182,6 +178,7 @@ def _loop(scope: Scope, node: ModelNode) -> Sequence[Value]:
     """
     source = loop_body(node)
     count, first = [scope.tensor(name) if name else None for name in (*node.inputs, "", "")[:2]]
+    trips: Tensor | Dim | None
     trips = None if count is None else _single(count, "the trip count", boolean=False)
     condition = True if first is None else _single(first, "the condition", boolean=True)
     carried = [scope.tensor(name) for name in node.inputs[2:]]
@@ -190,12 +187,18 @@ def _loop(scope: Scope, node: ModelNode) -> Sequence[Value]:
     with _if_it_runs():
         with body.graph:
             going, *results = _lower_trip(scope, node, body, body.trip)
-            going = body.condition if _never_stops(going, body) else going
+            tests, known = conjuncts(going, body.graph), None
+            if tests and stacked:
+                counted = counted_trips(body.graph, tests, carried, results)
+                known = _known_trips(count, first, counted)
+            going = body.condition if not tests or known is not None else going
             body.graph.outputs = [going, *results[: len(carried)], *(results[n] for n in stacked)]
         length: Dim | None = None
-        if stacked and (count is None or going is not body.condition):
+        if known is not None:
+            trips = length = known
+        elif stacked and (count is None or going is not body.condition):
             raise NeedsPython("it may stop early, so the length of its stacked outputs is unknown")
-        if stacked and count is not None:
+        elif stacked and count is not None:
             length = maximum(sizes(count)[0], 0) if first is None or fixed(first).all() else 0
         outputs = ops.loop(body.graph, carried, trips, condition, max_trips=length)
     stacks = dict(zip(stacked, outputs[len(carried) :]))

@@ -1,0 +1,102 @@
+"""The forms in which tf2onnx writes Keras' layers."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import benday
+from onnx_text import parse
+from test_weights import normal
+
+BELOW_THE_LENGTH = "a = Cast<to = 1>(next) b = Cast<to = 1>(bound) going = Less(a, b)"
+
+
+def recurrence(condition=BELOW_THE_LENGTH, count="", start=0, step=1, first="started"):
+    """The counter, its bound and the weight are carried. Counters are compared as floats."""
+    return parse(
+        f"""
+        g (float[T, 2] x) => (float[S, 2] y)
+            <int32 start = {{{start}}}, int32 step = {{{step}}}, int32 three = {{3}},
+             int64 two = {{2}}, int64 many = {{{2**63 - 1}}}, int64 zero = {{0}}, float f0 = {{0}},
+             bool no = {{0}}, float[2] h0 = {{0, 0}}, float[2] w = {{0.5, -0.25}}> {{
+          shape = Shape(x)  length = Gather(shape, zero)  n = Cast<to = 6>(length)
+          f = Cast<to = 1>(n)  started = Less(f0, f)
+          t1, n1, w1, h1, y = Loop("{count}", "{first}", start, n, w, h0) <body = b (
+              int64 i, bool c, int32 t, int32 bound, float[2] v, float[2] h)
+              => (bool going, int32 next, int32 bound, float[2] v, float[2] s, float[2] out) {{
+            next = Add(t, step)
+            at = Mod(i, length)  row = Gather(x, at)  m = Mul(h, v)  s = Add(m, row)
+            out = Identity(s)
+            {condition}
+          }}>
+        }}""",
+        21,
+    )
+
+
+def by_hand(x, trips):
+    """The states, and the gradient of their sum."""
+    w, state, slope, states, total = np.float32([0.5, -0.25]), np.zeros(2), np.zeros(2), [], 0
+    for trip in range(trips):
+        state, slope = state * w + x[trip % len(x)], slope * w + state
+        states, total = [*states, state], total + slope
+    return np.array(states), total
+
+
+COUNTING = {
+    "Keras 2": {},
+    "Keras 3": {
+        "count": "length",
+        "condition": """j = Cast<to = 1>(i) a = Cast<to = 1>(next) b = Cast<to = 1>(bound)
+            p = Less(j, b) q = Less(a, b) going = And(p, q)""",
+    },
+    "a smaller count": {"count": "two"},
+    "the largest count": {"count": "many"},
+    "a constant bound": {"condition": "going = LessOrEqual(next, three)"},
+    "long steps": {"start": -3, "step": 2},
+    "past the bound from the start": {"start": 20},
+    "downwards": {"start": 11, "step": -3, "condition": "going = Greater(t, bound)"},
+    "a difference": {"condition": "d = Sub(next, three) p = Less(d, bound) going = And(c, p)"},
+    "the trip number": {"condition": "going = Less(i, length)"},
+}
+
+
+@pytest.mark.parametrize("case", COUNTING)
+def test_a_loop_that_only_counts_trains_at_every_length(case):
+    model = recurrence(**COUNTING[case])
+    session = benday.TrainingSession(model, "y")
+    peer = onnxruntime.InferenceSession(model.SerializeToString())
+    for length in (5, 1, 8):
+        feeds = {"x": normal(length, 2)}
+        (expected,) = peer.run(None, feeds)
+        states, gradient = by_hand(feeds["x"], len(expected))
+        np.testing.assert_allclose(states, expected, atol=1e-6)
+        np.testing.assert_allclose(session.run(["y"], feeds)[0], expected, atol=1e-6)
+        np.testing.assert_allclose(session.gradients(feeds)["w"], gradient, atol=1e-5)
+
+
+def test_a_counting_loop_that_never_starts_stacks_nothing():
+    (y,) = benday.InferenceSession(recurrence(first="no")).run(None, {"x": normal(3, 2)})
+    assert y.shape == (0, 2)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"condition": "e = ReduceMax<keepdims = 0>(s) p = Less(e, f0) going = And(p, c)"},
+        {"condition": "d = Add(next, next) going = Less(d, bound)"},
+        {"count": "length", "step": -1},
+        {"count": "length", "start": 2**31 - 3, "condition": "going = Greater(next, three)"},
+        {
+            "start": 2**24,
+            "condition": """a = Cast<to = 1>(next) b = Constant<value_float = 16777220.0>()
+                going = Less(a, b)""",
+        },
+    ],
+    ids=["data", "a sum of counters", "away from the bound", "wraps", "rounds"],
+)
+def test_other_loops_stop_where_onnx_runtime_stops(settings):
+    model, feeds = recurrence(**settings), {"x": normal(6, 2)}
+    (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    (actual,) = benday.InferenceSession(model).run(None, feeds)
+    np.testing.assert_allclose(actual, expected, atol=1e-6)
