@@ -6,7 +6,7 @@ import pytest
 
 import benday
 from onnx_text import parse
-from test_weights import normal
+from test_weights import FILTERS, IMAGE, ROWS, W, model_of, normal, trained
 
 BELOW_THE_LENGTH = "a = Cast<to = 1>(next) b = Cast<to = 1>(bound) going = Less(a, b)"
 
@@ -100,3 +100,41 @@ def test_other_loops_stop_where_onnx_runtime_stops(settings):
     (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
     (actual,) = benday.InferenceSession(model).run(None, feeds)
     np.testing.assert_allclose(actual, expected, atol=1e-6)
+
+
+def named(model, nodes, constant):
+    """With names for the nodes, by their results, and for the constant `c`."""
+    for node in model.graph.node:
+        node.name = nodes.get(node.output[0], "")
+        node.input[:] = [constant if name == "c" else name for name in node.input]
+    next(x for x in model.graph.initializer if x.name == "c").name = constant
+    return model
+
+
+@pytest.mark.parametrize(
+    ("node", "is_weight"),
+    [
+        ("model/conv2d/add", False),
+        ("model/conv2d/Gelu/add_1", False),
+        ("model/conv1d/BiasAdd", True),
+        ("model/batch_normalization/batchnorm/add_1", True),
+    ],
+)
+def test_a_scalar_with_an_image_s_axes_is_no_bias(node, is_weight):
+    """Such as the 3 of a hard sigmoid."""
+    model = model_of(IMAGE, "h = Conv(x, w) y = Add(h, c)", w=FILTERS[:1], c=[[[[3]]]])
+    name = "const_fold_opt__7"
+    assert trained(named(model, {"y": node}, name)) == ({"w", name} if is_weight else {"w"})
+
+
+def test_batch_normalization_of_an_input_is_no_preprocessing():
+    """The converter merges its gain with the deviation of a Normalization layer before it."""
+    nodes = "d = Sub(x, mean) h = Mul(d, c) y = MatMul(h, w)"
+    model = model_of(ROWS, nodes, w=W, mean=normal(1, 4), c=normal(1, 4))
+    name, scale = "model/normalization/truediv:0", "model/batch_normalization/batchnorm/mul_1"
+    assert trained(named(model, {"h": scale}, name)) == {"w", name}
+
+
+def test_the_factor_of_a_batch_normalization_without_a_gain_is_a_statistic():
+    model = model_of(ROWS, "h = MatMul(x, w) y = Mul(h, c)", w=W, c=normal(4))
+    assert trained(named(model, {}, "model/batch_normalization/batchnorm/Rsqrt:0")) == {"w"}

@@ -129,6 +129,8 @@ class _Judge:
         roles = self.roles
         if reason := roles.why_setting(use) or roles.why_preprocessing(name, value, use):
             return reason
+        if roles.is_padded_scalar(name, value, use):
+            return SCALAR
         # A module's state is seldom a filler or a plain number, except for what hides a score.
         if self.provenance.is_state(name) and (value.size > 1 or use.node.operator != "Where"):
             return None

@@ -20,7 +20,10 @@ _QUOTED = re.compile(r"'([^']*)'")
 _LITERAL = re.compile(r"(.*/)?Constant(_\d+)?_output_0_*")
 _PATH = re.compile(r"[A-Za-z_]\w*(\.\w+)*|\d+(\.\w+)+")
 _PARAMETER = re.compile(r".*[._](weight|bias)|weight|bias|.*\.[wb]_\d+")
-_STATISTIC = re.compile(r"(.*\.)?running_(mean|var)")
+# Without a gain, what Keras' batch normalization multiplies by is made of the variance alone.
+_STATISTIC = re.compile(r"(.*\.)?running_(mean|var)|.*/batchnorm/Rsqrt:0")
+_GAIN_OR_BIAS_NODE = re.compile(r"/(BiasAdd|batchnorm/(add|mul))(_\d+)?$")
+_FOLDED_BY_TF2ONNX = re.compile(r"const_fold_opt__\d+")
 _PREPROCESSING = re.compile(r"(^|/)(rescaling|normalization)(_\d+)*/")
 
 
@@ -116,6 +119,15 @@ def is_named_as_statistic(name: str) -> bool:
 def is_named_as_preprocessing(name: str) -> bool:
     """After one of Keras' layers that prepare an input."""
     return bool(_PREPROCESSING.search(name))
+
+
+def applies_a_keras_weight(node: ModelNode) -> bool:
+    """Whether TensorFlow named it as adding a layer's bias, or as a step of a normalization."""
+    return bool(_GAIN_OR_BIAS_NODE.search(node.name))
+
+
+def is_folded_by_tf2onnx(name: str) -> bool:
+    return bool(_FOLDED_BY_TF2ONNX.fullmatch(name))
 
 
 def _module_in(node_name: str) -> str:

@@ -10,7 +10,11 @@ from benday.onnx_io.tensors import declared_shape
 from benday.training.weights import contents, operands
 from benday.training.weights.dataflow import BORDER, Dataflow, Use
 from benday.training.weights.operands import ARITHMETIC, BIASES, FIRST_STATES, GAINS, MATRICES
-from benday.training.weights.provenance import is_named_as_preprocessing
+from benday.training.weights.provenance import (
+    applies_a_keras_weight,
+    is_folded_by_tf2onnx,
+    is_named_as_preprocessing,
+)
 
 _MOST_CHANNELS = 4
 """Of an image."""
@@ -72,6 +76,8 @@ class Roles:
         operator = use.node.operator
         if operator not in ARITHMETIC or use.other not in self._data:
             return None
+        if applies_a_keras_weight(use.node):
+            return None
         by_channel, of_image = contents.long_axes(value) <= 1, use.other in self._images
         if operator in ("Div", "Sub"):
             prepares = by_channel or of_image
@@ -109,6 +115,12 @@ class Roles:
         product = self.flow.producers.get(self.flow.viewed(use.other))
         is_last = use.node.operator == "Add" and self._before_products.isdisjoint(use.node.outputs)
         return product if is_last and product and product.operator in ("Gemm", "MatMul") else None
+
+    def is_padded_scalar(self, name: str, value: Array, use: Use) -> bool:
+        """To move a Transpose past a sum, tf2onnx gives a scalar term all the image's axes."""
+        is_padded = value.size == 1 and value.ndim >= 3 and is_folded_by_tf2onnx(name)
+        is_term = use.node.operator in ("Add", "Sub")
+        return is_padded and is_term and not applies_a_keras_weight(use.node)
 
     def why_number(self, use: Use) -> str | None:
         """Why a tensor of one element is a number in a formula."""
