@@ -47,6 +47,14 @@ def test_validation_counts_the_rows_that_fill_no_batch():
     assert record["loss"] == pytest.approx(by_hand(session.weights(), feeds)[0], 1e-5)
 
 
+def test_accuracy_is_by_rows_for_a_summed_loss_too():
+    loss, feeds = benday.CrossEntropy("logits", "labels", reduction="sum"), batch(9)
+    chosen = trainer().run(["logits"], feeds)[0].argmax(1)
+    feeds["labels"] = np.where(np.arange(9) < 8, chosen, (chosen + 1) % 3)
+    (record,) = trainer(benday.SGD(0), loss=loss).fit(feeds, 1, 8, feeds, progress=False)
+    assert record["validation_accuracy"] == pytest.approx(8 / 9)
+
+
 def test_a_loaders_short_last_batch_counts():
     fixed, free = (trainer(benday.SGD(0.1), model) for model in (perceptron(rows=8), perceptron()))
     for session in fixed, free:

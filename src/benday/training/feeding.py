@@ -74,10 +74,8 @@ def without_fillers(values: Mapping[str, Array], batch: Batch) -> dict[str, Arra
     return {name: x[: batch.rows] if x.ndim else x for name, x in values.items()}
 
 
-def accuracy(loss: CrossEntropy, scores: Array, labels: Array) -> float:
+def right_labels(loss: CrossEntropy, scores: Array, labels: Array) -> int:
     """`labels` are those of the leading rows of `scores`."""
     labels = labels.ravel()
     chosen = scores.argmax(loss.axis).ravel()[: labels.size]
-    return int(((chosen == labels) & (labels != loss.ignore_index)).sum()) / (
-        loss._count(labels) or 1
-    )
+    return int(((chosen == labels) & (labels != loss.ignore_index)).sum())

@@ -245,13 +245,13 @@ class Fit:
         def sums() -> list[float]:
             numbered = enumerate(held_out.epoch())
             rows = [self.session._evaluate(x, number) for number, x in numbered if x.rows != 0]
-            return [sum(column) for column in zip(*rows, (0, 0, 0), strict=True)]
+            return [sum(column) for column in zip(*rows, (0, 0, 0, 0), strict=True)]
 
         parts = self._together("validation", sums)
-        loss, correct, weight = (sum(column) for column in zip(*parts, strict=True))
+        loss, weight, right, labels = (sum(column) for column in zip(*parts, strict=True))
         if not weight:
             raise InputError("the validation data holds no example", hint="leave validation out")
         record = {"validation_loss": loss / weight}
         if classifies(self.session._problem):
-            record["validation_accuracy"] = correct / weight
+            record["validation_accuracy"] = right / (labels or 1)
         return record

@@ -406,18 +406,19 @@ class TrainingSession(Session):
                 else:
                     self._team.flush(numbers)
 
-    def _evaluate(self, batch: Batch, number: int) -> tuple[float, float, float]:
-        """A batch's weighted loss, its weighted share of right labels, and its weight."""
+    def _evaluate(self, batch: Batch, number: int) -> tuple[float, float, int, int]:
+        """A batch's weighted loss, its weight, and how many labels are right, of how many."""
         (values, weight), loss = self._prepare(batch, by_rows=True), self._problem.loss
         assert values is not None
         values |= _nth(-number)
         if not (isinstance(loss, CrossEntropy) and classifies(self._problem)):
             (value,) = self._programs.call(Request(Task.EVALUATE), values).run()
-            return float(value) * weight, 0, weight
+            return float(value) * weight, weight, 0, 0
         request = Request(Task.EVALUATE, (loss.prediction,))
         value, scores = self._programs.call(request, values).run()
         labels = feeding.without_fillers(values, batch)[loss.target]
-        return float(value) * weight, feeding.accuracy(loss, scores, labels) * weight, weight
+        right = feeding.right_labels(loss, scores, labels)
+        return float(value) * weight, weight, right, loss._count(labels)
 
     def _prepare(self, batch: Batch, by_rows: bool) -> Prepared:
         return feeding.prepared(self._problem, self._interface, batch, by_rows)
