@@ -103,3 +103,10 @@ def test_a_share_is_held_out_of_training():
     (record,) = session.fit(feeds, validation=0.25, progress=False)
     assert_close(session.weights(), descended(first, [kept]))
     assert record["validation_loss"] == pytest.approx(by_hand(session.weights(), held_out)[0], 1e-5)
+
+
+@pytest.mark.parametrize("data", [batch(15), [batch(12)]], ids=["table", "list"])
+def test_a_batch_beyond_the_fixed_size_is_refused_with_the_mend(data):
+    with pytest.raises(benday.InputError, match="12 rows, but the model was exported for 8") as e:
+        trainer(model=perceptron(rows=8)).fit(data, batch_size=12, progress=False)
+    assert "batch size of 8, with accumulate" in e.value.hint

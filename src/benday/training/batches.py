@@ -163,6 +163,13 @@ class Batches:
         mine, counted = np.array_split(rows, self.ranks)[self.rank], None
         if not mine.size:
             return NO_ROWS
+        if self.fixed and len(rows) > (most := self.fixed * self.ranks):
+            raise InputError(
+                f"a batch has {len(rows)} rows, but the model was exported for {self.fixed}"
+                + f" on each of {self.ranks} ranks" * (self.ranks > 1),
+                hint=f"use a batch size of {most}, with accumulate for larger updates; or export "
+                "the model with an open batch size",
+            )
         if self.fixed and mine.size < self.fixed:
             # Real rows, unlike zeros, keep a batch's statistics and its gradients finite.
             more = np.resize(fillers[: self.fixed], self.fixed - mine.size)
