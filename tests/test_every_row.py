@@ -110,3 +110,17 @@ def test_a_batch_beyond_the_fixed_size_is_refused_with_the_mend(data):
     with pytest.raises(benday.InputError, match="12 rows, but the model was exported for 8") as e:
         trainer(model=perceptron(rows=8)).fit(data, batch_size=12, progress=False)
     assert "batch size of 8, with accumulate" in e.value.hint
+
+
+def test_a_loader_that_cannot_tell_its_length():
+    class Loader:
+        def __iter__(self):
+            return iter([batch(8), batch(3, 1)])
+
+        def __len__(self):
+            raise TypeError("object of type 'IterableDataset' has no len()")
+
+    streamed, listed = trainer(), trainer()
+    streamed.fit(Loader(), 2, progress=False)
+    listed.fit(list(iter(Loader())), 2, progress=False)
+    assert_same_bits(streamed.weights(), listed.weights())

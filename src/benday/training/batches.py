@@ -107,7 +107,10 @@ class Batches:
     def count(self) -> int | None:
         if self.is_table:
             return -(-len(self._rows) // self.size)
-        return len(self.data) if isinstance(self.data, Sized) else None
+        # PyTorch's loader has __len__ even where its data set has none, and then raises this.
+        with contextlib.suppress(TypeError):
+            return len(self.data) if isinstance(self.data, Sized) else None
+        return None
 
     def fingerprint(self) -> dict[str, str]:
         """What tells this data from other data, in words for a message."""
