@@ -183,3 +183,8 @@ def test_ctrl_c_as_a_step_returns_repeats_no_batch(monkeypatch):
     assert broken.steps == 1
     fit(broken, resume=True)
     assert_same_bits(broken.weights(), whole.weights())
+
+
+def test_a_seed_may_be_a_large_numpy_integer(tmp_path):
+    trainer(seed=np.int64(2**62 + 1)).save_checkpoint(tmp_path / "state")
+    assert benday.checkpoint_facts(tmp_path / "state")["seed"] == 2**62 + 1

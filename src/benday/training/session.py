@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import numbers
 import os
 import warnings
@@ -490,8 +489,11 @@ def _nth(evaluation: int) -> dict[str, Array]:
 
 
 def _whole(name: str, value: Any, least: int) -> int:
-    whole = isinstance(value, numbers.Real) and math.isfinite(value) and value == math.floor(value)
-    if not whole or isinstance(value, bool) or value < least:
+    # Not by math.floor, which takes a NumPy integer through a float and so rounds a large one.
+    whole = isinstance(value, numbers.Integral) or (
+        isinstance(value, numbers.Real) and float(value).is_integer()
+    )
+    if not whole or isinstance(value, bool) or int(value) < least:
         raise InputError(f"{name} cannot be {value!r}", f"give a whole number of at least {least}")
     return int(value)
 
