@@ -124,3 +124,18 @@ def test_a_loader_that_cannot_tell_its_length():
     streamed.fit(Loader(), 2, progress=False)
     listed.fit(list(iter(Loader())), 2, progress=False)
     assert_same_bits(streamed.weights(), listed.weights())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"validation": {"x": batch()["x"]}}, "labels"),
+        ({"validation": {**batch(), "x": batch()["x"][:, :2]}}, "shape"),
+        ({"on_step": 3}, "on_step cannot be 3"),
+    ],
+)
+def test_what_would_fail_later_is_refused_before_the_first_step(arguments, cause):
+    session = trainer()
+    with pytest.raises(benday.InputError, match=cause):
+        session.fit(batch(), **arguments, progress=False)
+    assert session.steps == 0

@@ -93,6 +93,12 @@ class Fit:
             self.training, self.held_out = self.training.split(share, self.seed)
         elif validation is not None:
             self.held_out = Batches(validation, size, rank, ranks, fixed)
+        if self.held_out and self.held_out.is_table:
+            # Its names, types and shapes would otherwise be refused only after a whole epoch.
+            for batch in itertools.islice(self.held_out.epoch(), 1):
+                self.session._prepare(batch, by_rows=True)
+        if not (self.on_step is None or callable(self.on_step)):
+            raise InputError(f"on_step cannot be {self.on_step!r}", "give a function")
         cutting = {"batch_size": size, "shuffle": shuffle, "validation": share}
         return {
             "settings": {
