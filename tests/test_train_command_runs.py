@@ -1,6 +1,7 @@
 """`benday train` through kills, resumes, changed flags, copied folders and launchers."""
 
 import itertools
+import json
 import os
 import random
 import shutil
@@ -229,3 +230,12 @@ def test_ranks_that_mpiexec_reaches_by_a_port_train_together():
     job = mpiexec(2, "-m", "benday", *BASE.split(), options=["-pmi-port"])
     assert job.stdout == "Saved tuned.onnx after 2 steps\n", job.stderr
     assert benday.checkpoint_facts(CHECKPOINT)["ranks"] == 2
+
+
+def test_a_closed_standard_error():
+    def run(flags):
+        line = f'"$0" -m benday {BASE} {flags} 2>&-'
+        return subprocess.run(["sh", "-c", line, sys.executable], stdout=subprocess.PIPE, text=True)
+
+    assert run("").stdout == "Saved tuned.onnx after 2 steps\n"
+    assert json.loads(run("--resume --seed 1 --json").stdout)["error"]["type"] == "InputError"

@@ -23,8 +23,10 @@ def say(line: str = "") -> None:
 
 def complain(lines: str) -> None:
     """Never fails, since there is nowhere left to say so."""
-    with contextlib.suppress(OSError):
-        print(*map(printable, lines.split("\n")), sep="\n", file=sys.stderr)
+    # A closed stream is None, for which print would take the standard output.
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError):
+            print(*map(printable, lines.split("\n")), sep="\n", file=sys.stderr)
 
 
 def _print(text: str) -> None:
@@ -89,7 +91,7 @@ def describe_error(error: benday.Error) -> dict[str, str | None]:
 @contextlib.contextmanager
 def working(activity: str) -> Iterator[None]:
     """A spinner, on a terminal only."""
-    if not sys.stderr.isatty():
+    if sys.stderr is None or not sys.stderr.isatty():
         yield
         return
     from rich.console import Console
