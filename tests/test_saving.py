@@ -1,5 +1,6 @@
 """Saving destroys nothing that is in use, leaves nothing behind, and lets nobody new read."""
 
+import io
 import os
 import shutil
 import signal
@@ -307,3 +308,19 @@ def test_the_longest_names_work(large, stem):
     np.save("x.npy", IDENTITY)
     assert benday_command("run", f"{stem}.onnx", "-i", "x.npy", "-o", f"{stem}.npy").status == 0
     np.testing.assert_array_equal(np.load(f"{stem}.npy"), -WEIGHT)
+
+
+@pytest.mark.parametrize("name", ["link.onnx", "m.onnx", "m.bin"])
+def test_a_checkpoint_does_not_replace_the_model_that_it_needs(name):
+    onnx.save(dense(), "m.onnx", save_as_external_data=True, location="m.bin")
+    os.symlink("m.onnx", "link.onnx")
+    session, before = benday.TrainingSession("link.onnx", "y"), Path(name).read_bytes()
+    with pytest.raises(benday.InputError, match=f"'{name}' holds the"):
+        session.save_checkpoint(name)
+    assert Path(name).read_bytes() == before
+
+
+@pytest.mark.parametrize("method", ["save", "save_checkpoint", "load_checkpoint"])
+def test_a_file_object_is_no_path(method):
+    with pytest.raises(benday.InputError, match="a BytesIO is no path"):
+        getattr(benday.TrainingSession(dense(), "y"), method)(io.BytesIO())

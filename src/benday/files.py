@@ -26,9 +26,20 @@ _DRAFT = re.compile(r"\.[0-9a-f]{32}\.partial")
 _DATA = re.compile(r".*\.[0-9a-f]{12}\.data", re.DOTALL)
 
 
+def as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise InputError(f"a {type(path).__name__} is no path", hint="give the file's name")
+    return Path(os.fsdecode(path))
+
+
+def entry(path: Path) -> Path:
+    """What `replaced` replaces: the path without links, but for one that it names itself."""
+    return Path(os.path.realpath(path.parent), path.name)
+
+
 def require_writable(path: str | os.PathLike[str]) -> None:
     """Refuse a path that `replaced` cannot or must not write."""
-    target = Path(path)
+    target = as_path(path)
     try:
         folder = Path(os.path.realpath(target.parent, strict=True))
         if hub.is_cached(folder / target.name):
@@ -56,7 +67,7 @@ def replaced(path: str | os.PathLike[str], parts: Sequence[Path] = ()) -> Iterat
     Only those can read it who could read the old file and its `parts`, such as external data.
     A symbolic link is replaced, not followed: others may share its target.
     """
-    target = Path(path)
+    target = as_path(path)
     require_writable(target)
     try:
         remove_dead_drafts(target.parent)

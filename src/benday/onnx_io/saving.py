@@ -36,13 +36,8 @@ def save(
     tensors in a second, beside it.
     """
     parsed = model if isinstance(model, Model) else Model(model)
-    target = Path(path)
-    files.require_writable(target)
-    if Path(os.path.realpath(target.parent), target.name) in parsed.snapshot.data_paths:
-        raise InputError(
-            f"{str(target)!r} holds the external data of {parsed.snapshot.label}",
-            hint="choose another name",
-        )
+    target = files.as_path(path)
+    require_harmless(parsed, target, saves_model=True)
     proto, data = _emptied(parsed, weights or {})
     inside, outside = _divided(proto, data, target)
     try:
@@ -60,6 +55,19 @@ def save(
     # Data that another tool wrote, or that a link leads to, may serve models anywhere.
     own = (x for x in old_data if files.is_data(x) and x.parent == target.parent)
     remove_unnamed([x for x in own if not x.is_symlink()])
+
+
+def require_harmless(model: Model, target: Path, saves_model: bool = False) -> None:
+    """Refuse a path that cannot be written, or that the model was read from."""
+    files.require_writable(target)
+    entry, snapshot = files.entry(target), model.snapshot
+    if entry in snapshot.data_paths:
+        what = f"the external data of {snapshot.label}"
+    elif entry in snapshot.own_paths and not saves_model:
+        what = "the model itself"
+    else:
+        return
+    raise InputError(f"{str(target)!r} holds {what}", hint="choose another name")
 
 
 def require_format(model: Path, target: Path) -> None:

@@ -24,6 +24,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from benday import files
 from benday.errors import InputError, ModelError
 from benday.ir.types import LARGEST_RANK, Array
 from benday.onnx_io import text, wire
@@ -84,6 +85,7 @@ class Snapshot:
         self.label = "the model"
         self._path: Path | None = None
         self._hash = hashlib.sha256()
+        self.own_paths: frozenset[Path] = frozenset()
         self._copied: dict[tuple[Path, int, int], int] = {}
         self.from_file = isinstance(source, str | os.PathLike)
         self._start()
@@ -92,6 +94,7 @@ class Snapshot:
             self.label = repr(str(self._path))
             self._append(self._pieces_of_file(self._path))
             self._translate_text(self._path)
+            self.own_paths = frozenset([files.entry(self._path), self._path.resolve()])
         elif isinstance(source, bytes | bytearray | memoryview):
             self._append([bytes(source)])
         elif type(source).__name__ == "ModelProto":
@@ -155,7 +158,7 @@ class Snapshot:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        names = "label", "skeleton", "identity", "from_file", "data_paths"
+        names = "label", "skeleton", "identity", "from_file", "own_paths", "data_paths"
         state = {name: getattr(self, name) for name in names}
         with self._mapped() as data:
             return {**state, "data": data[:]}

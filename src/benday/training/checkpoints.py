@@ -12,7 +12,7 @@ from typing import Any
 import safetensors
 
 from benday.errors import CheckpointError
-from benday.files import replaced
+from benday.files import as_path, replaced
 from benday.ir.types import Array, TensorType
 from benday.training.checksums import checksum, dense_bytes
 
@@ -57,7 +57,8 @@ def checkpoint_facts(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[Any, str]]:
-    where = f"checkpoint {os.fspath(path)!r}"
+    path = as_path(path)
+    where = f"checkpoint {str(path)!r}"
     try:
         with safetensors.safe_open(path, "numpy") as file:
             yield file, where

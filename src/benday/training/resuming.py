@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benday.errors import CheckpointError
+from benday.files import as_path
 from benday.ir.types import Array, TensorType
 from benday.runtime.store import Store
 from benday.training import checkpoints, state
@@ -71,6 +72,7 @@ def save(
                 arrays[f"pending/{rank}/{name}"] = pending
     if replicas and replicas.rank:
         return
+    problem.source.require_harmless(as_path(path))
     for key, (variable, type) in _variables(problem, problem.weights).items():
         arrays[key] = store.home(variable).astype(type.dtype, copy=False)
     facts |= {

@@ -8,10 +8,12 @@ import json
 import os
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from benday import files
 from benday.errors import InputError, ShapeError
 from benday.ir.constants import Constant, digest
 from benday.ir.dimensions import Dim, Symbol, example, guard, substitute
@@ -37,6 +39,10 @@ class _Source(abc.ABC):
 
     @abc.abstractmethod
     def stored(self, name: str) -> Stored: ...
+
+    def require_harmless(self, path: Path) -> None:
+        """Refuse to write anything but a model over the files that this one came from."""
+        files.require_writable(path)
 
     def checksum(self, name: str) -> int:
         if name not in self._checksums:
@@ -121,6 +127,9 @@ class OnnxSource(_Source):
 
     def save(self, path: str | os.PathLike[str], weights: Mapping[str, Array]) -> None:
         saving.save(self.model, path, weights)
+
+    def require_harmless(self, path: Path) -> None:
+        saving.require_harmless(self.model, path)
 
     def with_weights(self, weights: Mapping[str, Array]) -> Any:
         proto = self.model.to_proto()
