@@ -85,6 +85,15 @@ def test_binary_cross_entropy_takes_a_sigmoid_once(from_logits):
     assert loss_of(model, loss, target.reshape(2, 12)) == pytest.approx(expected, 1e-5)
 
 
+@pytest.mark.parametrize("ending", ["y = Identity(p)", "y = Gather<axis = 2>(p, one)"])
+def test_binary_cross_entropy_puts_no_sigmoid_on_a_softmax(ending):
+    model = parsed(f"s = MatMul(x, w) p = Softmax(s) {ending}", one=1)
+    chances, target = (x[..., 1] if "Gather" in ending else x for x in (CHANCES, X > 0))
+    expected = -np.log(np.where(target, chances, 1 - chances)).mean()
+    found = loss_of(model, benday.BinaryCrossEntropy("y", "t"), target)
+    assert found == pytest.approx(expected, 1e-5)
+
+
 @pytest.mark.parametrize("value", [255, -1, np.nan])
 def test_a_binary_target_beyond_0_and_1_is_refused(value):
     target = np.where(X > 0, value, 0)

@@ -29,6 +29,22 @@ def before_softmax(prediction: Tensor, axis: int) -> Tensor | None:
         if (earlier := _axis_before(view, axis)) is None:
             return None
         axis = earlier
+    if (found := _softmax(source)) is None:
+        return None
+    logits, summed = found
+    others = [logits.shape[each] for each in summed if each != axis]
+    if axis in summed and all(guard(extent, "==", 1) for extent in others):
+        return _replayed(views, logits)
+    return None
+
+
+def is_from_softmax(prediction: Tensor) -> bool:
+    """Whether these are some or all of a softmax's results."""
+    return _softmax(_viewed(prediction)[0]) is not None
+
+
+def _softmax(source: Tensor) -> tuple[Tensor, Sequence[int]] | None:
+    """The logits and the axes, if this is a softmax."""
     if operands := _operands(source, "Div"):
         weights, total = operands
     elif (operands := _operands(source, "Mul")) and (divisor := _reciprocal(operands[1])):
@@ -40,11 +56,7 @@ def before_softmax(prediction: Tensor, axis: int) -> Tensor | None:
     if not (logits and terms and _same(terms[0]) is weights and total.rank == weights.rank):
         return None
     assert total.producer is not None
-    summed = total.producer.attributes["axes"]
-    others = [weights.shape[each] for each in summed if each != axis]
-    if axis in summed and all(guard(extent, "==", 1) for extent in others):
-        return _replayed(views, logits[0])
-    return None
+    return logits[0], total.producer.attributes["axes"]
 
 
 def _operands(tensor: Tensor, *names: str) -> Sequence[Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Literal
 
 import numpy as np
@@ -18,7 +18,7 @@ from benday.ops.apply import normalize_axis, same_shape
 from benday.ops.composed import below
 from benday.ops.reductions import positions
 from benday.training.graphs import row_mask
-from benday.training.logits import before_sigmoid, before_softmax
+from benday.training.logits import before_sigmoid, before_softmax, is_from_softmax
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ class Loss(abc.ABC):
         """The number of terms in the mean."""
         return target.size
 
-    def _logits(self, prediction: Tensor) -> Tensor | None:
-        """What to take in place of `prediction`, if the model has made probabilities of it."""
+    def _for_probabilities(self, prediction: Tensor) -> tuple[Loss, Tensor] | None:
+        """The loss and the tensor to take, if the model has made probabilities of the logits."""
         return None
 
     def _misfit(self, shape: Sequence[int], target: Array) -> InputError | None:
@@ -125,8 +125,15 @@ class BinaryCrossEntropy(Loss):
     _: KW_ONLY
     from_logits: bool = True
 
-    def _logits(self, prediction: Tensor) -> Tensor | None:
-        return before_sigmoid(prediction) if self.from_logits else None
+    def _for_probabilities(self, prediction: Tensor) -> tuple[Loss, Tensor] | None:
+        if not self.from_logits:
+            return None
+        if (logits := before_sigmoid(prediction)) is not None:
+            return self, logits
+        # A softmax's input is not the log-odds of a class, so its probabilities are taken.
+        return (
+            (replace(self, from_logits=False), prediction) if is_from_softmax(prediction) else None
+        )
 
     def _misfit(self, shape: Sequence[int], target: Array) -> InputError | None:
         wrong = target[~((target >= 0) & (target <= 1))]
@@ -178,8 +185,9 @@ class CrossEntropy(Loss):
     def _count(self, target: Array) -> int:
         return int(np.count_nonzero(target != self.ignore_index))
 
-    def _logits(self, prediction: Tensor) -> Tensor | None:
-        return before_softmax(prediction, normalize_axis(self.axis, prediction.rank))
+    def _for_probabilities(self, prediction: Tensor) -> tuple[Loss, Tensor] | None:
+        logits = before_softmax(prediction, normalize_axis(self.axis, prediction.rank))
+        return None if logits is None else (self, logits)
 
     def _misfit(self, shape: Sequence[int], target: Array) -> InputError | None:
         classes = shape[self.axis]

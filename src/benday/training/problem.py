@@ -228,9 +228,9 @@ class Problem:
                 raise InputError(f"the prediction {prediction.describe()} is no float tensor")
             target = tensors.get(self.loss.target) or _target(self.loss, prediction, values)
             unquantized = source.unquantized(self.loss.prediction)
-            logits = self.loss._logits(main[unquantized] if unquantized else prediction)
-            target = ops.stop_gradient(target)
-            return ir, self.loss._build(logits or prediction, target, counted), named
+            adapted = self.loss._for_probabilities(main[unquantized] if unquantized else prediction)
+            loss, prediction = adapted or (self.loss, prediction)
+            return ir, loss._build(prediction, ops.stop_gradient(target), counted), named
 
 
 def loss_reads(loss: Loss | str, source: OnnxSource | IrSource) -> Sequence[str]:
