@@ -89,6 +89,15 @@ def test_data_goes_when_no_model_in_the_folder_names_it(large, name, copy):
     assert_weight(name, 3 * WEIGHT)
 
 
+@pytest.mark.parametrize("name", ["m.json", "m.onnxtxt", "m.textproto"])
+def test_a_text_models_backup_keeps_its_data(large, name):
+    benday.save(dense(), name)
+    shutil.copy(name, f"{name}.bak")
+    benday.save(dense(2 * WEIGHT), name)
+    os.replace(f"{name}.bak", name)
+    assert_weight(name, WEIGHT)
+
+
 def test_a_model_is_not_saved_over_its_own_data():
     onnx.save(dense(), "m.onnx", save_as_external_data=True, location="weights")
     with pytest.raises(benday.InputError, match=r"'weights' holds the external data of 'm\.onnx'"):

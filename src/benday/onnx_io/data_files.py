@@ -23,7 +23,7 @@ def named_by(model: Path) -> list[Path]:
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
         contextlib.suppress(wire.Malformed, ValueError),
     ):
-        format = text.format_of(model, data[:1])
+        format = text.format_seen(data[:64]) or text.format_of(model, data[:1])
         # A large data set in JSON is not worth parsing.
         if format and not (re.search(b"ir_?[vV]ersion", data) and re.search(b"location", data)):
             return []

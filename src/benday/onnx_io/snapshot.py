@@ -14,7 +14,6 @@ import io
 import math
 import mmap
 import os
-import re
 import stat
 import tempfile
 import weakref
@@ -138,7 +137,7 @@ class Snapshot:
             return ModelError(
                 f"{self.label} is a Git LFS pointer, not the model that it points to", _PULL
             )
-        if re.match(rb'(<\s*|\{\s*")?ir_?version', head):
+        if text.format_seen(head):
             return ModelError(
                 f"{self.label} is in one of ONNX's text formats",
                 hint="give it as a file whose name ends in .onnxtxt, .json or .textproto",

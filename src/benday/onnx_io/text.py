@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +11,11 @@ if TYPE_CHECKING:
     import onnx
 
 _IR_VERSION_TAG = b"\x08"
+_STARTS = {
+    "json": rb'\s*\{\s*"ir_?[vV]ersion"',
+    "onnxtxt": rb"\s*<\s*ir_version",
+    "textproto": rb"\s*ir_version",
+}
 
 
 def format_named(path: Path) -> str | None:
@@ -24,6 +30,11 @@ def format_of(path: Path, head: bytes) -> str | None:
     """The text format of a file that starts with `head`, if any."""
     # A binary model starts with this byte and no text does, which spares importing `onnx`.
     return None if head.startswith(_IR_VERSION_TAG) else format_named(path)
+
+
+def format_seen(head: bytes) -> str | None:
+    """The text format in which a model starts with `head`, whatever its name, if any."""
+    return next((name for name, start in _STARTS.items() if re.match(start, head)), None)
 
 
 def parse(text: bytes, format: str) -> onnx.ModelProto:
