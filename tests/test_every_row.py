@@ -55,6 +55,14 @@ def test_accuracy_is_by_rows_for_a_summed_loss_too():
     assert record["validation_accuracy"] == pytest.approx(8 / 9)
 
 
+def test_terms_whose_rows_could_lie_on_two_axes_are_refused():
+    builder = benday.Builder(perceptron(rows=4))
+    builder.output(builder.op.Reshape("hidden", np.array([8, 4])), "terms")
+    session = trainer(model=builder.model, loss="terms")
+    with pytest.raises(benday.InputError, match="which axis holds the rows"):
+        session.fit({"x": batch(3)["x"]}, progress=False)
+
+
 def test_a_loaders_short_last_batch_counts():
     fixed, free = (trainer(benday.SGD(0.1), model) for model in (perceptron(rows=8), perceptron()))
     for session in fixed, free:

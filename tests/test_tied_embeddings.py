@@ -63,3 +63,11 @@ def test_a_run_of_the_first_release_keeps_them_apart(tmp_path):
     assert [later.step(FEEDS) for _ in "12"] == [session.step(FEEDS) for _ in "12"]
     session.load_checkpoint(tmp_path / "start")
     assert_close(session.gradients(FEEDS), {"table": gradient_of_table(TABLE)})
+
+
+def test_a_copy_that_the_loss_does_not_read_follows_its_table(tmp_path):
+    session = trainer(benday.SGD(0.5), tied(), loss="hidden")
+    session.step({"ids": FEEDS["ids"]})
+    both = saved(session, tmp_path / "tuned.onnx")
+    assert (both["table"] != TABLE).any()
+    assert_same_bits(both, {"table": both["table"], "copy": both["table"].T})

@@ -63,12 +63,18 @@ def row_mask(counted: Tensor | None, like: Tensor) -> Tensor | None:
         return None
     rows, extents = example(counted.size), [example(extent) for extent in like.shape]
     # Rows may have been merged with a later axis, as tokens often are.
-    merged = [axis for axis, extent in enumerate(extents) if extent and extent % rows == 0][:1]
-    for axis in [axis for axis, extent in enumerate(extents) if extent == rows] or merged:
-        outer, inner = product(like.shape[:axis]), product(like.shape[axis:]) // rows
-        mask = ops.broadcast(ops.reshape(counted, (1, rows, 1)), (outer, rows, inner))
-        return ops.reshape(mask, like.shape)
-    return None
+    axes = [axis for axis, extent in enumerate(extents) if extent and extent % rows == 0]
+    if not axes:
+        return None
+    if extents[axes[0]] != rows and rows in extents:
+        raise InputError(
+            f"a batch has fewer than the model's {rows} rows, and the loss's terms, of shape "
+            f"{extents}, do not show which axis holds the rows",
+            hint=f"reshape them so that the first axis has the {rows} rows, or give whole batches",
+        )
+    outer, inner = product(like.shape[: axes[0]]), product(like.shape[axes[0] :]) // rows
+    mask = ops.broadcast(ops.reshape(counted, (1, rows, 1)), (outer, rows, inner))
+    return ops.reshape(mask, like.shape)
 
 
 def is_finite(tensor: Tensor) -> Tensor:

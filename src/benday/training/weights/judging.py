@@ -87,6 +87,9 @@ class _Judge:
         sizes = {math.prod(self.types[name].shape) for name in tables}
         alike = [x for x in weights if math.prod(self.types[x].shape) in sizes]
         matrices = [x for x in alike if any(map(self.roles.is_matrix, self._uses(x)))]
+        # A copy that the loss does not read, as beside a new head, must still follow its table.
+        others = {x: self.model.stored(self.held[x])[0] for x in self.held if x not in self.types}
+        matrices += [x for x, type in others.items() if math.prod(type.shape) in sizes]
         found = ties.find(tables, matrices, self._value) if matrices else {}
         return {name: tie for name, tie in found.items() if not self._are_apart(name, tie.table)}
 
