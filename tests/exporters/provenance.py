@@ -15,6 +15,17 @@ def constants(path):
     return found
 
 
+def table_copies(path):
+    """The names of the constants that are transposes of an embedding table."""
+    stored, nodes = constants(path), onnx.load(path).graph.node
+    tables = [stored[x.input[0]] for x in nodes if x.op_type == "Gather" and x.input[0] in stored]
+    return {
+        name
+        for name, value in stored.items()
+        if any(value is not table and np.array_equal(value, table.T) for table in tables)
+    }
+
+
 def derived(export):
     """The constants that change with the parameters: their values in the file and in its twin.
 
@@ -22,11 +33,9 @@ def derived(export):
     """
     first, second = constants(export.path()), constants(export.path(twin=True))
     assert first.keys() == second.keys()
-    nodes = onnx.load(export.path()).graph.node
-    tables = [first[x.input[0]] for x in nodes if x.op_type == "Gather" and x.input[0] in first]
+    copies = table_copies(export.path())
     return {
         name: (value, second[name])
         for name, value in first.items()
-        if value.tobytes() != second[name].tobytes()
-        if not any(value is not table and np.array_equal(value, table.T) for table in tables)
+        if value.tobytes() != second[name].tobytes() and name not in copies
     }

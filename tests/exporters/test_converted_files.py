@@ -4,11 +4,13 @@ from functools import cache
 from itertools import product
 
 import numpy as np
+import onnx
 import pytest
 from batches import LOSS, PADDINGS, labelled, logits_of, peer
 from conversions import converted
 from exports import EXPORTS
-from provenance import constants, derived
+from onnx import numpy_helper
+from provenance import constants, derived, table_copies
 from sampling import sampled
 
 import benday
@@ -24,10 +26,15 @@ def cases(forms, every, start=0):
 
 
 @cache
-def float_gradients(export):
+def float_gradients(export, untied):
+    """The copies in `untied` get another last bit, which parts them from their tables."""
+    model = onnx.load(export.path())
+    for tensor in (x for x in model.graph.initializer if x.name in untied):
+        nudged = np.nextafter(numpy_helper.to_array(tensor), np.float32(np.inf))
+        tensor.CopyFrom(numpy_helper.from_array(nudged, tensor.name))
     batch = labelled(export, 0, "left", batch=8)
     signals = [x.name for x in export.architecture.inputs if x.kind == "signal"]
-    session = benday.TrainingSession(export.path(), LOSS, benday.SGD())
+    session = benday.TrainingSession(model, LOSS, benday.SGD())
     return batch, session.gradients(batch, wrt=[*derived(export), *signals])
 
 
@@ -60,7 +67,9 @@ def test_a_narrow_form_is_as_near_the_float_model_as_in_onnx_runtime(
 def test_a_narrow_form_has_the_gradients_of_the_float_model(form, export, tmp_path, figure):
     """Those of the weights that are still floats, and of the inputs that are."""
     path = converted(export, form, tmp_path)
-    stored, (batch, exact) = constants(path), float_gradients(export)
+    stored = constants(path)
+    # A copy that became integers is no longer one weight with its table.
+    batch, exact = float_gradients(export, frozenset(table_copies(export.path()) - set(stored)))
     signals = [name for name in exact if name in batch]
     weights = [
         name
