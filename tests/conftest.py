@@ -16,8 +16,11 @@ settings.load_profile("repeatable")
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-# A shell starts background jobs with SIGINT ignored, and the tests of Ctrl-C would never end.
+# Background jobs ignore SIGINT and `nohup` ignores SIGHUP. Child processes inherit that, but not a
+# handler, and the tests that stop a run by a signal would never end.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.fixture(scope="session", autouse=True)
