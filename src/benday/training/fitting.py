@@ -147,9 +147,11 @@ class Fit:
                 started = time.perf_counter()
                 loss = self._epoch(progress, f"epoch {epoch}/{epochs}")
                 if loss is not None:
-                    record = {"epoch": epoch, "loss": loss, **self._validate()}
-                    records.append({**record, "seconds": time.perf_counter() - started})
-                    progress.report(", ".join(f"{k} {x:.4g}" for k, x in records[-1].items()))
+                    figures = {"loss": loss, **self._validate()}
+                    figures["seconds"] = time.perf_counter() - started
+                    records.append({"epoch": epoch, **figures})
+                    shown = ", ".join(f"{name} {x:.4g}" for name, x in figures.items())
+                    progress.report(f"epoch {epoch}, {shown}")
         if self.position < run.batches:
             raise cannot_resume(
                 f"it has trained on {run.batches} batches, but {epochs} epoch(s) have only "
