@@ -5,6 +5,7 @@ from itertools import product
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from batches import LOSS, PADDINGS, labelled, logits_of, peer
 from conversions import converted
@@ -103,15 +104,20 @@ def test_a_narrow_form_trains_and_is_saved_for_onnx_runtime(form, export, tmp_pa
 
     session.save(tmp_path / "tuned.onnx")
     batches = [architecture.feeds(1, "right", batch=8)]
+    # Without VNNI, the integer products that ONNX Runtime would fuse saturate at 16 bits.
+    unfused = onnxruntime.SessionOptions()
+    unfused.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     trained, saved, original = (
         logits_of(runner, architecture, batches)
-        for runner in (session, peer(tmp_path / "tuned.onnx"), peer(path))
+        for runner in (session, peer(tmp_path / "tuned.onnx", unfused), peer(path, unfused))
     )
     assert np.linalg.norm(saved - trained) < 0.25 * np.linalg.norm(original - trained)
 
 
 @cases(OPTIMIZED, every=7, start=3)
 def test_an_optimized_file_gives_the_results_of_onnx_runtime(form, export, tmp_path):
+    if (form, str(export)) == ("transformer", "modern_bert-dynamo"):
+        pytest.skip("ONNX Runtime's optimizer fails on a LayerNormalization without a bias")
     path, architecture = converted(export, form, tmp_path), export.architecture
     batches = [architecture.feeds(0, "left"), architecture.feeds(1, "right", batch=5, length=14)]
     ours, theirs = (
