@@ -150,8 +150,8 @@ class Fit:
                     figures = {"loss": loss, **self._validate()}
                     figures["seconds"] = time.perf_counter() - started
                     records.append({"epoch": epoch, **figures})
-                    shown = ", ".join(f"{name} {x:.4g}" for name, x in figures.items())
-                    progress.report(f"epoch {epoch}, {shown}")
+                    line = ", ".join(f"{name} {x:.4g}" for name, x in figures.items())
+                    progress.report(f"epoch {epoch}, {line}")
         if self.position < run.batches:
             raise cannot_resume(
                 f"it has trained on {run.batches} batches, but {epochs} epoch(s) have only "
