@@ -1,4 +1,4 @@
-"""Prints the coefficients in `benday.cpu.maths`, lowest power first, each with its worst error."""
+"""Prints the coefficients of `cpu/codegen/maths.py`, lowest power first, with their errors."""
 
 import math
 

@@ -6,9 +6,9 @@ import itertools
 import numpy as np
 
 from benday.cpu import jit
-from benday.cpu.builder import Routine
-from benday.cpu.formats import decode, encode, storage
-from benday.cpu.values import POINTER
+from benday.cpu.codegen.builder import Routine
+from benday.cpu.codegen.formats import decode, encode, storage
+from benday.cpu.codegen.values import POINTER
 from benday.ir.types import INT64
 
 _serials = itertools.count()

@@ -10,7 +10,7 @@ from onnx import numpy_helper
 import benday
 import benday.onnx_io.lowerings
 from benday.ir.types import is_float
-from benday.onnx_io.registry import HOST_OPS, LOWERINGS
+from benday.onnx_io.importer.registry import HOST_OPS, LOWERINGS
 from differences import project
 from node_cases import feeds_of, node_cases
 from operator_cases import CASES

@@ -274,7 +274,7 @@ def between_machines_sums_overlap_the_backward_pass(folder):
     settings = {"optimizer": benday.SGD(0.01), "model": deep_perceptron(), "accumulate": 2}
     with (
         mock.patch("platform.node", lambda: f"host {WORLD.rank}"),
-        mock.patch("benday.training.overlap._BUCKET_BYTES", 100_000),
+        mock.patch("benday.training.parallel.overlap._BUCKET_BYTES", 100_000),
     ):
         early, late, alone = replica(**settings), replica(**settings), trainer(**settings)
     early._team.overlap._seconds = {True: [1] * 5, False: [2] * 5}

@@ -13,7 +13,7 @@ from benday.cpu.kernels.tile import tile_routine
 from benday.ir.types import INT32
 from benday.ops.integers import byte_matmul
 from benday.runtime.program import compile_program
-from benday.runtime.store import Store
+from benday.runtime.session_memory import Store
 from benday.target import Target
 from lanes import plain_target
 from single_nodes import run_node

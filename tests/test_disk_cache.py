@@ -15,7 +15,7 @@ import pytest
 
 import benday
 from benday import compiler
-from benday.cpu import cache
+from benday.caching import entries
 
 TEXT = """
 <ir_version: 8, opset_import: ["": 17]>
@@ -67,7 +67,7 @@ def test_a_second_process_imports_neither_onnx_nor_the_compiler(folder, tmp_path
     )
     output = subprocess.check_output([sys.executable, "-c", script, path], text=True).split()
     assert float(output[0]) == (TABLE[[7, 8]] @ WEIGHT).sum()
-    assert "benday.runtime.saved" in output
+    assert "benday.runtime.disk_cache" in output
     assert not {"onnx", "ml_dtypes", "benday.compiler", "benday.ops"} & set(output)
 
 
@@ -117,7 +117,7 @@ def test_other_code_or_another_processor_shares_nothing(folder, tmp_path, planne
     narrow = dataclasses.replace(jit.host_target(), lanes=4, registers=12)
     monkeypatch.setattr(jit, "host_target", lambda: narrow)
     check(path)
-    monkeypatch.setattr(cache, "code_identity", lambda: "another")
+    monkeypatch.setattr(entries, "code_identity", lambda: "another")
     check(path)
     assert len(planned) == 3
 
@@ -175,7 +175,7 @@ def test_an_unwritable_or_unwanted_cache_is_left_alone(folder, tmp_path):
 
 def test_the_cache_stays_within_its_limit_and_keeps_what_is_used(folder, monkeypatch):
     monkeypatch.setenv("BENDAY_CACHE_MIB", "1")
-    entries = [cache.Entry("programs", number) for number in range(30)]
+    entries = [entries.Entry("programs", number) for number in range(30)]
     for age, entry in enumerate(entries):
         assert entry.write(bytes(100_000))
         os.utime(entry.path, (age, age))
@@ -183,7 +183,7 @@ def test_the_cache_stays_within_its_limit_and_keeps_what_is_used(folder, monkeyp
         assert benday.cache.usage().bytes <= 1 << 20
     assert entries[1].read() is None
     assert entries[-1].read() is not None
-    assert not cache.Entry("programs", "too large").write(bytes(1 << 20))
+    assert not entries.Entry("programs", "too large").write(bytes(1 << 20))
 
 
 def identity_with(*paths):

@@ -13,16 +13,16 @@ import pytest
 
 import benday
 from benday.cpu import jit
-from benday.cpu.assemble import assemble
-from benday.cpu.builder import Routine
-from benday.cpu.driver import DRIVE
+from benday.cpu.codegen.builder import Routine
+from benday.cpu.codegen.values import POINTER
+from benday.cpu.driver.assemble import assemble
+from benday.cpu.driver.driver import DRIVE
 from benday.cpu.kernel import PARAMETERS, Kernel
-from benday.cpu.values import POINTER
 from benday.ir.types import INT64
 from benday.memory.plan import Buffer, Launch, Plan
 from benday.ops.fused import Form, Group
 from benday.runtime.program import Program
-from benday.runtime.store import Store
+from benday.runtime.session_memory import Store
 from benday.target import Target
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from benday import ops
 from benday.cpu import jit
-from benday.cpu.elements import combine, compute, cost
+from benday.cpu.codegen.elements import combine, compute, cost
 from benday.errors import ModelError
 from benday.ir.graph import Ir
 from benday.ir.primitive import PRIMITIVES, Kind

@@ -2,7 +2,7 @@ import ml_dtypes  # noqa: F401  Registers the types' names.
 import numpy as np
 import pytest
 
-from benday.cpu.elements import cast
+from benday.cpu.codegen.elements import cast
 from lanes import assert_same, mapped, plain_target
 
 FLOATS = [

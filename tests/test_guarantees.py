@@ -18,7 +18,7 @@ from onnx import numpy_helper
 import benday
 from benday import ops
 from benday.runtime.machine import machine_memory, usable_cpus
-from benday.runtime.session import KEPT_KEYS, KEPT_VARIANTS
+from benday.runtime.program_cache import KEPT_KEYS, KEPT_VARIANTS
 from onnx_text import floats, parse, run, session_of
 
 X = np.random.default_rng(0).standard_normal((200, 256), np.float32)

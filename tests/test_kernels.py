@@ -17,7 +17,7 @@ from benday.ops import indexing, sliding, views
 from benday.ops.apply import apply
 from benday.ops.integers import byte_matmul
 from benday.runtime.program import compile_program
-from benday.runtime.store import Store
+from benday.runtime.session_memory import Store
 from benday.target import Target
 from reference import interpret
 

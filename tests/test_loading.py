@@ -11,8 +11,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import benday
-from benday.onnx_io import saving, snapshot
-from benday.onnx_io.model import Model
+from benday.onnx_io.file import snapshot, writer
+from benday.onnx_io.file.model import Model
 from onnx_text import parse, run, session_of
 
 WEIGHT = np.arange(8192, dtype=np.float32)
@@ -263,7 +263,7 @@ def test_the_links_of_a_hub_s_cache_are_followed(tmp_path):
         (links / name).symlink_to((blobs / name).rename(blobs / blob))
     assert run(benday.InferenceSession(links / "model.onnx"), i=[5]) == [[5]]
     before = (blobs / "1a").read_bytes()
-    saving.save(links / "model.onnx", links / "model.onnx", {"w": -WEIGHT})
+    writer.save(links / "model.onnx", links / "model.onnx", {"w": -WEIGHT})
     assert (blobs / "1a").read_bytes() == before
     assert run(benday.InferenceSession(links / "model.onnx"), i=[5]) == [[-5]]
 
@@ -314,10 +314,10 @@ def test_large_tensors_of_any_type_come_back(type, monkeypatch):
 @pytest.mark.parametrize("files", [1, 2])
 def test_saving_replaces_a_model_or_leaves_it_whole(tmp_path, monkeypatch, files):
     if files == 2:
-        monkeypatch.setattr(saving, "LARGEST_SINGLE_FILE", 1000)
+        monkeypatch.setattr(writer, "LARGEST_SINGLE_FILE", 1000)
     path, sync, synced = tmp_path / "m.onnx", os.fsync, []
-    saving.save(weighted(), path)
-    saving.save(path, path, {"w": 2 * WEIGHT})
+    writer.save(weighted(), path)
+    writer.save(path, path, {"w": 2 * WEIGHT})
 
     def fill_the_disk(descriptor):
         synced.append(sync(descriptor))
@@ -326,6 +326,6 @@ def test_saving_replaces_a_model_or_leaves_it_whole(tmp_path, monkeypatch, files
 
     monkeypatch.setattr(os, "fsync", fill_the_disk)
     with pytest.raises(benday.Error, match=r"m\.onnx.*No space"):
-        saving.save(path, path, {"w": 3 * WEIGHT})
+        writer.save(path, path, {"w": 3 * WEIGHT})
     assert len(list(tmp_path.iterdir())) == files
     assert (numpy_helper.to_array(onnx.load(path).graph.initializer[0]) == 2 * WEIGHT).all()

@@ -7,7 +7,7 @@ import pytest
 import benday
 from benday import ops
 from benday.runtime.program import compile_program
-from benday.runtime.store import Store
+from benday.runtime.session_memory import Store
 from onnx_text import POISONED, parse, session_of
 
 F = np.float32

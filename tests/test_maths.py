@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from benday.cpu import maths
+from benday.cpu.codegen import maths
 from lanes import assert_same, mapped, plain_target
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -10,7 +10,7 @@ from benday import ops
 from benday.compiler import prepare
 from benday.cpu import jit
 from benday.runtime.program import compile_program
-from benday.runtime.store import Store
+from benday.runtime.session_memory import Store
 from onnx_text import POISONED
 from reference import interpret
 from single_nodes import Case, peer_session, poisoned_session

@@ -12,12 +12,13 @@ import pytest
 
 import benday
 from benday import ops
-from benday.cpu import assemble, jit, kernels
+from benday.cpu import jit, kernels
+from benday.cpu.driver import assemble
 from benday.memory import arena
 from benday.runtime import binding
 from benday.runtime.blocks import machine_memory
 from benday.runtime.program import compile_program
-from benday.runtime.store import Store
+from benday.runtime.session_memory import Store
 
 PLAIN = benday.Options(cache=False)
 POISONED = benday.Options(cache=False, poison=True, fuse=False)

@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 
 import benday
 from benday import files
-from benday.onnx_io import saving
+from benday.onnx_io.file import writer
 from commands import benday_command
 from onnx_text import parse
 
@@ -39,7 +39,7 @@ def in_a_folder_with_the_usual_umask(tmp_path, monkeypatch):
 @pytest.fixture
 def large(monkeypatch):
     """Every model is saved with a second file."""
-    monkeypatch.setattr(saving, "LARGEST_SINGLE_FILE", 1000)
+    monkeypatch.setattr(writer, "LARGEST_SINGLE_FILE", 1000)
 
 
 def dense(weight=WEIGHT):
@@ -242,7 +242,7 @@ def test_the_builder_sees_a_sparse_initializer():
 @pytest.mark.parametrize("name", ["t.json", "t.textproto", "t.onnxtxt"])
 @pytest.mark.parametrize("limit", [1000, 2**30])
 def test_the_name_chooses_the_format(monkeypatch, name, limit):
-    monkeypatch.setattr(saving, "LARGEST_SINGLE_FILE", limit)
+    monkeypatch.setattr(writer, "LARGEST_SINGLE_FILE", limit)
     benday.save(dense(), name, {"w": -WEIGHT})
     (saved,) = onnx.load(name).graph.initializer
     np.testing.assert_array_equal(numpy_helper.to_array(saved), -WEIGHT)

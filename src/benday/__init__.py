@@ -14,14 +14,14 @@ if TYPE_CHECKING:
     from benday import ops
     from benday.autodiff import grad
     from benday.cpu.limits import measure_limits
+    from benday.inference import InferenceSession
     from benday.ir import Graph, Ir, Op, Tensor
-    from benday.onnx_io.builder import Builder
-    from benday.onnx_io.loading import load
-    from benday.onnx_io.saving import save
-    from benday.onnx_io.standard import lower
+    from benday.onnx_io.builder.builder import Builder
+    from benday.onnx_io.file.writer import save
+    from benday.onnx_io.importer.loading import load
+    from benday.onnx_io.importer.standard import lower
     from benday.ops.host import NumpyOperator
     from benday.passes.simplify import rewrite_names
-    from benday.runtime.inference import InferenceSession
     from benday.runtime.program import Program
     from benday.training.checkpoints import checkpoint_facts
     from benday.training.losses import L1, BinaryCrossEntropy, CrossEntropy, MeanSquaredError
@@ -84,10 +84,10 @@ _HOMES = {
     "Adam": "training.optimizers",
     "AdamW": "training.optimizers",
     "BinaryCrossEntropy": "training.losses",
-    "Builder": "onnx_io.builder",
+    "Builder": "onnx_io.builder.builder",
     "CrossEntropy": "training.losses",
     "Graph": "ir",
-    "InferenceSession": "runtime.inference",
+    "InferenceSession": "inference",
     "Ir": "ir",
     "L1": "training.losses",
     "Lamb": "training.optimizers",
@@ -101,11 +101,11 @@ _HOMES = {
     "TrainingSession": "training.session",
     "checkpoint_facts": "training.checkpoints",
     "grad": "autodiff",
-    "load": "onnx_io.loading",
-    "lower": "onnx_io.standard",
+    "load": "onnx_io.importer.loading",
+    "lower": "onnx_io.importer.standard",
     "measure_limits": "cpu.limits",
     "rewrite_names": "passes.simplify",
-    "save": "onnx_io.saving",
+    "save": "onnx_io.file.writer",
 }
 
 

@@ -11,7 +11,7 @@ from onnx import helper
 from onnx.backend import base
 
 from benday.errors import InputError, UnsupportedError
-from benday.runtime.inference import InferenceSession
+from benday.inference import InferenceSession
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -21,7 +21,7 @@ def check_destination(
     files.require_writable(output)
     read = list(sources)
     if model is not None:
-        from benday.onnx_io.data_files import named_by
+        from benday.onnx_io.file.data_files import named_by
 
         read += [] if saves_model else [model]
         # Loading says better what is wrong with a model that cannot be read.
@@ -33,7 +33,7 @@ def check_destination(
             hint="choose another name",
         )
     if model is not None and saves_model:
-        from benday.onnx_io.saving import require_format
+        from benday.onnx_io.file.writer import require_format
 
         require_format(model, output)
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from benday import ops
 from benday.autodiff.activity import Activity, members, union
+from benday.autodiff.backward import sweep
 from benday.autodiff.called import (
     BwdGraphInfo,
     CalledGraphGradOpHelper,
@@ -27,7 +28,6 @@ from benday.autodiff.editing import (
     zero_gradient,
 )
 from benday.autodiff.loops import loop_gradients
-from benday.autodiff.sweep import sweep
 from benday.errors import ModelError
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.types import is_float

@@ -7,10 +7,10 @@ from typing import Any, overload
 
 from benday import ops
 from benday.autodiff.activity import Activity, union
+from benday.autodiff.backward import sweep
 from benday.autodiff.bodies import Bodies
 from benday.autodiff.editing import prune
 from benday.autodiff.recompute import recompute_nodes
-from benday.autodiff.sweep import sweep
 from benday.errors import ModelError
 from benday.ir.graph import Graph, Tensor
 from benday.ir.types import is_float

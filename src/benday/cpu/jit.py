@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from llvmlite import binding
 
-from benday.cpu import cache
+from benday.caching import entries
 from benday.target import Target
 
 if TYPE_CHECKING:
-    from benday.cpu.builder import Routine
+    from benday.cpu.codegen.builder import Routine
 
 _MATHS = (
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
@@ -89,7 +89,7 @@ def object_code(routine: Routine, target: Target, *, on_disk: bool = False) -> b
     # Not keyed by the routine, whose body refers to its graph and would keep the weights alive.
     key = routine.name, target
     image = _recent.pop(key, None)
-    entry = cache.Entry("kernels", *key) if on_disk and image is None else None
+    entry = entries.Entry("kernels", *key) if on_disk and image is None else None
     image = entry.read() if entry else image
     if image is None:
         with _module(routine, target) as (machine, module):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from benday.cpu.builder import Routine
-from benday.cpu.values import POINTER
+from benday.cpu.codegen.builder import Routine
+from benday.cpu.codegen.values import POINTER
 from benday.ir.dimensions import Dim, Symbol
 from benday.ir.graph import Op, Tensor
 from benday.ir.types import INT64

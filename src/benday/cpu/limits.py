@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from benday.cpu import jit
-from benday.cpu.builder import Code, Routine, Variable
-from benday.cpu.values import POINTER, Value
+from benday.cpu.codegen.builder import Code, Routine, Variable
+from benday.cpu.codegen.values import POINTER, Value
 from benday.errors import InputError
 from benday.ir.types import FLOAT32, INT64
 

@@ -21,7 +21,7 @@ from benday.ops.sliding import OVERLAP_ADD
 from benday.ops.views import CONCAT, RESHAPE
 from benday.ops.winograd import IMAGES, WINOGRAD_INPUT, WINOGRAD_OUTPUT
 from benday.options import Options
-from benday.passes.wishes import (
+from benday.passes.layout_requests import (
     BY_TILE,
     Order,
     Wishes,

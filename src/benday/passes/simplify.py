@@ -17,8 +17,8 @@ from benday.ops.apply import map_dimensions
 from benday.options import Options
 from benday.passes.copying import copy_inputs, copy_names, copy_ops, prune
 from benday.passes.lower import LATE_REWRITES
+from benday.passes.rewriter import Rewriter
 from benday.passes.rewrites import names
-from benday.passes.sweep import Rewriter
 from benday.passes.widen import has_small_floats, widen
 from benday.target import Target
 

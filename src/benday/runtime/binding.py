@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from benday.cpu.driver.abi import PARALLEL_WORK, Header, Workspace
 from benday.cpu.executable import Executable
-from benday.cpu.tables import PARALLEL_WORK, Header, Workspace
 from benday.errors import InputError
 from benday.memory import arena
 from benday.memory.checker import check_placement

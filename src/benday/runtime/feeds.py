@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import onnx
 
     from benday.ir.graph import Tensor
-    from benday.onnx_io.model import Model
+    from benday.onnx_io.file.model import Model
 
 _CONTIGUOUS_AND_ALIGNED = 0x101
 _ONNX_NAMES = {
@@ -60,7 +60,7 @@ class Port(NamedTuple):
 
     @staticmethod
     def of_proto(name: str, type: onnx.TypeProto) -> Port:
-        from benday.onnx_io.tensors import declared_shape, element_type
+        from benday.onnx_io.file.tensors import declared_shape, element_type
 
         wrappers = []
         while (kind := type.WhichOneof("value")) in ("optional_type", "sequence_type"):

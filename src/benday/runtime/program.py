@@ -11,25 +11,27 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from benday.cpu import cache, callbacks, jit
+from benday.caching import entries
+from benday.cpu import jit
+from benday.cpu.driver import callbacks
+from benday.cpu.driver.abi import DEAD_BYTE, GUARD_BYTE, GUARD_BYTES, Header, Status, Workspace
+from benday.cpu.driver.pool import the_pool
 from benday.cpu.executable import Executable
-from benday.cpu.pool import the_pool
-from benday.cpu.tables import DEAD_BYTE, GUARD_BYTE, GUARD_BYTES, Header, Status, Workspace
 from benday.errors import InputError
 from benday.memory.arena import lower_bound
 from benday.options import Options
 from benday.runtime.binding import Binding, Layout, evaluator, values_for
 from benday.runtime.blocks import LARGE, Bytes, allocate
 from benday.runtime.feeds import Port, require_fed
-from benday.runtime.records import Buffer, Kernel, Memory, Timing
-from benday.runtime.store import Store, Weight
+from benday.runtime.inspection import Buffer, Kernel, Memory, Timing
+from benday.runtime.session_memory import Store, Weight
 from benday.target import Target
 
 if TYPE_CHECKING:
-    from benday.cpu.weights import Recipe
     from benday.ir.graph import Ir, Tensor
     from benday.ir.types import Array
     from benday.memory.plan import Plan
+    from benday.memory.weights import Recipe
 
 _PACKED_MEANWHILE = 1 << 23
 _KEPT_BINDINGS = 128
@@ -65,11 +67,11 @@ def compile_program(
     """The program that computes `outputs`, by default the main graph's."""
     if options.cache:
         # Before the compiler is imported, lest an upgrade meanwhile lend its name to older code.
-        cache.code_identity()
+        entries.code_identity()
     from benday.compiler import prepare
     from benday.cpu import kernels
-    from benday.cpu.assemble import assemble
-    from benday.cpu.driver import DRIVE
+    from benday.cpu.driver.assemble import assemble
+    from benday.cpu.driver.driver import DRIVE
 
     if sum(_dropped) > _GARBAGE_BYTES:
         # Graphs are cyclic, and Python's collector counts objects, not the weights that they hold.

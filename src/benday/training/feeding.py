@@ -13,7 +13,7 @@ from benday.runtime.feeds import Interface, Port, require_fed
 from benday.training import graphs
 from benday.training.batches import Batch, Feeds, rows_of
 from benday.training.losses import CrossEntropy, Loss
-from benday.training.problem import Problem
+from benday.training.step_builder import Problem
 
 Prepared: TypeAlias = tuple[dict[str, Array] | None, float]
 """A rank's checked feeds, or None if it has no rows, and their weight in the mean."""

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from benday import ops
+from benday.autodiff.backward import sweep
 from benday.autodiff.bodies import Bodies
 from benday.autodiff.editing import prune, widened
 from benday.autodiff.recompute import recompute_cheap, recompute_segments, stored_bytes
-from benday.autodiff.sweep import sweep
 from benday.errors import InputError
 from benday.ir.dimensions import example, product
 from benday.ir.graph import Graph, Tensor
 from benday.ir.types import INT64, TensorType, is_float
-from benday.onnx_io.importer import mixed
+from benday.onnx_io.importer.importer import mixed
 from benday.ops.writes import original
 from benday.training import state
 

@@ -19,10 +19,10 @@ from benday.memory import arena
 from benday.runtime.binding import Binding
 from benday.runtime.feeds import clash
 from benday.runtime.program import Program
-from benday.runtime.session import Variants, Workshop, pinning_nodes
+from benday.runtime.program_cache import Variants, Workshop, pinning_nodes
 from benday.training import graphs, state
 from benday.training.losses import Loss
-from benday.training.problem import Built, Problem, Request, Task, loss_reads
+from benday.training.step_builder import Built, Problem, Request, Task, loss_reads
 
 _SHRINK = 0.75
 """Each attempt's segments are at most this share of the last one's."""

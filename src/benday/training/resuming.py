@@ -12,10 +12,10 @@ import numpy as np
 from benday.errors import CheckpointError
 from benday.files import as_path
 from benday.ir.types import Array, TensorType
-from benday.runtime.store import Store
+from benday.runtime.session_memory import Store
 from benday.training import checkpoints, state
-from benday.training.problem import Problem, loss_reads
-from benday.training.replicas import Replicas
+from benday.training.parallel.replicas import Replicas
+from benday.training.step_builder import Problem, loss_reads
 
 Path = str | os.PathLike[str]
 Types = Mapping[str, TensorType]

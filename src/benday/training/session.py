@@ -12,28 +12,28 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from benday.errors import InputError, UnsupportedError
+from benday.inference import InferenceSession, _names
 from benday.ir.graph import Ir
 from benday.ir.types import FLOAT64, INT64, Array, compute_dtype
 from benday.options import Options
 from benday.runtime.feeds import Interface, Port, suggestion
-from benday.runtime.inference import InferenceSession, _names
+from benday.runtime.inspection import Timing
 from benday.runtime.program import Program
-from benday.runtime.records import Timing
 from benday.runtime.session import Session, either_spelling
 from benday.training import feeding, graphs, resuming, state
 from benday.training.batches import Batch, Data, Feeds
 from benday.training.checksums import checksum
-from benday.training.distributed import Team
 from benday.training.feeding import Prepared, classifies
 from benday.training.fitting import Fit
 from benday.training.losses import CrossEntropy, Loss
 from benday.training.optimizers import Optimizer
-from benday.training.problem import Problem, Request, Task, loss_reads
+from benday.training.parallel.distributed import Team
+from benday.training.parallel.replicas import Replicas
 from benday.training.programs import Programs
-from benday.training.replicas import Replicas
 from benday.training.runs import Run
 from benday.training.sources import IrSource, OnnxSource
-from benday.training.weights.census import as_patterns
+from benday.training.step_builder import Problem, Request, Task, loss_reads
+from benday.training.weights.usage import as_patterns
 
 _NO_BATCH_NORM = (
     'batch_norm="live" has no effect: the loss depends on no BatchNormalization node. Exporters '

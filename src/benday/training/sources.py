@@ -19,16 +19,16 @@ from benday.ir.constants import Constant, digest
 from benday.ir.dimensions import Dim, Symbol, example, guard, substitute
 from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.types import Array, TensorType
-from benday.onnx_io import constants, saving, tensors
-from benday.onnx_io.loading import load
-from benday.onnx_io.model import Model
-from benday.onnx_io.operators import Custom, Operators
+from benday.onnx_io.file import constants, tensors, writer
+from benday.onnx_io.file.model import Model
+from benday.onnx_io.importer.loading import load
+from benday.onnx_io.importer.resolver import Custom, Operators
 from benday.ops.apply import map_dimensions
 from benday.runtime.feeds import Interface, Port
 from benday.training.checksums import checksum
 from benday.training.weights import first_release
-from benday.training.weights.census import Census, census_of_ir
 from benday.training.weights.judging import census_of_model
+from benday.training.weights.usage import Census, census_of_ir
 
 Stored: TypeAlias = tuple[TensorType, Constant]
 
@@ -126,15 +126,15 @@ class OnnxSource(_Source):
         return ir
 
     def save(self, path: str | os.PathLike[str], weights: Mapping[str, Array]) -> None:
-        saving.save(self.model, path, weights)
+        writer.save(self.model, path, weights)
 
     def require_harmless(self, path: Path) -> None:
-        saving.require_harmless(self.model, path)
+        writer.require_harmless(self.model, path)
 
     def with_weights(self, weights: Mapping[str, Array]) -> Any:
         proto = self.model.to_proto()
         for name, tensor in constants.writable(proto.graph, set(weights)).items():
-            tensors.fill(tensor, saving._raw(weights[name]))
+            tensors.fill(tensor, writer._raw(weights[name]))
         return proto
 
 

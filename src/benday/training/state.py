@@ -12,7 +12,7 @@ from benday.ir.graph import Ir
 from benday.ir.types import INT64, Array, TensorType, compute_dtype
 from benday.memory.arena import aligned
 from benday.runtime.blocks import allocate
-from benday.runtime.store import Store
+from benday.runtime.session_memory import Store
 
 PREFIX = "benday."
 

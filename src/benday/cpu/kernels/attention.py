@@ -6,17 +6,17 @@ products is ordinary fused code: any mask, scale or spelling of softmax.
 
 from __future__ import annotations
 
-from benday.cpu.builder import Variable
+from benday.cpu.codegen.builder import Variable
+from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import Kernel
 from benday.cpu.kernels.blocked import Scratch, even_blocks, pack_panels
-from benday.cpu.kernels.frame import Frame, Index, Lanes, Memory, broadcast_index, unravel
 from benday.cpu.kernels.matmul import runs_down
 from benday.cpu.kernels.nest import Nest
 from benday.cpu.kernels.point import Point, cost
 from benday.cpu.kernels.rows import Passes, Row
+from benday.cpu.kernels.signature import Frame, Index, Lanes, Memory, broadcast_index, unravel
 from benday.cpu.kernels.sums import Summation
 from benday.cpu.kernels.tile import Block, tile_routine
-from benday.cpu.values import Value
 from benday.ir.dimensions import Dim, ceiling_divide, minimum, product
 from benday.ir.graph import Tensor
 from benday.ir.primitive import Kind

@@ -13,15 +13,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from benday.cpu import formats
-from benday.cpu.builder import Variable
+from benday.cpu.codegen import formats
+from benday.cpu.codegen.builder import Variable
+from benday.cpu.codegen.values import BYTE, Value
 from benday.cpu.kernel import Kernel
-from benday.cpu.kernels.frame import Frame, Index, Lanes, Memory, unravel
 from benday.cpu.kernels.matrices import Read, copy_rows, copy_transposing
 from benday.cpu.kernels.point import Point, cost
+from benday.cpu.kernels.signature import Frame, Index, Lanes, Memory, unravel
 from benday.cpu.kernels.sums import Summation
 from benday.cpu.kernels.tile import Block, right_dtype, tile_height, tile_routine
-from benday.cpu.values import BYTE, Value
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum
 from benday.ir.primitive import Kind
 from benday.ir.types import DType

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
+from benday.cpu.codegen.values import BYTE, POINTER, Value
 from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels
-from benday.cpu.kernels.frame import Index, Lanes, Memory, dot, unravel
-from benday.cpu.values import BYTE, POINTER, Value
+from benday.cpu.kernels.signature import Index, Lanes, Memory, dot, unravel
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum, nominal, product
 from benday.ir.primitive import Kind
 from benday.ir.types import INT64

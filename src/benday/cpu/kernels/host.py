@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 from llvmlite import ir as llvm
 
-from benday.cpu import callbacks, formats
+from benday.cpu.codegen import formats
+from benday.cpu.codegen.values import Value
+from benday.cpu.driver import callbacks
 from benday.cpu.kernel import Kernel
-from benday.cpu.kernels.frame import Frame, Lanes, Memory, dot
-from benday.cpu.values import Value
+from benday.cpu.kernels.signature import Frame, Lanes, Memory, dot
 from benday.ir.dimensions import Dim, Shape, ceiling_divide, product
 from benday.ir.graph import Tensor
 from benday.ir.strides import dense_strides

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from benday.cpu.codegen.values import POINTER, Value
 from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels
-from benday.cpu.kernels.frame import Index, Lanes, Memory, broadcast_index, unravel
 from benday.cpu.kernels.matrices import copy_rows, copy_transposing
-from benday.cpu.values import POINTER, Value
+from benday.cpu.kernels.signature import Index, Lanes, Memory, broadcast_index, unravel
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, product
 from benday.ir.graph import Tensor
 from benday.ir.primitive import Kind

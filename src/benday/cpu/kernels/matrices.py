@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
+from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import Kernel
-from benday.cpu.kernels.frame import Frame, Index, Lanes, Memory, unravel
-from benday.cpu.values import Value
+from benday.cpu.kernels.signature import Frame, Index, Lanes, Memory, unravel
 from benday.ir.dimensions import Dim, ceiling_divide, minimum, nominal, product
 from benday.ir.strides import axis_order
 from benday.ops.fused import Group, apparent_strides, innermost_axis, placement

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from benday.cpu.kernels.frame import Index, Lanes, Memory, unravel
-from benday.cpu.values import Value
+from benday.cpu.codegen.values import Value
+from benday.cpu.kernels.signature import Index, Lanes, Memory, unravel
 from benday.ir.dimensions import Dim, Shape, ceiling_divide, minimum, nominal, product
 
 Body: TypeAlias = Callable[[Index, Lanes], None]

@@ -10,12 +10,12 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
-from benday.cpu.builder import Code, Routine, Variable
+from benday.cpu.codegen.builder import Code, Routine, Variable
+from benday.cpu.codegen.values import POINTER, Value
 from benday.cpu.kernel import Kernel
 from benday.cpu.kernels.blocked import Scratch
-from benday.cpu.kernels.frame import Frame, Lanes, Memory
+from benday.cpu.kernels.signature import Frame, Lanes, Memory
 from benday.cpu.kernels.squares import Square, Tile
-from benday.cpu.values import POINTER, Value
 from benday.ir.dimensions import Dim, ceiling_divide, minimum
 from benday.ir.types import FLOAT32, FLOAT64, INT32, INT64
 from benday.ops.fused import Group

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
-from benday.cpu import elements, maths
-from benday.cpu.builder import Variable
-from benday.cpu.kernels.frame import Index, Lanes, Memory, broadcast_index, unravel
-from benday.cpu.values import Value
+from benday.cpu.codegen import elements, maths
+from benday.cpu.codegen.builder import Variable
+from benday.cpu.codegen.values import Value
+from benday.cpu.kernels.signature import Index, Lanes, Memory, broadcast_index, unravel
 from benday.ir.dimensions import Dim, bounds, nominal, product
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind

@@ -9,14 +9,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from benday.cpu import elements, formats
-from benday.cpu.builder import Variable
+from benday.cpu.codegen import elements, formats
+from benday.cpu.codegen.builder import Variable
+from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import Kernel
-from benday.cpu.kernels.frame import Frame, Index, Lanes, Memory
 from benday.cpu.kernels.nest import Nest
 from benday.cpu.kernels.point import Point, cost
+from benday.cpu.kernels.signature import Frame, Index, Lanes, Memory
 from benday.cpu.kernels.sums import Carries
-from benday.cpu.values import Value
 from benday.ir.dimensions import Dim, Shape, nominal, product
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind

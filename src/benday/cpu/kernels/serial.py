@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from benday.cpu import elements
-from benday.cpu.builder import Code, Variable
+from benday.cpu.codegen import elements
+from benday.cpu.codegen.builder import Code, Variable
+from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import Kernel
-from benday.cpu.kernels.frame import Frame, Index, Lanes, Memory
 from benday.cpu.kernels.nest import Nest
 from benday.cpu.kernels.point import chosen_index
-from benday.cpu.values import Value
+from benday.cpu.kernels.signature import Frame, Index, Lanes, Memory
 from benday.ir.dimensions import Dim, product
 from benday.ir.graph import Tensor
 from benday.ir.strides import axis_order

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from benday.cpu.kernels.frame import Memory, unravel
-from benday.cpu.values import POINTER, Value
+from benday.cpu.codegen.values import POINTER, Value
+from benday.cpu.kernels.signature import Memory, unravel
 from benday.ir.dimensions import Dim, Shape, ceiling_divide
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32

@@ -10,9 +10,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from benday.cpu.builder import Code, Routine, Variable
+from benday.cpu.codegen.builder import Code, Routine, Variable
+from benday.cpu.codegen.values import POINTER, Value
 from benday.cpu.kernels.tile import Block
-from benday.cpu.values import POINTER, Value
 from benday.ir.dimensions import Dim, bounds, ceiling_divide, maximum, minimum
 from benday.ir.types import FLOAT64, DType
 

@@ -18,9 +18,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benday.cpu.builder import Code, Routine, Variable
-from benday.cpu.kernels.words import multiply_words
-from benday.cpu.values import POINTER, Value
+from benday.cpu.codegen.builder import Code, Routine, Variable
+from benday.cpu.codegen.values import POINTER, Value
+from benday.cpu.kernels.dot_int8 import multiply_words
 from benday.ir.dimensions import Dim, maximum
 from benday.ir.types import INT64, DType
 from benday.target import Target

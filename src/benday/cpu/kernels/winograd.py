@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import Kernel
-from benday.cpu.kernels.frame import Frame, Lanes, Memory
 from benday.cpu.kernels.outliers import direct_routine
 from benday.cpu.kernels.point import Point, cost
+from benday.cpu.kernels.signature import Frame, Lanes, Memory
 from benday.cpu.kernels.squares import Square, Tile
-from benday.cpu.values import Value
 from benday.ir.dimensions import Dim, ceiling_divide, minimum
 from benday.ir.types import FLOAT32
 from benday.ops.fused import Group

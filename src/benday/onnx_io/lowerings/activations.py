@@ -7,6 +7,7 @@ import math
 from benday import ops
 from benday.ir.dimensions import product
 from benday.ir.graph import Tensor
+from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.common import (
     along,
     check_broadcast,
@@ -16,7 +17,6 @@ from benday.onnx_io.lowerings.common import (
     in_floats,
     widen,
 )
-from benday.onnx_io.registry import lowers
 from benday.ops import reductions
 from benday.ops.apply import normalize_axis
 

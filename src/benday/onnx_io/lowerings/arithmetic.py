@@ -12,8 +12,8 @@ import numpy as np
 from benday import ops
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT64, INT64, is_float
+from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.common import check_choice, clamp, in_floats, scalar, widen
-from benday.onnx_io.registry import lowers
 from benday.ops.apply import normalize_axis
 from benday.ops.folding import constant_value
 

@@ -15,6 +15,7 @@ from benday.errors import ModelError, ShapeError
 from benday.ir.dimensions import Dim, guard
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, FLOAT64, INT32
+from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.common import (
     as_float,
     check_broadcast,
@@ -24,7 +25,6 @@ from benday.onnx_io.lowerings.common import (
     element_type,
     widen,
 )
-from benday.onnx_io.registry import lowers
 from benday.ops.products import swap_last
 
 

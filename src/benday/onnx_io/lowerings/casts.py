@@ -10,8 +10,8 @@ from benday import ops
 from benday.errors import ModelError
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, FLOAT32, INT32, DType, extreme, is_float, is_integer
+from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.common import as_float, check_choice, clamp, element_type
-from benday.onnx_io.registry import lowers
 
 _MANTISSA_BITS = 23
 _NAN_EXPONENT = 255

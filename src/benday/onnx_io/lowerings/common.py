@@ -13,7 +13,7 @@ from benday.errors import ModelError, ShapeError
 from benday.ir.dimensions import Dim, guard
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT64, DType, as_dtype, compute_dtype, is_float, is_integer
-from benday.onnx_io.registry import fixed, sizes
+from benday.onnx_io.importer.registry import fixed, sizes
 
 Rest = ParamSpec("Rest")
 

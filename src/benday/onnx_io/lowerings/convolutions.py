@@ -9,6 +9,7 @@ from benday import ops
 from benday.errors import ShapeError
 from benday.ir.dimensions import Dim, ceiling_divide, guard, maximum, pin, product
 from benday.ir.graph import Tensor
+from benday.onnx_io.importer.registry import lowers, sizes
 from benday.onnx_io.lowerings.common import (
     check_choice,
     check_length,
@@ -16,7 +17,6 @@ from benday.onnx_io.lowerings.common import (
     check_shape,
     integers,
 )
-from benday.onnx_io.registry import lowers, sizes
 from benday.ops.apply import apply
 from benday.ops.sliding import OVERLAP_ADD, window_count
 

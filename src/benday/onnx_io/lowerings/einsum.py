@@ -12,8 +12,8 @@ from benday import ops
 from benday.errors import ModelError, ShapeError
 from benday.ir.dimensions import Dim, guard, nominal, product
 from benday.ir.graph import Tensor
+from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.common import check_length, widen
-from benday.onnx_io.registry import lowers
 from benday.ops.apply import broadcast_shapes, common_dtype
 
 Labels = Sequence[str]

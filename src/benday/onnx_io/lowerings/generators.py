@@ -13,6 +13,7 @@ from benday.ir.constants import Constant
 from benday.ir.dimensions import Dim, ceiling_divide, guard, maximum
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, INT64, Array, TensorType, as_dtype, compute_dtype
+from benday.onnx_io.importer.registry import Node, fixed, lowers, sizes
 from benday.onnx_io.lowerings.common import (
     along,
     check_rank,
@@ -23,7 +24,6 @@ from benday.onnx_io.lowerings.common import (
     scalar,
     widen,
 )
-from benday.onnx_io.registry import Node, fixed, lowers, sizes
 from benday.ops.apply import common_dtype, normalize_axis
 from benday.ops.folding import known_dims
 

@@ -8,7 +8,7 @@ from benday import ops
 from benday.errors import InputError, ModelError, ShapeError
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT64, INT64, Array, is_float
-from benday.onnx_io.registry import NeedsPython, lowers, runs_on_host
+from benday.onnx_io.importer.registry import NeedsPython, lowers, runs_on_host
 from benday.ops import views
 from benday.ops.apply import normalize_axis
 from benday.ops.elementwise import CAST, widened

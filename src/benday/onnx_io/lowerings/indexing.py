@@ -9,6 +9,7 @@ from benday.errors import ShapeError
 from benday.ir.dimensions import Shape, guard, pin
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64, compute_dtype, is_float, is_integer
+from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.common import (
     along,
     check_choice,
@@ -17,7 +18,6 @@ from benday.onnx_io.lowerings.common import (
     positions,
     scalar,
 )
-from benday.onnx_io.registry import lowers
 from benday.ops.apply import common_dtype, normalize_axes, normalize_axis
 from benday.ops.folding import known_dims
 from benday.ops.indexing import Combine, Follows

@@ -6,8 +6,8 @@ from typing import Any
 
 from benday import ops
 from benday.ir.graph import Tensor
+from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.common import check_choice, check_rank, check_shape, widen
-from benday.onnx_io.registry import lowers
 from benday.ops.composed import below, log_normalizer
 
 

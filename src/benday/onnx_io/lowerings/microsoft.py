@@ -11,9 +11,9 @@ from benday import ops
 from benday.errors import UnsupportedError
 from benday.ir.graph import Tensor
 from benday.ir.types import INT32
+from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings import activations, arithmetic, convolutions, products, withdrawn
 from benday.onnx_io.lowerings.common import check_rank, check_shape, in_floats, widen
-from benday.onnx_io.registry import lowers
 from benday.ops.apply import normalize_axis
 from benday.ops.products import swap_last
 

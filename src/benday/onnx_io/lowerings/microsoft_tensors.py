@@ -12,6 +12,7 @@ from benday.errors import ShapeError
 from benday.ir.dimensions import guard
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT64, Array, is_float
+from benday.onnx_io.importer.registry import HOST_OPS, HostOp, Node
 from benday.onnx_io.lowerings import convolutions, generators, host, indexing, padding, pooling
 from benday.onnx_io.lowerings.common import (
     check_choice,
@@ -23,7 +24,6 @@ from benday.onnx_io.lowerings.common import (
     widen,
 )
 from benday.onnx_io.lowerings.microsoft import microsoft
-from benday.onnx_io.registry import HOST_OPS, HostOp, Node
 
 microsoft("GatherND")(indexing.gather_tuples)
 microsoft("Pad")(padding.pad_11)

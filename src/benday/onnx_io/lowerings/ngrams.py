@@ -11,8 +11,8 @@ from benday.errors import ModelError, UnsupportedError
 from benday.ir.dimensions import guard
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, INT64
+from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.common import check_choice, check_length, check_rank
-from benday.onnx_io.registry import lowers
 
 
 @lowers("TfIdfVectorizer", since=9)

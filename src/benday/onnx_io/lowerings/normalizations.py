@@ -9,6 +9,7 @@ from benday.errors import ShapeError
 from benday.ir.dimensions import Dim, guard
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32
+from benday.onnx_io.importer.registry import Node, lowers
 from benday.onnx_io.lowerings.common import (
     check_broadcast,
     check_choice,
@@ -20,7 +21,6 @@ from benday.onnx_io.lowerings.common import (
     root,
     widen,
 )
-from benday.onnx_io.registry import Node, lowers
 from benday.ops.apply import normalize_axis
 
 

@@ -8,8 +8,8 @@ from benday import ops
 from benday.errors import ModelError
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT64
+from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.common import check_choice, scalar
-from benday.onnx_io.registry import lowers
 
 _DOMAIN = "ai.onnx.preview.training"
 

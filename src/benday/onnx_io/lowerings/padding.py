@@ -9,6 +9,7 @@ from benday.errors import ShapeError
 from benday.ir.dimensions import Dim, guard, maximum
 from benday.ir.graph import Tensor
 from benday.ir.types import INT32
+from benday.onnx_io.importer.registry import lowers, sizes
 from benday.onnx_io.lowerings.common import (
     along,
     check_choice,
@@ -18,7 +19,6 @@ from benday.onnx_io.lowerings.common import (
     positions,
     scalar,
 )
-from benday.onnx_io.registry import lowers, sizes
 from benday.ops.apply import normalize_axes
 from benday.ops.folding import constant_value
 

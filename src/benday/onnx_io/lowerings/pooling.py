@@ -13,6 +13,7 @@ from benday.errors import UnsupportedError
 from benday.ir.dimensions import Dim, guard, nominal, pin, product
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64, extreme
+from benday.onnx_io.importer.registry import Node, lowers, sizes
 from benday.onnx_io.lowerings.common import (
     along,
     check_choice,
@@ -25,7 +26,6 @@ from benday.onnx_io.lowerings.common import (
     widen,
 )
 from benday.onnx_io.lowerings.convolutions import Geometry, Ints, geometry
-from benday.onnx_io.registry import Node, lowers, sizes
 from benday.ops.products import swap_last
 
 _LARGEST_OVERHANG = 2**16

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from benday import ops
 from benday.ir.graph import Tensor
+from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.common import as_float, check_broadcast, check_rank
-from benday.onnx_io.registry import lowers
 from benday.ops.apply import common_dtype
 from benday.ops.products import swap_last
 

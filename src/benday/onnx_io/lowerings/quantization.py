@@ -16,6 +16,7 @@ from benday.errors import ModelError, ShapeError, UnsupportedError
 from benday.ir.dimensions import ceiling_divide, guard, pin, product
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, INT32, DType, as_dtype, extreme, is_float, is_integer
+from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings import convolutions
 from benday.onnx_io.lowerings.casts import convert
 from benday.onnx_io.lowerings.common import (
@@ -27,7 +28,6 @@ from benday.onnx_io.lowerings.common import (
     scalar,
     widen,
 )
-from benday.onnx_io.registry import lowers
 from benday.ops.apply import normalize_axis
 from benday.ops.folding import constant_value
 from benday.ops.integers import byte_matmul

@@ -10,8 +10,8 @@ from benday import ops
 from benday.ir.dimensions import Dim
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, FLOAT32, FLOAT64, INT32, DType, compute_dtype
+from benday.onnx_io.importer.registry import Node, lowers
 from benday.onnx_io.lowerings.common import check_rank, element_type, scalar, widen
-from benday.onnx_io.registry import Node, lowers
 from benday.ops.folding import constant_value
 
 

@@ -10,6 +10,7 @@ from benday import ops
 from benday.ir.dimensions import Dim
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, INT64
+from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings import activations as functions
 from benday.onnx_io.lowerings.common import (
     check_choice,
@@ -20,7 +21,6 @@ from benday.onnx_io.lowerings.common import (
     widen,
 )
 from benday.onnx_io.lowerings.indexing import checked_lengths
-from benday.onnx_io.registry import lowers
 
 Activation = Callable[[Tensor], Tensor]
 Step = Callable[..., list[Tensor]]

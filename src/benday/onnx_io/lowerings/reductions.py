@@ -11,6 +11,7 @@ from benday.errors import ShapeError
 from benday.ir.dimensions import Dim, guard
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64
+from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.common import (
     check_length,
     in_floats,
@@ -19,7 +20,6 @@ from benday.onnx_io.lowerings.common import (
     root,
     widen,
 )
-from benday.onnx_io.registry import lowers
 from benday.ops.apply import normalize_axes, normalize_axis
 from benday.ops.reductions import first_position
 

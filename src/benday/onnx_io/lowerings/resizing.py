@@ -17,9 +17,9 @@ from benday.errors import ModelError, ShapeError
 from benday.ir.dimensions import Dim, ceiling_divide, guard, prove
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, FLOAT64, INT32, DType, is_float
+from benday.onnx_io.importer.registry import fixed, lowers, sizes
 from benday.onnx_io.lowerings.common import along, check_choice, check_length, check_shape, clamp
 from benday.onnx_io.lowerings.shapes import repeat
-from benday.onnx_io.registry import fixed, lowers, sizes
 from benday.ops.apply import normalize_axes
 from benday.ops.views import straight_through
 

@@ -14,6 +14,7 @@ from benday.errors import ShapeError
 from benday.ir.dimensions import Dim, guard, maximum, product
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, INT32, INT64
+from benday.onnx_io.importer.registry import Node, lowers, sizes
 from benday.onnx_io.lowerings.common import (
     along,
     check_choice,
@@ -24,7 +25,6 @@ from benday.onnx_io.lowerings.common import (
     in_floats,
 )
 from benday.onnx_io.lowerings.convolutions import Ints, geometry
-from benday.onnx_io.registry import Node, lowers, sizes
 from benday.ops.sliding import window_count
 
 _MOST_SAMPLES_IN_A_BIN = 2**20

@@ -17,7 +17,7 @@ from benday.errors import InputError, ModelError, ShapeError
 from benday.ir.dimensions import Dim, canonical
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64, Array
-from benday.onnx_io.registry import NeedsPython, Node, fixed, lowers, runs_on_host, sizes
+from benday.onnx_io.importer.registry import NeedsPython, Node, fixed, lowers, runs_on_host, sizes
 from benday.ops.apply import normalize_axis
 
 _MOST_PIECES = 256

@@ -8,8 +8,8 @@ from benday import ops
 from benday.errors import ShapeError
 from benday.ir.dimensions import Dim, ceiling_divide, guard, product
 from benday.ir.graph import Tensor
+from benday.onnx_io.importer.registry import Node, lowers, sizes
 from benday.onnx_io.lowerings.common import check_choice, check_length, check_rank, integers
-from benday.onnx_io.registry import Node, lowers, sizes
 from benday.ops.apply import broadcast_shapes, normalize_axis
 
 

@@ -12,6 +12,7 @@ from benday.errors import ModelError, ShapeError
 from benday.ir.dimensions import Dim, pin, product
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT64, Array
+from benday.onnx_io.importer.registry import fixed, lowers
 from benday.onnx_io.lowerings.common import (
     check_rank,
     check_shape,
@@ -20,7 +21,6 @@ from benday.onnx_io.lowerings.common import (
     integers,
     one_size,
 )
-from benday.onnx_io.registry import fixed, lowers
 from benday.ops.apply import normalize_axis
 
 _LONGEST_DIRECT = 512

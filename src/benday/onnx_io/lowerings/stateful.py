@@ -7,10 +7,10 @@ from benday.errors import ModelError, ShapeError
 from benday.ir.dimensions import guard, pin
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, INT64
+from benday.onnx_io.importer.registry import Node, lowers
 from benday.onnx_io.lowerings import convolutions
 from benday.onnx_io.lowerings.attention import split_heads
 from benday.onnx_io.lowerings.common import check_choice, check_rank, check_shape, widen
-from benday.onnx_io.registry import Node, lowers
 from benday.ops.products import swap_last
 
 

@@ -8,9 +8,9 @@ from benday import ops
 from benday.errors import ShapeError
 from benday.ir.dimensions import Dim, guard, pin
 from benday.ir.graph import Tensor
+from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings import activations, normalizations, shapes
 from benday.onnx_io.lowerings.common import along, check_length, check_rank, in_floats
-from benday.onnx_io.registry import lowers
 
 
 @lowers("Affine")

@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from benday.onnx_io.operators import Operators
-from benday.onnx_io.structure import ModelGraph, ModelNode
+from benday.onnx_io.file.structure import ModelGraph, ModelNode
+from benday.onnx_io.importer.resolver import Operators
 from benday.training.weights.operands import VIEWS
 
 BORDER = "control flow"

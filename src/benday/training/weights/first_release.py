@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from benday.ir.types import is_float
-from benday.onnx_io.model import Model
-from benday.onnx_io.structure import ModelGraph, ModelNode
-from benday.training.weights.census import matches
+from benday.onnx_io.file.model import Model
+from benday.onnx_io.file.structure import ModelGraph, ModelNode
+from benday.training.weights.usage import matches
 
 _FIRST_SETTING = {
     "BatchNormalization": 3,

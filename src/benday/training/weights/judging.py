@@ -13,12 +13,12 @@ from typing import Any
 
 from benday.errors import UnsupportedError
 from benday.ir.types import Array, is_float
-from benday.onnx_io.operators import Operators
-from benday.onnx_io.structure import ModelNode
+from benday.onnx_io.file.structure import ModelNode
+from benday.onnx_io.importer.resolver import Operators
 from benday.training.weights import contents, operands, provenance, ties
-from benday.training.weights.census import ONLY_TARGET, SCALAR, UNUSED, Census, Verdict
 from benday.training.weights.dataflow import Dataflow, Use
 from benday.training.weights.roles import Roles
+from benday.training.weights.usage import ONLY_TARGET, SCALAR, UNUSED, Census, Verdict
 
 _LITERAL = "it is written in the model's code, and is no parameter"
 

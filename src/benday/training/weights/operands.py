@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import onnx
 
-from benday.onnx_io.operators import schema_of
-from benday.onnx_io.structure import ModelNode
+from benday.onnx_io.file.structure import ModelNode
+from benday.onnx_io.importer.resolver import schema_of
 
 _END = 2**31
 

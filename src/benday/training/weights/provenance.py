@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import onnx
 
-from benday.onnx_io.structure import ModelNode
+from benday.onnx_io.file.structure import ModelNode
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 
 from benday.ir.types import Array
-from benday.onnx_io.structure import ModelNode
-from benday.onnx_io.tensors import declared_shape
+from benday.onnx_io.file.structure import ModelNode
+from benday.onnx_io.file.tensors import declared_shape
 from benday.training.weights import contents, operands
 from benday.training.weights.dataflow import BORDER, Dataflow, Use
 from benday.training.weights.operands import ARITHMETIC, BIASES, FIRST_STATES, GAINS, MATRICES

@@ -1,0 +1,1 @@
+"""The loop builder, and the code for single elements."""

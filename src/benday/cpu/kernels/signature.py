@@ -1,0 +1,415 @@
+"""A kernel's interface: its arguments, its identity, and its reads and writes of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from benday.cpu.codegen import formats
+from benday.cpu.codegen.builder import Code, Routine, Variable
+from benday.cpu.codegen.maths import any_lane
+from benday.cpu.codegen.values import POINTER, Value
+from benday.cpu.kernel import PARAMETERS, Kernel
+from benday.ir.constants import digest
+from benday.ir.dimensions import (
+    LARGEST_SYMBOL,
+    Dim,
+    Shape,
+    Symbol,
+    bounds,
+    from_terms,
+    maximum,
+    product,
+    source,
+    symbols_of,
+    terms_of,
+)
+from benday.ir.graph import Op, Tensor
+from benday.ir.primitive import Kind
+from benday.ir.types import BOOL, INT32, INT64, DType, is_float
+from benday.ops import views
+from benday.ops.apply import map_dimensions
+from benday.ops.folding import constant_value, may_fail
+from benday.ops.fused import Group, placement
+from benday.ops.sliding import WINDOWS
+
+Index: TypeAlias = Sequence[Dim]
+
+_LARGEST_IMMEDIATE = 256
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The elements that are worked on at once. `offset` stands for 0, 1, ... in an index.
+
+    Lanes outside `mask` must not touch memory. At least one lane is inside.
+    """
+
+    count: int = 1
+    offset: Dim = 0
+    mask: Value | None = None
+
+
+def unravel(position: Dim, shape: Sequence[Dim]) -> list[Dim]:
+    """The index of a flat position. Where strides are dense, the divisions cancel again."""
+    index = []
+    for axis in reversed(range(len(shape))):
+        outermost = all(extent == 1 for extent in shape[:axis])
+        rest = 0 if outermost else position // shape[axis]
+        index.append(0 if shape[axis] == 1 else position - rest * shape[axis])
+        position = position if shape[axis] == 1 else rest
+    return index[::-1]
+
+
+def dot(index: Index, strides: Shape) -> Dim:
+    return sum(i * stride for i, stride in zip(index, strides, strict=True) if stride != 0)
+
+
+def broadcast_index(index: Index, tensor: Tensor) -> list[Dim]:
+    own = index[len(index) - tensor.rank :]
+    return [0 if extent == 1 else i for i, extent in zip(own, tensor.shape, strict=True)]
+
+
+def _immediate(tensor: Tensor) -> float | int | None:
+    """A small whole number, or a power of two, is built into the code.
+
+    Other scalars differ from layer to layer, and may be secrets, while all code is cached on disk.
+    """
+    root = placement(tensor).root
+    value = constant_value(root) if root.size == 1 else None
+    if value is None:
+        return None
+    number = float(value.flat[0]) if is_float(value.dtype) else int(value.flat[0])
+    if not float(number).is_integer():
+        return None
+    return number if abs(number) <= _LARGEST_IMMEDIATE or int(number).bit_count() == 1 else None
+
+
+class Frame:
+    """Everything that a group's code depends on, so that equal kernels are compiled once.
+
+    A generator may read ops, attributes, types, strides and the bounds of symbols, which are all in
+    the name. Anything else must reach it through a field of this class that is in the name too.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.symbols: dict[Symbol, str] = {}
+        self.stored: dict[Tensor, int] = {}
+        self.variables: list[Tensor] = []
+        """Those of `stored` that last from one run to the next."""
+        self.checks = [op for op in group.ops if may_fail(op.primitive, op.attributes)]
+        self.indexes_freely = any(op.kind in (Kind.INDEXED, Kind.VIEW) for op in group.ops)
+        """Whether some read needs true indices, not only their product with strides."""
+        self._numbers: dict[Tensor, int] = {}
+        self._key: list[Any] = [group.form.name]
+        for op in group.ops:
+            self._note_op(op)
+        for tensor in group.results:
+            self._note_storage(tensor)
+        self._key.append(map_dimensions((group.shape, group.axes), self._spell))
+        # Generators drop the checks that bounds make needless.
+        self._key += [(symbol.low, symbol.high) for symbol in self.symbols]
+
+    def _spell(self, dim: Dim) -> str:
+        for symbol in sorted(symbols_of(dim), key=lambda each: each.key):
+            self.symbols.setdefault(symbol, f"s{len(self.symbols)}")
+        return source(dim, self.symbols.__getitem__)
+
+    def _note(self, tensor: Tensor, *facts: Any) -> None:
+        number = self._numbers.setdefault(tensor, len(self._numbers))
+        self._key.append(
+            map_dimensions((number, tensor.dtype.name, tensor.shape, *facts), self._spell)
+        )
+
+    def _note_storage(self, tensor: Tensor) -> None:
+        self.stored[tensor] = len(self.stored)
+        lasts = tensor.role == "variable"
+        self.variables += [tensor] * lasts
+        self._note(tensor, "stored", placement(tensor).strides, lasts)
+
+    def _note_op(self, op: Op) -> None:
+        for tensor in views.sources(op):
+            if tensor in self._numbers:
+                continue
+            if tensor.strided is None:
+                assert tensor.producer is not None
+                self.indexes_freely = True
+                self._note_op(tensor.producer)
+            else:
+                self._note_storage(tensor)
+                self._key.append(_immediate(tensor))
+        attributes = {name: value for name, value in op.attributes.items() if name != "message"}
+        operands = [self._numbers[tensor] for tensor in views.sources(op)]
+        self._note(op.result, op.primitive.name, operands, attributes)
+
+    def _traffic(self) -> Dim:
+        counts = {
+            x: product(n for n, stride in zip(x.shape, placement(x).strides) if stride != 0)
+            for x in self.stored
+        }
+        for op in self.group.ops:
+            if op.primitive.name == "Gather" and op.inputs[0] in counts:
+                counts[op.inputs[0]] = op.result.size
+            elif op.kind is Kind.UPDATE:
+                counts.update({op.inputs[0]: 0, op.result: op.inputs[1].size})
+        return sum(count * x.dtype.itemsize for x, count in counts.items())
+
+    def kernel(
+        self,
+        kind: str,
+        body: Callable[[Memory, Value, Value], None],
+        *,
+        units: Dim,
+        work: Dim,
+        scratch: Dim = 0,
+        operations: Dim = 0,
+        needs: Sequence[Routine] = (),
+    ) -> Kernel:
+        """`body(memory, first, last)` writes the code for a range of units."""
+
+        def emit(code: Code, arguments: Value, *rest: Value) -> None:
+            first, last, room, failure = rest
+            if units != 0:
+                body(Memory(self, code, arguments, room, failure), first, last)
+
+        pointers = [
+            (placement(x).root, placement(x).offset * x.dtype.itemsize) for x in self.stored
+        ]
+        routine = Routine(f"{kind}_{digest(self._key)}", PARAMETERS, emit, tuple(needs))
+        return Kernel(
+            routine,
+            kind,
+            pointers,
+            list(self.symbols),
+            units,
+            work,
+            scratch,
+            operations,
+            self._traffic(),
+            self.checks,
+        )
+
+
+class Memory:
+    """Reads and writes tensors from inside a kernel, in the types of arithmetic."""
+
+    def __init__(
+        self, frame: Frame, code: Code, arguments: Value, scratch: Value, failure: Value
+    ) -> None:
+        self.frame, self.code, self.scratch, self._failure = frame, code, scratch, failure
+        self.pointers = {x: code.load(arguments, POINTER, n) for x, n in frame.stored.items()}
+        for position, symbol in enumerate(frame.symbols, len(frame.stored)):
+            code.bind(symbol, code.load(arguments, INT64, position))
+
+    def lanes(self, count: int, active: Dim | None = None) -> Lanes:
+        """`count` lanes, of which only the first `active` are used."""
+        code = self.code
+        if count == 1:
+            return Lanes()
+        if active is None:
+            mask = None
+        elif isinstance(active, int):
+            mask = code.vector([lane < active for lane in range(count)], BOOL)
+        else:
+            mask = code.vector(range(count), INT32) < code.index(active).to(INT32)
+        return Lanes(count, code.lane_offsets(count), mask)
+
+    def sweep(
+        self,
+        extent: Dim,
+        width: int,
+        body: Callable[[Dim, Lanes], None],
+        *,
+        tail: Dim | None = None,
+    ) -> None:
+        """Call `body(start, lanes)` for whole vectors, then for a masked one if any is left.
+
+        `tail` is `extent % width`, where the caller knows it better than the expression shows.
+        """
+        code, whole = self.code, extent // width
+        if whole != 0:
+            with code.loop(whole) as step:
+                body(step * width, self.lanes(width))
+        left = extent - whole * width
+        if width == 1 or tail == 0 or left == 0:
+            return
+        if isinstance(left, int):
+            body(whole * width, self.lanes(width, left))
+            return
+        with code.when(code.index(left) > 0):
+            body(whole * width, self.lanes(width, left if tail is None else tail))
+
+    def _step(self, offset: Dim, lanes: Lanes) -> Dim | None:
+        """How far the offset moves from one lane to the next, if that is always the same."""
+        (lane,) = symbols_of(lanes.offset)
+        terms = terms_of(offset).items()
+        step = from_terms({tuple(a for a in m if a is not lane): n for m, n in terms if lane in m})
+        even = self.code.lanes_of(offset - step * lanes.offset) == self.code.lanes_of(step) == 1
+        return step if even else None
+
+    def _load(self, pointer: Value, dtype: DType, offset: Dim, lanes: Lanes) -> Value:
+        code = self.code
+        if code.lanes_of(offset) == 1:
+            return code.load(pointer, dtype, offset)
+        step = self._step(offset, lanes)
+        if step is None or (step != 1 and lanes.mask is not None):
+            return code.load(pointer, dtype, offset, mask=lanes.mask)
+        start = offset - step * lanes.offset
+        if step == 1:
+            return code.load(pointer, dtype, start, lanes.count, lanes.mask)
+        if step == -1:
+            backwards = code.load(pointer, dtype, start - (lanes.count - 1), lanes.count)
+            return backwards.shuffle(reversed(range(lanes.count)))
+        first, value = code.address(pointer, dtype, start), code.constant(0, dtype, lanes.count)
+        for lane in range(lanes.count):
+            value = value.with_lane(lane, code.load(first, dtype, step * lane))
+        return value
+
+    def address(self, tensor: Tensor, index: Index) -> Value:
+        offset = dot(index, placement(tensor).strides)
+        return self.code.address(self.pointers[tensor], formats.storage(tensor.dtype), offset)
+
+    def write(self, tensor: Tensor, index: Index, lanes: Lanes, value: Value) -> None:
+        code, pointer = self.code, self.pointers[tensor]
+        raw, offset = formats.encode(value, tensor.dtype), dot(index, placement(tensor).strides)
+        if code.lanes_of(offset) == 1:
+            code.store(pointer, raw.lane(0), offset)
+            return
+        raw, step = raw.splat(lanes.count), self._step(offset, lanes)
+        if step == 1:
+            code.store(pointer, raw, offset - lanes.offset, lanes.mask)
+        elif step is None or lanes.mask is not None:
+            code.store(pointer, raw, offset, lanes.mask)
+        else:
+            first = code.address(pointer, raw.dtype, offset - step * lanes.offset)
+            for lane in range(lanes.count):
+                code.store(first, raw.lane(lane), step * lane)
+
+    def read(self, tensor: Tensor, index: Index, lanes: Lanes) -> Value:
+        """The elements at `index`, which is in range for every active lane."""
+        if tensor.size == 0:
+            return self.constant(0, tensor.dtype)
+        if tensor.strided is None:
+            assert tensor.producer is not None
+            return self.read_through(tensor.producer, index, lanes)
+        number = _immediate(tensor)
+        if number is not None:
+            return self.constant(number, tensor.dtype)
+        offset = dot(index, tensor.strided.strides)
+        raw = self._load(self.pointers[tensor], formats.storage(tensor.dtype), offset, lanes)
+        return formats.decode(raw, tensor.dtype)
+
+    def constant(self, number: Any, dtype: DType) -> Value:
+        return self.code.constant(number, formats.register(dtype))
+
+    def read_through(self, view: Op, index: Index, lanes: Lanes) -> Value:
+        x, given, primitive = view.inputs[0], view.attributes, view.primitive
+        if primitive is views.CONCAT:
+            return self._read_pieces(view, index, lanes)
+        if primitive is views.PAD:
+            return self._read_padded(view, index, lanes)
+        if primitive is views.RESHAPE:
+            index = _reshaped(index, view.result.shape, x.shape)
+        elif primitive is views.TRANSPOSE:
+            index = [index[given["order"].index(axis)] for axis in range(x.rank)]
+        elif primitive is views.SLICE:
+            index = [a + i * b for a, i, b in zip(given["starts"], index, given["steps"])]
+        elif primitive is views.BROADCAST:
+            index = broadcast_index(index, x)
+        elif primitive is WINDOWS:
+            lead = x.rank - len(given["sizes"])
+            places = zip(index[lead:], given["strides"], index[x.rank :], given["dilations"])
+            index = [*index[:lead], *(i * a + tap * b for i, a, tap, b in places)]
+        return self.read(x, index, lanes)
+
+    def within(self, position: Dim, extent: Dim) -> list[Value]:
+        """The conditions, if any are needed, under which 0 <= position < extent."""
+        if bounds(position)[0] >= 0 and bounds(extent - position)[0] > 0:
+            return []
+        code = self.code
+        narrow = code.lanes_of(position) > 1 and bounds(extent)[1] <= LARGEST_SYMBOL
+        if narrow and all(abs(bound) < 2**31 for bound in bounds(position)):
+            return [code.index(position).to("uint32") < code.index(extent).to("uint32")]
+        return [code.index(position).to("uint64") < code.index(extent).to("uint64")]
+
+    def provided(
+        self,
+        conditions: Sequence[Value],
+        lanes: Lanes,
+        otherwise: Value,
+        read: Callable[[Lanes], Value],
+    ) -> Value:
+        """`read(lanes)` in the lanes where all conditions hold, and `otherwise` in the rest."""
+        if not conditions:
+            return read(lanes)
+        holds = conditions[0]
+        for condition in conditions[1:]:
+            holds = holds & condition
+        result = Variable(otherwise.splat(lanes.count))
+        if holds.lanes == 1:
+            with self.code.when(holds):
+                result.set(read(lanes))
+        else:
+            mask = holds if lanes.mask is None else holds & lanes.mask
+            with self.code.when(any_lane(mask)):
+                result.set(mask.select(read(replace(lanes, mask=mask)), otherwise))
+        return result.get()
+
+    def _read_pieces(self, concat: Op, index: Index, lanes: Lanes) -> Value:
+        axis, value = concat.attributes["axis"], self.constant(0, concat.result.dtype)
+        position = index[axis]
+        for piece in concat.inputs:
+            inner = [*index[:axis], position, *index[axis + 1 :]]
+            conditions = self.within(position, piece.shape[axis])
+            value = self.provided(conditions, lanes, value, self.reader(piece, inner))
+            position -= piece.shape[axis]
+        return value
+
+    def reader(self, tensor: Tensor, index: Index) -> Callable[[Lanes], Value]:
+        return lambda lanes: self.read(tensor, index, lanes)
+
+    def _read_padded(self, pad: Op, index: Index, lanes: Lanes) -> Value:
+        x, given = pad.inputs[0], pad.attributes
+        conditions, inner = [], []
+        for axis, (low, gap) in enumerate(zip(given["low"], given["interior"], strict=True)):
+            position = index[axis] - low
+            inner.append(position // (gap + 1))
+            if (low, gap, x.shape[axis]) != (0, 0, pad.result.shape[axis]):
+                conditions += self.within(inner[-1], x.shape[axis])
+            if gap:
+                conditions.append(self.code.index(position % (gap + 1)).equals(0))
+        filler = formats.rounded(self.constant(given["value"], x.dtype), x.dtype)
+        return self.provided(conditions, lanes, filler, self.reader(x, inner))
+
+    def check(self, op: Op, wrong: Value, lanes: Lanes, index: Dim | Value, extent: Dim) -> None:
+        """Record a failure of `op` if any active lane is `wrong`."""
+        code = self.code
+        if wrong.lanes > 1 and lanes.mask is not None:
+            wrong = wrong & lanes.mask
+        with code.when(any_lane(wrong)):
+            culprit = wrong.select(code.index(index), -(2**63)).across(Value.maximum)
+            words: list[Dim | Value] = [
+                self.frame.checks.index(op) + 1,
+                culprit,
+                maximum(extent, 0),
+            ]
+            for position, word in enumerate(map(code.index, words)):
+                code.store(self._failure, word, position)
+
+
+def _reshaped(index: Index, shape: Shape, wanted: Shape) -> list[Dim]:
+    """The same element's index in another shape, a run of axes of equal size at a time."""
+    result: list[Dim] = []
+    taken = 0
+    position: Dim = 0
+    for axis, (i, extent) in enumerate(zip(index, shape, strict=True)):
+        position = position * extent + i
+        size = product(shape[: axis + 1])
+        ends = (n for n in range(taken + 1, len(wanted) + 1) if product(wanted[:n]) == size)
+        end = len(wanted) if axis == len(shape) - 1 else next(ends, None)
+        if end is not None:
+            result += unravel(position, wanted[taken:end])
+            taken, position = end, 0
+    return result + [0] * (len(wanted) - taken)

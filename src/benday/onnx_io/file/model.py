@@ -1,0 +1,133 @@
+"""A parsed model."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import helper
+
+from benday.errors import ModelError
+from benday.ir.constants import SMALL, Constant, digest
+from benday.ir.types import Array, TensorType
+from benday.onnx_io.builder.signatures import is_annotation
+from benday.onnx_io.file import tensors
+from benday.onnx_io.file.snapshot import Snapshot
+from benday.onnx_io.file.structure import ModelNode, domain_of, opsets_of, read_graph
+from benday.onnx_io.importer.eliminate_sequences import with_stacks
+from benday.onnx_io.importer.masked_writes import with_masked_writes
+
+
+class Model:
+    """`source` is a path, serialized bytes or an `onnx.ModelProto`, which is never modified.
+
+    The large tensors in `proto` hold no data: `read` gives it.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self.snapshot = source if isinstance(source, Snapshot) else Snapshot(source)
+        self.proto = _parsed(self.snapshot)
+        opsets = opsets_of(self.proto.opset_import)
+        if not opsets and self.proto.ir_version >= 3:
+            raise ModelError(
+                f"{self.snapshot.label} does not say which opset it uses",
+                hint="it may be truncated; export or download it again",
+            )
+        self.graph = with_masked_writes(with_stacks(read_graph(self.proto.graph, opsets, {})))
+        self.graph.require_closed()
+        self.functions = {
+            (domain_of(function.domain), function.name, function.overload): function
+            for function in self.proto.functions
+        }
+        for tensor in self.proto.graph.initializer:
+            tensors.check_length(tensor, _place(self.snapshot, tensor))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self.snapshot,)
+
+    def read(self, proto: Any) -> Array:
+        """The value of a dense or sparse tensor of this model. Nobody may write to it."""
+        if isinstance(proto, onnx.SparseTensorProto):
+            return tensors.densify(proto, self.read)
+        place = _place(self.snapshot, proto)
+        tensors.check_length(proto, place)
+        return tensors.decode(proto, None if place is None else self.snapshot.read(*place))
+
+    def stored(self, proto: Any) -> tuple[TensorType, Constant]:
+        """A tensor of this model, under a key that is the same in every process."""
+        read = functools.partial(self.read, proto)
+        if isinstance(proto, onnx.TensorProto):
+            type = tensors.type_of(proto)
+            if math.prod(proto.dims) <= SMALL:
+                return type, Constant.of(read())
+            tensors.check_length(proto, _place(self.snapshot, proto))
+        else:
+            dense = onnx.TensorProto(dims=proto.dims, data_type=proto.values.data_type)
+            type = tensors.type_of(dense)
+        return type, Constant(digest(self.snapshot.identity, proto.SerializeToString()), read)
+
+    def attributes(self, node: ModelNode) -> dict[str, Any]:
+        """A node's attributes as lowerings take them. Only a custom domain's see annotations."""
+        custom = node.domain not in ("", "com.microsoft")
+        return {
+            name: self._attribute(proto)
+            for name, proto in node.attributes.items()
+            if custom or not is_annotation(name)
+        }
+
+    def _attribute(self, proto: onnx.AttributeProto) -> Any:
+        value = helper.get_attribute_value(proto)
+        if value is None:
+            raise ModelError(f"attribute {proto.name!r} has no type")
+        return [self._item(x) for x in value] if isinstance(value, list) else self._item(value)
+
+    def _item(self, value: Any) -> Any:
+        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+            return self.read(value)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def set_aside(self, proto: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, int, int]]:
+        """Each tensor without data in a copy of `self.proto`, with its place in the snapshot."""
+        return _set_aside(self.snapshot, proto)
+
+    def to_proto(self) -> onnx.ModelProto:
+        """A copy of the whole model, with all its data in memory."""
+        return whole_proto(self.snapshot)
+
+
+def whole_proto(snapshot: Snapshot) -> onnx.ModelProto:
+    """The model with all its data in memory. Its graph is not checked."""
+    proto = _parsed(snapshot)
+    for tensor, offset, length in _set_aside(snapshot, proto):
+        tensors.fill(tensor, snapshot.read(offset, length).tobytes())
+    return proto
+
+
+def _parsed(snapshot: Snapshot) -> onnx.ModelProto:
+    try:
+        proto: onnx.ModelProto = onnx.ModelProto.FromString(snapshot.skeleton)
+    except DecodeError:
+        raise snapshot.refusal() from None
+    if not proto.HasField("graph"):
+        raise snapshot.refusal()
+    return proto
+
+
+def _place(snapshot: Snapshot, proto: onnx.TensorProto) -> tuple[int, int] | None:
+    if proto.data_location != onnx.TensorProto.EXTERNAL:
+        return None
+    if [entry.key for entry in proto.external_data] != ["offset", "length"]:
+        raise ModelError(f"tensor {proto.name!r} has external data, but does not say where")
+    return snapshot.place(proto.name, *(entry.value for entry in proto.external_data))
+
+
+def _set_aside(
+    snapshot: Snapshot, proto: onnx.ModelProto
+) -> Iterator[tuple[onnx.TensorProto, int, int]]:
+    for tensor in tensors.all_in(proto):
+        if place := _place(snapshot, tensor):
+            yield tensor, *place

@@ -1,0 +1,344 @@
+"""Functions, If, Loop and Scan as native control flow.
+
+What does not fit one program raises `NeedsPython`, and the host interpreter then runs it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from benday import ops
+from benday.errors import Error, ModelError, ShapeError
+from benday.ir.dimensions import Dim, guard, maximum, minimum
+from benday.ir.graph import Graph, Tensor
+from benday.ir.types import BOOL, INT64, is_integer
+from benday.onnx_io.file.structure import ModelGraph, ModelNode
+from benday.onnx_io.importer.importer import Scope, Value, mixed, only_tensors
+from benday.onnx_io.importer.registry import NeedsPython, fixed, sizes
+from benday.onnx_io.importer.trip_counts import conjuncts, counted_trips
+from benday.ops.apply import normalize_axis
+from benday.ops.folding import constant_value, from_dims
+
+
+def lower_control_flow(scope: Scope, node: ModelNode) -> Sequence[Value]:
+    if node.operator == "SequenceMap":
+        raise NeedsPython("it runs once for each element of a sequence")
+    lower = {"If": _if, "Loop": _loop, "Scan": _scan if node.opset > 8 else _batched_scan}
+    return (_stretch if node.stretch_of else lower[node.operator])(scope, node)
+
+
+@contextlib.contextmanager
+def _if_it_runs() -> Iterator[None]:
+    """A body that does not lower for these shapes is at fault only once a run reaches it."""
+    try:
+        yield
+    except Error as error:
+        raise NeedsPython(
+            f"its shapes may change from run to run: {error.message}", error
+        ) from None
+
+
+def body_of(node: ModelNode, name: str, inputs: int, outputs: int) -> ModelGraph:
+    """The graph in an attribute, which must take `inputs` and give at least `outputs`."""
+    if name not in node.bodies:
+        raise ModelError(f"it has no graph in its attribute {name!r}")
+    body = node.bodies[name]
+    # Old files list a graph's initializers among its inputs.
+    extra = set(body.inputs[inputs:]) - body.initializers.keys()
+    if len(body.inputs) < inputs or extra or len(body.outputs) < outputs:
+        raise ModelError(
+            f"its {name} must take {inputs} inputs and give {outputs} outputs, but takes "
+            f"{len(body.inputs)} and gives {len(body.outputs)}"
+        )
+    return body
+
+
+def _single(tensor: Tensor, what: str, boolean: bool) -> Tensor:
+    fits = tensor.dtype == BOOL if boolean else is_integer(tensor.dtype)
+    if not fits or not guard(tensor.size, "==", 1):
+        kind = "boolean" if boolean else "integer"
+        raise ShapeError(f"{what} must be one {kind}, not {tensor.describe()}")
+    return ops.reshape(tensor, ()) if tensor.rank else tensor
+
+
+def _is_known(tensor: Tensor) -> bool:
+    return tensor.role == "constant" or tensor.dims is not None
+
+
+def lower_call(scope: Scope, node: ModelNode, function: ModelGraph) -> Sequence[Value]:
+    """Known operands become part of the body, and known results stay known to the caller."""
+    importer = scope.importer
+    given = [scope.operand(name) for name in node.inputs]
+    if any(isinstance(value, list) for value in given):
+        return scope.inner(node, function).lower_all(given)
+    tensors = [value if isinstance(value, Tensor) else None for value in given]
+    key = (function, *map(_signature, tensors))
+    graph = importer.called.get(key)
+    if graph is None:
+        graph, draws = importer.ir.create_graph(function.name), importer.draws
+        inputs = [None if x is None else _parameter(graph, x) for x in tensors]
+        graph.outputs = only_tensors(scope.inner(node, function, graph).lower_all(inputs))
+        if importer.draws == draws:
+            importer.called[key] = graph
+    outputs = ops.call(graph, *(x for x in tensors if x is not None and not _is_known(x)))
+    pairs = zip(graph.outputs, outputs)
+    return [_remade(scope.graph, inner) if _is_known(inner) else outer for inner, outer in pairs]
+
+
+def _parameter(graph: Graph, operand: Tensor) -> Tensor:
+    return _remade(graph, operand) if _is_known(operand) else graph.input(None, *operand.type)
+
+
+def _signature(tensor: Tensor | None) -> object:
+    if tensor is None:
+        return None
+    if tensor.role == "constant" and tensor.data is not None:
+        return tensor.data.key
+    return tensor.type, None if tensor.dims is None else tuple(tensor.dims.flat)
+
+
+def _remade(graph: Graph, known: Tensor) -> Tensor:
+    if known.dims is not None:
+        return from_dims(graph, known.dims, known.dtype)
+    assert known.data is not None
+    return graph.stored(known.type, known.data)
+
+
+def branches_of(node: ModelNode) -> list[ModelGraph]:
+    return [body_of(node, name, 0, len(node.outputs)) for name in ("then_branch", "else_branch")]
+
+
+def _if(scope: Scope, node: ModelNode) -> Sequence[Value]:
+    condition = _single(scope.tensor(node.inputs[0]), "the condition", boolean=True)
+    branches = branches_of(node)
+    if (known := constant_value(condition)) is not None:
+        return scope.inner(node, branches[0 if known else 1]).lower_all([])
+    graphs = [scope.importer.ir.create_graph(branch.name or node.name) for branch in branches]
+    with _if_it_runs():
+        for branch, graph in zip(branches, graphs):
+            results = scope.inner(node, branch, graph).lower_all([])
+            graph.outputs = only_tensors(results[: len(node.outputs)])
+        return ops.cond(condition, graphs[0], graphs[1])
+
+
+class _Body:
+    """A graph for `ops.loop`, under construction."""
+
+    def __init__(self, scope: Scope, name: str, carried: Sequence[Tensor]) -> None:
+        self.graph = scope.importer.ir.create_graph(name)
+        self.trip = self.graph.input(None, INT64, ())
+        self.condition = self.graph.input(None, BOOL, ())
+        self.carried = [self.graph.input(None, *tensor.type) for tensor in carried]
+
+    def lower(
+        self, scope: Scope, node: ModelNode, inputs: Sequence[Tensor], trip: Tensor
+    ) -> list[Tensor]:
+        """`trip` tells this run of the node's body from all others, for random operators."""
+        inner = scope.inner(node, node.bodies["body"], self.graph)
+        outer_key = inner.random_key
+        inner.random_key = lambda: mixed(outer_key(), trip)
+        return only_tensors(inner.lower_all(inputs))
+
+
+def counter_shapes(body: ModelGraph) -> list[tuple[int, ...]]:
+    """Some exporters declare a body's trip number and condition as vectors of one element."""
+    return [(1,) * len(body.declared[name].tensor_type.shape.dim) for name in body.inputs[:2]]
+
+
+def loop_body(node: ModelNode) -> ModelGraph:
+    carried = max(len(node.inputs) - 2, 0)
+    return body_of(node, "body", 2 + carried, 1 + max(carried, len(node.outputs)))
+
+
+def _lower_trip(scope: Scope, node: ModelNode, body: _Body, trip: Tensor) -> list[Tensor]:
+    source = node.bodies["body"]
+    pairs = zip((trip, body.condition), counter_shapes(source))
+    counters = [ops.reshape(tensor, shape) if shape else tensor for tensor, shape in pairs]
+    condition, *others = body.lower(scope, node, [*counters, *body.carried], trip)
+    return [_single(condition, "the body's condition", boolean=True), *others]
+
+
+def _known_trips(count: Tensor | None, first: Tensor | None, counted: Dim | None) -> Dim | None:
+    """`counted` is the number of trips after which the body says stop."""
+    if counted is None or not all(x is None or _is_known(x) for x in (count, first)):
+        return None
+    if first is not None and not fixed(first).all():
+        return 0
+    return counted if count is None else minimum(maximum(sizes(count)[0], 0), counted)
+
+
+def _loop(scope: Scope, node: ModelNode) -> Sequence[Value]:
+    """With a trip count and no condition input, the specification ignores the body's condition.
+
+    But ONNX Script writes `for ... break` so, and ONNX Runtime stops.
+    """
+    source = loop_body(node)
+    count, first = [scope.tensor(name) if name else None for name in (*node.inputs, "", "")[:2]]
+    trips: Tensor | Dim | None
+    trips = None if count is None else _single(count, "the trip count", boolean=False)
+    condition = True if first is None else _single(first, "the condition", boolean=True)
+    carried = [scope.tensor(name) for name in node.inputs[2:]]
+    stacked = [n for n, name in enumerate(node.outputs) if n >= len(carried) and name in scope.used]
+    body = _Body(scope, source.name or node.name, carried)
+    with _if_it_runs():
+        with body.graph:
+            going, *results = _lower_trip(scope, node, body, body.trip)
+            tests, known = conjuncts(going, body.graph), None
+            if tests and stacked:
+                counted = counted_trips(body.graph, tests, carried, results)
+                known = _known_trips(count, first, counted)
+            going = body.condition if not tests or known is not None else going
+            body.graph.outputs = [going, *results[: len(carried)], *(results[n] for n in stacked)]
+        length: Dim | None = None
+        if known is not None:
+            trips = length = known
+        elif stacked and (count is None or going is not body.condition):
+            raise NeedsPython("it may stop early, so the length of its stacked outputs is unknown")
+        elif stacked and count is not None:
+            length = maximum(sizes(count)[0], 0) if first is None or fixed(first).all() else 0
+        outputs = ops.loop(body.graph, carried, trips, condition, max_trips=length)
+    stacks = dict(zip(stacked, outputs[len(carried) :]))
+    return [outputs[n] if n < len(carried) else stacks.get(n) for n in range(len(node.outputs))]
+
+
+def stretch(loop: ModelNode) -> ModelGraph:
+    """A graph that runs some of a Loop's trips, so that stacks of unknown length can grow.
+
+    It takes (first trip, most trips, condition, *carried) to (trips done, condition, *carried,
+    *stacked). The stacks may have more rows than trips were done.
+    """
+    body, carried = loop_body(loop), max(len(loop.inputs) - 2, 0)
+    taken = set(body.free)
+    names = (name for n in itertools.count() if (name := f"{loop.name}:{n}") not in taken)
+    inputs = tuple(itertools.islice(names, 3 + carried))
+    outputs = tuple(itertools.islice(names, 2 + max(carried, len(loop.outputs))))
+    node = dataclasses.replace(
+        loop, inputs=inputs, outputs=outputs, reads=(*inputs, *body.free), stretch_of=loop
+    )
+    return ModelGraph(loop.name, inputs, outputs, [node])
+
+
+def _stretch(scope: Scope, node: ModelNode) -> Sequence[Value]:
+    start, count, condition, *carried = map(scope.tensor, node.inputs)
+    body = _Body(scope, node.bodies["body"].name or node.name, carried)
+    body.graph.input(None, INT64, ())
+    body.graph.input(None, BOOL, ())
+    kept = len(node.outputs) - 2
+    with _if_it_runs():
+        with body.graph:
+            going, *results = _lower_trip(scope, node, body, body.trip + start)
+            body.graph.outputs = [
+                going,
+                *results[: len(carried)],
+                body.trip + 1,
+                going,
+                *results[len(carried) : kept],
+            ]
+        initial = [*carried, scope.graph.constant(0, INT64), condition]
+        length = sizes(count)[0] if kept > len(carried) else None
+        outputs = ops.loop(body.graph, initial, count, condition, max_trips=length)
+    after = len(carried)
+    return [*outputs[after : after + 2], *outputs[:after], *outputs[after + 2 :]]
+
+
+class ScanForm(NamedTuple):
+    """Of each scanned input and stacked output: its axis, and whether it runs backwards."""
+
+    body: ModelGraph
+    states: int
+    inputs: list[tuple[int, bool]]
+    outputs: list[tuple[int, bool]]
+
+
+def scan_form(node: ModelNode) -> ScanForm:
+    given = len(node.inputs) - (node.opset <= 8)
+    scanned = node.attributes["num_scan_inputs"].i if "num_scan_inputs" in node.attributes else 0
+    if not 0 < scanned <= given:
+        raise ModelError(f"num_scan_inputs is {scanned}, but must be from 1 to {given}")
+    states = given - scanned
+    body = body_of(node, "body", given, max(states, len(node.outputs)))
+
+    def listed(name: str, length: int) -> list[int]:
+        values = list(node.attributes[name].ints) if name in node.attributes else [0] * length
+        if len(values) != length:
+            raise ModelError(f"{name} must have {length} element(s), not {len(values)}")
+        return values
+
+    def ways(axes: str, directions: str, length: int) -> list[tuple[int, bool]]:
+        return list(zip(listed(axes, length), map(bool, listed(directions, length))))
+
+    directions = "directions" if node.opset <= 8 else "scan_input_directions"
+    inputs = ways("scan_input_axes", directions, scanned)
+    outputs = ways("scan_output_axes", "scan_output_directions", len(body.outputs) - states)
+    return ScanForm(body, states, inputs, outputs)
+
+
+def _common_length(tensors: Sequence[Tensor], axes: Sequence[int]) -> Dim:
+    lengths = [x.shape[normalize_axis(axis, x.rank)] for x, axis in zip(tensors, axes)]
+    if not all(guard(length, "==", lengths[0]) for length in lengths):
+        raise ShapeError(f"the scanned inputs have different lengths, {lengths}")
+    return lengths[0]
+
+
+def _row(x: Tensor, index: Tensor, axis: int) -> Tensor:
+    axis = normalize_axis(axis, x.rank)
+    if x.shape[axis] == 0:
+        # No trip runs, but the body still gives the stacked outputs their shapes.
+        return index.graph.zeros(x.dtype, x.shape[:axis] + x.shape[axis + 1 :])
+    return ops.take(x, index, axis, checked=False)
+
+
+def _scan_loop(
+    scope: Scope,
+    node: ModelNode,
+    form: ScanForm,
+    operands: Sequence[Tensor],
+    trips: Tensor | Dim,
+    length: Dim,
+    offset: Tensor | int = 0,
+) -> tuple[Tensor, ...]:
+    states, scanned = operands[: form.states], operands[form.states :]
+    body = _Body(scope, form.body.name or node.name, states)
+    with _if_it_runs():
+        with body.graph:
+            rows = [
+                _row(x, (-1 - body.trip) + trips if backwards else body.trip, axis)
+                for x, (axis, backwards) in zip(scanned, form.inputs)
+            ]
+            results = body.lower(scope, node, [*body.carried, *rows], body.trip + offset)
+            body.graph.outputs = [body.condition, *results]
+        return ops.loop(body.graph, states, trips, max_trips=length)
+
+
+def _scan(scope: Scope, node: ModelNode) -> Sequence[Value]:
+    form, operands = scan_form(node), list(map(scope.tensor, node.inputs))
+    length = _common_length(operands[form.states :], [axis for axis, _ in form.inputs])
+    outputs = _scan_loop(scope, node, form, operands, length, length)
+    stacks = [
+        ops.move_axis(ops.flip(stack, 0) if backwards else stack, 0, axis)
+        for stack, (axis, backwards) in zip(outputs[form.states :], form.outputs)
+    ]
+    return [*outputs[: form.states], *stacks]
+
+
+def _batched_scan(scope: Scope, node: ModelNode) -> Sequence[Value]:
+    """In opset 8, axis 0 of everything is a batch whose members have lengths of their own."""
+    form, operands = scan_form(node), list(map(scope.tensor, node.inputs[1:]))
+    lengths = [scope.tensor(node.inputs[0])] if node.inputs[0] else []
+    batch = _common_length([*operands, *lengths], [0] * (len(operands) + 1))
+    length = _common_length(operands[form.states :], [1] * len(form.inputs))
+    member = _Body(scope, node.name, [])
+    with member.graph:
+        trips: Tensor | Dim = length
+        if lengths:
+            own = _single(_row(lengths[0], member.trip, 0), "a length", boolean=False)
+            fits = (own >= 0) & (own <= length)
+            trips = ops.require(own, fits, "a sequence's length is outside the scanned inputs")
+        rows = [_row(operand, member.trip, 0) for operand in operands]
+        results = _scan_loop(scope, node, form, rows, trips, length, member.trip * length)
+        member.graph.outputs = [member.condition, *results]
+    return ops.loop(member.graph, [], batch)

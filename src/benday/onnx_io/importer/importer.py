@@ -1,0 +1,236 @@
+"""Lowering a model's nodes to ops."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from benday import ops
+from benday.errors import ModelError
+from benday.ir.graph import Graph, Ir, Tensor
+from benday.onnx_io import RANDOM_COUNTER, RANDOM_SEED
+from benday.onnx_io.file.structure import ModelGraph, ModelNode
+from benday.onnx_io.importer import unrounded
+from benday.onnx_io.importer.registry import Lowering, NeedsPython, Node, without_rounding
+from benday.onnx_io.importer.resolver import Operators, blamed, check_signature
+
+_ODD_MULTIPLIER = 0x2545F4914F6CDD1D
+
+Value: TypeAlias = Tensor | list[Tensor] | None
+"""A tensor, a sequence whose elements are known, or an input that is left out."""
+
+
+def mixed(key: Tensor, number: Tensor | str) -> Tensor:
+    return key * _ODD_MULTIPLIER + (zlib.crc32(number.encode()) if type(number) is str else number)
+
+
+class Importer:
+    """What all the graphs of one `Ir` share while it is built."""
+
+    def __init__(
+        self,
+        operators: Operators,
+        *,
+        dropout: bool | None = None,
+        live_statistics: bool | None = None,
+        random_key: Callable[[Graph], Tensor] | None = None,
+        wide: bool = True,
+    ) -> None:
+        self.operators, self.model = operators, operators.model
+        self.dropout, self.live_statistics = dropout, live_statistics
+        self.ir = Ir()
+        self.ir.folding, self.ir.wide = True, wide
+        self.draws = 0
+        self.called: dict[Any, Any] = {}
+        self._key = None if random_key is None else random_key(self.ir.main)
+
+    def random_key(self) -> Tensor:
+        self.draws += 1
+        return self._hidden(RANDOM_COUNTER) if self._key is None else self._key
+
+    def with_session_seed(self, key: Tensor) -> Tensor:
+        """A caller that gives its own `random_key` has put its seed there."""
+        return mixed(key, self._hidden(RANDOM_SEED)) if self._key is None else key
+
+    def _hidden(self, name: str) -> Tensor:
+        main = self.ir.main
+        return main.variables[name] if name in main.variables else main.variable(name, np.int64(0))
+
+    def finish(self, outputs: Sequence[Tensor]) -> Ir:
+        main = self.ir.main
+        main.outputs = outputs
+        if (counter := main.variables.get(RANDOM_COUNTER)) is not None:
+            ops.assign(counter, counter + 1)
+        self.ir.folding = False
+        return self.ir
+
+
+class Scope:
+    """The tensors of one `ModelGraph`, as they are lowered into `graph`.
+
+    A scope that is `inlined` shares its graph with another, and so leaves its tensors unnamed.
+    """
+
+    def __init__(
+        self,
+        importer: Importer,
+        source: ModelGraph,
+        graph: Graph,
+        outer: Callable[[str], Value],
+        random_key: Callable[[], Tensor],
+        inlined: bool = False,
+    ) -> None:
+        self.importer, self.source, self.graph = importer, source, graph
+        self.outer, self.random_key, self.inlined = outer, random_key, inlined
+        self.values: dict[str, Value] = {"": None}
+        self.used: Collection[str] = ()
+        """The names that something will read."""
+        self.origin: tuple[str, ...] = ()
+        """The node that all ops are credited to, in place of their own."""
+
+    def find(self, name: str) -> Value:
+        """The value of that name, in whichever graph holds it."""
+        if name not in self.values:
+            if name not in self.source.initializers:
+                return self.outer(name)
+            stored = self.importer.model.stored(self.source.initializers[name])
+            self.define(name, self.graph.stored(*stored))
+        return self.values[name]
+
+    def operand(self, name: str) -> Value:
+        return self._captured(self.find(name))
+
+    def _captured(self, value: Value) -> Value:
+        if isinstance(value, list):
+            return [self.graph.capture(tensor) for tensor in value]
+        return None if value is None else self.graph.capture(value)
+
+    def tensor(self, name: str) -> Tensor:
+        """An operand that native control flow can take."""
+        return only_tensors([self.operand(name)])[0]
+
+    def define(self, name: str, value: Value) -> None:
+        if isinstance(value, Tensor) and not self.inlined:
+            value = self.graph.capture(value)
+            first = value.name
+            value.named(name)
+            value.name = name if first.startswith("%") else first
+        self.values[name] = value
+
+    def inner(self, node: ModelNode, source: ModelGraph, graph: Graph | None = None) -> Scope:
+        """The scope of a body of `node`, which is inlined unless it has a `graph` of its own."""
+        key = functools.partial(self._key_of, node)
+        return Scope(self.importer, source, graph or self.graph, self.find, key, graph is None)
+
+    def _key_of(self, node: ModelNode) -> Tensor:
+        return mixed(self.random_key(), "\0".join(node.outputs))
+
+    def _unseeded_key_of(self, node: ModelNode) -> Tensor:
+        return self.importer.with_session_seed(self._key_of(node))
+
+    def lower_all(self, inputs: Sequence[Value]) -> list[Value]:
+        """The outputs of the whole graph, for these inputs."""
+        source = self.source
+        nodes = source.needed(source.outputs)
+        self.used = {*source.outputs, *(name for node in nodes for name in node.reads)}
+        with self.graph:
+            for position, name in enumerate(source.inputs):
+                if position < len(inputs):
+                    self.define(name, inputs[position])
+                elif name not in source.initializers:
+                    self.define(name, None)
+            for node in nodes:
+                self.lower(node)
+            return [self.operand(name) for name in source.outputs]
+
+    def lower(self, node: ModelNode) -> None:
+        with self.graph, self.importer.ir.origin(*self.origin or [node.name]), blamed(node):
+            results = self._results(node)
+            for position, name in enumerate(node.outputs):
+                if name and position < len(results) and results[position] is not None:
+                    self.define(name, self._captured(results[position]))
+                elif name and (name in self.used or not node.bodies):
+                    raise ModelError(f"it has no output {position} to call {name!r}")
+
+    def _results(self, node: ModelNode) -> Sequence[Value]:
+        from benday.onnx_io.importer import control
+
+        importer, operators = self.importer, self.importer.operators
+        lowering, host_op = operators.lowering(node), operators.host_op(node)
+        if not operators.is_replaced(node):
+            check_signature(node)
+            if node.kind == ("", "Constant") and list(node.attributes) == ["value"]:
+                return [self.graph.stored(*importer.model.stored(node.attributes["value"].t))]
+        if lowering is None and host_op is None:
+            if function := operators.function(node):
+                return control.lower_call(self, node, function)
+            if operators.is_control_flow(node):
+                return control.lower_control_flow(self, node)
+        if host_op is not None:
+            operands = [self.operand(name) for name in node.inputs]
+            if node.operator == "Identity" and isinstance(operands[0], list):
+                return operands
+            if lowering is None:
+                return self._folded(node, host_op.function, operands)
+        else:
+            operands = [self._plain_operand(name) for name in node.inputs]
+        if lowering is not None:
+            return self._apply(node, lowering, operands)
+        inner = self.inner(node, operators.expansion(node, operands))
+        inner.origin = self.origin or (node.name,)
+        return without_rounding(lambda *given: inner.lower_all(given))(*operands)
+
+    def _plain_operand(self, name: str) -> Value:
+        with contextlib.suppress(NeedsPython):
+            if not isinstance(value := self.operand(name), list):
+                return value
+        raise ModelError(f"it takes tensors, but {name!r} is a sequence or an absent optional")
+
+    def _apply(self, node: ModelNode, lowering: Lowering, operands: list[Value]) -> list[Value]:
+        importer = self.importer
+        attributes = importer.model.attributes(node)
+        if lowering.takes_node:
+            key_of = self._key_of if "seed" in attributes else self._unseeded_key_of
+            attributes["node"] = Node(
+                node.name,
+                self.graph,
+                node.opset,
+                tuple(map(bool, node.outputs)),
+                importer.dropout,
+                importer.live_statistics,
+                functools.partial(key_of, node),
+            )
+        while operands and operands[-1] is None:
+            operands.pop()
+        results = lowering.function(*operands, **attributes)
+        return [results] if isinstance(results, Tensor) else list(results)
+
+    def _folded(
+        self, node: ModelNode, function: Callable[..., Any], operands: list[Value]
+    ) -> list[Value]:
+        """The results of a host op whose operands are all constants."""
+        known = all(x is None or (isinstance(x, Tensor) and x.role == "constant") for x in operands)
+        if known and "Optional" not in node.operator:
+            arrays = [
+                unrounded.array_of(x.type, x.data) if isinstance(x, Tensor) and x.data else None
+                for x in operands
+            ]
+            if self.importer.operators.is_replaced(node):
+                arrays = unrounded.rounded(arrays)
+            attributes = self.importer.model.attributes(node)
+            results = unrounded.call(functools.partial(function, **attributes), arrays)
+            listed = results if type(results) is tuple else [results]
+            return [unrounded.constant_of(self.graph, x) for x in listed]
+        raise NeedsPython("NumPy computes it between two native programs")
+
+
+def only_tensors(values: Sequence[Value]) -> list[Tensor]:
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    if len(tensors) < len(values):
+        raise NeedsPython("it passes on a sequence or an optional")
+    return tensors

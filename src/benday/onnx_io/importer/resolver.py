@@ -1,0 +1,278 @@
+"""What stands behind each operator of a model: a lowering, a function or a host op."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import helper
+
+import benday.onnx_io.lowerings  # noqa: F401  Fills the tables.
+from benday.errors import Error, InputError, ModelError, UnsupportedError
+from benday.onnx_io.builder import signatures
+from benday.onnx_io.file.model import Model
+from benday.onnx_io.file.structure import (
+    DEEPEST_NESTING,
+    ModelGraph,
+    ModelNode,
+    read_function,
+    too_deep,
+)
+from benday.onnx_io.importer import eliminate_sequences, parameters
+from benday.onnx_io.importer.registry import (
+    HOST_OPS,
+    LOWERINGS,
+    HostOp,
+    Lowering,
+    NeedsPython,
+    NeedsValue,
+)
+from benday.ops.host import NumpyOperator
+
+Custom = Mapping[str | tuple[str, str], Callable[..., Any]]
+
+MOST_NODES = 1_000_000
+
+_CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
+_LISTED_KINDS, _LISTED_NODES = 40, 5
+
+
+@contextlib.contextmanager
+def blamed(node: ModelNode) -> Iterator[None]:
+    """Errors name the node. A lowering meets malformed attributes as whatever Python raises."""
+    try:
+        yield
+    except (NeedsValue, NeedsPython):
+        raise
+    except Error as error:
+        error.message = f"{node.describe()}: {error.message}"
+        error.args = (error.message,)
+        raise
+    except onnx.shape_inference.InferenceError as error:
+        raise ModelError(f"{node.describe()}: {str(error).partition('] ')[2] or error}") from error
+    except Exception as error:
+        cause = _breach(node, error) or ModelError(
+            f"{type(error).__name__}: {error}",
+            hint="check its inputs and attributes against the operator's specification",
+        )
+        raise ModelError(f"{node.describe()}: {cause.message}", cause.hint) from error
+
+
+def _breach(node: ModelNode, failure: Exception) -> ModelError | None:
+    """Asked only once a lowering has failed: exporters break schemas in ways that do no harm."""
+    try:
+        if schema := schema_of(*node.kind, node.opset):
+            proto = helper.make_node(node.operator, node.inputs, node.outputs)
+            proto.attribute.extend(onnx.AttributeProto(name=name) for name in node.attributes)
+            signatures.check(schema, proto)
+        if own := _own_lowering(*node.kind, node.opset) or HOST_OPS.get(node.kind):
+            parameters.check(own.function, node)
+        parameters.check_refused_keyword(failure, node)
+    except ModelError as error:
+        return error
+    return None
+
+
+def _own_lowering(domain: str, operator: str, opset: int) -> Lowering | None:
+    versions = reversed(LOWERINGS.get((domain, operator), ()))
+    return next((each for each in versions if each.since <= opset), None)
+
+
+@functools.lru_cache(1024)
+def schema_of(domain: str, operator: str, opset: int) -> Any:
+    try:
+        return onnx.defs.get_schema(operator, min(max(opset, 0), 2**31 - 1), domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+class Operators:
+    """The operators of one model. `custom` ones come before the model's functions and Benday's.
+
+    Their keys are "Operator", "domain.Operator" or (domain, operator).
+    """
+
+    def __init__(self, model: Model, custom: Custom | None = None) -> None:
+        self.model = model
+        self._custom: dict[str, Lowering | HostOp] = {}
+        self._bodies: dict[Any, ModelGraph] = {}
+        for key, function in (custom or {}).items():
+            if not callable(function):
+                raise InputError(f"the lowering of {key!r} is no function")
+            name = key if isinstance(key, str) else ".".join(filter(None, key))
+            if isinstance(function, NumpyOperator) and function.result_type is None:
+                self._custom[name] = HostOp(function.function)
+            else:
+                self._custom[name] = Lowering(function, 1)
+
+    def is_replaced(self, node: ModelNode) -> bool:
+        """Whether the user or the model says what the operator means."""
+        function = (node.domain, node.operator, node.overload) in self.model.functions
+        return function or node.qualified_operator in self._custom or node.operator in self._custom
+
+    def host_op(self, node: ModelNode) -> HostOp | None:
+        if not self.is_replaced(node):
+            return HOST_OPS.get(node.kind)
+        custom = self._custom.get(node.qualified_operator) or self._custom.get(node.operator)
+        return custom if isinstance(custom, HostOp) else None
+
+    def is_control_flow(self, node: ModelNode) -> bool:
+        return not node.domain and node.operator in _CONTROL_FLOW and not self.is_replaced(node)
+
+    def lowering(self, node: ModelNode) -> Lowering | None:
+        if node.lowered_by is not None:
+            return Lowering(node.lowered_by, 1)
+        if node.rows_along is not None:
+            return Lowering(
+                functools.partial(eliminate_sequences.READERS[node.operator], node.rows_along), 1
+            )
+        if self.is_replaced(node):
+            custom = self._custom.get(node.qualified_operator) or self._custom.get(node.operator)
+            return custom if isinstance(custom, Lowering) else None
+        return _own_lowering(*node.kind, node.opset)
+
+    def function(self, node: ModelNode) -> ModelGraph | None:
+        """The body of the model's own function that the node calls."""
+        name = node.domain, node.operator, node.overload
+        if (proto := self.model.functions.get(name)) is None:
+            return None
+        given = [(key, value.SerializeToString()) for key, value in node.attributes.items()]
+        key = (name, len(node.inputs), len(node.outputs), *given)
+        if key not in self._bodies:
+            self._bodies[key] = read_function(proto, node, proto.attribute_proto)
+        return self._bodies[key]
+
+    def expansion(self, node: ModelNode, operands: Sequence[Any]) -> ModelGraph:
+        """The function body that the operator's schema gives for these tensors or arrays."""
+        schema = schema_of(*node.kind, node.opset)
+        versions = _body_versions(node)
+        if not versions:
+            raise unsupported([(node, _reason(node))])
+        version = max([n for n in versions if n <= node.opset] or [min(versions)])
+        if schema.has_function:
+            body = schema.get_function_with_opset_version(version)
+        else:
+            call = helper.make_node(node.operator, node.inputs, node.outputs, domain=node.domain)
+            call.attribute.extend(node.attributes.values())
+            types = [_type_proto(operand).SerializeToString() for operand in operands]
+            body = schema.get_context_dependent_function_with_opset_version(
+                version, call.SerializeToString(), types
+            )
+        defaults = [each.default_value for each in schema.attributes.values()]
+        return read_function(onnx.FunctionProto.FromString(body), node, defaults)
+
+    def check(self, nodes: Iterable[ModelNode]) -> None:
+        """Refuse all unsupported nodes at once, those of subgraphs and functions too."""
+        refused: list[tuple[ModelNode, str]] = []
+        sizes: dict[tuple[ModelGraph, int], int] = {}
+
+        def size_of(node: ModelNode, depth: int) -> int:
+            """In nodes, with all calls expanded. The recursion is as deep as the nesting."""
+            bodies = list(node.bodies.values())
+            if self.lowering(node) is None and self.host_op(node) is None:
+                with blamed(node):
+                    function = self.function(node)
+                if function:
+                    bodies = [function]
+                elif not (self.is_control_flow(node) or _body_versions(node)):
+                    refused.append((node, _reason(node)))
+                elif schema := schema_of(*node.kind, node.opset):
+                    # No lowering takes these attributes, so a misspelt one would be passed over.
+                    with blamed(node):
+                        signatures.check_attributes(schema, node.attributes)
+            for body in bodies:
+                if depth == DEEPEST_NESTING:
+                    raise too_deep(node.describe())
+                if (body, depth) not in sizes:
+                    inner = body.needed(body.outputs)
+                    sizes[body, depth] = sum(size_of(each, depth + 1) for each in inner)
+            return 1 + sum(sizes[body, depth] for body in bodies)
+
+        total = 0
+        for node in nodes:
+            total += size_of(node, 0)
+            if total > MOST_NODES:
+                raise ModelError(
+                    f"the model has more than {MOST_NODES:,} nodes once its functions are expanded",
+                    hint="express repetition as a Loop",
+                )
+        if refused:
+            raise unsupported(list(dict.fromkeys(refused)))
+
+
+def check_signature(node: ModelNode) -> None:
+    """Refuse what the schema forbids and a lowering might misread."""
+    if (signature := _signature(*node.kind, node.opset)) is None:
+        return
+    required, types = signature
+    parameters.check_inputs(required, node)
+    for name, attribute in node.attributes.items():
+        if types.get(name, attribute.type) != attribute.type:
+            wanted, given = map(
+                onnx.AttributeProto.AttributeType.Name, (types[name], attribute.type)
+            )
+            raise ModelError(f"its attribute {name!r} must be of type {wanted}, not {given}")
+
+
+@functools.lru_cache(1024)
+def _signature(
+    domain: str, operator: str, opset: int
+) -> tuple[list[tuple[int, str]], dict[str, int]] | None:
+    schema = schema_of(domain, operator, opset)
+    if schema is None:
+        lowering = _own_lowering(domain, operator, opset)
+        return None if lowering is None else (parameters.required_inputs(lowering.function), {})
+    if opset > onnx.defs.onnx_opset_version():
+        return None
+    single = onnx.defs.OpSchema.FormalParameterOption.Single
+    required = [(n, each.name) for n, each in enumerate(schema.inputs) if each.option == single]
+    return required, {name: int(each.type) for name, each in schema.attributes.items()}
+
+
+def _body_versions(node: ModelNode) -> list[int]:
+    schema = schema_of(*node.kind, node.opset)
+    if schema is None:
+        return []
+    return [*(schema.function_opset_versions or schema.context_dependent_function_opset_versions)]
+
+
+def _type_proto(tensor: Any) -> onnx.TypeProto:
+    if tensor is None:
+        return onnx.TypeProto()
+    shape = [extent if isinstance(extent, int) else None for extent in tensor.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(tensor.dtype), shape)
+
+
+def _reason(node: ModelNode) -> str:
+    if node.domain == "ai.onnx.ml":
+        return "the classical models of ai.onnx.ml are not supported"
+    if node.domain == "com.microsoft.nchwc":
+        return "ORT_ENABLE_ALL laid it out for one processor; optimize with ORT_ENABLE_EXTENDED"
+    if node.operator.startswith(("String", "Regex")):
+        return "strings are not supported"
+    if node.kind in LOWERINGS:
+        return f"supported from opset {LOWERINGS[node.kind][0].since}, not in opset {node.opset}"
+    return "not implemented" if schema_of(*node.kind, node.opset) else "unknown operator"
+
+
+def unsupported(refused: Sequence[tuple[ModelNode, str]]) -> UnsupportedError:
+    kinds: dict[tuple[str, str], list[str]] = {}
+    for node, reason in refused:
+        kinds.setdefault((repr(node.qualified_operator)[1:-1], reason), []).append(repr(node.name))
+    lines = [
+        f"  {operator} ({reason}): {_shortened(names, _LISTED_NODES, ', ')}"
+        for (operator, reason), names in kinds.items()
+    ]
+    error = UnsupportedError(
+        "the model has unsupported operators:\n" + _shortened(lines, _LISTED_KINDS, "\n"),
+        hint="export the model without them, or supply them with lowerings={name: function}",
+    )
+    error.nodes = tuple((node.name, node.qualified_operator, reason) for node, reason in refused)
+    return error
+
+
+def _shortened(items: Sequence[str], most: int, separator: str) -> str:
+    return separator.join(items[:most]) + f" and {len(items) - most} more" * (len(items) > most)

@@ -1,0 +1,32 @@
+"""Benday's own lowerings, for those of users to build on."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import benday.onnx_io.lowerings  # noqa: F401  Fills the table.
+from benday.errors import UnsupportedError
+from benday.ir.graph import Tensor
+from benday.onnx_io.importer.registry import LOWERINGS, Node
+
+
+def lower(
+    operator: str,
+    inputs: Sequence[Tensor | None],
+    attributes: Mapping[str, Any],
+    node: Node,
+    opset: int | None = None,
+) -> list[Tensor]:
+    """The outputs of a standard operator, inside a lowering that was given `node`.
+
+    The operator has the meaning of `opset`, by default the node's own.
+    """
+    opset = node.opset if opset is None else opset
+    versions = [each for each in LOWERINGS.get(("", operator), ()) if each.since <= opset]
+    if not versions:
+        raise UnsupportedError(f"Benday has no lowering of {operator!r} for opset {opset}")
+    extra = {"node": dataclasses.replace(node, opset=opset)} if versions[-1].takes_node else {}
+    results = versions[-1].function(*inputs, **attributes, **extra)
+    return [results] if isinstance(results, Tensor) else list(results)

@@ -1,0 +1,147 @@
+"""A model's programs and packed weights in the on-disk cache."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import mmap
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from benday.caching import entries
+from benday.cpu import jit
+from benday.cpu.executable import Executable
+from benday.memory.arena import ALIGNMENT, aligned
+from benday.options import Options
+from benday.runtime.binding import evaluator, values_for
+from benday.runtime.blocks import Bytes, allocate
+from benday.runtime.program import Program
+from benday.runtime.program_cache import KEPT_VARIANTS, Entry
+from benday.runtime.session_memory import Store, Weight
+
+if TYPE_CHECKING:
+    from benday.ir.types import Array, DType
+    from benday.memory.plan import Plan
+
+_SMALLEST_MAPPED = 1 << 24
+
+
+class Saved(NamedTuple):
+    """A program that does a whole run by itself."""
+
+    executable: Executable
+    weights: tuple[tuple[str, int], ...]
+    """Keys and sizes. They name the entry that holds the weights, which programs thereby share."""
+    demands: tuple[Any, ...]
+    """The fields of its `segments.Entry`, after the program."""
+    examples: dict[str, Array | tuple[DType, tuple[int, ...]]]
+    """The inputs that it was compiled for: their values where those mattered, else their types."""
+
+    def example_feeds(self) -> dict[str, Array]:
+        return {
+            name: np.broadcast_to(np.zeros((), x[0]), x[1]) if isinstance(x, tuple) else x
+            for name, x in self.examples.items()
+        }
+
+
+class Shelf:
+    """What the cache holds for one model, whose contents `identity` stands for."""
+
+    def __init__(self, identity: str, options: Options) -> None:
+        self._model = identity, options
+
+    def _file(self, key: object) -> entries.Entry:
+        # The processor is looked up each time, since a pickled session may have moved.
+        return entries.Entry("programs", self._model, jit.host_target(), key)
+
+    def get(self, key: object) -> Any:
+        """The plain data that was put under `key`, or None."""
+        contents = self._file(key).read()
+        return None if contents is None else pickle.loads(contents)
+
+    def put(self, key: object, value: Any) -> None:
+        self._file(key).write(pickle.dumps(value))
+
+    def save(self, key: object, entry: Entry, feeds: Mapping[str, Array]) -> None:
+        """Add a program that was compiled for `feeds` to the list of `Saved` under `key`."""
+        program, executable = entry.program, entry.program._executable
+        if program._uses_variables or not _write_weights(program._weights):
+            return
+        telling = {*dict(entry.exact), *(x.name for x in executable.inputs if x.holds_sizes)}
+        examples = {
+            name: value if name in telling else (value.dtype, value.shape)
+            for name, value in feeds.items()
+            if isinstance(value, np.ndarray)
+        }
+        saved = Saved(executable, _listed(program._weights), entry[1:], examples)
+        others = [
+            other
+            for other in self.get(key) or ()
+            if (other.executable.formulas, other.demands) != (executable.formulas, saved.demands)
+        ]
+        self.put(key, [saved, *others][:KEPT_VARIANTS])
+
+
+def restore(
+    saved: Saved, feeds: Mapping[str, Any], store: Store, plan: Callable[[], Plan]
+) -> Entry | None:
+    """The program, if it serves `feeds` and its weights are still there."""
+    executable, listed, demands, _ = saved
+    if Entry(_Unloaded(executable), *demands).fit(feeds) is None:  # type: ignore[arg-type]
+        return None
+    found = {key: weight for key, _ in listed if (weight := store.weights.get(key))}
+    if len(found) < len(listed):
+        block = _contents(_weights_file(listed))
+        if block is None:
+            return None
+        for key, size in sorted(listed):
+            found.setdefault(key, Weight(key, block[:size]))
+            block = block[aligned(size) :]
+    store.weights.update(found)
+    weights = [found[key] for key, _ in listed]
+    return Entry(Program(executable, store, weights, functools.cache(plan)), *demands)
+
+
+class _Unloaded(NamedTuple):
+    """Says which shapes a program serves, before its code and weights are loaded."""
+
+    executable: Executable
+
+    def bind(self, arrays: Sequence[Array]) -> object | None:
+        return values_for(self.executable, evaluator(self.executable), arrays)
+
+
+def _listed(weights: Sequence[Weight]) -> tuple[tuple[str, int], ...]:
+    return tuple((weight.key, weight.data.size) for weight in weights)
+
+
+def _weights_file(listed: Sequence[tuple[str, int]]) -> entries.Entry:
+    return entries.Entry("programs", sorted(listed))
+
+
+def _write_weights(weights: Sequence[Weight]) -> bool:
+    """Whether the cache holds these weights now, in the order of their keys."""
+    if not weights:
+        return True
+    entry = _weights_file(_listed(weights))
+    if opened := entry.open():
+        opened[0].close()
+        return True
+    ordered = (weight.data for weight in sorted(weights, key=lambda weight: weight.key))
+    return entry.write(*(x for data in ordered for x in (data, bytes(-data.size % ALIGNMENT))))
+
+
+def _contents(entry: entries.Entry) -> Bytes | None:
+    """Entries are replaced or deleted, never changed, so a mapping stays whole."""
+    if opened := entry.open():
+        file, length = opened
+        with contextlib.suppress(OSError), file:
+            if length >= _SMALLEST_MAPPED:
+                pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                return np.frombuffer(pages, np.uint8, length, entries.HEADER_BYTES)
+            block = allocate(length)
+            return block if file.readinto(block) == length else None  # type: ignore[attr-defined]
+    return None

@@ -1,0 +1,150 @@
+"""A session's compiled programs, and the choice of one for some feeds."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from benday.ir.types import FLOAT32
+from benday.options import Options
+from benday.runtime.binding import Binding
+from benday.runtime.program import Program, compile_program
+from benday.runtime.session_memory import Store
+
+if TYPE_CHECKING:
+    from benday.ir.graph import Ir, Tensor
+    from benday.ir.types import Array, DType
+
+KEPT_KEYS = 16
+KEPT_VARIANTS = 16
+
+_WARN_IF_PINNED, _WARN_ANYWAY = 5, 12
+
+Item = TypeVar("Item")
+Found = TypeVar("Found")
+
+
+class Entry(NamedTuple):
+    """A program, and what it asks of its inputs besides the shapes that `bind` checks."""
+
+    program: Program
+    inputs: tuple[tuple[str, DType], ...]
+    exact: tuple[tuple[str, tuple[tuple[int, ...], bytes]], ...] = ()
+    """Inputs that were compiled in as constants."""
+    whole_numbers: tuple[str, ...] = ()
+    """Inputs of floats that give sizes."""
+    carriers: tuple[tuple[str, DType], ...] = ()
+    """Inputs that are unrounded, which the program takes as float32, and their arrays' types."""
+
+    def fit(self, values: Mapping[str, Any]) -> tuple[Program, Binding, tuple[Array, ...]] | None:
+        if self.carriers:
+            if any(getattr(values.get(name), "dtype", None) != x for name, x in self.carriers):
+                return None
+            values = {**values, **{name: values[name].view(FLOAT32) for name, _ in self.carriers}}
+        arrays = []
+        for name, dtype in self.inputs:
+            array = values.get(name)
+            if type(array) is not np.ndarray or array.dtype != dtype:
+                return None
+            arrays.append(array)
+        for name, content in self.exact:
+            if (values[name].shape, values[name].tobytes()) != content:
+                return None
+        for name in self.whole_numbers:
+            if not all(number.is_integer() for number in values[name].ravel().tolist()):
+                return None
+        given = tuple(arrays)
+        binding = self.program.bind(given)
+        return None if binding is None else (self.program, binding, given)
+
+
+class Variants(Generic[Item]):
+    """What has been compiled for one purpose, for different shapes. The latest used comes first.
+
+    Readers take no lock: `items` is only ever replaced.
+    """
+
+    def __init__(self) -> None:
+        self.items: tuple[Item, ...] = ()
+        self._added = 0
+        self._warned = False
+
+    def find(self, fit: Callable[[Item], Found | None]) -> Found | None:
+        for position, item in enumerate(self.items):
+            found = fit(item)
+            if found is not None:
+                if position:
+                    self.put_first(item)
+                return found
+        return None
+
+    def add(self, item: Item, pinned_by: Sequence[str]) -> None:
+        self.put_first(item)
+        self._added += 1
+        if not self._warned and self._added >= (_WARN_IF_PINNED if pinned_by else _WARN_ANYWAY):
+            self._warned = True
+            culprits = ", ".join(list(dict.fromkeys(pinned_by))[:4])
+            cause = f"because of {culprits}" if pinned_by else "because they lower differently"
+            warnings.warn(
+                f"the model has been compiled {self._added} times, for new shapes or values, "
+                f"{cause}; padding the inputs to a few sizes avoids this",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def put_first(self, item: Item) -> None:
+        self.items = (item, *(other for other in self.items if other is not item))[:KEPT_VARIANTS]
+
+
+def pinning_nodes(ir: Ir) -> list[str]:
+    return [f"node {name!r}" if name else "the compiler" for name in ir.symbols.pinned_by]
+
+
+class Workshop:
+    """Compiles a session's programs, one at a time, and keeps what is in use."""
+
+    def __init__(self, options: Options, store: Store) -> None:
+        self.options, self.store = options, store
+        self.compilations = 0
+        self.lock = threading.RLock()
+        self.latest = threading.local()
+        self.kept: dict[Hashable, Any] = {}
+        _workshops.add(self)
+
+    def keep(self, key: Hashable, make: Callable[[], Item]) -> Item:
+        """The object under `key`, made if there is none. The one used longest ago makes way."""
+        item: Item | None = self.kept.get(key)
+        if item is None:
+            item = self.kept.setdefault(key, make())
+            for stale in list(self.kept)[:-KEPT_KEYS]:
+                self.kept.pop(stale, None)
+        elif len(self.kept) == KEPT_KEYS:
+            self.kept[key] = self.kept.pop(key, item)
+        return item
+
+    def compile(self, ir: Ir, outputs: Sequence[Tensor] | None = None) -> Program:
+        with self.lock:
+            program = compile_program(ir, self.options, self.store, outputs)
+            self.compilations += 1
+            return program
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Programs do not pickle. They are compiled or loaded again when they are needed."""
+        return Workshop, (self.options, self.store)
+
+
+_workshops: weakref.WeakSet[Workshop] = weakref.WeakSet()
+
+
+def _unlock_after_fork() -> None:
+    for workshop in _workshops:
+        workshop.lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock_after_fork)

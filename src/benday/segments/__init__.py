@@ -1,0 +1,1 @@
+"""Models whose shapes depend on data, run as several programs."""

@@ -1,0 +1,246 @@
+"""The nodes that Python runs between segments: host ops, and control flow that holds a cut."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from benday.errors import InputError, ModelError, ShapeError, UnsupportedError
+from benday.ir.types import BOOL, INT64, Array, is_integer
+from benday.onnx_io.file.structure import ModelGraph, ModelNode
+from benday.onnx_io.importer import control, unrounded
+from benday.onnx_io.importer.resolver import blamed
+from benday.ops.apply import normalize_axis
+from benday.runtime.blocks import require_memory
+from benday.runtime.feeds import Port, dense
+from benday.runtime.inspection import Kernel, Timing
+from benday.segments.partition import Fact, Facts, Route, Shaped, Stored
+
+if TYPE_CHECKING:
+    from benday.segments.executor import Run, Segment
+
+_FOREVER = 2**63 - 1
+_FIRST_STRETCH = 16
+_STRETCH_BYTES = 1 << 24
+
+
+class Step:
+    """The values after a segment, and the running of the node that follows it."""
+
+    def __init__(self, run: Run, route: Route, segment: Segment, values: dict[str, Any]) -> None:
+        self._run, self._route, self._segment, self._values = run, route, segment, values
+        self._operators, self._model = run.operators, run.operators.model
+
+    def _fact(self, name: str) -> Fact:
+        facts = self._segment.facts.of
+        if name in self._values:
+            return facts.get(name) or Shaped()
+        if name in self._route.graph.initializers:
+            return Stored(*self._model.stored(self._route.graph.initializers[name]))
+        return facts[name] if name else None
+
+    def value(self, name: str) -> Any:
+        if name in self._values:
+            return self._values[name]
+        fact = self._fact(name)
+        return dense(unrounded.array_of(*fact)) if isinstance(fact, Stored) else None
+
+    def run(self) -> None:
+        node = self._route.nodes[self._segment.end]
+        if self._operators.host_op(node):
+            results = self._host_op(node)
+        elif self._operators.is_control_flow(node):
+            drive = {"If": self._if, "Loop": self._loop, "Scan": self._scan}
+            results = (self._trips if node.stretch_of else drive.get(node.operator, self._map))(
+                node
+            )
+        else:
+            results = self._call(node)
+        for position, name in enumerate(node.outputs):
+            if name and position >= len(results):
+                raise ModelError(f"{node.describe()}: it has no output {position} to call {name!r}")
+            if name:
+                value = results[position]
+                self._values[name] = value if value is None or type(value) is list else dense(value)
+
+    def _host_op(self, node: ModelNode) -> Sequence[Any]:
+        host_op, prepared = self._operators.host_op(node), self._segment.prepared
+        assert host_op is not None
+        operands = [self.value(name) for name in node.inputs]
+        start = time.perf_counter()
+        with blamed(node), np.errstate(all="ignore"):
+            if node not in prepared:
+                prepared[node] = functools.partial(host_op.function, **self._model.attributes(node))
+            if self._operators.is_replaced(node):
+                operands = unrounded.rounded(operands)
+            results = unrounded.call(prepared[node], operands)
+        if self._run.timed_runs:
+            kernel = Kernel("host", (node.name,), (node.operator,), 0, 0, None)
+            self._run.timings.append(Timing(kernel, 1, time.perf_counter() - start))
+        return results if type(results) is tuple else [results]
+
+    def _body(
+        self, graph: ModelGraph, inputs: Sequence[Any], known: Sequence[Fact] = ()
+    ) -> list[Any]:
+        """The outputs of a graph that may read this one's names. `known` is about the inputs."""
+        routes, prepared = self._run.journey.routes, self._segment.prepared
+        if graph not in routes:
+            routes.setdefault(graph, Route(graph, graph.outputs))
+        if graph not in prepared:
+            facts = {name: self._fact(name) for name in graph.free}
+            prepared.setdefault(graph, Facts({**facts, **dict(zip(graph.inputs, known))}))
+        facts = prepared[graph].of
+        values = {name: self._values[name] for name in graph.free if name in self._values}
+        for name, value in zip(graph.inputs, inputs):
+            if name not in facts or isinstance(facts[name], Shaped):
+                values[name] = value
+        return self._run.follow(routes[graph], values, prepared[graph])
+
+    def _call(self, node: ModelNode) -> Sequence[Any]:
+        function, prepared = self._operators.function(node), self._segment.prepared
+        if function is not None:
+            operands = [self._values.get(name) for name in node.inputs]
+        else:
+            operands = [self.value(name) for name in node.inputs]
+            key = tuple(None if x is None else (x.dtype, x.ndim) for x in operands)
+            if key not in prepared:
+                with blamed(node):
+                    body = self._operators.expansion(node, unrounded.rounded(operands))
+                prepared.setdefault(key, body)
+            function = prepared[key]
+        names = [*node.inputs, *[""] * (len(function.inputs) - len(node.inputs))]
+        known = () if function in prepared else [self._fact(name) for name in names]
+        return self._body(function, operands, known)
+
+    def _if(self, node: ModelNode) -> Sequence[Any]:
+        with blamed(node):
+            branches = control.branches_of(node)
+            chosen = _condition(self.value(node.inputs[0]))
+        return self._body(branches[0 if chosen else 1], [])
+
+    def _loop(self, node: ModelNode) -> Sequence[Any]:
+        """Run the trips in ever longer stretches, each of which is native if it can be."""
+        count, first = (*node.inputs, "", "")[:2]
+        stretches = self._run.journey.stretches
+        with blamed(node):
+            trips = _trip_count(self.value(count)) if count else _FOREVER
+            going = _condition(self.value(first)) if first else True
+            if node not in stretches:
+                stretches.setdefault(node, control.stretch(node))
+        carried = [self.value(name) for name in node.inputs[2:]]
+        pieces: list[list[Array]] = [[] for _ in node.outputs[len(carried) :]]
+        done, held, length = 0, 0, _FIRST_STRETCH if pieces else _FOREVER
+        while True:
+            most = max(min(length, trips - done), 0)
+            counters = [np.array(done, INT64), np.array(most, INT64), np.array(going)]
+            added, going, *results = self._body(stretches[node], [*counters, *carried])
+            carried, stacks = results[: len(carried)], results[len(carried) :]
+            for collected, stack in zip(pieces, stacks):
+                collected.append(stack[: int(added)])
+            done, size = done + int(added), sum(stack.nbytes for stack in stacks)
+            held += size
+            require_memory(2 * held, f"the stacked outputs of {node.describe()}")
+            if not going or done >= trips:
+                break
+            length *= 4 if 4 * size <= _STRETCH_BYTES else 1
+        with blamed(node):
+            return [*carried, *(_joined(np.concatenate, collected) for collected in pieces)]
+
+    def _trips(self, node: ModelNode) -> Sequence[Any]:
+        start, most, going, *carried = map(self.value, node.inputs)
+        body = node.bodies["body"]
+        trip_shape, condition_shape = control.counter_shapes(body)
+        known = [Shaped(shape) for shape in (trip_shape, condition_shape)]
+        rows: list[list[Any]] = [[] for _ in node.outputs[2 + len(carried) :]]
+        done, start, most, true = 0, int(start), int(most), np.ones(condition_shape, BOOL)
+        while going and done < most:
+            trip = np.full(trip_shape, start + done, INT64)
+            condition, *results = self._body(body, [trip, true, *carried], known)
+            with blamed(node):
+                going = _condition(condition)
+            carried, done = results[: len(carried)], done + 1
+            for collected, row in zip(rows, results[len(carried) :]):
+                collected.append(row)
+        with blamed(node):
+            stacks = _stacked(body, body.outputs[1 + len(carried) :], rows)
+        return [np.array(done, INT64), np.array(going), *carried, *stacks]
+
+    def _scan(self, node: ModelNode) -> Sequence[Any]:
+        with blamed(node):
+            if node.opset <= 8:
+                raise UnsupportedError(
+                    "in opset 8, its body must have fixed shapes and no host op",
+                    hint="export the model with opset 9 or newer",
+                )
+            form, operands = control.scan_form(node), [self.value(name) for name in node.inputs]
+            states, scanned = operands[: form.states], []
+            for x, (axis, backwards) in zip(operands[form.states :], form.inputs):
+                scanned.append(
+                    np.moveaxis(x, normalize_axis(axis, x.ndim), 0)[:: -1 if backwards else 1]
+                )
+            if len({len(x) for x in scanned}) > 1:
+                raise ShapeError("the scanned inputs have different lengths")
+        rows: list[list[Any]] = [[] for _ in form.outputs]
+        for elements in zip(*scanned):
+            results = self._body(form.body, [*states, *map(dense, elements)])
+            states = results[: form.states]
+            for collected, row in zip(rows, results[form.states :]):
+                collected.append(row)
+        with blamed(node):
+            stacks = _stacked(form.body, form.body.outputs[form.states :], rows)
+            return states + [
+                np.moveaxis(stack[:: -1 if backwards else 1], 0, normalize_axis(axis, stack.ndim))
+                for stack, (axis, backwards) in zip(stacks, form.outputs)
+            ]
+
+    def _map(self, node: ModelNode) -> Sequence[Any]:
+        operands = [self.value(name) for name in node.inputs]
+        with blamed(node):
+            body = control.body_of(node, "body", len(operands), len(node.outputs))
+            lengths = {len(x) for x in operands if isinstance(x, list)}
+            if not isinstance(operands[0], list) or len(lengths) > 1:
+                raise InputError("it needs a sequence first, and sequences of one length")
+        rows = [
+            self._body(body, [dense(x[n]) if isinstance(x, list) else x for x in operands])
+            for n in range(lengths.pop())
+        ]
+        return [unrounded.alike([row[n] for row in rows]) for n in range(len(node.outputs))]
+
+
+def _condition(value: Any) -> bool:
+    if not isinstance(value, np.ndarray) or value.dtype != BOOL or value.size != 1:
+        raise ShapeError("the condition must be one boolean")
+    return bool(value.item())
+
+
+def _trip_count(value: Any) -> int:
+    if not isinstance(value, np.ndarray) or not is_integer(value.dtype) or value.size != 1:
+        raise ShapeError("the trip count must be one integer")
+    return min(int(value.item()), _FOREVER)
+
+
+def _joined(join: Any, pieces: Sequence[Any]) -> Array:
+    if not all(isinstance(piece, np.ndarray) for piece in pieces):
+        raise ModelError("only tensors can be stacked")
+    pieces = unrounded.alike(pieces)
+    if len({(x.dtype, x.shape[join is np.concatenate :]) for x in pieces}) > 1:
+        raise ShapeError("a stacked output must have the same type and shape on every trip")
+    joined: Array = join(pieces)
+    return joined
+
+
+def _stacked(body: ModelGraph, names: Sequence[str], rows: Sequence[list[Any]]) -> list[Array]:
+    """With no trip, only the file can tell the shape of a row. Sizes that it leaves open are 0."""
+    stacks = []
+    for name, collected in zip(names, rows):
+        if collected:
+            stacks.append(_joined(np.stack, collected))
+        else:
+            port = Port.of_proto(name, body.declared[name])
+            shape = [size if isinstance(size, int) else 0 for size in port.shape or ()]
+            stacks.append(np.zeros((0, *shape), port.dtype or np.float32))
+    return stacks

@@ -1,0 +1,198 @@
+"""Cutting a graph where a shape depends on data, and lowering one segment."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from benday import ops
+from benday.errors import InputError
+from benday.ir.constants import Constant, digest
+from benday.ir.dimensions import Dim, canonical
+from benday.ir.graph import Ir, Tensor
+from benday.ir.types import FLOAT32, Array, DType, TensorType, is_half
+from benday.onnx_io.file.structure import ModelGraph
+from benday.onnx_io.importer import unrounded
+from benday.onnx_io.importer.importer import Importer, Value
+from benday.onnx_io.importer.main_scope import Labels, MainScope
+from benday.onnx_io.importer.registry import NeedsPython
+from benday.onnx_io.importer.resolver import Operators
+from benday.ops.elementwise import retype
+
+
+class Stored(NamedTuple):
+    """A tensor that is a constant, and so is never passed between segments."""
+
+    type: TensorType
+    data: Constant
+
+
+class Shaped(NamedTuple):
+    """What is expected of a tensor's sizes. Programs check them, so this only tunes."""
+
+    sizes: Labels = ()
+    elements: Labels | None = None
+    """The same for its elements, if those are sizes."""
+
+
+Fact: TypeAlias = Stored | Shaped | None
+"""None stands for an input that a call leaves out."""
+
+
+class Facts:
+    """What the compiler knows of the tensors that cross a cut. Equal keys mean equal facts."""
+
+    def __init__(self, facts: Mapping[str, Fact]) -> None:
+        self.of = facts
+        pairs = sorted(facts.items(), key=lambda pair: pair[0])
+        self.key = digest([(n, x.data.key if isinstance(x, Stored) else x) for n, x in pairs])
+
+
+class Route:
+    """The nodes of a graph that some of its tensors need."""
+
+    def __init__(self, graph: ModelGraph, wanted: Sequence[str]) -> None:
+        self.graph, self.wanted = graph, tuple(wanted)
+        self.nodes = graph.needed(wanted)
+        self.last_read = {name: n for n, node in enumerate(self.nodes) for name in node.reads}
+        self.last_read.update(dict.fromkeys(wanted, len(self.nodes)))
+
+
+class Lowered(NamedTuple):
+    """The nodes of a route up to `end`, as one `Ir` whose inputs have the model's names."""
+
+    ir: Ir
+    exact: dict[str, Array]
+    """Inputs for whose values alone the `Ir` holds."""
+    outputs: list[tuple[str, int | None]]
+    """The name of each output, with a length for a sequence, which takes that many."""
+    end: int
+    by_python: bool
+    """Whether Python must run the node at `end`."""
+    facts: Facts
+    is_whole: bool
+    """Whether the `Ir` takes the feeds to exactly the wanted tensors."""
+    carriers: tuple[tuple[int, DType], ...] = ()
+    """The positions of the outputs that are unrounded, and the types of their arrays."""
+
+
+def lower_segment(
+    operators: Operators,
+    route: Route,
+    start: int,
+    values: Mapping[str, Any],
+    facts: Facts,
+    *,
+    shapes_only: bool = False,
+) -> Lowered:
+    """Lower from node `start` on for as long as possible, with `values` as the examples."""
+    importer = Importer(operators)
+    main = importer.ir.main
+
+    def enter(name: str) -> Value:
+        fact, value = facts.of.get(name), values.get(name)
+        if fact is None and name in facts.of:
+            return None
+        if isinstance(fact, Stored):
+            tensor = main.stored(*fact)
+        elif name not in values:
+            raise InputError(f"input {name!r} is not fed", hint="add it to the feeds")
+        elif not isinstance(value, np.ndarray):
+            raise NeedsPython("it takes a sequence or an optional")
+        else:
+            value = value.view(FLOAT32) if value.dtype.names else value
+            shape = scope.open_sizes(name, value.shape, fact.sizes if fact else ())
+            tensor = main.input(name, value.dtype, shape)
+            if not shapes_only:
+                scope.examples[tensor] = value
+                if fact and fact.elements is not None:
+                    scope.give_dims(tensor, fact.elements)
+        scope.define(name, tensor)
+        return tensor
+
+    scope = _SegmentScope(importer, route.graph, enter)
+    scope.used, scope.given = route.last_read, values
+    is_first = start == 0 and route.graph is operators.model.graph
+    for name in route.graph.inputs if is_first else ():
+        if isinstance(values.get(name), np.ndarray):
+            enter(name)
+    end, by_python = start, False
+    while end < len(route.nodes):
+        inputs, symbols = len(main.inputs), len(importer.ir.symbols.symbols)
+        if need := scope.advance(route.nodes[end]):
+            by_python = isinstance(need, NeedsPython)
+            # Its traceback leads back to this frame, and would keep the session alive.
+            del need
+            for tensor in main.inputs[inputs:]:
+                scope.exact.pop(tensor.name, None)
+                del scope.values[tensor.name]
+            del main.inputs[inputs:], importer.ir.symbols.symbols[symbols:]
+            break
+        end += 1
+
+    def is_tensor(name: str) -> bool:
+        return isinstance(
+            scope.values.get(name, values.get(name, np.empty(0))), Tensor | np.ndarray
+        )
+
+    if is_first and end == len(route.nodes) and all(map(is_tensor, route.wanted)):
+        ir = importer.finish([scope.tensor(name) for name in route.wanted])
+        outputs = [(name, None) for name in route.wanted]
+        return Lowered(ir, scope.exact, list(outputs), end, False, Facts({}), True)
+    tensors, names, known = _crossing(scope, route, end, values, facts)
+    host_op = operators.host_op(route.nodes[end]) if by_python else None
+    if host_op and host_op.shape and route.nodes[end].outputs:
+        known[route.nodes[end].outputs[0]] = Shaped(host_op.shape)
+    is_last = end == len(route.nodes) and route.graph is operators.model.graph
+    halves = [] if is_last else [(n, x) for n, x in enumerate(tensors) if is_half(x.dtype)]
+    for position, tensor in halves:
+        tensors[position] = ops.cast(tensor, FLOAT32)
+    carriers = tuple((position, unrounded.carrier(x.dtype)) for position, x in halves)
+    ir = importer.finish(tensors)
+    ir.continued = not is_last
+    return Lowered(ir, scope.exact, names, end, by_python, Facts(known), False, carriers)
+
+
+class _SegmentScope(MainScope):
+    given: Mapping[str, Any]
+
+    def find(self, name: str) -> Value:
+        # A feed comes before the initializer of the same name.
+        is_fed = name not in self.values and name in self.given
+        value, array = self.outer(name) if is_fed else super().find(name), self.given.get(name)
+        if isinstance(value, Tensor) and isinstance(array, np.ndarray) and array.dtype.names:
+            # Each reader gets an op of its own: a node that fails to lower takes its ops back.
+            return retype(value, unrounded.declared(array.dtype))
+        return value
+
+
+def _crossing(
+    scope: MainScope, route: Route, end: int, values: Mapping[str, Any], facts: Facts
+) -> tuple[list[Tensor], list[tuple[str, int | None]], dict[str, Fact]]:
+    """The outputs of a segment, their names, and the facts for whatever is read after it."""
+    tensors: list[Tensor] = []
+    names: list[tuple[str, int | None]] = []
+    known = {name: x for name, x in facts.of.items() if route.last_read.get(name, -1) >= end}
+    for name, value in scope.values.items():
+        skipped = name in values or name in route.graph.initializers
+        if skipped or value is None or route.last_read.get(name, -1) < end:
+            continue
+        if isinstance(value, list):
+            tensors += value
+            names.append((name, len(value)))
+        elif value.role == "constant" and value.data is not None:
+            known[name] = Stored(value.type, value.data)
+        else:
+            tensors.append(value)
+            names.append((name, None))
+            elements = None if value.dims is None else _labels(value.dims.flat)
+            known[name] = Shaped(_labels(value.shape), elements)
+    return tensors, names, known
+
+
+def _labels(dims: Iterable[Dim]) -> Labels:
+    """Sizes that are one expression before a cut are one symbol after it."""
+    spelled = (0 if isinstance(dim, int) else str(dim) for dim in map(canonical, dims))
+    return tuple(digest(x)[:8] if isinstance(x, str) and len(x) > 60 else x for x in spelled)

@@ -1,0 +1,139 @@
+"""A step that several ranks take together.
+
+Each rank's program only stages its gradients. The staged values are summed in place, and if all
+ranks have succeeded, every rank applies the same update to the same weights.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from benday.errors import Error
+from benday.ir.types import FLOAT64, Array, is_float
+from benday.training import state
+from benday.training.batches import rows_of
+from benday.training.feeding import Prepared
+from benday.training.parallel.overlap import Overlap
+from benday.training.parallel.replicas import Replicas
+from benday.training.programs import Call, Programs
+from benday.training.step_builder import Problem, Request, Task
+
+
+class Team:
+    def __init__(self, replicas: Replicas, programs: Programs) -> None:
+        self.replicas, self.programs = replicas, programs
+        self.store = programs.workshop.store
+        weights, statistics = self.problem.weights, self.problem.statistics
+        self.staged = self._flatten(state.STAGED) if self.problem.optimizer else []
+        self.pending = self._flatten(state.PENDING) if self.problem.optimizer else []
+        names = [state.slot(state.STAGED, name) for name in weights if self.staged]
+        self.overlap = Overlap(replicas, self.staged, {x: self.store.home(x) for x in names})
+        state.flatten(self.store, {state.slot(state.STAGED, x): t for x, t in statistics.items()})
+        with self.store.lock:
+            replicas.broadcast(state.homes(self.store, [*weights, *statistics]))
+
+    @property
+    def problem(self) -> Problem:
+        return self.programs.problem
+
+    def _flatten(self, kind: str) -> list[Array]:
+        types = {state.slot(kind, x): state.wide(t) for x, t in self.problem.weights.items()}
+        return state.flatten(self.store, types)
+
+    def shares(
+        self, task: str, prepare: Callable[[], Prepared], settings: Mapping[str, Any]
+    ) -> tuple[dict[str, Array] | None, float, float]:
+        """This rank's feeds, its loss's factor in the whole batch's, and that batch's weight."""
+        mine: list[Prepared] = []
+
+        def announce() -> tuple[float, Mapping[str, Any]]:
+            mine.append(prepare())
+            return mine[0][1], settings
+
+        weights, given = zip(*self.replicas.together(task, announce), strict=True)
+        self.replicas.require_equal(list(given))
+        values, weight = mine[0]
+        if getattr(self.problem.loss, "reduction", "mean") == "sum":
+            return values, 1, 1
+        return values, weight / (sum(weights) or 1), sum(weights)
+
+    def step(
+        self,
+        values: dict[str, Array] | None,
+        share: float,
+        request: Request,
+        numbers: dict[str, Array],
+        last: bool,
+    ) -> list[Array]:
+        """The whole batch's loss, then this rank's fetched tensors."""
+        results: list[Array] = []
+        request = request if last else request._replace(task=Task.STAGE_PENDING)
+        compiled = functools.cache(
+            lambda: None if values is None else self.programs.call(request, values | numbers)
+        )
+
+        def run(call: Call | None) -> None:
+            results[:] = self._stage_nothing() if call is None else call.run()
+
+        agreed = self.overlap.agree(compiled) if last and self.replicas.may_overlap else None
+
+        def stage() -> tuple[float, int]:
+            if agreed:
+                self.overlap.run(compiled(), agreed, run)
+            else:
+                run(compiled())
+            return (0, 0) if values is None else (float(results[0]) * share, rows_of(values))
+
+        losses, rows = zip(*self.replicas.together("a step's gradients", stage), strict=True)
+        statistics = self._mean_statistics(rows)
+        if last:
+            if not agreed:
+                self.replicas.add_up(self.staged)
+            self.programs.run_aside(Task.APPLY, numbers)
+        else:
+            _copy(self.staged, self.pending)
+            statistics |= {x: self.store.read(x) + 1 for x in (state.STEPS, state.PHASE)}
+        self.store.write(statistics)
+        return [np.array(sum(losses)), *results[1:]]
+
+    def flush(self, numbers: dict[str, Array]) -> None:
+        """Update from the gradients that are pending on all ranks."""
+        self.replicas.together("the last update of an epoch", lambda: None)
+        _copy(self.pending, self.staged)
+        self.replicas.add_up(self.pending)
+        try:
+            self.programs.run_aside(Task.FLUSH, numbers)
+        except Error:
+            _copy(self.staged, self.pending)
+            raise
+
+    def _stage_nothing(self) -> list[Array]:
+        begun = self.store.home(state.PHASE) > 0
+        for staged, pending in zip(self.staged, self.pending, strict=True):
+            staged[:] = pending if begun else 0
+        return []
+
+    def _mean_statistics(self, rows: tuple[int, ...]) -> dict[str, Array]:
+        share, types = rows[self.replicas.rank] / (sum(rows) or 1), self.problem.statistics
+        if not (types and any(rows)):
+            return {}
+        parts = [self.store.read(state.slot(state.STAGED, name)).ravel() for name in types]
+        flat = np.concatenate([part.astype(FLOAT64) for part in parts])
+        flat = flat * share if share else np.zeros_like(flat)
+        self.replicas.add_up([flat])
+        means = np.split(flat, np.cumsum([part.size for part in parts])[:-1])
+        return {
+            name: (mean if is_float(type.dtype) else mean.round())
+            .astype(type.dtype)
+            .reshape(state.sizes(type))
+            for (name, type), mean in zip(types.items(), means, strict=True)
+        }
+
+
+def _copy(sources: list[Array], targets: list[Array]) -> None:
+    for source, target in zip(sources, targets, strict=True):
+        target[:] = source

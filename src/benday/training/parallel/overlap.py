@@ -1,0 +1,100 @@
+"""Summing gradients over the ranks while the backward pass is still running.
+
+The program stays one native call. Its kernels' launch counters show how far it has come, and its
+plan says after which kernel a bucket is final. That hides a slow wire, but costs time where the
+sums need the cores that are computing. The first updates try both ways; the bits are the same.
+"""
+
+from __future__ import annotations
+
+import bisect
+import statistics
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from benday.ir.types import Array
+from benday.memory.plan import Launch
+from benday.runtime.program import Program
+from benday.training.parallel.replicas import Replicas, buckets
+from benday.training.programs import Call
+
+_BUCKET_BYTES = 1 << 22
+_TRIALS = 5
+"""Updates that are timed each way."""
+
+
+class Agreement(NamedTuple):
+    order: Sequence[int]
+    """Of the buckets."""
+    early: bool
+    """Whether a bucket leaves once it is final, or after the backward pass."""
+
+
+class Overlap:
+    """`homes` are the staged gradients' variables, which lie inside the arrays `flats`."""
+
+    def __init__(
+        self, replicas: Replicas, flats: Sequence[Array], homes: Mapping[str, Array]
+    ) -> None:
+        self._replicas, self._homes = replicas, homes
+        self._buckets = list(buckets(flats, _BUCKET_BYTES))
+        self._known: weakref.WeakKeyDictionary[Program, list[int]] = weakref.WeakKeyDictionary()
+        self._seconds: dict[bool, list[float]] = {True: [], False: []}
+
+    def agree(self, compiled: Callable[[], Call | None]) -> Agreement:
+        """Ranks may have different programs and timings, so the first one with rows decides."""
+
+        def propose() -> Agreement | None:
+            call = compiled()
+            if call is None:
+                return None
+            finals = self._finals(call.program)
+            return Agreement(sorted(range(len(finals)), key=finals.__getitem__), self._wish())
+
+        proposals = self._replicas.together("a step's program", propose)
+        return next(filter(None, proposals), Agreement(range(len(self._buckets)), early=False))
+
+    def run(self, call: Call | None, agreed: Agreement, run: Callable[[Call | None], None]) -> None:
+        """Stage this rank's gradients by `run`, and sum them."""
+        started, timers, finals = time.perf_counter(), np.zeros((0, 2), np.int64), []
+        if call is not None and agreed.early:
+            finals = self._finals(call.program)
+            timers = np.zeros((len(call.program._executable.kernels), 2), np.int64)
+            call = call._replace(binding=call.binding.timed(timers))
+
+        def ready(position: int) -> bool:
+            # No loop follows a write to a variable, so a later kernel shows that it is past.
+            return bool(finals and timers[finals[agreed.order[position]] + 1 :, 1].any())
+
+        with self._replicas.adding_up([self._buckets[number] for number in agreed.order], ready):
+            run(call)
+        if len(self._seconds[agreed.early]) < _TRIALS:
+            self._seconds[agreed.early].append(time.perf_counter() - started)
+
+    def _wish(self) -> bool:
+        early, late = self._seconds[True], self._seconds[False]
+        if min(len(early), len(late)) < _TRIALS:
+            return len(early) <= len(late)
+        return statistics.median(early) < statistics.median(late)
+
+    def _finals(self, program: Program) -> list[int]:
+        """For each bucket, the last kernel that writes or reads any of it."""
+        if program not in self._known:
+            plan = program._plan()
+            launches = [at for at, step in enumerate(plan.steps) if isinstance(step, Launch)]
+            lasts = [
+                (
+                    home,
+                    bisect.bisect_left(launches, plan.buffers[plan.ir.main.variables[name]].last),
+                )
+                for name, home in self._homes.items()
+            ]
+            self._known[program] = [
+                max((last for home, last in lasts if np.may_share_memory(home, bucket)), default=0)
+                for bucket in self._buckets
+            ]
+        return self._known[program]
