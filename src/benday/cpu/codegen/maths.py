@@ -1,6 +1,6 @@
 """Elementary functions. Float32 is vector polynomials; float64 calls the C library lane by lane.
 
-`scripts/fit_polynomials.py` makes the coefficients, and tests/test_maths.py states the errors.
+`scripts/fit_polynomials.py` makes the coefficients, and tests/cpu/test_maths.py states the errors.
 """
 
 from __future__ import annotations

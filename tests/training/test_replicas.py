@@ -6,7 +6,7 @@ import pytest
 
 from training_models import assert_close, batch, mpiexec, trainer
 
-SCRIPT = Path(__file__).with_name("ranks.py")
+SCRIPT = Path(__file__).parents[1] / "support" / "ranks.py"
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

@@ -1,4 +1,6 @@
-"""What each rank of a test job runs: `mpiexec -n 4 python tests/ranks.py FOLDER [SCENARIO ...]`.
+"""What each rank of a test job runs.
+
+`mpiexec -n 4 python tests/support/ranks.py FOLDER [SCENARIO ...]`.
 
 Without names it runs those that should pass, on any number of ranks from two up. The ranks must
 share FOLDER.

@@ -1,6 +1,6 @@
 """Any call of an op gives a `benday.Error`, or native code that agrees with its NumPy meaning.
 
-For a longer hunt: python tests/test_fuzzed_ops.py FIRST COUNT
+For a longer hunt: PYTHONPATH=tests/support python tests/fuzz/test_fuzzed_ops.py FIRST COUNT
 """
 
 import collections

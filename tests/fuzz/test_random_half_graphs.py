@@ -2,7 +2,7 @@
 
 All values are whole numbers that float32 holds exactly and half precision mostly does not. So the
 order of a sum cannot matter, and one rounding too many or too few shows. For more seeds:
-`python tests/test_random_half_graphs.py 0 1000`.
+`PYTHONPATH=tests/support python tests/fuzz/test_random_half_graphs.py 0 1000`.
 """
 
 import sys

@@ -1,4 +1,7 @@
-"""Writes the tables of docs/operators.md. Run it as `python tests/operator_table.py`."""
+"""Writes the tables of docs/operators.md.
+
+Run it as `PYTHONPATH=tests/support python scripts/operator_table.py`.
+"""
 
 from collections import defaultdict
 from pathlib import Path
@@ -17,7 +20,7 @@ from operator_cases import CASES
 from reference import interpret
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
-MARK = "<!-- Written by tests/operator_table.py from here on. -->\n"
+MARK = "<!-- Written by scripts/operator_table.py from here on. -->\n"
 OLDEST_OPSET = 6
 CONTROL_FLOW = {
     **dict.fromkeys(("If", "Loop", "Scan"), "native or host"),

@@ -1,6 +1,6 @@
 """Random programs as native code, against a plain model of their meaning.
 
-For a longer hunt: python tests/test_random_programs.py FIRST COUNT
+For a longer hunt: PYTHONPATH=tests/support python tests/fuzz/test_random_programs.py FIRST COUNT
 """
 
 import sys

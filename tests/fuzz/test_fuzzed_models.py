@@ -1,6 +1,7 @@
 """Damaged models give a result or a `benday.Error`: never a crash, a hang or another exception.
 
-For a longer hunt, also over the standard's cases: python tests/test_fuzzed_models.py FIRST COUNT
+For a longer hunt, also over the standard's cases:
+PYTHONPATH=tests/support python tests/fuzz/test_fuzzed_models.py FIRST COUNT
 """
 
 import collections

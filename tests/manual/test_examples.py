@@ -7,7 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def last_figure(name, output, monkeypatch, capsys):

@@ -1,6 +1,7 @@
 """The gradients of random ONNX graphs agree with finite differences, and none is refused.
 
-For a longer hunt: python tests/test_gradients_of_random_graphs.py FIRST COUNT
+For a longer hunt:
+PYTHONPATH=tests/support python tests/fuzz/test_gradients_of_random_graphs.py FIRST COUNT
 """
 
 import collections
@@ -156,7 +157,7 @@ def test_a_graph_for_each_recipe():
 
 
 def test_every_operator_with_a_gradient_has_a_recipe():
-    page = (Path(__file__).parents[1] / "docs" / "operators.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
     listed = set(re.findall(r"^\| (?:\S+\.)?(\w+) \|.*\| yes \|$", page, re.MULTILINE))
     # Differences say nothing of a straight-through gradient: see test_quantized_gradients.py.
     quantized = {name for name in listed if re.search("uantize|QLinear|Integer", name)}

@@ -96,7 +96,7 @@ def test_a_kill_during_a_save_leaves_the_old_file(method, saved, tmp_path):
     path.write_bytes(saved.read_bytes())
     command = [sys.executable, "-B", "-c", KILLED_WHILE_WRITING, path, method]
     assert (
-        subprocess.run(command, cwd=Path(__file__).parent, check=False).returncode
+        subprocess.run(command, cwd=Path(__file__).parents[1] / "support", check=False).returncode
         == -signal.SIGXFSZ
     )
     assert path.read_bytes() == saved.read_bytes()
