@@ -31,5 +31,5 @@ def prepare(
     layouts = choose_layouts(ir, options, target)
     groups = schedule(ir, {graph: fuse(graph, options) for graph in ir.graph_schedule()})
     plan = assign_storage(ir, groups, layouts.outer, options)
-    plan.wishes = layouts.wishes
+    plan.requests = layouts.requests
     return plan

@@ -12,19 +12,19 @@ from benday.errors import InputError, ModelError, ShapeError, UnsupportedError
 from benday.onnx_io import RANDOM_VARIABLES
 from benday.options import Options
 from benday.runtime.binding import Binding
-from benday.runtime.disk_cache import Saved, Shelf, restore
+from benday.runtime.disk_cache import CachedProgram, DiskCache, restore
 from benday.runtime.feeds import Interface, Port, clash, require_fed, suggestion
 from benday.runtime.inspection import Timing
 from benday.runtime.program import Program
-from benday.runtime.program_cache import Entry, Variants
+from benday.runtime.program_cache import Specialization, Specializations
 from benday.runtime.session import Session, either_spelling
-from benday.segments.executor import Journey, Run
+from benday.segments.executor import SegmentCache, SegmentExecutor
 
 if TYPE_CHECKING:
     from benday.ir.graph import Ir
     from benday.ir.types import Array
     from benday.memory.plan import Plan
-    from benday.onnx_io.importer.resolver import Operators
+    from benday.onnx_io.importer.resolver import Resolver
 
 _PROVIDER = "CPUExecutionProvider"
 
@@ -41,10 +41,10 @@ class _Fetch:
     """What has been compiled for one key."""
 
     def __init__(self) -> None:
-        self.whole: Variants[Entry] = Variants()
+        self.whole: Specializations[Specialization] = Specializations()
         """The programs that do a whole run by themselves, which need no parsed model."""
-        self.journey: Journey | None = None
-        self.saved: list[Saved] | None = None
+        self.segment_cache: SegmentCache | None = None
+        self.saved: list[CachedProgram] | None = None
         """What the disk cache held for the key when it was first asked."""
 
 
@@ -74,13 +74,13 @@ class InferenceSession(Session):
         _check_providers(providers)
         if isinstance(seed, bool) or not isinstance(seed, numbers.Integral | None):
             raise InputError(f"seed cannot be {seed!r}", "give an integer, or None")
-        self._workshop.store.seed(None if seed is None else int(seed))
+        self._program_cache.memory.seed(None if seed is None else int(seed))
         self._lowerings = dict(lowerings or {})
         self._ir: Ir | None = None
-        self._shelf: Shelf | None = None
+        self._disk_cache: DiskCache | None = None
         if type(model).__name__ == "Ir":
             self._ir = model
-            self._workshop.store.declare(model)
+            self._program_cache.memory.declare(model)
             ports = (map(Port.of_tensor, x) for x in (model.main.inputs, model.main.outputs))
             self._interface = Interface(*ports)
         else:
@@ -89,19 +89,19 @@ class InferenceSession(Session):
             self._snapshot = Snapshot(model)
             # Nothing identifies the code of a user's own lowerings.
             if self.options.cache and self._snapshot.from_file and not self._lowerings:
-                self._shelf = Shelf(self._snapshot.identity, self.options)
-            known = self._shelf.get("interface") if self._shelf else None
+                self._disk_cache = DiskCache(self._snapshot.identity, self.options)
+            known = self._disk_cache.get("interface") if self._disk_cache else None
             self._interface = known or self._read_interface()
-            if self._shelf and not known:
-                self._shelf.put("interface", self._interface)
+            if self._disk_cache and not known:
+                self._disk_cache.put("interface", self._interface)
 
     @functools.cached_property
-    def _operators(self) -> Operators:
+    def _operators(self) -> Resolver:
         """The parsed model. Nothing imports `onnx` before this is needed."""
         from benday.onnx_io.file.model import Model
-        from benday.onnx_io.importer.resolver import Operators
+        from benday.onnx_io.importer.resolver import Resolver
 
-        return Operators(Model(self._snapshot), self._lowerings)
+        return Resolver(Model(self._snapshot), self._lowerings)
 
     def _read_interface(self) -> Interface:
         model = self._operators.model
@@ -136,24 +136,24 @@ class InferenceSession(Session):
         """
         if run_options is not None:
             raise InputError("run_options is ONNX Runtime's, and would be ignored", "leave it out")
-        interface, workshop = self._interface, self._workshop
+        interface, program_cache = self._interface, self._program_cache
         names, feeds = either_spelling(names, feeds, output_names, input_feed)
         names = None if names is None else _names(names)
         values = interface.checked(feeds, names is None)
         key = names, self._fed_initializers(values) if interface.overridable else _NOTHING
-        fetch = workshop.keep(key, _Fetch)
+        fetch = program_cache.keep(key, _Fetch)
         for entry in fetch.whole.items:
             bound = entry.fit(values)
             if bound is not None:
                 program, binding, arrays = bound
-                workshop.latest.program = program
+                program_cache.latest.program = program
                 return program.run(binding, arrays)
         if self._ir is not None:
             program, binding, arrays = self._bound_ir(self._ir, fetch, names, values)
             return program.run(binding, arrays)
         if fetch.saved != [] and (bound := self._recall(fetch, key, values)):
             return bound[0].run(bound[1], bound[2])
-        run = Run(workshop, self._journey(fetch, key))
+        run = SegmentExecutor(program_cache, self._segment_cache(fetch, key))
         try:
             return run.results(values)
         except ShapeError as error:
@@ -173,15 +173,21 @@ class InferenceSession(Session):
         names = None if outputs is None else _names(outputs)
         values = self._interface.stand_ins(shapes or {})
         key = names, self._fed_initializers(values)
-        fetch = self._workshop.keep(key, _Fetch)
+        fetch = self._program_cache.keep(key, _Fetch)
         if bound := fetch.whole.find(lambda entry: entry.fit(values)):
-            self._workshop.latest.program = bound[0]
+            self._program_cache.latest.program = bound[0]
         elif self._ir is not None:
             self._bound_ir(self._ir, fetch, names, values)
         elif not self._recall(fetch, key, values):
-            run = Run(self._workshop, self._journey(fetch, key))
+            run = SegmentExecutor(self._program_cache, self._segment_cache(fetch, key))
             try:
-                run.segment_at(run.journey.route, 0, values, run.journey.facts, shapes_only=True)
+                run.segment_at(
+                    run.segment_cache.pruned,
+                    0,
+                    values,
+                    run.segment_cache.boundary,
+                    shapes_only=True,
+                )
             except ShapeError as error:
                 raise clash(error, values) from None
             self._remember(fetch, run, key, values)
@@ -194,22 +200,22 @@ class InferenceSession(Session):
         """
         values = self._interface.checked(feeds)
         key = None, self._fed_initializers(values)
-        fetch = self._workshop.keep(key, _Fetch)
+        fetch = self._program_cache.keep(key, _Fetch)
         if self._ir is not None:
             program, binding, arrays = self._bound_ir(self._ir, fetch, None, values)
             return program.time_kernels(binding, arrays, runs)
         self.run(None, values)
         if bound := fetch.whole.find(lambda entry: entry.fit(values)):
             return bound[0].time_kernels(bound[1], bound[2], runs)
-        run = Run(self._workshop, self._journey(fetch, key), runs)
+        run = SegmentExecutor(self._program_cache, self._segment_cache(fetch, key), runs)
         run.results(values)
         return run.timings
 
     def variables(self) -> dict[str, Array]:
         """Copies of the variables, by name. Only a `benday.Ir` has any."""
-        store = self._workshop.store
-        with store.lock:
-            return {name: store.read(name) for name in self._variable_names()}
+        memory = self._program_cache.memory
+        with memory.lock:
+            return {name: memory.read(name) for name in self._variable_names()}
 
     def set_variables(self, values: Mapping[str, Any]) -> None:
         """Replace some variables: all of these, or none if any value does not fit."""
@@ -218,7 +224,7 @@ class InferenceSession(Session):
             if self._ir is None or name not in names:
                 raise InputError(f"there is no variable named {name!r}", suggestion(name, names))
             converted[name] = Port.of_tensor(self._ir.main.variables[name]).converted(value)
-        self._workshop.store.write(converted)
+        self._program_cache.memory.write(converted)
 
     def _variable_names(self) -> list[str]:
         names = self._ir.main.variables if self._ir else ()
@@ -227,15 +233,15 @@ class InferenceSession(Session):
     def _fed_initializers(self, values: Mapping[str, Any]) -> frozenset[str]:
         return frozenset(port.name for port in self._interface.overridable if port.name in values)
 
-    def _journey(self, fetch: _Fetch, key: Key) -> Journey:
-        if fetch.journey is not None:
-            return fetch.journey
-        with self._workshop.lock:
-            fetch.journey = fetch.journey or self._new_journey(key)
-            return fetch.journey
+    def _segment_cache(self, fetch: _Fetch, key: Key) -> SegmentCache:
+        if fetch.segment_cache is not None:
+            return fetch.segment_cache
+        with self._program_cache.lock:
+            fetch.segment_cache = fetch.segment_cache or self._new_segment_cache(key)
+            return fetch.segment_cache
 
-    def _new_journey(self, key: Key) -> Journey:
-        from benday.segments.partition import Facts, Route, Shaped
+    def _new_segment_cache(self, key: Key) -> SegmentCache:
+        from benday.segments.partition import BoundaryInfo, PrunedGraph, ShapeHint
 
         operators = self._operators
         graph = operators.model.graph
@@ -244,51 +250,57 @@ class InferenceSession(Session):
             if name not in known:
                 hint = suggestion(name, [*graph.outputs, *graph.producers])
                 raise InputError(f"the model's main graph has no tensor named {name!r}", hint)
-        route = Route(graph, key[0] or graph.outputs)
-        operators.check(route.nodes)
+        pruned = PrunedGraph(graph, key[0] or graph.outputs)
+        operators.check(pruned.nodes)
         fed = [*self._interface.inputs, *map(self._interface.port, key[1])]
-        facts = Facts({port.name: Shaped(port.shape or ()) for port in fed})
-        return Journey(operators, route, facts)
+        boundary = BoundaryInfo({port.name: ShapeHint(port.shape or ()) for port in fed})
+        return SegmentCache(operators, pruned, boundary)
 
-    def _remember(self, fetch: _Fetch, run: Run, key: Key, values: Mapping[str, Any]) -> None:
+    def _remember(
+        self, fetch: _Fetch, run: SegmentExecutor, key: Key, values: Mapping[str, Any]
+    ) -> None:
         if run.first is None or not run.first.is_whole or (entry := run.first.entry) is None:
             return
-        with self._workshop.lock:
+        with self._program_cache.lock:
             known = any(entry is other for other in fetch.whole.items)
             fetch.whole.put_first(entry)
-        if self._shelf and not known:
-            self._shelf.save((key[0], sorted(key[1])), entry, values)
+        if self._disk_cache and not known:
+            self._disk_cache.save((key[0], sorted(key[1])), entry, values)
 
     def _recall(self, fetch: _Fetch, key: Key, values: Mapping[str, Any]) -> Bound | None:
         """A program from the disk cache that serves `values`, with the arguments for its `run`."""
-        workshop = self._workshop
-        with workshop.lock:
+        program_cache = self._program_cache
+        with program_cache.lock:
             # Another thread may have loaded it while this one waited.
             if bound := fetch.whole.find(lambda entry: entry.fit(values)):
-                workshop.latest.program = bound[0]
+                program_cache.latest.program = bound[0]
                 return bound
             if fetch.saved is None:
-                fetch.saved = (self._shelf and self._shelf.get((key[0], sorted(key[1])))) or []
+                fetch.saved = (
+                    self._disk_cache and self._disk_cache.get((key[0], sorted(key[1])))
+                ) or []
             for saved in fetch.saved:
                 # A twin without programs, so that no program keeps itself alive through it.
                 twin = copy.copy(self)
-                del twin._workshop
+                del twin._program_cache
                 plan = functools.partial(twin._plan_again, key, saved, self.options)
-                if entry := restore(saved, values, workshop.store, plan):
+                if entry := restore(saved, values, program_cache.memory, plan):
                     fetch.whole.put_first(entry)
-                    workshop.compilations += 1
-                    workshop.latest.program = entry.program
+                    program_cache.compilations += 1
+                    program_cache.latest.program = entry.program
                     return entry.fit(values)
         return None
 
-    def _plan_again(self, key: Key, saved: Saved, options: Options) -> Plan:
+    def _plan_again(self, key: Key, saved: CachedProgram, options: Options) -> Plan:
         from benday.compiler import prepare
         from benday.cpu.jit import host_target
         from benday.segments.partition import lower_segment
 
-        journey = self._new_journey(key)
+        segment_cache = self._new_segment_cache(key)
         feeds = saved.example_feeds()
-        lowered = lower_segment(journey.operators, journey.route, 0, feeds, journey.facts)
+        lowered = lower_segment(
+            segment_cache.operators, segment_cache.pruned, 0, feeds, segment_cache.boundary
+        )
         return prepare(lowered.ir, options, host_target())
 
     def _bound_ir(
@@ -296,7 +308,7 @@ class InferenceSession(Session):
     ) -> Bound:
         """One program serves all the shapes that an `Ir` allows."""
         require_fed(self._interface.ports, values)
-        with self._workshop.lock:
+        with self._program_cache.lock:
             if not fetch.whole.items:
                 for name in names or ():
                     if name not in ir.main:
@@ -304,7 +316,9 @@ class InferenceSession(Session):
                         raise InputError(f"the main graph has no tensor named {name!r}", hint)
                 outputs = None if names is None else [ir.main[name] for name in names]
                 inputs = tuple((tensor.name, tensor.dtype) for tensor in ir.main.inputs)
-                fetch.whole.put_first(Entry(self._workshop.compile(ir, outputs), inputs))
+                fetch.whole.put_first(
+                    Specialization(self._program_cache.compile(ir, outputs), inputs)
+                )
         bound = fetch.whole.items[0].fit(values)
         if bound is None:
             declared = ", ".join(tensor.describe() for tensor in ir.main.inputs)
@@ -318,7 +332,7 @@ class InferenceSession(Session):
                 "model itself",
             )
             raise clash(error, values)
-        self._workshop.latest.program = bound[0]
+        self._program_cache.latest.program = bound[0]
         return bound
 
 

@@ -334,4 +334,4 @@ def test_inference_computes_no_surrogate():
     shape, quantized, _ = PAIRS["QLinearMatMul"]
     model = model_of(f"{quantized} y = Identity(v)", np.zeros(shape), **CONSTANTS)
     ir = benday.InferenceSession(model, options=benday.Options(fuse=False)).compile().ir
-    assert ir.ops_of_type("WordMatMul") and not ir.ops_of_type("MatMul")
+    assert ir.ops_of_type("PackedInt8MatMul") and not ir.ops_of_type("MatMul")

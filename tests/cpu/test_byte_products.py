@@ -13,7 +13,7 @@ from benday.cpu.kernels.tile import tile_routine
 from benday.ir.types import INT32
 from benday.ops.integers import byte_matmul
 from benday.runtime.program import compile_program
-from benday.runtime.session_memory import Store
+from benday.runtime.session_memory import SessionMemory
 from benday.target import Target
 from lanes import plain_target
 from single_nodes import run_node
@@ -33,7 +33,9 @@ def product_with(weights):
 @pytest.mark.parametrize("ends", [(-64, 64), (-65, 64), (-64, 65), (-128, 127)], ids=str)
 def test_sums_never_saturate(ends, target):
     weights, left = np.tile(np.int8(ends), (301, 10)), np.full((7, 301), 255, np.uint8)
-    program = compile_program(product_with(weights), benday.Options(), Store(1), target=target)
+    program = compile_program(
+        product_with(weights), benday.Options(), SessionMemory(1), target=target
+    )
     [result] = program.run(program.bind([left]), [left])
     np.testing.assert_array_equal(result, left.astype(int) @ weights)
 
@@ -56,7 +58,9 @@ def test_each_processor_gets_its_instruction_and_bytes_stay_bytes(
         AVX2, features=AVX2.features + features, lanes=lanes, registers=2 * lanes
     )
     weights = codes("int8", 64, 64, limit=(-largest, largest))
-    [op] = prepare(product_with(weights), benday.Options(), target).ir.ops_of_type("WordMatMul")
+    [op] = prepare(product_with(weights), benday.Options(), target).ir.ops_of_type(
+        "PackedInt8MatMul"
+    )
     packed = op.inputs[1]
     assert (op.attributes["terms"], packed.size * packed.dtype.itemsize) == (terms, weights.size)
     assert instruction in jit.assembly(tile_routine(INT32, terms=terms), target)

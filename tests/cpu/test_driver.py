@@ -22,7 +22,7 @@ from benday.ir.types import INT64
 from benday.memory.plan import Buffer, Launch, Plan
 from benday.ops.fused import Form, Group
 from benday.runtime.program import Program
-from benday.runtime.session_memory import Store
+from benday.runtime.session_memory import SessionMemory
 from benday.target import Target
 
 
@@ -55,7 +55,7 @@ def counting_program(threads, steps, work=100_000, store=None):
         jit.compile_routines(each, jit.host_target()) for each in (routines, [DRIVE])
     )
     executable = executable._replace(objects=objects, driver=driver)
-    return Program(executable, store or Store(threads), [], lambda: None)
+    return Program(executable, store or SessionMemory(threads), [], lambda: None)
 
 
 def counts_right(program, size, steps):

@@ -17,7 +17,7 @@ from benday.ops import indexing, sliding, views
 from benday.ops.apply import apply
 from benday.ops.integers import byte_matmul
 from benday.runtime.program import compile_program
-from benday.runtime.session_memory import Store
+from benday.runtime.session_memory import SessionMemory
 from benday.target import Target
 from reference import interpret
 
@@ -293,7 +293,7 @@ def drafted(name, seed, *, symbolic=False, empty=False):
 
 
 def check(draft, target, options):
-    program = compile_program(draft.ir, options, Store(2), target=target)
+    program = compile_program(draft.ir, options, SessionMemory(2), target=target)
     arrays = list(draft.feeds.values())
     results = program.run(program.bind(arrays), arrays)
     for position, expected in enumerate(interpret(draft.ir, draft.feeds)):

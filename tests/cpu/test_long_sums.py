@@ -7,7 +7,7 @@ import pytest
 import benday
 from benday import ops
 from benday.runtime.program import compile_program
-from benday.runtime.session_memory import Store
+from benday.runtime.session_memory import SessionMemory
 from onnx_text import POISONED, parse, session_of
 
 F = np.float32
@@ -85,7 +85,7 @@ def test_one_program_serves_short_and_long_products():
 
 
 def computed(ir, *arrays):
-    program = compile_program(ir, POISONED, Store(2))
+    program = compile_program(ir, POISONED, SessionMemory(2))
     return program.run(program.bind(arrays), arrays)
 
 

@@ -10,7 +10,7 @@ from benday import ops
 from benday.compiler import prepare
 from benday.cpu import jit
 from benday.runtime.program import compile_program
-from benday.runtime.session_memory import Store
+from benday.runtime.session_memory import SessionMemory
 from onnx_text import POISONED
 from reference import interpret
 from single_nodes import Case, peer_session, poisoned_session
@@ -37,7 +37,7 @@ def compiled(ir, lanes=None):
     host = jit.host_target()
     target = dataclasses.replace(host, lanes=lanes or host.lanes)
     assert prepare(ir, POISONED, target).ir.ops_of_type("WinogradInput")
-    program = compile_program(ir, POISONED, Store(2), target=target)
+    program = compile_program(ir, POISONED, SessionMemory(2), target=target)
     return lambda *arrays: program.run(program.bind(arrays), arrays)
 
 

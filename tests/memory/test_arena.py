@@ -29,7 +29,7 @@ def test_a_stacking_is_sound_for_sizes_that_it_was_not_made_for(seed):
     lifetimes, sizes = random_buffers(seed, seed, 12, 6)
     stacking = arena.stack(lifetimes, sizes)
     for other in (sizes, *(random_buffers(seed + n, seed, 12, 6)[1] for n in (100, 200, 300))):
-        total, offsets = arena.sweep(stacking, other)
+        total, offsets = arena.offsets(stacking, other)
         assert not overlaps(lifetimes, other, offsets)
         assert total == max(map(sum, zip(offsets, other)), default=0)
         peak = max(
@@ -61,7 +61,7 @@ def test_the_checker_refuses_a_buffer_that_sticks_out():
 @pytest.mark.parametrize("seed", range(8))
 def test_placement_is_within_five_percent_of_the_lower_bound(seed):
     lifetimes, sizes = random_buffers(seed, 80, 60, 5)
-    total, _ = arena.sweep(arena.stack(lifetimes, sizes), sizes)
+    total, _ = arena.offsets(arena.stack(lifetimes, sizes), sizes)
     assert total <= 1.05 * arena.lower_bound(lifetimes, sizes)
 
 
@@ -71,4 +71,4 @@ def test_nested_lifetimes_keep_one_edge_for_each_buffer():
     sizes = [64] * count
     stacking = arena.stack(lifetimes, sizes)
     assert sum(len(below) for _, below in stacking) == count - 1
-    assert arena.sweep(stacking, sizes)[0] == sum(sizes)
+    assert arena.offsets(stacking, sizes)[0] == sum(sizes)

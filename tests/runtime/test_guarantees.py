@@ -18,7 +18,7 @@ from onnx import numpy_helper
 import benday
 from benday import ops
 from benday.runtime.machine import machine_memory, usable_cpus
-from benday.runtime.program_cache import KEPT_KEYS, KEPT_VARIANTS
+from benday.runtime.program_cache import KEPT_KEYS, KEPT_SPECIALIZATIONS
 from onnx_text import floats, parse, run, session_of
 
 X = np.random.default_rng(0).standard_normal((200, 256), np.float32)
@@ -86,7 +86,7 @@ def test_a_forked_child_runs_and_compiles_while_its_parent_held_the_lock():
     expected, held, done = bits(session), threading.Event(), threading.Event()
 
     def hold():
-        with session._workshop.lock:
+        with session._program_cache.lock:
             held.set()
             done.wait()
 
@@ -207,11 +207,11 @@ def test_a_tensor_larger_than_the_machine_is_refused():
 def test_a_session_keeps_a_bounded_number_of_programs():
     session = session_of("g (float[1] x, float[1] s) => (float[M] y) { y = Resize(x, , s) }")
     programs = weakref.WeakSet()
-    for count in range(1, KEPT_VARIANTS + 5):
+    for count in range(1, KEPT_SPECIALIZATIONS + 5):
         assert run(session, x=[1], s=[count]) == [[1] * count]
         programs.add(session.program)
     gc.collect()
-    assert len(programs) == KEPT_VARIANTS
+    assert len(programs) == KEPT_SPECIALIZATIONS
     for count in range(1, KEPT_KEYS + 5):
         session.run(["x"] * count, {"x": [1]})
         programs.add(session.program)
@@ -225,7 +225,7 @@ def test_a_dropped_session_frees_its_weights_without_the_collector(cut):
     try:
         session = benday.InferenceSession(layer(cut))
         bits(session)
-        store = weakref.ref(session._workshop.store)
+        store = weakref.ref(session._program_cache.memory)
         del session
         assert store() is None
     finally:

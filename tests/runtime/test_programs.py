@@ -18,7 +18,7 @@ from benday.memory import arena
 from benday.runtime import binding
 from benday.runtime.blocks import machine_memory
 from benday.runtime.program import compile_program
-from benday.runtime.session_memory import Store
+from benday.runtime.session_memory import SessionMemory
 
 PLAIN = benday.Options(cache=False)
 POISONED = benday.Options(cache=False, poison=True, fuse=False)
@@ -47,7 +47,7 @@ def test_one_program_serves_sizes_that_agree_and_no_others():
     ir = benday.Ir()
     a, b = (ir.main.input(name, "float32", [f"{name} rows", 3]) for name in "ab")
     ir.main.outputs = [a + b]
-    program = compile_program(ir, PLAIN, Store())
+    program = compile_program(ir, PLAIN, SessionMemory())
     for rows in (1, 5, 300):
         x = np.ones((rows, 3), np.float32)
         np.testing.assert_array_equal(run(program, x, x)[0], 2 * x)
@@ -60,7 +60,7 @@ def test_the_values_of_an_input_can_be_sizes():
     count, size = ir.main.input("count", "int64", ()), ir.symbols.new("count", 4)
     count.dims = np.array(size, object)
     ir.main.outputs = [ops.iota(ir.main, 2 * size)]
-    program = compile_program(ir, PLAIN, Store())
+    program = compile_program(ir, PLAIN, SessionMemory())
     for value in (4, 9, 4):
         assert run(program, np.array(value))[0].tolist() == list(range(2 * value))
     assert program.bind((np.array(-1),)) is None
@@ -70,11 +70,11 @@ def test_a_dimension_that_no_input_gives_is_refused():
     ir = benday.Ir()
     ir.main.outputs = [ir.main.zeros("float32", ["mystery"])]
     with pytest.raises(benday.ModelError, match="mystery"):
-        compile_program(ir, PLAIN, Store())
+        compile_program(ir, PLAIN, SessionMemory())
 
 
 def test_programs_share_a_packed_weight_until_the_last_one_goes():
-    ir, store = product_of(lambda main: main.constant(WEIGHT)), Store()
+    ir, store = product_of(lambda main: main.constant(WEIGHT)), SessionMemory()
     programs = [compile_program(ir, PLAIN, store) for _ in range(2)]
     (weight,) = store.weights.values()
     assert all(program._weights == [weight] for program in programs)
@@ -85,14 +85,14 @@ def test_programs_share_a_packed_weight_until_the_last_one_goes():
 
 def test_the_code_cache_keeps_no_graph_alive():
     ir = product_of(lambda main: main.constant(WEIGHT), rows=11)
-    prepared = weakref.ref(compile_program(ir, PLAIN, Store()).ir)
+    prepared = weakref.ref(compile_program(ir, PLAIN, SessionMemory()).ir)
     del ir
     gc.collect()
     assert prepared() is None
 
 
 def test_a_packed_variable_follows_writes_by_hand_and_by_other_programs():
-    doubling, store = benday.Ir(), Store()
+    doubling, store = benday.Ir(), SessionMemory()
     variable = doubling.main.variable("w", WEIGHT)
     ops.assign(variable, variable * 2)
     reader = compile_program(product_of(lambda main: main.variable("w", WEIGHT)), PLAIN, store)
@@ -107,7 +107,7 @@ def test_a_packed_variable_follows_writes_by_hand_and_by_other_programs():
 
 
 def test_a_write_that_does_not_fit_changes_no_variable():
-    ir, store = benday.Ir(), Store()
+    ir, store = benday.Ir(), SessionMemory()
     for name in "ab":
         ir.main.variable(name, np.zeros(2, np.float32))
     store.declare(ir)
@@ -120,7 +120,7 @@ def test_a_write_that_does_not_fit_changes_no_variable():
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_bad_index_is_named_and_changes_no_variable(threads):
-    ir, store = benday.Ir(), Store(threads)
+    ir, store = benday.Ir(), SessionMemory(threads)
     runs = ir.main.variable("runs", np.int64(0))
     ops.assign(runs, runs + 1)
     with ir.origin("lookup"):
@@ -135,7 +135,7 @@ def test_a_bad_index_is_named_and_changes_no_variable(threads):
 
 
 def test_ctrl_c_stops_an_endless_loop_and_changes_no_variable():
-    ir, store = benday.Ir(), Store()
+    ir, store = benday.Ir(), SessionMemory()
     body = ir.create_graph("body")
     body.input("trip", "int64", ())
     body.outputs = [body.input("going", "bool", ()), body.input("total", "int64", ()) + 1]
@@ -155,20 +155,20 @@ def test_what_the_machine_cannot_hold_is_refused(side):
     ir.main.outputs = [
         ir.main.input("a", "float32", ["n", 1]) * ir.main.input("b", "float32", ["m"])
     ]
-    program = compile_program(ir, PLAIN, Store())
+    program = compile_program(ir, PLAIN, SessionMemory())
     with pytest.raises(benday.InputError, match="MiB"):
         program.bind((np.broadcast_to(0, (side, 1)), np.broadcast_to(0, side)))
 
 
 def test_a_planted_overlap_is_caught_by_the_checker_and_by_poison(monkeypatch):
     x = np.arange(32, dtype=np.float32).reshape(2, 16)
-    (result,) = run(compile_program(diamond(), POISONED, Store()), x)
+    (result,) = run(compile_program(diamond(), POISONED, SessionMemory()), x)
     np.testing.assert_array_equal(result, (x + 1) * (x - 2))
 
     monkeypatch.setattr(arena, "stack", lambda _, sizes: [(n, ()) for n in range(len(sizes))])
     ir, apart = diamond(), dataclasses.replace(POISONED, inplace=False)
     with pytest.raises(AssertionError, match="overlap"):
-        compile_program(ir, apart, Store())
+        compile_program(ir, apart, SessionMemory())
 
     for module in (assemble, binding):
         monkeypatch.setattr(module, "check_placement", lambda *_: None)
@@ -176,12 +176,12 @@ def test_a_planted_overlap_is_caught_by_the_checker_and_by_poison(monkeypatch):
     given = ir.main.input("x", "float32", [2, 16])
     ir.main.outputs = [ops.reduce_sum(given, 0) * (given - 2)]
     with pytest.raises(AssertionError, match="guard zone"):
-        run(compile_program(ir, apart, Store()), x)
+        run(compile_program(ir, apart, SessionMemory()), x)
 
 
 @pytest.mark.parametrize("launch", [0, -1], ids=["arena", "output"])
 def test_poison_catches_a_kernel_that_writes_past_its_result(monkeypatch, launch):
-    describe, ir = kernels.describe, diamond()
+    describe, ir = kernels.generate, diamond()
 
     def astray(group, target):
         kernel = describe(group, target)
@@ -190,14 +190,16 @@ def test_poison_catches_a_kernel_that_writes_past_its_result(monkeypatch, launch
         *operands, (root, offset) = kernel.pointers
         return dataclasses.replace(kernel, pointers=[*operands, (root, offset + 4)])
 
-    monkeypatch.setattr(kernels, "describe", astray)
-    program = compile_program(ir, dataclasses.replace(POISONED, inplace=False), Store())
+    monkeypatch.setattr(kernels, "generate", astray)
+    program = compile_program(ir, dataclasses.replace(POISONED, inplace=False), SessionMemory())
     with pytest.raises(AssertionError, match="guard zone"):
         run(program, np.ones((2, 16), np.float32))
 
 
 def test_memory_and_buffers_describe_the_shapes_bound_last():
-    program = compile_program(diamond(), benday.Options(inplace=False, cache=False), Store())
+    program = compile_program(
+        diamond(), benday.Options(inplace=False, cache=False), SessionMemory()
+    )
     for rows in (3, 100):
         program.bind((np.broadcast_to(0, (rows, 16)),))
         assert program.memory.arena_bytes == program.memory.lower_bound_bytes == 2 * rows * 64
@@ -210,7 +212,7 @@ def test_memory_and_buffers_describe_the_shapes_bound_last():
 
 
 def test_a_profile_counts_trips_and_changes_no_variable():
-    ir, store = benday.Ir(), Store()
+    ir, store = benday.Ir(), SessionMemory()
     body = ir.create_graph("body")
     body.input("trip", "int64", ())
     going, state = body.input("going", "bool", ()), body.input("state", "float32", (4, 40))
@@ -244,7 +246,7 @@ def test_code_calls_only_the_listed_c_functions():
     x = ir.main.input("x", "float64", ["n", 48])
     small = [ops.cast(ops.cos(x), name) for name in ("float16", "bfloat16", "float8_e5m2", "int8")]
     ir.main.outputs = [*small, ops.matmul(small[1], ops.transpose(small[1])), ops.pow(x, x)]
-    executable = compile_program(ir, PLAIN, Store())._executable
+    executable = compile_program(ir, PLAIN, SessionMemory())._executable
     objects = executable.objects | executable.driver
     called = set().union(*map(undefined_symbols, objects.values())) - objects.keys()
     assert "sched_yield" in called

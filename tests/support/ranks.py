@@ -119,7 +119,7 @@ def pending_gradients_travel_in_small_messages(folder):
         gather = scatter = None
 
     first, second, feeds = session(), session(), {"x": [WORLD.rank + 1]}
-    for replicas in first._team.replicas, second._team.replicas:
+    for replicas in first._parallel.replicas, second._parallel.replicas:
         replicas._communicator = Bounded(replicas._communicator)
     first.step(feeds)
     first.save_checkpoint(folder / "large")
@@ -279,8 +279,8 @@ def between_machines_sums_overlap_the_backward_pass(folder):
         mock.patch("benday.training.parallel.overlap._BUCKET_BYTES", 100_000),
     ):
         early, late, alone = replica(**settings), replica(**settings), trainer(**settings)
-    early._team.overlap._seconds = {True: [1] * 5, False: [2] * 5}
-    late._team.overlap._seconds = {True: [2] * 5, False: [1] * 5}
+    early._parallel.overlap._seconds = {True: [1] * 5, False: [2] * 5}
+    late._parallel.overlap._seconds = {True: [2] * 5, False: [1] * 5}
     for seed in range(3):
         train_both(early, alone, [batch(2000, seed)])
         late.step(share(batch(2000, seed)))
@@ -291,8 +291,8 @@ def between_machines_sums_overlap_the_backward_pass(folder):
         session.fit(batch(1), 2, progress=False)
     assert_in_step(early, alone)
     assert_same_bits(early.weights(), late.weights())
-    assert [x._team.overlap._wish() for x in (early, late)] == [True, False]
-    assert len(set(early._team.overlap._finals(early.compile({"x": (1000, 6)})))) >= 5
+    assert [x._parallel.overlap._wish() for x in (early, late)] == [True, False]
+    assert len(set(early._parallel.overlap._finals(early.compile({"x": (1000, 6)})))) >= 5
 
 
 def train_until(folder, leave):

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from benday.autodiff.bodies import Bodies
 
 
-def sweep(
+def backward_pass(
     graph: Graph,
     seeds: Iterable[tuple[Tensor, Tensor]],
     wrt: Sequence[Tensor],

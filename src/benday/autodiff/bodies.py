@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from benday import ops
 from benday.autodiff.activity import Activity, members, union
-from benday.autodiff.backward import sweep
+from benday.autodiff.backward import backward_pass
 from benday.autodiff.called import (
     BwdGraphInfo,
     CalledGraphGradOpHelper,
@@ -97,7 +97,7 @@ class Bodies:
             mapped = replay(graph, backward, inputs)
             results = [mapped[tensor] for tensor in graph.outputs]
             pairs = zip([results[at] for at in given], seeds, strict=True)
-            backward.outputs = sweep(backward, pairs, [inputs[at] for at in wrt], self)
+            backward.outputs = backward_pass(backward, pairs, [inputs[at] for at in wrt], self)
         known = {_computed(result): output for result, output in zip(results, outputs, strict=True)}
         redirect(backward.ops, {x: y for x, y in known.items() if x.role == "result"})
         prune(backward, backward.outputs)

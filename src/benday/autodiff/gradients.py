@@ -7,7 +7,7 @@ from typing import Any, overload
 
 from benday import ops
 from benday.autodiff.activity import Activity, union
-from benday.autodiff.backward import sweep
+from benday.autodiff.backward import backward_pass
 from benday.autodiff.bodies import Bodies
 from benday.autodiff.editing import prune
 from benday.autodiff.recompute import recompute_nodes
@@ -68,7 +68,7 @@ def grad(
         ]
         starts = [_source(tensor, graph) for tensor in sources]
         first = len(graph.ops)
-        found = sweep(graph, pairs, starts, Bodies(), wide)
+        found = backward_pass(graph, pairs, starts, Bodies(), wide)
         # Each result is a tensor of its own, which the caller may name or write to.
         results = [ops.identity(ops.cast(g, x.dtype)) for g, x in zip(found, starts, strict=True)]
     prune(graph, results, first)

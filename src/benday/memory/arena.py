@@ -42,7 +42,7 @@ def lower_bound(lifetimes: Sequence[Lifetime], sizes: Sequence[int]) -> int:
     return max(live_bytes(lifetimes, sizes))
 
 
-def sweep(stacking: Stacking, sizes: Sequence[int]) -> tuple[int, list[int]]:
+def offsets(stacking: Stacking, sizes: Sequence[int]) -> tuple[int, list[int]]:
     """The arena's size, and each buffer's offset."""
     offsets, ends = [0] * len(sizes), [0] * len(sizes)
     for buffer, below in stacking:

@@ -93,5 +93,5 @@ class Plan:
     """For an input of a called graph that only stands for its caller's operand: that operand."""
     commit: int
     """No step before this one writes a variable, and none from it on can fail or is a loop."""
-    wishes: list[tuple[Op, Tensor, str]] = field(default_factory=list)
+    requests: list[tuple[Op, Tensor, str]] = field(default_factory=list)
     """(op, operand before packing, name of the layout that the op reads it in)."""

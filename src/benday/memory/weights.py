@@ -17,7 +17,7 @@ _PACKED_AT_ONCE = 1 << 19
 """Bytes: few enough to be still in the cache when they are copied to their place."""
 
 
-class Recipe:
+class WeightInitializer:
     """Equal keys mean equal values, given equal variables."""
 
     def __init__(self, tensor: Tensor, outer: Mapping[Tensor, Tensor]) -> None:

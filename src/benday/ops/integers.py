@@ -39,14 +39,14 @@ def byte_matmul(left: Tensor, right: Tensor) -> Tensor:
     return apply(BYTE_MATMUL, *views.aligned([left, right], keep=2))
 
 
-@primitive("WordMatMul", Kind.PRODUCT, differentiable=False)
-def WORD_MATMUL(left: Tensor, words: Tensor, *, terms: int) -> TensorType:
+@primitive("PackedInt8MatMul", Kind.PRODUCT, differentiable=False)
+def PACKED_INT8_MATMUL(left: Tensor, words: Tensor, *, terms: int) -> TensorType:
     """[..., M, terms * K] by [..., K, N] words of that many int8, the first in the lowest byte."""
     batch = broadcast_shapes(left.shape[:-2], words.shape[:-2])
     return TensorType(INT32, (*batch, left.shape[-2], words.shape[-1]))
 
 
-@WORD_MATMUL.meaning
+@PACKED_INT8_MATMUL.meaning
 def _(left: Array, words: Array, *, terms: int) -> Array:
     rows = np.stack([(words >> 8 * term).astype(np.int8) for term in range(terms)], -2)
     return _exact_product(left, rows.reshape(*words.shape[:-2], left.shape[-1], words.shape[-1]))
@@ -65,7 +65,7 @@ def in_words(op: Op, target: Target) -> Tensor:
         for term, row in enumerate(views.split(rows, [1] * terms, -2))
     ]
     left = left if terms == 4 else cast(left, INT16)
-    return apply(WORD_MATMUL, left, functools.reduce(bitwise_or, fields), terms=terms)
+    return apply(PACKED_INT8_MATMUL, left, functools.reduce(bitwise_or, fields), terms=terms)
 
 
 def _is_small(weights: Tensor) -> bool:

@@ -23,8 +23,8 @@ from benday.ops.winograd import IMAGES, WINOGRAD_INPUT, WINOGRAD_OUTPUT
 from benday.options import Options
 from benday.passes.layout_requests import (
     BY_TILE,
+    LayoutRequests,
     Order,
-    Wishes,
     channels_last,
     linear,
     reshaped_order,
@@ -42,11 +42,11 @@ _COMPUTED_IN_PLACE = (Kind.ELEMENTWISE, Kind.INDEXED, Kind.REDUCTION, Kind.PRODU
 @dataclass
 class Layouts:
     outer: dict[Tensor, Tensor] = field(default_factory=dict)
-    wishes: list[tuple[Op, Tensor, str]] = field(default_factory=list)
+    requests: list[tuple[Op, Tensor, str]] = field(default_factory=list)
 
 
 def choose_layouts(ir: Ir, options: Options, target: Target) -> Layouts:
-    chooser = _Chooser(Wishes(ir), options, target)
+    chooser = _Chooser(LayoutRequests(ir), options, target)
     for tensor in (*ir.main.inputs, *ir.main.variables.values()):
         _own(tensor)
     chooser.lay_out(ir.main)
@@ -67,8 +67,8 @@ def _innermost(tensor: Tensor, order: Order) -> int | None:
 
 
 class _Chooser:
-    def __init__(self, wishes: Wishes, options: Options, target: Target) -> None:
-        self.wishes, self.options, self.target = wishes, options, target
+    def __init__(self, requests: LayoutRequests, options: Options, target: Target) -> None:
+        self.requests, self.options, self.target = requests, options, target
         self.layouts = Layouts()
         self._depths: dict[Tensor, int] = {}
         self._copies: dict[tuple[Tensor, Order], Tensor] = {}
@@ -80,7 +80,7 @@ class _Chooser:
         for tensor in (*graph.outputs, *graph.updates.values()):
             self._own_constant(tensor)
         for op in before:
-            if op.primitive is CONCAT and op.result in self.wishes.live:
+            if op.primitive is CONCAT and op.result in self.requests.live:
                 self._reserve_slots(op)
         for op in before:
             with graph, graph.ir.origin(*op.nodes):
@@ -123,14 +123,14 @@ class _Chooser:
         strides = [apparent_strides(x) for x in op.inputs if x.rank == result.rank]
         spread = [sum(stride != 0 for stride in each) for each in strides]
         if max(spread) < sum(extent != 1 for extent in result.shape) - 1:
-            return [self.wishes.orders.get(result, linear(result.rank))]
+            return [self.requests.orders.get(result, linear(result.rank))]
         full = [axis_order(each) for each, n in zip(strides, spread) if n == max(spread)]
         # A linear order is often only a default; another was chosen for a reason.
         return sorted(full, key=lambda order: order == linear(result.rank))
 
     def _granted(self, tensor: Tensor, natural: list[Order]) -> Order:
         """The consumers' wish if the producer can meet it with vector stores, else its own."""
-        wish = self.wishes.orders.get(tensor)
+        wish = self.requests.orders.get(tensor)
         vectors = [_innermost(tensor, order) for order in natural]
         return wish if wish is not None and _innermost(tensor, wish) in vectors else natural[0]
 
@@ -157,8 +157,8 @@ class _Chooser:
     # Views
 
     def _place_view(self, op: Op) -> None:
-        result, rule, wishes = op.result, op.primitive.strides_rule, self.wishes
-        live = result in wishes.live
+        result, rule, requests = op.result, op.primitive.strides_rule, self.requests
+        live = result in requests.live
         op.inplace = self.options._in_place(op.nodes)
         if op.primitive is CONCAT and live and self._is_stored(op):
             self._fill_slots(op)
@@ -167,7 +167,9 @@ class _Chooser:
         if rule is not None and source.strided is not None:
             result.strided = rule(source.strided, source, **op.attributes)
         reshaped = result.strided is None and live and op.inplace and op.primitive is RESHAPE
-        if reshaped and (result in wishes.solid or nominal(result.size) >= _LARGE_RESHAPE):
+        if reshaped and (
+            result in requests.needs_strides or nominal(result.size) >= _LARGE_RESHAPE
+        ):
             self._copy_for_reshape(op)
         if result.strided is None:
             self._depths[result] = 1 + sum(self._depths.get(tensor, 0) for tensor in op.inputs)
@@ -178,7 +180,7 @@ class _Chooser:
         elif live and (not op.inplace or self._depths.get(result, 0) > _DEEPEST_READ):
             self._depths.pop(result, None)
             op.inplace = False
-            _own(result, wishes.orders.get(result) or _order_of(result))
+            _own(result, requests.orders.get(result) or _order_of(result))
 
     def _copy_for_reshape(self, op: Op) -> None:
         source, result = op.inputs[0], op.result
@@ -190,7 +192,7 @@ class _Chooser:
             for axis, extent in enumerate(result.shape):
                 if (product(result.shape[:axis]), extent) == place:
                     natural = (*(each for each in natural if each != axis), axis)
-        wished = self.wishes.orders.get(result, natural)
+        wished = self.requests.orders.get(result, natural)
         assert RESHAPE.strides_rule is not None
         for order in (reshaped_order(result, wished, source.shape), linear(source.rank)):
             dense = Strided(source, 0, dense_strides(source.shape, order))
@@ -216,7 +218,7 @@ class _Chooser:
 
     def _is_stored(self, concat: Op) -> bool:
         result = concat.result
-        wanted = result in self.wishes.solid or len(concat.inputs) > 4
+        wanted = result in self.requests.needs_strides or len(concat.inputs) > 4
         return wanted or not self.options._in_place(concat.nodes) or result.strided is not None
 
     def _put_in_slot(self, tensor: Tensor, concat: Op, position: int) -> None:
@@ -247,8 +249,8 @@ class _Chooser:
             self._require_channels_last(op, 1)
             return [(*range(2, op.result.rank), 1, 0)]
         left, right = op.inputs[:2]
-        self.layouts.wishes.append((op, left, "rows"))
-        if self.wishes.is_frozen(right):
+        self.layouts.requests.append((op, left, "rows"))
+        if self.requests.is_prepackable(right):
             self._pack(op, right, right)
         for position, tensor in enumerate(op.inputs):
             if tensor.strided is None:
@@ -278,13 +280,13 @@ class _Chooser:
     def _pack(self, op: Op, weight: Tensor, matrix: Tensor) -> None:
         panel = self.target.panel
         packed = _own(apply(PACK, matrix, panel=panel, dtype=compute_dtype(matrix.dtype)))
-        self.layouts.wishes.append((op, weight, f"panels of {panel} columns"))
+        self.layouts.requests.append((op, weight, f"panels of {panel} columns"))
         op.replace_input(1, packed)
         op.attributes = {**op.attributes, "packed": True}
 
     def _prepare_image(self, op: Op) -> None:
         x, attributes = op.inputs[0], op.attributes
-        self.layouts.wishes.append((op, x, "channels last"))
+        self.layouts.requests.append((op, x, "channels last"))
         pads: Sequence[tuple[int, int]] = attributes["pads"]
         # With its padding in memory, a row of a window is one contiguous run. That matters for few
         # channels, and for the filter gradient, whose sums run along the rows of the image.
@@ -312,7 +314,7 @@ class _Chooser:
         outputs, channels, *sizes = filters.shape[0] // groups, *filters.shape[1:]
         op.attributes = {**op.attributes, "sizes": tuple(sizes)}
         grouped = ops.reshape(filters, (groups, outputs, channels, *sizes))
-        if self.wishes.is_frozen(filters):
+        if self.requests.is_prepackable(filters):
             ordered = ops.transpose(grouped, (0, *range(3, grouped.rank), 2, 1))
             matrix = ops.reshape(ordered, (groups, product(sizes) * channels, outputs))
             self._viewed(graph, start)
@@ -332,15 +334,15 @@ class _Chooser:
     # Control flow
 
     def _place_control(self, op: Op) -> None:
-        wishes, sharing = self.wishes, self.options.zero_copy and self.options.inplace
+        requests, sharing = self.requests, self.options.zero_copy and self.options.inplace
         if op.primitive.name != "Call" and op.inputs[0].strided is None:
             op.replace_input(0, self._copy(op.inputs[0], (), "the driver reads it from memory"))
         operands = list(op.inputs)
         for inner, position in shared_inputs(op):
             operand = operands[position]
             self.layouts.outer[inner] = operand
-            if inner in wishes.live and (operand.strided is None or not sharing):
-                order = wishes.orders.get(inner) or _order_of(operand)
+            if inner in requests.live and (operand.strided is None or not sharing):
+                order = requests.orders.get(inner) or _order_of(operand)
                 reason = "a called graph needs strides" if sharing else "zero_copy is off"
                 if op.inputs[position] is operand:
                     op.replace_input(position, self._copy(operand, order, reason))
@@ -358,7 +360,7 @@ class _Chooser:
     def _place_loop(self, op: Op) -> None:
         body, carried = op.calls[0][0], op.attributes["carried"]
         for inner, first in zip(body.inputs[: 2 + carried], op.inputs, strict=False):
-            _own(inner, self.wishes.orders.get(inner) or _order_of(first))
+            _own(inner, self.requests.orders.get(inner) or _order_of(first))
         self.lay_out(body)
         for result, inner in zip(op.outputs[:carried], body.inputs[2:], strict=False):
             _own(result, _order_of(inner))

@@ -44,44 +44,44 @@ def shared_inputs(op: Op) -> list[tuple[Tensor, int]]:
     ]
 
 
-class Wishes:
+class LayoutRequests:
     def __init__(self, ir: Ir) -> None:
         self.orders: dict[Tensor, Order] = {}
         """The order of axes that a consumer prefers. Where they disagree, the first is heard."""
-        self.solid: set[Tensor] = set()
+        self.needs_strides: set[Tensor] = set()
         """Tensors that some consumer needs to have strides."""
         self.live: set[Tensor] = set()
         """Tensors that are read at run time. Others are only on the way to a packed weight."""
-        self.frozen: set[Tensor] = set()
+        self.prepackable: set[Tensor] = set()
         """Constants, variables that the program does not write, and views of them."""
         main = ir.main
         changing = {*main.updates, *main.volatile}
-        self.frozen.update(x for name, x in main.variables.items() if name not in changing)
-        self._find_frozen(main)
+        self.prepackable.update(x for name, x in main.variables.items() if name not in changing)
+        self._find_prepackable(main)
         for tensor in (*main.outputs, *main.updates.values()):
             self.orders[tensor] = linear(tensor.rank)
         self._unwind(main)
 
-    def is_frozen(self, tensor: Tensor) -> bool:
-        return tensor.role == "constant" or tensor in self.frozen
+    def is_prepackable(self, tensor: Tensor) -> bool:
+        return tensor.role == "constant" or tensor in self.prepackable
 
-    def _find_frozen(self, graph: Graph) -> None:
+    def _find_prepackable(self, graph: Graph) -> None:
         for op in graph.ops:
-            of_frozen = op.kind is Kind.VIEW and all(map(self.is_frozen, op.inputs))
+            of_prepackable = op.kind is Kind.VIEW and all(map(self.is_prepackable, op.inputs))
             # A view that changes with the inputs' shapes cannot be packed beforehand.
-            if of_frozen and not is_symbolic((*op.result.shape, *op.attributes.values())):
-                self.frozen.add(op.result)
+            if of_prepackable and not is_symbolic((*op.result.shape, *op.attributes.values())):
+                self.prepackable.add(op.result)
             for inner, position in shared_inputs(op):
-                if self.is_frozen(op.inputs[position]):
-                    self.frozen.add(inner)
+                if self.is_prepackable(op.inputs[position]):
+                    self.prepackable.add(inner)
             for callee, _ in op.calls:
-                self._find_frozen(callee)
+                self._find_prepackable(callee)
 
     def _unwind(self, graph: Graph) -> None:
         for tensor in (*graph.outputs, *graph.updates.values()):
             self.live.add(tensor)
             if tensor.produced_by(CONCAT):
-                self.solid.add(tensor)
+                self.needs_strides.add(tensor)
         for op in reversed(graph.ops):
             if op.kind is Kind.CONTROL:
                 self._through_control(op)
@@ -103,8 +103,8 @@ class Wishes:
     def _through_view(self, op: Op) -> None:
         source, order = op.inputs[0], self.orders.get(op.result)
         self.live.update(op.inputs)
-        if op.result in self.solid and op.primitive.strides_rule is not None:
-            self.solid.add(source)
+        if op.result in self.needs_strides and op.primitive.strides_rule is not None:
+            self.needs_strides.add(source)
         if op.primitive is RESHAPE:
             order = reshaped_order(op.result, order or linear(op.result.rank), source.shape)
         elif op.primitive is TRANSPOSE and order is not None:
@@ -115,17 +115,17 @@ class Wishes:
 
     def _of_product(self, op: Op) -> None:
         left, right = op.inputs[:2]
-        packed = op.primitive is not CONV_FILTER_GRADIENT and self.is_frozen(right)
+        packed = op.primitive is not CONV_FILTER_GRADIENT and self.is_prepackable(right)
         read = [left] if packed else [left, right]
         self.live.update(read)
         if op.primitive in (CONV, CONV_FILTER_GRADIENT):
             read = read[: 1 if op.primitive is CONV else 2]
             self.orders.update((tensor, channels_last(tensor.rank)) for tensor in read)
-        self.solid.update(read)
+        self.needs_strides.update(read)
 
     def _of_winograd(self, op: Op) -> None:
         self.live.update(op.inputs)
-        self.solid.update(op.inputs)
+        self.needs_strides.update(op.inputs)
         self.orders.update((op.inputs[n], channels_last(4)) for n in IMAGES[op.primitive])
         if op.primitive is WINOGRAD_OUTPUT:
             self.orders.update(zip(op.inputs[2:], (BY_TILE, linear(2))))
@@ -140,11 +140,11 @@ class Wishes:
             self._unwind(graph)
         if op.primitive.name != "Call":
             self.live.update(op.inputs[: 2 + carried if looping else 1])
-            self.solid.add(op.inputs[0])
+            self.needs_strides.add(op.inputs[0])
         for inner, position in shared_inputs(op):
             if inner in self.live:
                 self.live.add(op.inputs[position])
-                self.solid.add(op.inputs[position])
+                self.needs_strides.add(op.inputs[position])
         for graph, positions in op.calls:
             for inner, position in zip(graph.inputs, positions, strict=True):
                 if inner in self.orders:

@@ -48,7 +48,7 @@ class _Value(NamedTuple):
 
 
 def regions(
-    ir: Ir, wishes: Sequence[tuple[Op, Tensor, str]], outer: Mapping[Tensor, Tensor], name: str
+    ir: Ir, requests: Sequence[tuple[Op, Tensor, str]], outer: Mapping[Tensor, Tensor], name: str
 ) -> list[Region]:
     """Disjoint regions that cover the tensor. Where wishes overlap, the earlier one is shown."""
     if name not in ir.main or ir.main[name].role == "result":
@@ -59,7 +59,7 @@ def regions(
     target = ir.main[name]
     whole = _whole(_value(target).shape)
     free, found = [whole], []
-    for op, operand, layout in wishes:
+    for op, operand, layout in requests:
         for box in _unwind(operand, target, outer):
             taken = [tuple(map(np.intersect1d, box, each)) for each in free]
             found += [(each, layout, op) for each in taken if _has_elements(each)]

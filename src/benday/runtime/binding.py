@@ -55,7 +55,7 @@ class Layout:
         rounded = {formula: arena.aligned(values[formula]) for formula in set(executable.sizes)}
         self.sizes = [rounded[formula] for formula in executable.sizes]
         self.arena_bytes, self.offsets = min(
-            arena.sweep(stacking, self.sizes) for stacking in executable.stackings
+            arena.offsets(stacking, self.sizes) for stacking in executable.stackings
         )
         self.outputs = []
         for dtype, formulas in executable.outputs:

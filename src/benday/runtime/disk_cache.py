@@ -19,8 +19,8 @@ from benday.options import Options
 from benday.runtime.binding import evaluator, values_for
 from benday.runtime.blocks import Bytes, allocate
 from benday.runtime.program import Program
-from benday.runtime.program_cache import KEPT_VARIANTS, Entry
-from benday.runtime.session_memory import Store, Weight
+from benday.runtime.program_cache import KEPT_SPECIALIZATIONS, Specialization
+from benday.runtime.session_memory import SessionMemory, Weight
 
 if TYPE_CHECKING:
     from benday.ir.types import Array, DType
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _SMALLEST_MAPPED = 1 << 24
 
 
-class Saved(NamedTuple):
+class CachedProgram(NamedTuple):
     """A program that does a whole run by itself."""
 
     executable: Executable
@@ -47,7 +47,7 @@ class Saved(NamedTuple):
         }
 
 
-class Shelf:
+class DiskCache:
     """What the cache holds for one model, whose contents `identity` stands for."""
 
     def __init__(self, identity: str, options: Options) -> None:
@@ -65,7 +65,7 @@ class Shelf:
     def put(self, key: object, value: Any) -> None:
         self._file(key).write(pickle.dumps(value))
 
-    def save(self, key: object, entry: Entry, feeds: Mapping[str, Array]) -> None:
+    def save(self, key: object, entry: Specialization, feeds: Mapping[str, Array]) -> None:
         """Add a program that was compiled for `feeds` to the list of `Saved` under `key`."""
         program, executable = entry.program, entry.program._executable
         if program._uses_variables or not _write_weights(program._weights):
@@ -76,23 +76,23 @@ class Shelf:
             for name, value in feeds.items()
             if isinstance(value, np.ndarray)
         }
-        saved = Saved(executable, _listed(program._weights), entry[1:], examples)
+        saved = CachedProgram(executable, _listed(program._weights), entry[1:], examples)
         others = [
             other
             for other in self.get(key) or ()
             if (other.executable.formulas, other.demands) != (executable.formulas, saved.demands)
         ]
-        self.put(key, [saved, *others][:KEPT_VARIANTS])
+        self.put(key, [saved, *others][:KEPT_SPECIALIZATIONS])
 
 
 def restore(
-    saved: Saved, feeds: Mapping[str, Any], store: Store, plan: Callable[[], Plan]
-) -> Entry | None:
+    saved: CachedProgram, feeds: Mapping[str, Any], memory: SessionMemory, plan: Callable[[], Plan]
+) -> Specialization | None:
     """The program, if it serves `feeds` and its weights are still there."""
     executable, listed, demands, _ = saved
-    if Entry(_Unloaded(executable), *demands).fit(feeds) is None:  # type: ignore[arg-type]
+    if Specialization(_Unloaded(executable), *demands).fit(feeds) is None:  # type: ignore[arg-type]
         return None
-    found = {key: weight for key, _ in listed if (weight := store.weights.get(key))}
+    found = {key: weight for key, _ in listed if (weight := memory.weights.get(key))}
     if len(found) < len(listed):
         block = _contents(_weights_file(listed))
         if block is None:
@@ -100,9 +100,9 @@ def restore(
         for key, size in sorted(listed):
             found.setdefault(key, Weight(key, block[:size]))
             block = block[aligned(size) :]
-    store.weights.update(found)
+    memory.weights.update(found)
     weights = [found[key] for key, _ in listed]
-    return Entry(Program(executable, store, weights, functools.cache(plan)), *demands)
+    return Specialization(Program(executable, memory, weights, functools.cache(plan)), *demands)
 
 
 class _Unloaded(NamedTuple):

@@ -24,14 +24,14 @@ from benday.runtime.binding import Binding, Layout, evaluator, values_for
 from benday.runtime.blocks import LARGE, Bytes, allocate
 from benday.runtime.feeds import Port, require_fed
 from benday.runtime.inspection import Buffer, Kernel, Memory, Timing
-from benday.runtime.session_memory import Store, Weight
+from benday.runtime.session_memory import SessionMemory, Weight
 from benday.target import Target
 
 if TYPE_CHECKING:
     from benday.ir.graph import Ir, Tensor
     from benday.ir.types import Array
     from benday.memory.plan import Plan
-    from benday.memory.weights import Recipe
+    from benday.memory.weights import WeightInitializer
 
 _PACKED_MEANWHILE = 1 << 23
 _KEPT_BINDINGS = 128
@@ -60,7 +60,7 @@ def without_full_collections() -> Iterator[None]:
 def compile_program(
     ir: Ir,
     options: Options,
-    store: Store,
+    memory: SessionMemory,
     outputs: Sequence[Tensor] | None = None,
     target: Target | None = None,
 ) -> Program:
@@ -79,33 +79,38 @@ def compile_program(
         gc.collect()
     target = target or jit.host_target()
     plan = prepare(ir, options, target, outputs)
-    executable, recipes, routines = assemble(
-        ir, plan, lambda group: kernels.describe(group, target), options.poison
+    executable, initializers, routines = assemble(
+        ir, plan, lambda group: kernels.generate(group, target), options.poison
     )
     if not ir.symbols.symbols:
-        Layout(executable, evaluator(executable)(executable.example), store.threads).check()
-    store.declare(ir)
-    with _packing_meanwhile(store, recipes) as weights:
+        Layout(executable, evaluator(executable)(executable.example), memory.threads).check()
+    memory.declare(ir)
+    with _packing_meanwhile(memory, initializers) as weights:
         executable = executable._replace(
             objects=jit.compile_routines(routines, target, on_disk=options.cache),
             driver=jit.compile_routines([DRIVE], jit.host_target(), on_disk=options.cache),
         )
-    program = Program(executable, store, weights or store.provide(recipes), lambda: plan)
+    program = Program(executable, memory, weights or memory.provide(initializers), lambda: plan)
     weakref.finalize(program, _dropped.append, program._weight_bytes + 1024).atexit = False
     return program
 
 
 @contextlib.contextmanager
-def _packing_meanwhile(store: Store, recipes: Sequence[Recipe]) -> Iterator[list[Weight]]:
+def _packing_meanwhile(
+    memory: SessionMemory, initializers: Sequence[WeightInitializer]
+) -> Iterator[list[Weight]]:
     """Neither NumPy nor LLVM holds the GIL. If the list stays empty, the caller must pack."""
     weights: list[Weight] = []
 
     def pack() -> None:
         with contextlib.suppress(Exception):
-            weights.extend(store.provide(recipes))
+            weights.extend(memory.provide(initializers))
 
     helper = threading.Thread(target=pack)
-    if store.threads > 1 and sum(recipe.size for recipe in recipes) > _PACKED_MEANWHILE:
+    if (
+        memory.threads > 1
+        and sum(initializer.size for initializer in initializers) > _PACKED_MEANWHILE
+    ):
         with contextlib.suppress(RuntimeError):
             helper.start()
     try:
@@ -119,15 +124,24 @@ class Program:
     """The compiler's result. Sizes are those of the shapes that it ran or was compiled for last."""
 
     def __init__(
-        self, executable: Executable, store: Store, weights: list[Weight], plan: Callable[[], Plan]
+        self,
+        executable: Executable,
+        memory: SessionMemory,
+        weights: list[Weight],
+        plan: Callable[[], Plan],
     ) -> None:
-        self._executable, self._store, self._weights, self._plan = executable, store, weights, plan
+        self._executable, self._memory, self._weights, self._plan = (
+            executable,
+            memory,
+            weights,
+            plan,
+        )
         self._pool = the_pool(executable.driver)
         self._library = jit.Library(executable.objects)
-        self._homes = [store.home(name) for name in executable.variables]
-        self._derived = [weight for weight in weights if weight.recipe is not None]
-        self._uses_variables = bool(self._homes or self._derived)
-        held = [*(weight.data for weight in weights), *self._homes]
+        self._storages = [memory.storage(name) for name in executable.variables]
+        self._derived = [weight for weight in weights if weight.initializer is not None]
+        self._uses_variables = bool(self._storages or self._derived)
+        held = [*(weight.data for weight in weights), *self._storages]
         self._weight_bytes = sum(array.nbytes for array in held)
         addresses = [0, *(self._library[name] for name in executable.routines)]
         addresses += [array.ctypes.data for array in held]
@@ -150,7 +164,7 @@ class Program:
             values = values_for(self._executable, self._evaluate, arrays)
             if values is None:
                 return None
-            binding = Binding(self._executable, values, self._store.threads, self._table)
+            binding = Binding(self._executable, values, self._memory.threads, self._table)
             for stale in list(self._bindings)[: 1 - self._capacity]:
                 self._bindings.pop(stale, None)
             self._bindings[key] = binding
@@ -161,15 +175,15 @@ class Program:
         """`arrays` must be dense, aligned, of the inputs' types and the bound shapes."""
         if not self._uses_variables:
             return self._run(binding, arrays)
-        with self._store.lock:
+        with self._memory.lock:
             for weight in self._derived:
                 if weight.stale:
-                    self._store.refresh(weight)
-            self._store.changing(self._executable.written)
+                    self._memory.refresh(weight)
+            self._memory.changing(self._executable.written)
             return self._run(binding, arrays)
 
     def _run(self, binding: Binding, arrays: Sequence[Array]) -> list[Array]:
-        pool, free = self._pool, self._store.workspaces
+        pool, free = self._pool, self._memory.workspaces
         if binding.threads > pool.threads:
             pool.grow(binding.threads)
         try:
@@ -187,7 +201,7 @@ class Program:
             outputs = [
                 np.empty(shape, dtype)
                 if size < LARGE
-                else self._store.outputs.empty(shape, dtype, size)
+                else self._memory.outputs.empty(shape, dtype, size)
                 for shape, dtype, size in binding.outputs
             ]
         both = (*arrays, *outputs)
@@ -219,7 +233,7 @@ class Program:
         for position, room in enumerate(rooms):
             if (np.r_[room[:GUARD_BYTES], room[-GUARD_BYTES:]] != GUARD_BYTE).any():
                 raise AssertionError(f"a guard zone of output {position} was overwritten")
-        self._store.workspaces.append(workspace)
+        self._memory.workspaces.append(workspace)
         return [output.copy() for output in outputs]
 
     def _fail(self, status: int, culprit: int, check: int, index: int, extent: int) -> NoReturn:
@@ -241,7 +255,7 @@ class Program:
     def _layout(self) -> Layout:
         if self._latest is None:
             values = self._evaluate(self._executable.example)
-            self._latest = Layout(self._executable, values, self._store.threads)
+            self._latest = Layout(self._executable, values, self._memory.threads)
         return self._latest
 
     @property
@@ -277,7 +291,7 @@ class Program:
         from benday.passes.regions import regions
 
         plan = self._plan()
-        return list(regions(plan.ir, plan.wishes, plan.outer, name))
+        return list(regions(plan.ir, plan.requests, plan.outer, name))
 
     def profile(self, feeds: Mapping[str, Any], runs: int = 5) -> list[Timing]:
         """Each kernel's median time over `runs` runs, after one to warm up. No variable changes."""
@@ -295,14 +309,14 @@ class Program:
     def time_kernels(self, binding: Binding, arrays: Sequence[Array], runs: int) -> list[Timing]:
         """As `profile`, with the arguments of `run`."""
         timers = np.zeros((1 + max(runs, 1), len(self._executable.kernels), 2), np.int64)
-        store = self._store
-        with store.lock if self._uses_variables else contextlib.nullcontext():
-            before = {name: store.read(name) for name in self._executable.written}
+        memory = self._memory
+        with memory.lock if self._uses_variables else contextlib.nullcontext():
+            before = {name: memory.read(name) for name in self._executable.written}
             for row in timers:
                 try:
                     self.run(binding.timed(row), arrays)
                 finally:
-                    store.write(before)
+                    memory.write(before)
         self._latest = binding
         return [
             Timing(kernel, int(launches), float(nanoseconds) / 1e9, self)

@@ -15,14 +15,14 @@ from benday.ir.types import FLOAT32
 from benday.options import Options
 from benday.runtime.binding import Binding
 from benday.runtime.program import Program, compile_program
-from benday.runtime.session_memory import Store
+from benday.runtime.session_memory import SessionMemory
 
 if TYPE_CHECKING:
     from benday.ir.graph import Ir, Tensor
     from benday.ir.types import Array, DType
 
 KEPT_KEYS = 16
-KEPT_VARIANTS = 16
+KEPT_SPECIALIZATIONS = 16
 
 _WARN_IF_PINNED, _WARN_ANYWAY = 5, 12
 
@@ -30,7 +30,7 @@ Item = TypeVar("Item")
 Found = TypeVar("Found")
 
 
-class Entry(NamedTuple):
+class Specialization(NamedTuple):
     """A program, and what it asks of its inputs besides the shapes that `bind` checks."""
 
     program: Program
@@ -64,7 +64,7 @@ class Entry(NamedTuple):
         return None if binding is None else (self.program, binding, given)
 
 
-class Variants(Generic[Item]):
+class Specializations(Generic[Item]):
     """What has been compiled for one purpose, for different shapes. The latest used comes first.
 
     Readers take no lock: `items` is only ever replaced.
@@ -99,23 +99,25 @@ class Variants(Generic[Item]):
             )
 
     def put_first(self, item: Item) -> None:
-        self.items = (item, *(other for other in self.items if other is not item))[:KEPT_VARIANTS]
+        self.items = (item, *(other for other in self.items if other is not item))[
+            :KEPT_SPECIALIZATIONS
+        ]
 
 
 def pinning_nodes(ir: Ir) -> list[str]:
     return [f"node {name!r}" if name else "the compiler" for name in ir.symbols.pinned_by]
 
 
-class Workshop:
+class ProgramCache:
     """Compiles a session's programs, one at a time, and keeps what is in use."""
 
-    def __init__(self, options: Options, store: Store) -> None:
-        self.options, self.store = options, store
+    def __init__(self, options: Options, memory: SessionMemory) -> None:
+        self.options, self.memory = options, memory
         self.compilations = 0
         self.lock = threading.RLock()
         self.latest = threading.local()
         self.kept: dict[Hashable, Any] = {}
-        _workshops.add(self)
+        _caches.add(self)
 
     def keep(self, key: Hashable, make: Callable[[], Item]) -> Item:
         """The object under `key`, made if there is none. The one used longest ago makes way."""
@@ -130,21 +132,21 @@ class Workshop:
 
     def compile(self, ir: Ir, outputs: Sequence[Tensor] | None = None) -> Program:
         with self.lock:
-            program = compile_program(ir, self.options, self.store, outputs)
+            program = compile_program(ir, self.options, self.memory, outputs)
             self.compilations += 1
             return program
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Programs do not pickle. They are compiled or loaded again when they are needed."""
-        return Workshop, (self.options, self.store)
+        return ProgramCache, (self.options, self.memory)
 
 
-_workshops: weakref.WeakSet[Workshop] = weakref.WeakSet()
+_caches: weakref.WeakSet[ProgramCache] = weakref.WeakSet()
 
 
 def _unlock_after_fork() -> None:
-    for workshop in _workshops:
-        workshop.lock = threading.RLock()
+    for program_cache in _caches:
+        program_cache.lock = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_unlock_after_fork)

@@ -12,8 +12,8 @@ from benday.options import Options
 from benday.runtime.feeds import Interface, ValueInfo
 from benday.runtime.machine import usable_cpus
 from benday.runtime.program import Program
-from benday.runtime.program_cache import Workshop
-from benday.runtime.session_memory import Store
+from benday.runtime.program_cache import ProgramCache
+from benday.runtime.session_memory import SessionMemory
 
 if TYPE_CHECKING:
     pass
@@ -50,26 +50,26 @@ class Session:
             raise InputError(
                 f"options cannot be a {type(options).__name__}", hint="give a benday.Options"
             )
-        store = Store(usable_cpus() if threads is None else int(threads))
-        self._workshop = Workshop(options or Options(), store)
+        memory = SessionMemory(usable_cpus() if threads is None else int(threads))
+        self._program_cache = ProgramCache(options or Options(), memory)
 
     @property
     def threads(self) -> int:
-        return self._workshop.store.threads
+        return self._program_cache.memory.threads
 
     @property
     def options(self) -> Options:
-        return self._workshop.options
+        return self._program_cache.options
 
     @property
     def compilations(self) -> int:
         """How many programs this session has compiled or loaded, segments included."""
-        return self._workshop.compilations
+        return self._program_cache.compilations
 
     @property
     def program(self) -> Program:
         """The `Program` that this thread ran or compiled last."""
-        program: Program | None = getattr(self._workshop.latest, "program", None)
+        program: Program | None = getattr(self._program_cache.latest, "program", None)
         if program is None:
             raise InputError("this thread has no program yet", "call `run` or `compile` first")
         return program

@@ -8,59 +8,77 @@ from typing import TYPE_CHECKING, Any
 from benday.runtime.binding import Binding
 from benday.runtime.inspection import Timing
 from benday.runtime.program import Program, without_full_collections
-from benday.runtime.program_cache import Entry, Variants, Workshop, pinning_nodes
+from benday.runtime.program_cache import (
+    ProgramCache,
+    Specialization,
+    Specializations,
+    pinning_nodes,
+)
 
 if TYPE_CHECKING:
     from benday.ir.types import Array, DType
     from benday.onnx_io.file.structure import ModelGraph, ModelNode
-    from benday.onnx_io.importer.resolver import Operators
-    from benday.segments.partition import Facts, Route
+    from benday.onnx_io.importer.resolver import Resolver
+    from benday.segments.partition import BoundaryInfo, PrunedGraph
 
 
 class Segment:
     """The nodes of a route up to `end`. With `by_python`, Python then runs the node at `end`."""
 
-    def __init__(self, known_before: str, entry: Entry | None, lowered: Any) -> None:
+    def __init__(self, known_before: str, entry: Specialization | None, lowered: Any) -> None:
         self.known_before, self.entry = known_before, entry
         self.outputs: list[tuple[str, int | None]] = lowered.outputs
         self.carriers: tuple[tuple[int, DType], ...] = lowered.carriers
         self.end: int = lowered.end
         self.by_python: bool = lowered.by_python
-        self.facts: Facts = lowered.facts
+        self.boundary: BoundaryInfo = lowered.boundary
         self.is_whole: bool = lowered.is_whole
         self.prepared: dict[Any, Any] = {}
         """What running the node at `end` has worked out once and for all."""
 
 
-class Journey:
+class SegmentCache:
     """The segments compiled for one list of fetched names, in the main graph and in its bodies."""
 
-    def __init__(self, operators: Operators, route: Route, facts: Facts) -> None:
-        self.operators, self.route, self.facts = operators, route, facts
-        self.segments: dict[tuple[Route, int], Variants[Segment]] = {}
-        self.routes: dict[ModelGraph, Route] = {}
-        self.stretches: dict[ModelNode, ModelGraph] = {}
+    def __init__(self, operators: Resolver, pruned: PrunedGraph, boundary: BoundaryInfo) -> None:
+        self.operators, self.pruned, self.boundary = operators, pruned, boundary
+        self.segments: dict[tuple[PrunedGraph, int], Specializations[Segment]] = {}
+        self.bodies: dict[ModelGraph, PrunedGraph] = {}
+        self.loop_chunks: dict[ModelNode, ModelGraph] = {}
 
-    def variants(self, route: Route, position: int) -> Variants[Segment]:
-        found = self.segments.get((route, position))
+    def specializations(self, pruned: PrunedGraph, position: int) -> Specializations[Segment]:
+        found = self.segments.get((pruned, position))
         # Threads that race here must all get the same one.
-        return self.segments.setdefault((route, position), Variants()) if found is None else found
+        return (
+            self.segments.setdefault((pruned, position), Specializations())
+            if found is None
+            else found
+        )
 
 
-class Run:
+class SegmentExecutor:
     """One run of a journey. With `timed_runs`, it adds each kernel and host op to `timings`."""
 
-    def __init__(self, workshop: Workshop, journey: Journey, timed_runs: int = 0) -> None:
-        self.workshop, self.journey, self.timed_runs = workshop, journey, timed_runs
+    def __init__(
+        self, program_cache: ProgramCache, segment_cache: SegmentCache, timed_runs: int = 0
+    ) -> None:
+        self.program_cache, self.segment_cache, self.timed_runs = (
+            program_cache,
+            segment_cache,
+            timed_runs,
+        )
         self.timings: list[Timing] = []
-        self.operators = journey.operators
+        self.operators = segment_cache.operators
         self.first: Segment | None = None
         self._fresh: dict[int, Array] = {}
 
     def results(self, feeds: Mapping[str, Any]) -> list[Any]:
         """The wanted tensors, sharing memory with nothing."""
-        journey = self.journey
-        return [self._own(x) for x in self.follow(journey.route, dict(feeds), journey.facts)]
+        segment_cache = self.segment_cache
+        return [
+            self._own(x)
+            for x in self.follow(segment_cache.pruned, dict(feeds), segment_cache.boundary)
+        ]
 
     def _own(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -71,29 +89,31 @@ class Run:
             return rounded(value)
         return value if value is None or self._fresh.pop(id(value), None) is value else value.copy()
 
-    def follow(self, route: Route, values: dict[str, Any], facts: Facts) -> list[Any]:
+    def follow(
+        self, pruned: PrunedGraph, values: dict[str, Any], boundary: BoundaryInfo
+    ) -> list[Any]:
         """The route's wanted values. `values` holds its inputs, and is used up."""
-        from benday.segments.host_interpreter import Step
+        from benday.segments.host_interpreter import HostInterpreter
 
         position = 0
         while True:
-            segment, bound = self.segment_at(route, position, values, facts)
+            segment, bound = self.segment_at(pruned, position, values, boundary)
             results = self._launch(*bound) if bound else []
-            if route is self.journey.route:
+            if pruned is self.segment_cache.pruned:
                 self._fresh = {id(result): result for result in results}
             if segment.is_whole:
                 return results
             for index, dtype in segment.carriers:
                 results[index] = results[index].view(dtype)
             _unpack(segment.outputs, results, values)
-            position, facts = segment.end, segment.facts
-            step = Step(self, route, segment, values)
+            position, boundary = segment.end, segment.boundary
+            step = HostInterpreter(self, pruned, segment, values)
             if segment.by_python:
                 step.run()
                 position += 1
-            if position == len(route.nodes):
-                return [step.value(name) for name in route.wanted]
-            for name in [name for name in values if route.last_read.get(name, -1) < position]:
+            if position == len(pruned.nodes):
+                return [step.value(name) for name in pruned.wanted]
+            for name in [name for name in values if pruned.last_read.get(name, -1) < position]:
                 del values[name]
 
     def _launch(self, program: Program, binding: Binding, arrays: Sequence[Array]) -> list[Array]:
@@ -103,67 +123,69 @@ class Run:
 
     def segment_at(
         self,
-        route: Route,
+        pruned: PrunedGraph,
         position: int,
         values: Mapping[str, Any],
-        facts: Facts,
+        boundary: BoundaryInfo,
         shapes_only: bool = False,
     ) -> tuple[Segment, Any]:
         """A segment that serves these values, and the arguments of `_launch` if it has any."""
 
         def fit(segment: Segment) -> tuple[Segment, Any] | None:
-            if segment.known_before != facts.key:
+            if segment.known_before != boundary.key:
                 return None
             bound = () if segment.entry is None else segment.entry.fit(values)
             return None if bound is None else (segment, bound)
 
-        variants = self.journey.variants(route, position)
-        found = variants.find(fit)
+        specializations = self.segment_cache.specializations(pruned, position)
+        found = specializations.find(fit)
         if found is None:
-            with self.workshop.lock:
-                found = variants.find(fit)
+            with self.program_cache.lock:
+                found = specializations.find(fit)
                 if found is None:
-                    found = fit(self._compile(route, position, values, facts, shapes_only))
+                    found = fit(self._compile(pruned, position, values, boundary, shapes_only))
                     assert found is not None
         if self.first is None:
             self.first = found[0]
-            self.workshop.latest.program = found[1][0]
+            self.program_cache.latest.program = found[1][0]
         return found
 
     @without_full_collections()
     def _compile(
         self,
-        route: Route,
+        pruned: PrunedGraph,
         position: int,
         values: Mapping[str, Any],
-        facts: Facts,
+        boundary: BoundaryInfo,
         shapes_only: bool,
     ) -> Segment:
         from benday.segments.partition import lower_segment
 
         lowered = lower_segment(
-            self.operators, route, position, values, facts, shapes_only=shapes_only
+            self.operators, pruned, position, values, boundary, shapes_only=shapes_only
         )
         main, entry = lowered.ir.main, None
         if main.inputs or main.outputs or self.first is None:
             given = {tensor.name: values[tensor.name] for tensor in main.inputs}
-            entry = Entry(
-                self.workshop.compile(lowered.ir),
+            entry = Specialization(
+                self.program_cache.compile(lowered.ir),
                 tuple((x.name, x.dtype) for x in main.inputs),
                 tuple((name, (x.shape, x.tobytes())) for name, x in lowered.exact.items()),
                 tuple(x.name for x in main.inputs if x.dims is not None and x.dtype.kind == "f"),
                 tuple((name, x.dtype) for name, x in given.items() if x.dtype.names),
             )
-        segment = Segment(facts.key, entry, lowered)
+        segment = Segment(boundary.key, entry, lowered)
         # A cut for want of a feed's value is not one that a run would make.
-        if not shapes_only or lowered.by_python or lowered.end == len(route.nodes):
+        if not shapes_only or lowered.by_python or lowered.end == len(pruned.nodes):
             readers = [
                 f"node {node.name!r}, which needs the value of {name!r}"
                 for name in lowered.exact
-                for node in route.nodes[position : lowered.end]
+                for node in pruned.nodes[position : lowered.end]
                 if name in node.reads
             ]
-            self.journey.variants(route, position).add(segment, pinning_nodes(lowered.ir) + readers)
+            self.segment_cache.specializations(pruned, position).add(
+                segment, pinning_nodes(lowered.ir) + readers
+            )
         return segment
 
 

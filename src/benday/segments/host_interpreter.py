@@ -18,46 +18,52 @@ from benday.ops.apply import normalize_axis
 from benday.runtime.blocks import require_memory
 from benday.runtime.feeds import Port, dense
 from benday.runtime.inspection import Kernel, Timing
-from benday.segments.partition import Fact, Facts, Route, Shaped, Stored
+from benday.segments.partition import (
+    BoundaryInfo,
+    BoundaryValue,
+    KnownConstant,
+    PrunedGraph,
+    ShapeHint,
+)
 
 if TYPE_CHECKING:
-    from benday.segments.executor import Run, Segment
+    from benday.segments.executor import Segment, SegmentExecutor
 
 _FOREVER = 2**63 - 1
-_FIRST_STRETCH = 16
-_STRETCH_BYTES = 1 << 24
+_FIRST_CHUNK = 16
+_CHUNK_BYTES = 1 << 24
 
 
-class Step:
+class HostInterpreter:
     """The values after a segment, and the running of the node that follows it."""
 
-    def __init__(self, run: Run, route: Route, segment: Segment, values: dict[str, Any]) -> None:
-        self._run, self._route, self._segment, self._values = run, route, segment, values
+    def __init__(
+        self, run: SegmentExecutor, pruned: PrunedGraph, segment: Segment, values: dict[str, Any]
+    ) -> None:
+        self._run, self._pruned, self._segment, self._values = run, pruned, segment, values
         self._operators, self._model = run.operators, run.operators.model
 
-    def _fact(self, name: str) -> Fact:
-        facts = self._segment.facts.of
+    def _boundary_value(self, name: str) -> BoundaryValue:
+        boundary = self._segment.boundary.of
         if name in self._values:
-            return facts.get(name) or Shaped()
-        if name in self._route.graph.initializers:
-            return Stored(*self._model.stored(self._route.graph.initializers[name]))
-        return facts[name] if name else None
+            return boundary.get(name) or ShapeHint()
+        if name in self._pruned.graph.initializers:
+            return KnownConstant(*self._model.stored(self._pruned.graph.initializers[name]))
+        return boundary[name] if name else None
 
     def value(self, name: str) -> Any:
         if name in self._values:
             return self._values[name]
-        fact = self._fact(name)
-        return dense(unrounded.array_of(*fact)) if isinstance(fact, Stored) else None
+        known = self._boundary_value(name)
+        return dense(unrounded.array_of(*known)) if isinstance(known, KnownConstant) else None
 
     def run(self) -> None:
-        node = self._route.nodes[self._segment.end]
+        node = self._pruned.nodes[self._segment.end]
         if self._operators.host_op(node):
             results = self._host_op(node)
         elif self._operators.is_control_flow(node):
             drive = {"If": self._if, "Loop": self._loop, "Scan": self._scan}
-            results = (self._trips if node.stretch_of else drive.get(node.operator, self._map))(
-                node
-            )
+            results = (self._trips if node.chunk_of else drive.get(node.operator, self._map))(node)
         else:
             results = self._call(node)
         for position, name in enumerate(node.outputs):
@@ -84,21 +90,21 @@ class Step:
         return results if type(results) is tuple else [results]
 
     def _body(
-        self, graph: ModelGraph, inputs: Sequence[Any], known: Sequence[Fact] = ()
+        self, graph: ModelGraph, inputs: Sequence[Any], known: Sequence[BoundaryValue] = ()
     ) -> list[Any]:
         """The outputs of a graph that may read this one's names. `known` is about the inputs."""
-        routes, prepared = self._run.journey.routes, self._segment.prepared
-        if graph not in routes:
-            routes.setdefault(graph, Route(graph, graph.outputs))
+        bodies, prepared = self._run.segment_cache.bodies, self._segment.prepared
+        if graph not in bodies:
+            bodies.setdefault(graph, PrunedGraph(graph, graph.outputs))
         if graph not in prepared:
-            facts = {name: self._fact(name) for name in graph.free}
-            prepared.setdefault(graph, Facts({**facts, **dict(zip(graph.inputs, known))}))
-        facts = prepared[graph].of
+            boundary = {name: self._boundary_value(name) for name in graph.free}
+            prepared.setdefault(graph, BoundaryInfo({**boundary, **dict(zip(graph.inputs, known))}))
+        boundary = prepared[graph].of
         values = {name: self._values[name] for name in graph.free if name in self._values}
         for name, value in zip(graph.inputs, inputs):
-            if name not in facts or isinstance(facts[name], Shaped):
+            if name not in boundary or isinstance(boundary[name], ShapeHint):
                 values[name] = value
-        return self._run.follow(routes[graph], values, prepared[graph])
+        return self._run.follow(bodies[graph], values, prepared[graph])
 
     def _call(self, node: ModelNode) -> Sequence[Any]:
         function, prepared = self._operators.function(node), self._segment.prepared
@@ -113,7 +119,7 @@ class Step:
                 prepared.setdefault(key, body)
             function = prepared[key]
         names = [*node.inputs, *[""] * (len(function.inputs) - len(node.inputs))]
-        known = () if function in prepared else [self._fact(name) for name in names]
+        known = () if function in prepared else [self._boundary_value(name) for name in names]
         return self._body(function, operands, known)
 
     def _if(self, node: ModelNode) -> Sequence[Any]:
@@ -125,19 +131,19 @@ class Step:
     def _loop(self, node: ModelNode) -> Sequence[Any]:
         """Run the trips in ever longer stretches, each of which is native if it can be."""
         count, first = (*node.inputs, "", "")[:2]
-        stretches = self._run.journey.stretches
+        loop_chunks = self._run.segment_cache.loop_chunks
         with blamed(node):
             trips = _trip_count(self.value(count)) if count else _FOREVER
             going = _condition(self.value(first)) if first else True
-            if node not in stretches:
-                stretches.setdefault(node, control.stretch(node))
+            if node not in loop_chunks:
+                loop_chunks.setdefault(node, control.loop_chunk(node))
         carried = [self.value(name) for name in node.inputs[2:]]
         pieces: list[list[Array]] = [[] for _ in node.outputs[len(carried) :]]
-        done, held, length = 0, 0, _FIRST_STRETCH if pieces else _FOREVER
+        done, held, length = 0, 0, _FIRST_CHUNK if pieces else _FOREVER
         while True:
             most = max(min(length, trips - done), 0)
             counters = [np.array(done, INT64), np.array(most, INT64), np.array(going)]
-            added, going, *results = self._body(stretches[node], [*counters, *carried])
+            added, going, *results = self._body(loop_chunks[node], [*counters, *carried])
             carried, stacks = results[: len(carried)], results[len(carried) :]
             for collected, stack in zip(pieces, stacks):
                 collected.append(stack[: int(added)])
@@ -146,7 +152,7 @@ class Step:
             require_memory(2 * held, f"the stacked outputs of {node.describe()}")
             if not going or done >= trips:
                 break
-            length *= 4 if 4 * size <= _STRETCH_BYTES else 1
+            length *= 4 if 4 * size <= _CHUNK_BYTES else 1
         with blamed(node):
             return [*carried, *(_joined(np.concatenate, collected) for collected in pieces)]
 
@@ -154,7 +160,7 @@ class Step:
         start, most, going, *carried = map(self.value, node.inputs)
         body = node.bodies["body"]
         trip_shape, condition_shape = control.counter_shapes(body)
-        known = [Shaped(shape) for shape in (trip_shape, condition_shape)]
+        known = [ShapeHint(shape) for shape in (trip_shape, condition_shape)]
         rows: list[list[Any]] = [[] for _ in node.outputs[2 + len(carried) :]]
         done, start, most, true = 0, int(start), int(most), np.ones(condition_shape, BOOL)
         while going and done < most:

@@ -18,18 +18,18 @@ from benday.onnx_io.importer import unrounded
 from benday.onnx_io.importer.importer import Importer, Value
 from benday.onnx_io.importer.main_scope import Labels, MainScope
 from benday.onnx_io.importer.registry import NeedsPython
-from benday.onnx_io.importer.resolver import Operators
+from benday.onnx_io.importer.resolver import Resolver
 from benday.ops.elementwise import retype
 
 
-class Stored(NamedTuple):
+class KnownConstant(NamedTuple):
     """A tensor that is a constant, and so is never passed between segments."""
 
     type: TensorType
     data: Constant
 
 
-class Shaped(NamedTuple):
+class ShapeHint(NamedTuple):
     """What is expected of a tensor's sizes. Programs check them, so this only tunes."""
 
     sizes: Labels = ()
@@ -37,20 +37,22 @@ class Shaped(NamedTuple):
     """The same for its elements, if those are sizes."""
 
 
-Fact: TypeAlias = Stored | Shaped | None
+BoundaryValue: TypeAlias = KnownConstant | ShapeHint | None
 """None stands for an input that a call leaves out."""
 
 
-class Facts:
+class BoundaryInfo:
     """What the compiler knows of the tensors that cross a cut. Equal keys mean equal facts."""
 
-    def __init__(self, facts: Mapping[str, Fact]) -> None:
-        self.of = facts
-        pairs = sorted(facts.items(), key=lambda pair: pair[0])
-        self.key = digest([(n, x.data.key if isinstance(x, Stored) else x) for n, x in pairs])
+    def __init__(self, boundary: Mapping[str, BoundaryValue]) -> None:
+        self.of = boundary
+        pairs = sorted(boundary.items(), key=lambda pair: pair[0])
+        self.key = digest(
+            [(n, x.data.key if isinstance(x, KnownConstant) else x) for n, x in pairs]
+        )
 
 
-class Route:
+class PrunedGraph:
     """The nodes of a graph that some of its tensors need."""
 
     def __init__(self, graph: ModelGraph, wanted: Sequence[str]) -> None:
@@ -71,7 +73,7 @@ class Lowered(NamedTuple):
     end: int
     by_python: bool
     """Whether Python must run the node at `end`."""
-    facts: Facts
+    boundary: BoundaryInfo
     is_whole: bool
     """Whether the `Ir` takes the feeds to exactly the wanted tensors."""
     carriers: tuple[tuple[int, DType], ...] = ()
@@ -79,11 +81,11 @@ class Lowered(NamedTuple):
 
 
 def lower_segment(
-    operators: Operators,
-    route: Route,
+    operators: Resolver,
+    pruned: PrunedGraph,
     start: int,
     values: Mapping[str, Any],
-    facts: Facts,
+    boundary: BoundaryInfo,
     *,
     shapes_only: bool = False,
 ) -> Lowered:
@@ -92,36 +94,36 @@ def lower_segment(
     main = importer.ir.main
 
     def enter(name: str) -> Value:
-        fact, value = facts.of.get(name), values.get(name)
-        if fact is None and name in facts.of:
+        known, value = boundary.of.get(name), values.get(name)
+        if known is None and name in boundary.of:
             return None
-        if isinstance(fact, Stored):
-            tensor = main.stored(*fact)
+        if isinstance(known, KnownConstant):
+            tensor = main.stored(*known)
         elif name not in values:
             raise InputError(f"input {name!r} is not fed", hint="add it to the feeds")
         elif not isinstance(value, np.ndarray):
             raise NeedsPython("it takes a sequence or an optional")
         else:
             value = value.view(FLOAT32) if value.dtype.names else value
-            shape = scope.open_sizes(name, value.shape, fact.sizes if fact else ())
+            shape = scope.open_sizes(name, value.shape, known.sizes if known else ())
             tensor = main.input(name, value.dtype, shape)
             if not shapes_only:
                 scope.examples[tensor] = value
-                if fact and fact.elements is not None:
-                    scope.give_dims(tensor, fact.elements)
+                if known and known.elements is not None:
+                    scope.give_dims(tensor, known.elements)
         scope.define(name, tensor)
         return tensor
 
-    scope = _SegmentScope(importer, route.graph, enter)
-    scope.used, scope.given = route.last_read, values
-    is_first = start == 0 and route.graph is operators.model.graph
-    for name in route.graph.inputs if is_first else ():
+    scope = _SegmentScope(importer, pruned.graph, enter)
+    scope.used, scope.given = pruned.last_read, values
+    is_first = start == 0 and pruned.graph is operators.model.graph
+    for name in pruned.graph.inputs if is_first else ():
         if isinstance(values.get(name), np.ndarray):
             enter(name)
     end, by_python = start, False
-    while end < len(route.nodes):
+    while end < len(pruned.nodes):
         inputs, symbols = len(main.inputs), len(importer.ir.symbols.symbols)
-        if need := scope.advance(route.nodes[end]):
+        if need := scope.advance(pruned.nodes[end]):
             by_python = isinstance(need, NeedsPython)
             # Its traceback leads back to this frame, and would keep the session alive.
             del need
@@ -137,22 +139,22 @@ def lower_segment(
             scope.values.get(name, values.get(name, np.empty(0))), Tensor | np.ndarray
         )
 
-    if is_first and end == len(route.nodes) and all(map(is_tensor, route.wanted)):
-        ir = importer.finish([scope.tensor(name) for name in route.wanted])
-        outputs = [(name, None) for name in route.wanted]
-        return Lowered(ir, scope.exact, list(outputs), end, False, Facts({}), True)
-    tensors, names, known = _crossing(scope, route, end, values, facts)
-    host_op = operators.host_op(route.nodes[end]) if by_python else None
-    if host_op and host_op.shape and route.nodes[end].outputs:
-        known[route.nodes[end].outputs[0]] = Shaped(host_op.shape)
-    is_last = end == len(route.nodes) and route.graph is operators.model.graph
+    if is_first and end == len(pruned.nodes) and all(map(is_tensor, pruned.wanted)):
+        ir = importer.finish([scope.tensor(name) for name in pruned.wanted])
+        outputs = [(name, None) for name in pruned.wanted]
+        return Lowered(ir, scope.exact, list(outputs), end, False, BoundaryInfo({}), True)
+    tensors, names, known = _crossing(scope, pruned, end, values, boundary)
+    host_op = operators.host_op(pruned.nodes[end]) if by_python else None
+    if host_op and host_op.shape and pruned.nodes[end].outputs:
+        known[pruned.nodes[end].outputs[0]] = ShapeHint(host_op.shape)
+    is_last = end == len(pruned.nodes) and pruned.graph is operators.model.graph
     halves = [] if is_last else [(n, x) for n, x in enumerate(tensors) if is_half(x.dtype)]
     for position, tensor in halves:
         tensors[position] = ops.cast(tensor, FLOAT32)
     carriers = tuple((position, unrounded.carrier(x.dtype)) for position, x in halves)
     ir = importer.finish(tensors)
     ir.continued = not is_last
-    return Lowered(ir, scope.exact, names, end, by_python, Facts(known), False, carriers)
+    return Lowered(ir, scope.exact, names, end, by_python, BoundaryInfo(known), False, carriers)
 
 
 class _SegmentScope(MainScope):
@@ -169,26 +171,30 @@ class _SegmentScope(MainScope):
 
 
 def _crossing(
-    scope: MainScope, route: Route, end: int, values: Mapping[str, Any], facts: Facts
-) -> tuple[list[Tensor], list[tuple[str, int | None]], dict[str, Fact]]:
+    scope: MainScope,
+    pruned: PrunedGraph,
+    end: int,
+    values: Mapping[str, Any],
+    boundary: BoundaryInfo,
+) -> tuple[list[Tensor], list[tuple[str, int | None]], dict[str, BoundaryValue]]:
     """The outputs of a segment, their names, and the facts for whatever is read after it."""
     tensors: list[Tensor] = []
     names: list[tuple[str, int | None]] = []
-    known = {name: x for name, x in facts.of.items() if route.last_read.get(name, -1) >= end}
+    known = {name: x for name, x in boundary.of.items() if pruned.last_read.get(name, -1) >= end}
     for name, value in scope.values.items():
-        skipped = name in values or name in route.graph.initializers
-        if skipped or value is None or route.last_read.get(name, -1) < end:
+        skipped = name in values or name in pruned.graph.initializers
+        if skipped or value is None or pruned.last_read.get(name, -1) < end:
             continue
         if isinstance(value, list):
             tensors += value
             names.append((name, len(value)))
         elif value.role == "constant" and value.data is not None:
-            known[name] = Stored(value.type, value.data)
+            known[name] = KnownConstant(value.type, value.data)
         else:
             tensors.append(value)
             names.append((name, None))
             elements = None if value.dims is None else _labels(value.dims.flat)
-            known[name] = Shaped(_labels(value.shape), elements)
+            known[name] = ShapeHint(_labels(value.shape), elements)
     return tensors, names, known
 
 

@@ -13,37 +13,37 @@ from benday.runtime.feeds import Interface, Port, require_fed
 from benday.training import graphs
 from benday.training.batches import Batch, Feeds, rows_of
 from benday.training.losses import CrossEntropy, Loss
-from benday.training.step_builder import Problem
+from benday.training.step_builder import StepBuilder
 
 Prepared: TypeAlias = tuple[dict[str, Array] | None, float]
 """A rank's checked feeds, or None if it has no rows, and their weight in the mean."""
 
 
-def classifies(problem: Problem) -> bool:
+def classifies(builder: StepBuilder) -> bool:
     """Whether the loss has class labels that are fed."""
-    loss, inputs = problem.loss, problem.source.interface.ports
-    return isinstance(loss, CrossEntropy) and bool(problem.new_input or loss.target in inputs)
+    loss, inputs = builder.loss, builder.source.interface.ports
+    return isinstance(loss, CrossEntropy) and bool(builder.new_input or loss.target in inputs)
 
 
-def interface_of(problem: Problem) -> Interface:
-    own, target = problem.source.interface, problem.new_input
-    added = [Port(target, INT64 if classifies(problem) else None, None)] if target else []
+def interface_of(builder: StepBuilder) -> Interface:
+    own, target = builder.source.interface, builder.new_input
+    added = [Port(target, INT64 if classifies(builder) else None, None)] if target else []
     return Interface([*own.inputs, *added], own.outputs, own.overridable)
 
 
 def checked(
-    problem: Problem, interface: Interface, feeds: Feeds, complete: bool = False
+    builder: StepBuilder, interface: Interface, feeds: Feeds, complete: bool = False
 ) -> dict[str, Array]:
-    loss, target = problem.loss, problem.new_input
+    loss, target = builder.loss, builder.new_input
     if isinstance(loss, CrossEntropy) and isinstance(feeds, Mapping) and target in feeds:
         _require_labels(loss, feeds[loss.target])
     values = interface.checked(feeds, complete=False)
     if complete and target:
         require_fed([target], values)
-        if not (classifies(problem) or is_float(values[target].dtype)):
+        if not (classifies(builder) or is_float(values[target].dtype)):
             values[target] = values[target].astype(FLOAT64)
     for name in (port.name for port in interface.overridable if port.name in values):
-        if name in problem.weights or name in problem.ties:
+        if name in builder.weights or name in builder.ties:
             raise InputError(f"{name!r} is trained, so it cannot be fed", "use set_weights")
     return values
 
@@ -55,11 +55,11 @@ def _require_labels(loss: CrossEntropy, labels: Any) -> None:
         raise loss._not_integers(given.dtype)
 
 
-def prepared(problem: Problem, interface: Interface, batch: Batch, by_rows: bool) -> Prepared:
+def prepared(builder: StepBuilder, interface: Interface, batch: Batch, by_rows: bool) -> Prepared:
     """Without `by_rows`, a loss that is given by name weighs every batch alike."""
     if batch.rows == 0:
         return None, 0
-    values, loss = checked(problem, interface, batch.feeds, complete=True), problem.loss
+    values, loss = checked(builder, interface, batch.feeds, complete=True), builder.loss
     counted = without_fillers(values, batch)
     if batch.rows is not None:
         values[graphs.COUNTED] = np.arange(rows_of(values)) < batch.rows

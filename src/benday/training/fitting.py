@@ -17,7 +17,7 @@ from benday.errors import InputError
 from benday.training import state
 from benday.training.batches import NO_ROWS, Batch, Batches, Data, checksum_of
 from benday.training.feeding import classifies
-from benday.training.runs import Run, cannot_resume
+from benday.training.runs import RunRecord, cannot_resume
 
 if TYPE_CHECKING:
     from benday.training.progress import Progress
@@ -53,7 +53,7 @@ class Fit:
         epochs = self.epochs if self.epochs is not None else (resumed and resumed.epochs) or 1
         ranks = self._together("fit", lambda: self._prepare(resumed, epochs))
         settings, data = self._agreed(ranks)
-        self.run = Run(settings, data, epochs, session.steps)
+        self.run = RunRecord(settings, data, epochs, session.steps)
         self.earlier_epochs = 0
         """Those of earlier calls, which this one adds to."""
         if resumed:
@@ -69,9 +69,9 @@ class Fit:
     def _together(self, task: str, action: Callable[[], Result]) -> list[Result]:
         return self.replicas.together(task, action) if self.replicas else [action()]
 
-    def _prepare(self, resumed: Run | None, epochs: int) -> dict[str, Any]:
-        known, problem = resumed.settings if resumed else {}, self.session._problem
-        replicas, fixed = self.replicas, problem.fixed_rows
+    def _prepare(self, resumed: RunRecord | None, epochs: int) -> dict[str, Any]:
+        known, builder = resumed.settings if resumed else {}, self.session._builder
+        replicas, fixed = self.replicas, builder.fixed_rows
         rank, ranks = (replicas.rank, replicas.size) if replicas and self.shard else (0, 1)
         size = (
             self.batch_size or known.get("batch_size") or (fixed * ranks if fixed else _USUAL_BATCH)
@@ -104,7 +104,7 @@ class Fit:
             "settings": {
                 **(cutting if self.training.is_table else {}),
                 "seed": self.seed,
-                **problem.description(),
+                **builder.description(),
             },
             "data": self.training.fingerprint(),
             "call": {"epochs": epochs, "shard": self.shard, "validates": bool(self.held_out)},
@@ -127,7 +127,7 @@ class Fit:
         }
         return ranks[0]["settings"], ranks[0]["data"] if shared else each
 
-    def _follows(self, earlier: Run) -> bool:
+    def _follows(self, earlier: RunRecord) -> bool:
         """Calls in a row on the same data are one run, which one call can resume."""
         return (
             earlier.finished
@@ -260,6 +260,6 @@ class Fit:
         if not weight:
             raise InputError("the validation data holds no example", hint="leave validation out")
         record = {"validation_loss": loss / weight}
-        if classifies(self.session._problem):
+        if classifies(self.session._builder):
             record["validation_accuracy"] = right / (labels or 1)
         return record

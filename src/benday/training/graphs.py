@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from benday import ops
-from benday.autodiff.backward import sweep
+from benday.autodiff.backward import backward_pass
 from benday.autodiff.bodies import Bodies
 from benday.autodiff.editing import prune, widened
 from benday.autodiff.recompute import recompute_cheap, recompute_segments, stored_bytes
@@ -98,7 +98,7 @@ def backward(
     seed = seed or main.constant(1, loss.dtype)
     sources = [original(tensor) for tensor in wrt]
     first = len(main.ops)
-    found = sweep(main, [(loss, seed)], sources, Bodies())
+    found = backward_pass(main, [(loss, seed)], sources, Bodies())
     # A gradient may be a forward value itself; a reader keeps it in view of the recomputation.
     gradients = [ops.identity(gradient) for gradient in found]
     prune(main, gradients, first)

@@ -19,10 +19,10 @@ from benday.memory import arena
 from benday.runtime.binding import Binding
 from benday.runtime.feeds import clash
 from benday.runtime.program import Program
-from benday.runtime.program_cache import Variants, Workshop, pinning_nodes
+from benday.runtime.program_cache import ProgramCache, Specializations, pinning_nodes
 from benday.training import graphs, state
 from benday.training.losses import Loss
-from benday.training.step_builder import Built, Problem, Request, Task, loss_reads
+from benday.training.step_builder import Built, Request, StepBuilder, Task, loss_reads
 
 _SHRINK = 0.75
 """Each attempt's segments are at most this share of the last one's."""
@@ -54,41 +54,41 @@ class Call(NamedTuple):
 
 @dataclass
 class Programs:
-    problem: Problem
-    workshop: Workshop
+    builder: StepBuilder
+    program_cache: ProgramCache
     memory_limit: int | None
 
     def call(self, request: Request, values: Mapping[str, Array]) -> Call:
         """A program for `request` that serves `values`, compiled if need be."""
-        problem, workshop = self.problem, self.workshop
-        form = problem.optimizer._form() if problem.optimizer else None
-        overridden = tuple(x.name for x in problem.source.interface.overridable if x.name in values)
+        builder, program_cache = self.builder, self.program_cache
+        form = builder.optimizer._form() if builder.optimizer else None
+        overridden = tuple(x.name for x in builder.source.interface.overridable if x.name in values)
         key = request, form, overridden, graphs.COUNTED in values
-        variants: Variants[Compiled] = workshop.keep(key, Variants)
+        specializations: Specializations[Compiled] = program_cache.keep(key, Specializations)
 
         def fit(item: Compiled) -> Call | None:
             call = _bound(*item, values)
             return call if call and self._allows(call.binding.arena_bytes) else None
 
-        found = variants.find(fit)
+        found = specializations.find(fit)
         if found is None:
-            with workshop.lock:
-                found = variants.find(fit) or self._compile(request, values, variants)
-        workshop.latest.program = found.program
+            with program_cache.lock:
+                found = specializations.find(fit) or self._compile(request, values, specializations)
+        program_cache.latest.program = found.program
         return found._replace(explain=functools.partial(self._misfit, values))
 
     def run_aside(self, task: Task, numbers: Mapping[str, Array]) -> list[Array]:
         """Run a program that only updates. The session's `program` stays that of the step."""
-        program = getattr(self.workshop.latest, "program", None)
+        program = getattr(self.program_cache.latest, "program", None)
         results = self.call(Request(task), numbers).run()
-        self.workshop.latest.program = program
+        self.program_cache.latest.program = program
         return results
 
     def _misfit(self, values: Mapping[str, Array], error: InputError) -> InputError | None:
-        loss = self.problem.loss
+        loss = self.builder.loss
         if not (isinstance(loss, Loss) and f"{loss.target!r} holds a " in error.message):
             return None
-        request = Request(Task.RUN, tuple(loss_reads(loss, self.problem.source)))
+        request = Request(Task.RUN, tuple(loss_reads(loss, self.builder.source)))
         prediction, *computed = self.call(request, {**values, graphs.EVALUATIONS: _FIRST}).run()
         return loss._misfit(prediction.shape, computed[0] if computed else values[loss.target])
 
@@ -99,23 +99,23 @@ class Programs:
         self,
         request: Request,
         values: Mapping[str, Array],
-        variants: Variants[Compiled],
+        specializations: Specializations[Compiled],
     ) -> Call:
         def attempt(segment_bytes: int | None) -> tuple[Call | None, int, Built]:
             try:
-                built = self.problem.build(request, values, segment_bytes)
+                built = self.builder.build(request, values, segment_bytes)
             except ShapeError as error:
                 fed = {name: x for name, x in values.items() if not name.startswith(state.PREFIX)}
                 raise clash(error, fed) from None
             ir = built.ir
             if self.memory_limit is not None and not self._allows(size := self._arena_of(ir)):
                 return None, size, built
-            item = self.workshop.compile(ir), {x.name: x.dtype for x in ir.main.inputs}
+            item = self.program_cache.compile(ir), {x.name: x.dtype for x in ir.main.inputs}
             call = _bound(*item, {**_stand_ins(ir), **values})
             assert call is not None
             if not self._allows(call.binding.arena_bytes):
                 return None, call.binding.arena_bytes, built
-            variants.add(item, pinning_nodes(ir))
+            specializations.add(item, pinning_nodes(ir))
             return call, call.binding.arena_bytes, built
 
         return self._search(attempt)
@@ -140,10 +140,10 @@ class Programs:
 
     def _arena_of(self, ir: Ir) -> int:
         """Found without generating code, and without asking the machine for the memory."""
-        plan = prepare(ir, self.workshop.options, jit.host_target())
+        plan = prepare(ir, self.program_cache.options, jit.host_target())
         buffers = [x for x in dict.fromkeys(plan.buffers.values()) if x.place == "arena"]
         sizes = [arena.aligned(example(buffer.size)) for buffer in buffers]
-        return arena.sweep(arena.stack([(x.first, x.last) for x in buffers], sizes), sizes)[0]
+        return arena.offsets(arena.stack([(x.first, x.last) for x in buffers], sizes), sizes)[0]
 
 
 def _stand_ins(ir: Ir) -> dict[str, Array]:

@@ -15,7 +15,7 @@ _NEW_RUN = (
 
 
 @dataclass
-class Run:
+class RunRecord:
     """Its fields are a checkpoint's fact "run". What is None was not recorded by version 1."""
 
     settings: dict[str, Any] = field(default_factory=dict)

@@ -27,12 +27,12 @@ from benday.training.feeding import Prepared, classifies
 from benday.training.fitting import Fit
 from benday.training.losses import CrossEntropy, Loss
 from benday.training.optimizers import Optimizer
-from benday.training.parallel.distributed import Team
+from benday.training.parallel.distributed import DataParallel
 from benday.training.parallel.replicas import Replicas
 from benday.training.programs import Programs
-from benday.training.runs import Run
+from benday.training.runs import RunRecord
 from benday.training.sources import IrSource, OnnxSource
-from benday.training.step_builder import Problem, Request, Task, loss_reads
+from benday.training.step_builder import Request, StepBuilder, Task, loss_reads
 from benday.training.weights.usage import as_patterns
 
 _NO_BATCH_NORM = (
@@ -82,58 +82,58 @@ class TrainingSession(Session):
             source = IrSource(model) if isinstance(model, Ir) else OnnxSource(model, lowerings)
             self._require_known(loss_reads(loss, source), source)
             live, patterns = batch_norm == "live", as_patterns(trainable)
-            census = source.census(loss_reads(loss, source), live)
-            problem = Problem(
-                source, loss, optimizer, census, patterns, dropout, live, steps, norm, rank
+            usage = source.usage(loss_reads(loss, source), live)
+            builder = StepBuilder(
+                source, loss, optimizer, usage, patterns, dropout, live, steps, norm, rank
             )
-            self._programs = Programs(problem, self._workshop, limit)
-            changing = {name: source.stored(name) for name in problem.changing}
-            state.declare_model(self._workshop.store, changing, _seed(seed))
+            self._programs = Programs(builder, self._program_cache, limit)
+            changing = {name: source.stored(name) for name in builder.changing}
+            state.declare_model(self._program_cache.memory, changing, _seed(seed))
             self._seed_graph()
 
-        self._team: Team | None = None
+        self._parallel: DataParallel | None = None
         if replicas is None:
             set_up(0)
         else:
             self._join(Replicas(replicas), set_up, share_cpus=threads is None)
-        if batch_norm == "live" and not self._problem.census.normalizes_batches:
+        if batch_norm == "live" and not self._builder.usage.normalizes_batches:
             warnings.warn(_NO_BATCH_NORM, UserWarning, stacklevel=2)
         self._declared: dict[str, float] = {}
         """The optimizer's slots that the store has, with their first values."""
         self._declare_slots(anew=True)
-        self._interface = feeding.interface_of(self._problem)
+        self._interface = feeding.interface_of(self._builder)
         self._evaluations = 0
-        self._run: Run | None = None
+        self._run: RunRecord | None = None
         self._saved_at: int | None = None
         """The step after which the model was last saved."""
 
     def _join(self, replicas: Replicas, set_up: Callable[[int], None], share_cpus: bool) -> None:
         def describe() -> dict[str, Any]:
             set_up(replicas.rank)
-            problem, source = self._problem, self._problem.source
-            frozen = set(source.stored_names()) - {*problem.changing, *problem.ties}
+            builder, source = self._builder, self._builder.source
+            frozen = set(source.stored_names()) - {*builder.changing, *builder.ties}
             return {
                 "the model's nodes": source.structure(),
-                **{f"trainable {name!r}": str(type) for name, type in problem.weights.items()},
+                **{f"trainable {name!r}": str(type) for name, type in builder.weights.items()},
                 **{f"the checksum of frozen {x!r}": source.checksum(x) for x in sorted(frozen)},
-                "loss": repr(problem.loss),
-                "optimizer": repr(problem.optimizer),
-                "dropout": problem.dropout,
-                "live batch_norm": problem.live_statistics,
-                "accumulate": problem.accumulate,
-                "clip_norm": problem.clip_norm,
+                "loss": repr(builder.loss),
+                "optimizer": repr(builder.optimizer),
+                "dropout": builder.dropout,
+                "live batch_norm": builder.live_statistics,
+                "accumulate": builder.accumulate,
+                "clip_norm": builder.clip_norm,
                 "seed": self._count(state.SEED),
             }
 
         replicas.require_equal(replicas.together("the start of a session", describe))
         if share_cpus:
-            self._workshop.store.threads = max(1, self.threads // replicas.sharers)
-        self._team = Team(replicas, self._programs)
+            self._program_cache.memory.threads = max(1, self.threads // replicas.sharers)
+        self._parallel = DataParallel(replicas, self._programs)
 
     @property
     def optimizer(self) -> Optimizer | None:
         """Its settings, such as `lr`, may be changed between steps."""
-        return self._problem.optimizer
+        return self._builder.optimizer
 
     @property
     def steps(self) -> int:
@@ -169,9 +169,9 @@ class TrainingSession(Session):
         the defaults. With replicas, each rank takes its rows of every batch, unless `shard` is off
         because each has data of its own.
         """
-        problem = self._problem
-        if not (problem.weights or problem.statistics):
-            raise problem.census.nothing_to_train(problem.patterns)
+        builder = self._builder
+        if not (builder.weights or builder.statistics):
+            raise builder.usage.nothing_to_train(builder.patterns)
         epochs = None if epochs is None else _whole("epochs", epochs, 0)
         size = None if batch_size is None else _whole("batch_size", batch_size, 1)
         call = Fit(self, data, validation, epochs, size, shuffle, bool(shard), resume, on_step)
@@ -182,21 +182,21 @@ class TrainingSession(Session):
         found: dict[str, Array] = {}
 
         def compute() -> Prepared:
-            names = tuple(self._problem.weights) if wrt is None else self._fetched(wrt)
+            names = tuple(self._builder.weights) if wrt is None else self._fetched(wrt)
             values, weight = self._prepare(Batch(feeds), by_rows=False)
             assert values is not None
             results = self._programs.call(Request(Task.GRADIENTS, names), values).run()
             found.update(zip(names, results, strict=True))
             return values, weight
 
-        if self._team is None:
+        if self._parallel is None:
             compute()
             return found
-        _, share, _ = self._team.shares("gradients", compute, {"wrt": wrt and list(wrt)})
+        _, share, _ = self._parallel.shares("gradients", compute, {"wrt": wrt and list(wrt)})
         for name in found:
-            if name in self._problem.source.stored_names():
+            if name in self._builder.source.stored_names():
                 term = np.array(found[name].astype(compute_dtype(found[name].dtype)) * share)
-                self._team.replicas.add_up([term])
+                self._parallel.replicas.add_up([term])
                 found[name] = term.astype(found[name].dtype, copy=False)
         return found
 
@@ -209,7 +209,7 @@ class TrainingSession(Session):
         input_feed: Feeds | None = None,
     ) -> list[Any]:
         """Evaluate with the current weights, without dropout and with the stored statistics."""
-        source, target = self._problem.source, self._problem.new_input
+        source, target = self._builder.source, self._builder.new_input
         names, feeds = either_spelling(names, feeds, output_names, input_feed)
         names = self._fetched(names) or tuple(x.name for x in source.interface.outputs)
         if isinstance(feeds, Mapping) and target in feeds:
@@ -223,10 +223,10 @@ class TrainingSession(Session):
             if not isinstance(source, OnnxSource):
                 raise
         # What follows the loss's tensors may depend on data, which only segments can run.
-        with self._workshop.lock:
+        with self._program_cache.lock:
             weights = self._current({})
             key = [checksum(value) for value in weights.values()]
-            held: dict[str, Any] = self._workshop.keep("segments", dict)
+            held: dict[str, Any] = self._program_cache.keep("segments", dict)
             if held.get("key") != key:
                 settings = {"threads": self.threads, "options": self.options}
                 settings["seed"] = hash((self._count(state.SEED), self._evaluations)) % 2**63
@@ -242,23 +242,23 @@ class TrainingSession(Session):
         outputs: Sequence[str] | None = None,
     ) -> Program:
         """The `Program` of a step (without an optimizer: of `gradients`), without running it."""
-        shapes, target = dict(shapes or {}), self._problem.new_input
-        values = self._problem.source.interface.stand_ins(
+        shapes, target = dict(shapes or {}), self._builder.new_input
+        values = self._builder.source.interface.stand_ins(
             {name: shape for name, shape in shapes.items() if name != target}
         )
         if target in shapes:
-            port = Port(target, INT64 if classifies(self._problem) else np.dtype(np.float32), None)
+            port = Port(target, INT64 if classifies(self._builder) else np.dtype(np.float32), None)
             values |= Interface([port], []).stand_ins({target: shapes[target]})
         if self.optimizer is None:
-            request = Request(Task.GRADIENTS, tuple(self._problem.weights))
+            request = Request(Task.GRADIENTS, tuple(self._builder.weights))
             return self._programs.call(request, values).program
-        with self._workshop.lock:
+        with self._program_cache.lock:
             request = self._request(self._fetched(outputs), last=True)
             return self._programs.call(request, values | self._numbers(1)).program
 
     def profile(self, feeds: Feeds, runs: int = 5) -> list[Timing]:
         """The time of each kernel of a step that updates. Nothing changes."""
-        with self._workshop.lock:
+        with self._program_cache.lock:
             request = self._request((), last=True)
             values = self._checked(feeds, complete=True) | self._numbers(1)
             call = self._programs.call(request, values)
@@ -266,28 +266,28 @@ class TrainingSession(Session):
 
     def weights(self) -> dict[str, Array]:
         """Copies of the trainable weights, in the file's names, shapes and types."""
-        with self._workshop.lock:
-            return {name: self._workshop.store.read(name) for name in self._problem.weights}
+        with self._program_cache.lock:
+            return {name: self._program_cache.memory.read(name) for name in self._builder.weights}
 
     def set_weights(self, values: Mapping[str, Any]) -> None:
         """Replace some trainable weights: all of these, or none if any value does not fit."""
-        weights, new = self._problem.weights, {}
+        weights, new = self._builder.weights, {}
 
         def convert() -> dict[str, Any]:
             for name, value in values.items():
                 if name not in weights:
-                    tie = self._problem.ties.get(name)
+                    tie = self._builder.ties.get(name)
                     hint = f"it follows {tie.table!r}" if tie else suggestion(name, list(weights))
                     raise InputError(f"there is no trainable weight named {name!r}", hint)
                 shape = tuple(state.sizes(weights[name]))
                 new[name] = Port(name, weights[name].dtype, shape).converted(value)
             return {"the weights that are set": sorted(new)}
 
-        with self._workshop.lock:
-            if self._team is None:
+        with self._program_cache.lock:
+            if self._parallel is None:
                 convert()
             else:
-                replicas = self._team.replicas
+                replicas = self._parallel.replicas
                 replicas.require_equal(replicas.together("set_weights", convert))
                 new = {name: np.array(new[name]) for name in sorted(new)}
                 replicas.broadcast(new.values())
@@ -296,7 +296,7 @@ class TrainingSession(Session):
                 for name, value in new.items()
                 if self.optimizer and compute_dtype(value.dtype) != value.dtype
             }
-            self._workshop.store.write(new | masters)
+            self._program_cache.memory.write(new | masters)
             self._saved_at = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -304,27 +304,27 @@ class TrainingSession(Session):
 
         If gradients are pending, the file has their update. The session goes on accumulating.
         """
-        if self._problem.rank:
+        if self._builder.rank:
             return
-        with self._workshop.lock:
+        with self._program_cache.lock:
             steps, pending, updated = self.steps, self._count(state.PHASE), {}
             if pending and self._replicas and self._replicas.size > 1:
                 warnings.warn(_PENDING_ON_RANKS.format(pending), UserWarning, stacklevel=2)
-            elif pending and self._problem.weights:
+            elif pending and self._builder.weights:
                 self._declare_slots()
                 results = self._programs.run_aside(Task.PREVIEW, self._numbers(1, more_steps=0))
-                updated = dict(zip(self._problem.weights, results, strict=True))
+                updated = dict(zip(self._builder.weights, results, strict=True))
             weights = self._current(updated)
-        self._problem.source.save(path, weights)
+        self._builder.source.save(path, weights)
         self._saved_at = steps
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Write all that `load_checkpoint` needs to go on with the same bits."""
-        with self._workshop.lock:
+        with self._program_cache.lock:
             self._declare_slots()
             run = self._run and dataclasses.asdict(self._run)
             facts = {"run": run, "saved": self._saved_at == self.steps}
-            resuming.save(path, self._problem, self._workshop.store, self._replicas, facts)
+            resuming.save(path, self._builder, self._program_cache.memory, self._replicas, facts)
 
     def load_checkpoint(self, path: str | os.PathLike[str], **overrides: Any) -> None:
         """Go on from a checkpoint. A damaged or mismatched one changes nothing.
@@ -332,45 +332,45 @@ class TrainingSession(Session):
         The optimizer's settings, `accumulate`, `clip_norm` and `seed` become the checkpoint's,
         except those that are given here.
         """
-        with self._workshop.lock:
-            problem, values, facts = resuming.load(path, self._problem, self._replicas)
+        with self._program_cache.lock:
+            builder, values, facts = resuming.load(path, self._builder, self._replicas)
             if "seed" in overrides:
                 values[state.SEED] = np.array(_seed(overrides.pop("seed")), INT64)
-            problem.accumulate = _whole(
-                "accumulate", overrides.pop("accumulate", problem.accumulate), 1
+            builder.accumulate = _whole(
+                "accumulate", overrides.pop("accumulate", builder.accumulate), 1
             )
-            problem.clip_norm = _norm(overrides.pop("clip_norm", problem.clip_norm))
-            if overrides and problem.optimizer is None:
+            builder.clip_norm = _norm(overrides.pop("clip_norm", builder.clip_norm))
+            if overrides and builder.optimizer is None:
                 raise InputError(f"this session has no optimizer to take {list(overrides)}")
             for name, value in overrides.items():
-                setattr(problem.optimizer, name, value)
-            self._adopt(problem, values)
-            self._run = facts["run"] and Run(**facts["run"])
+                setattr(builder.optimizer, name, value)
+            self._adopt(builder, values)
+            self._run = facts["run"] and RunRecord(**facts["run"])
             self._saved_at = self.steps if facts["saved"] else None
 
-    def _adopt(self, problem: Problem, values: dict[str, Array]) -> None:
-        earlier, store = self._problem, self._workshop.store
-        if problem.optimizer and earlier.optimizer:
+    def _adopt(self, builder: StepBuilder, values: dict[str, Array]) -> None:
+        earlier, memory = self._builder, self._program_cache.memory
+        if builder.optimizer and earlier.optimizer:
             # The user may hold the optimizer, to change its rate.
-            vars(earlier.optimizer).update(vars(problem.optimizer))
-            problem.optimizer = earlier.optimizer
-        self._programs.problem = problem
-        state.declare(store, {name: problem.source.stored(name) for name in problem.changing})
-        if problem.form != earlier.form:
-            self._workshop.kept.clear()
-        if self._team and problem.weights != earlier.weights:
-            self._team = Team(self._team.replicas, self._programs)
+            vars(earlier.optimizer).update(vars(builder.optimizer))
+            builder.optimizer = earlier.optimizer
+        self._programs.builder = builder
+        state.declare(memory, {name: builder.source.stored(name) for name in builder.changing})
+        if builder.form != earlier.form:
+            self._program_cache.kept.clear()
+        if self._parallel and builder.weights != earlier.weights:
+            self._parallel = DataParallel(self._parallel.replicas, self._programs)
         self._declare_slots(anew=True)
         # State that the checkpoint lacks, such as a momentum that is switched on later, is fresh.
-        store.write(state.first_slots(problem.weights, self._declared) | values)
+        memory.write(state.first_slots(builder.weights, self._declared) | values)
         self._seed_graph()
 
     def _seed_graph(self) -> None:
         """An `Ir` from `benday.load` has a variable of its own for the seed."""
-        self._workshop.store.seed(self._count(state.SEED) + (self._problem.rank << 64))
+        self._program_cache.memory.seed(self._count(state.SEED) + (self._builder.rank << 64))
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._team is not None:
+        if self._parallel is not None:
             raise InputError("a session with replicas cannot be pickled", "use save_checkpoint")
         return vars(self)
 
@@ -378,39 +378,41 @@ class TrainingSession(Session):
         self, batch: Batch, outputs: Sequence[str] | None, by_rows: bool
     ) -> tuple[list[Array], float]:
         """The loss and the fetched tensors, and the batch's weight in a mean over batches."""
-        with self._workshop.lock:
-            last = self._count(state.PHASE) + 1 >= self._problem.accumulate
+        with self._program_cache.lock:
+            last = self._count(state.PHASE) + 1 >= self._builder.accumulate
             requests = []
 
             def prepare() -> Prepared:
                 requests.append(self._request(self._fetched(outputs), last))
                 return self._prepare(batch, by_rows)
 
-            if self._team is None:
+            if self._parallel is None:
                 values, weight = prepare()
                 assert values is not None
                 return self._programs.call(requests[0], values | self._numbers(1)).run(), weight
             settings = {"optimizer": repr(self.optimizer)}
-            values, share, weight = self._team.shares("step", prepare, settings)
-            return self._team.step(values, share, requests[0], self._numbers(share), last), weight
+            values, share, weight = self._parallel.shares("step", prepare, settings)
+            return self._parallel.step(
+                values, share, requests[0], self._numbers(share), last
+            ), weight
 
     def _flush(self) -> None:
         """Update from the gradients that are pending, however few."""
-        with self._workshop.lock:
+        with self._program_cache.lock:
             if self._count(state.PHASE):
                 self._declare_slots()
                 numbers = self._numbers(1, more_steps=0)
-                if self._team is None:
+                if self._parallel is None:
                     self._programs.run_aside(Task.FLUSH, numbers)
                 else:
-                    self._team.flush(numbers)
+                    self._parallel.flush(numbers)
 
     def _evaluate(self, batch: Batch, number: int) -> tuple[float, float, int, int]:
         """A batch's weighted loss, its weight, and how many labels are right, of how many."""
-        (values, weight), loss = self._prepare(batch, by_rows=True), self._problem.loss
+        (values, weight), loss = self._prepare(batch, by_rows=True), self._builder.loss
         assert values is not None
         values |= _nth(-number)
-        if not (isinstance(loss, CrossEntropy) and classifies(self._problem)):
+        if not (isinstance(loss, CrossEntropy) and classifies(self._builder)):
             (value,) = self._programs.call(Request(Task.EVALUATE), values).run()
             return float(value) * weight, weight, 0, 0
         request = Request(Task.EVALUATE, (loss.prediction,))
@@ -420,21 +422,21 @@ class TrainingSession(Session):
         return float(value) * weight, weight, right, loss._count(labels)
 
     def _prepare(self, batch: Batch, by_rows: bool) -> Prepared:
-        return feeding.prepared(self._problem, self._interface, batch, by_rows)
+        return feeding.prepared(self._builder, self._interface, batch, by_rows)
 
     def _checked(self, feeds: Feeds, complete: bool = False) -> dict[str, Array]:
-        return feeding.checked(self._problem, self._interface, feeds, complete)
+        return feeding.checked(self._builder, self._interface, feeds, complete)
 
     def _request(self, names: tuple[str, ...], last: bool) -> Request:
         if self.optimizer is None:
             raise InputError("this session has no optimizer", "give it optimizer=benday.AdamW()")
         self._declare_slots()
-        task = Task.STAGE if self._team else Task.STEP if last else Task.ACCUMULATE
-        return Request(task, names, self._problem.accumulate > 1 or self._count(state.PHASE) > 0)
+        task = Task.STAGE if self._parallel else Task.STEP if last else Task.ACCUMULATE
+        return Request(task, names, self._builder.accumulate > 1 or self._count(state.PHASE) > 0)
 
     def _numbers(self, share: float, more_steps: int = 1) -> dict[str, Array]:
         assert self.optimizer is not None
-        own = share, 1 / (self._count(state.PHASE) + more_steps), self._problem.clip_norm or 0
+        own = share, 1 / (self._count(state.PHASE) + more_steps), self._builder.clip_norm or 0
         more = self.optimizer._numbers(self._count(state.STATEFUL_UPDATES) + 1)
         return {graphs.NUMBERS: np.array([*own, *more.values()], FLOAT64)}
 
@@ -442,11 +444,11 @@ class TrainingSession(Session):
         """A momentum that is switched on later needs state from then on."""
         if self.optimizer and (anew or not self._declared.keys() >= self.optimizer._slots().keys()):
             self._declared |= self.optimizer._slots()
-            state.declare_slots(self._workshop.store, self._problem.weights, self._declared)
+            state.declare_slots(self._program_cache.memory, self._builder.weights, self._declared)
 
     def _fetched(self, names: Sequence[str] | None) -> tuple[str, ...]:
         listed = () if names is None else _names(names) or ()
-        self._require_known(listed, self._problem.source)
+        self._require_known(listed, self._builder.source)
         return listed
 
     @staticmethod
@@ -458,30 +460,30 @@ class TrainingSession(Session):
 
     def _master_for(self, name: str, value: Array) -> Array:
         """An element that is set to what it was keeps the progress that its type cannot show."""
-        store = self._workshop.store
+        memory = self._program_cache.memory
         bits = f"u{value.itemsize}"
-        unchanged = value.view(bits) == store.home(name).view(bits)
-        master = store.home(state.slot(state.MASTER, name))
+        unchanged = value.view(bits) == memory.storage(name).view(bits)
+        master = memory.storage(state.slot(state.MASTER, name))
         return np.where(unchanged, master, value.astype(master.dtype))
 
     def _current(self, updated: Mapping[str, Array]) -> dict[str, Array]:
         """What differs from the given model. `updated` replaces some of the store's values."""
-        store, problem = self._workshop.store, self._problem
-        values = {x: updated[x] if x in updated else store.read(x) for x in problem.changing}
+        memory, builder = self._program_cache.memory, self._builder
+        values = {x: updated[x] if x in updated else memory.read(x) for x in builder.changing}
         return values | {
-            x: values[tie.table].transpose(tie.order) for x, tie in problem.ties.items()
+            x: values[tie.table].transpose(tie.order) for x, tie in builder.ties.items()
         }
 
     def _count(self, name: str) -> int:
-        return int(self._workshop.store.home(name))
+        return int(self._program_cache.memory.storage(name))
 
     @property
     def _replicas(self) -> Replicas | None:
-        return self._team.replicas if self._team else None
+        return self._parallel.replicas if self._parallel else None
 
     @property
-    def _problem(self) -> Problem:
-        return self._programs.problem
+    def _builder(self) -> StepBuilder:
+        return self._programs.builder
 
 
 def _nth(evaluation: int) -> dict[str, Array]:

@@ -22,15 +22,15 @@ from benday.ir.types import Array, TensorType
 from benday.onnx_io.file import constants, tensors, writer
 from benday.onnx_io.file.model import Model
 from benday.onnx_io.importer.loading import load
-from benday.onnx_io.importer.resolver import Custom, Operators
+from benday.onnx_io.importer.resolver import Custom, Resolver
 from benday.ops.apply import map_dimensions
 from benday.runtime.feeds import Interface, Port
 from benday.training.checksums import checksum
 from benday.training.weights import first_release
-from benday.training.weights.judging import census_of_model
-from benday.training.weights.usage import Census, census_of_ir
+from benday.training.weights.judging import usage_in_model
+from benday.training.weights.usage import WeightUsage, usage_in_ir
 
-Stored: TypeAlias = tuple[TensorType, Constant]
+StoredTensor: TypeAlias = tuple[TensorType, Constant]
 
 
 class _Source(abc.ABC):
@@ -38,7 +38,7 @@ class _Source(abc.ABC):
         self._checksums: dict[str, int] = {}
 
     @abc.abstractmethod
-    def stored(self, name: str) -> Stored: ...
+    def stored(self, name: str) -> StoredTensor: ...
 
     def require_harmless(self, path: Path) -> None:
         """Refuse to write anything but a model over the files that this one came from."""
@@ -66,17 +66,17 @@ class OnnxSource(_Source):
     def _held(self) -> dict[str, Any]:
         return constants.held_in(self.model.proto.graph)
 
-    def stored(self, name: str) -> Stored:
+    def stored(self, name: str) -> StoredTensor:
         return self.model.stored(self._held[name])
 
     def stored_names(self) -> Collection[str]:
         return self._held.keys()
 
-    def census(self, results: Sequence[str], live: bool) -> Census:
+    def usage(self, results: Sequence[str], live: bool) -> WeightUsage:
         """The first of `results` is the loss or its prediction. A second is its target."""
-        operators = Operators(self.model, self.lowerings)
+        operators = Resolver(self.model, self.lowerings)
         operators.check(self.model.graph.needed(results))
-        return census_of_model(operators, self._held, results, live)
+        return usage_in_model(operators, self._held, results, live)
 
     def unquantized(self, name: str) -> str | None:
         """The tensor of which this one is the quantized and dequantized form."""
@@ -153,7 +153,7 @@ class IrSource(_Source):
 
         return IrSource, (PickledIr(self.ir),)
 
-    def stored(self, name: str) -> Stored:
+    def stored(self, name: str) -> StoredTensor:
         variable = self.ir.main.variables[name]
         assert variable.data is not None
         return variable.type, variable.data
@@ -161,9 +161,9 @@ class IrSource(_Source):
     def stored_names(self) -> Collection[str]:
         return self.ir.main.variables.keys()
 
-    def census(self, results: Sequence[str], live: bool) -> Census:
+    def usage(self, results: Sequence[str], live: bool) -> WeightUsage:
         prediction, *targets = (self._named()[name] for name in results)
-        return census_of_ir(self.ir, [prediction], targets)
+        return usage_in_ir(self.ir, [prediction], targets)
 
     def unquantized(self, name: str) -> str | None:
         return None
@@ -172,7 +172,7 @@ class IrSource(_Source):
         self, results: Sequence[str], patterns: Sequence[str] | None
     ) -> list[str]:
         ends = [self._named()[name] for name in results]
-        return census_of_ir(self.ir, ends, []).select(patterns)
+        return usage_in_ir(self.ir, ends, []).select(patterns)
 
     def inputs_for(self, results: Sequence[str]) -> list[str]:
         return [port.name for port in self.interface.inputs]

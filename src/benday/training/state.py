@@ -12,7 +12,7 @@ from benday.ir.graph import Ir
 from benday.ir.types import INT64, Array, TensorType, compute_dtype
 from benday.memory.arena import aligned
 from benday.runtime.blocks import allocate
-from benday.runtime.session_memory import Store
+from benday.runtime.session_memory import SessionMemory
 
 PREFIX = "benday."
 
@@ -50,32 +50,32 @@ def filled(type: TensorType, value: float) -> Constant:
     return Constant.of(np.broadcast_to(np.array(value, type.dtype), sizes(type)))
 
 
-def declare(store: Store, first_values: Mapping[str, tuple[TensorType, Constant]]) -> None:
+def declare(memory: SessionMemory, first_values: Mapping[str, tuple[TensorType, Constant]]) -> None:
     """Add those of these variables that the store does not have yet."""
     ir = Ir()
     for name, (type, data) in first_values.items():
         ir.main.stored(type, data, name)
-    store.declare(ir)
+    memory.declare(ir)
 
 
 def declare_model(
-    store: Store, stored: Mapping[str, tuple[TensorType, Constant]], seed: int
+    memory: SessionMemory, stored: Mapping[str, tuple[TensorType, Constant]], seed: int
 ) -> None:
     scalar = TensorType(INT64, ())
     counters = {name: (scalar, filled(scalar, seed * (name == SEED))) for name in COUNTERS}
-    declare(store, {**stored, **counters})
+    declare(memory, {**stored, **counters})
 
 
 def declare_slots(
-    store: Store, weights: Mapping[str, TensorType], slots: Mapping[str, float]
+    memory: SessionMemory, weights: Mapping[str, TensorType], slots: Mapping[str, float]
 ) -> None:
     values = {}
     for name, type in weights.items():
         for kind, first in {**slots, PENDING: 0}.items():
             values[slot(kind, name)] = wide(type), filled(wide(type), first)
         if wide(type) != type:
-            values[slot(MASTER, name)] = wide(type), _widened(store, name)
-    declare(store, values)
+            values[slot(MASTER, name)] = wide(type), _widened(memory, name)
+    declare(memory, values)
 
 
 def first_slots(weights: Mapping[str, TensorType], slots: Mapping[str, float]) -> dict[str, Array]:
@@ -86,12 +86,12 @@ def first_slots(weights: Mapping[str, TensorType], slots: Mapping[str, float]) -
     }
 
 
-def _widened(store: Store, name: str) -> Constant:
-    value = store.read(name)
+def _widened(memory: SessionMemory, name: str) -> Constant:
+    value = memory.read(name)
     return Constant.of(value.astype(compute_dtype(value.dtype)))
 
 
-def flatten(store: Store, types: Mapping[str, TensorType]) -> list[Array]:
+def flatten(memory: SessionMemory, types: Mapping[str, TensorType]) -> list[Array]:
     """Give these new variables homes that lie side by side, in one array for each type."""
     flats = []
     for dtype in sorted({type.dtype for type in types.values()}, key=str):
@@ -100,13 +100,13 @@ def flatten(store: Store, types: Mapping[str, TensorType]) -> list[Array]:
         block = allocate(sum(map(aligned, lengths)))
         flats.append(block.view(dtype))
         for (name, shape), length in zip(shapes.items(), lengths, strict=True):
-            store.adopt(name, block[:length].view(dtype).reshape(shape))
+            memory.adopt(name, block[:length].view(dtype).reshape(shape))
             block = block[aligned(length) :]
     return flats
 
 
-def homes(store: Store, names: Iterable[str]) -> list[Array]:
+def storages(memory: SessionMemory, names: Iterable[str]) -> list[Array]:
     """The arrays themselves, for a caller that holds the store's lock and may write to them."""
     names = list(names)
-    store.changing(frozenset(names))
-    return [store.home(name) for name in names]
+    memory.changing(frozenset(names))
+    return [memory.storage(name) for name in names]

@@ -19,7 +19,7 @@ from benday.training.optimizers import Optimizer
 from benday.training.sources import IrSource, OnnxSource
 from benday.training.updates import Gradients, Updater
 from benday.training.weights import ties
-from benday.training.weights.usage import UNUSED, Census
+from benday.training.weights.usage import UNUSED, WeightUsage
 
 
 class Task(enum.Enum):
@@ -61,11 +61,11 @@ class Built(NamedTuple):
 
 
 @dataclass
-class Problem:
+class StepBuilder:
     source: OnnxSource | IrSource
     loss: Loss | str
     optimizer: Optimizer | None
-    census: Census
+    usage: WeightUsage
     patterns: Sequence[str] | None
     dropout: bool
     live_statistics: bool
@@ -78,12 +78,12 @@ class Problem:
     """The constants that are not trained, but take their values from a checkpoint."""
 
     def __post_init__(self) -> None:
-        census, chosen = self.census, set(self.census.select(self.patterns))
-        offered = {} if self.untied else census.ties
+        usage, chosen = self.usage, set(self.usage.select(self.patterns))
+        offered = {} if self.untied else usage.ties
         self.ties = {name: tie for name, tie in offered.items() if chosen & {name, tie.table}}
         chosen = {self.ties[name].table if name in self.ties else name for name in chosen}
-        self.weights = self._types([name for name in census.verdicts if name in chosen])
-        self.statistics = self._types(census.statistics)
+        self.weights = self._types([name for name in usage.verdicts if name in chosen])
+        self.statistics = self._types(usage.statistics)
         self.restored = [x for x in self.restored if x not in chosen and x not in self.statistics]
 
     def _types(self, names: Sequence[str]) -> dict[str, TensorType]:
@@ -102,7 +102,7 @@ class Problem:
     def frozen(self) -> list[str]:
         """The other constants that the loss needs, but for sizes, which differ between exports."""
         own = {*self.changing, *self.ties}
-        needed = [x for x, its in self.census.verdicts.items() if its.why_not != UNUSED]
+        needed = [x for x, its in self.usage.verdicts.items() if its.why_not != UNUSED]
         return [
             x for x, type in self._types(needed).items() if x not in own and type.dtype != INT64
         ]

@@ -137,8 +137,8 @@ class Updater:
     def _update(self, name: str, gradient: Tensor) -> None:
         weight = variable(self.main, name, self.weights[name])
         master = weight if weight.dtype == gradient.dtype else self.slot(state.MASTER, name)
-        homes = {kind: self.slot(kind, name) for kind in self.optimizer._slots()}
-        slots, usual = dict(homes), self.main.constant(True)
+        storages = {kind: self.slot(kind, name) for kind in self.optimizer._slots()}
+        slots, usual = dict(storages), self.main.constant(True)
         if self.optimizer.maximize:
             gradient = -gradient
         if self.optimizer._normalizes:
@@ -152,8 +152,8 @@ class Updater:
         new = self.optimizer._update(
             ops.where(finite, master, 0), gradient, slots, self.numbers[master.dtype]
         )
-        for kind, home in homes.items():
-            ops.assign(home, ops.where(usual & is_finite(slots[kind]), slots[kind], home))
+        for kind, storage in storages.items():
+            ops.assign(storage, ops.where(usual & is_finite(slots[kind]), slots[kind], storage))
         new = ops.where(finite & _fits(new, weight.dtype), new, master)
         ops.assign(master, new)
         if master is not weight:

@@ -21,7 +21,7 @@ from benday.memory import arena
 from benday.memory.checker import check_placement
 from benday.memory.formulas import Formulas
 from benday.memory.plan import Branch, Buffer, Jump, Launch, LoopEnd, LoopStart, Plan, Step
-from benday.memory.weights import Recipe
+from benday.memory.weights import WeightInitializer
 from benday.ops.fused import Group
 
 _NO_LIMIT = 2**63 - 1
@@ -50,7 +50,7 @@ class _Assembler:
         self.arena = {buffer: number for number, buffer in enumerate(in_arena)}
         self.arrays = len(plan.ir.main.inputs) + len(plan.ir.main.outputs)
         self.rows = {row: Slot.ARRAYS + self.arrays + n for n, (row, _) in enumerate(rows)}
-        self.recipes: dict[Buffer, Recipe] = {}
+        self.initializers: dict[Buffer, WeightInitializer] = {}
         self.kernels: list[Kernel] = []
         self.entries: list[_Entry | _Label] = [_Entry()] * len(Header)
         self.entries[Header.ARRAYS] = _Entry(self.arrays)
@@ -69,9 +69,9 @@ class _Assembler:
         if buffer.place == "variable":
             return entry._replace(address=("variable", buffer.tensors[0].name))
         if buffer.place == "weight":
-            if buffer not in self.recipes:
-                self.recipes[buffer] = Recipe(buffer.tensors[0], self.plan.outer)
-            return entry._replace(address=("weight", self.recipes[buffer].key))
+            if buffer not in self.initializers:
+                self.initializers[buffer] = WeightInitializer(buffer.tensors[0], self.plan.outer)
+            return entry._replace(address=("weight", self.initializers[buffer].key))
         before = len(self.plan.ir.main.inputs) if buffer.place == "output" else 0
         return entry._replace(slot=Slot.ARRAYS + before + buffer.position)
 
@@ -190,9 +190,9 @@ def _stackings(lifetimes: list[arena.Lifetime], sizes: list[Dim]) -> list[arena.
     for measure in (example, functools.cache(nominal)):
         measured = [arena.aligned(measure(size)) for size in sizes]
         bound = arena.lower_bound(lifetimes, measured)
-        if not stackings or arena.sweep(stackings[0], measured)[0] > bound:
+        if not stackings or arena.offsets(stackings[0], measured)[0] > bound:
             stackings.append(arena.stack(lifetimes, measured))
-            total, offsets = arena.sweep(stackings[-1], measured)
+            total, offsets = arena.offsets(stackings[-1], measured)
             check_placement(lifetimes, measured, offsets, total)
         if all(isinstance(size, int) for size in sizes):
             break
@@ -204,7 +204,7 @@ def assemble(
     plan: Plan,
     describe: Callable[[Group], Kernel],
     poison: bool,
-) -> tuple[Executable, list[Recipe], list[Routine]]:
+) -> tuple[Executable, list[WeightInitializer], list[Routine]]:
     """The executable, still without object code; its weights; and the routines that it runs."""
     assembler = _Assembler(source, plan, poison)
     assembler.write_steps(describe)
@@ -214,13 +214,13 @@ def assemble(
         for entry in assembler.entries
     ]
     routines = {kernel.routine.name: kernel.routine for kernel in kernels}
-    recipes = {recipe.key: recipe for recipe in assembler.recipes.values()}
+    initializers = {initializer.key: initializer for initializer in assembler.initializers.values()}
     used = dict.fromkeys(entry.address for entry in entries if entry.address)
     variables = [name for kind, name in used if kind == "variable"]
     addresses = [
         None,
         *(("routine", name) for name in routines),
-        *(("weight", key) for key in recipes),
+        *(("weight", key) for key in initializers),
         *(("variable", name) for name in variables),
     ]
     positions = {address: position for position, address in enumerate(addresses)}
@@ -253,4 +253,4 @@ def assemble(
         example=formulas.example,
         formulas=formulas.source(),
     )
-    return executable, list(recipes.values()), list(routines.values())
+    return executable, list(initializers.values()), list(routines.values())

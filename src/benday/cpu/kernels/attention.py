@@ -14,7 +14,14 @@ from benday.cpu.kernels.matmul import runs_down
 from benday.cpu.kernels.nest import Nest
 from benday.cpu.kernels.point import Point, cost
 from benday.cpu.kernels.rows import Passes, Row
-from benday.cpu.kernels.signature import Frame, Index, Lanes, Memory, broadcast_index, unravel
+from benday.cpu.kernels.signature import (
+    Index,
+    KernelSignature,
+    Lanes,
+    TensorAccess,
+    broadcast_index,
+    unravel,
+)
 from benday.cpu.kernels.sums import Summation
 from benday.cpu.kernels.tile import Block, tile_routine
 from benday.ir.dimensions import Dim, ceiling_divide, minimum, product
@@ -32,19 +39,19 @@ class _ScoreRow(Row):
     """A row that is read from the first product's sums, and written over them."""
 
     def __init__(
-        self, memory: Memory, nest: Nest, kept: Value, row: Value, owner: Attention
+        self, access: TensorAccess, nest: Nest, kept: Value, row: Value, owner: Attention
     ) -> None:
-        super().__init__(memory, nest, kept)
+        super().__init__(access, nest, kept)
         self.row, self.owner = row, owner
 
     def recall(self, passes: Passes, stage: int, index: Index, lanes: Lanes) -> dict[Tensor, Value]:
-        scores = self.memory.code.load(self.row, FLOAT32, index[-1] - lanes.offset, lanes.count)
+        scores = self.access.code.load(self.row, FLOAT32, index[-1] - lanes.offset, lanes.count)
         return {self.owner.first.result: scores, **super().recall(passes, stage, index, lanes)}
 
     def deliver(self, passes: Passes, point: Point) -> None:
         weights = point[self.owner.second.inputs[0]].splat(point.lanes.count)
         point.store([x for x in passes.full_results if x in self.owner.group.results])
-        self.memory.code.store(self.row, weights, point.index[-1] - point.lanes.offset)
+        self.access.code.store(self.row, weights, point.index[-1] - point.lanes.offset)
 
 
 class Attention:
@@ -78,27 +85,27 @@ class Attention:
     def _stride(self, columns: Dim) -> Dim:
         return (ceiling_divide(columns, self.width) + 1) * self.width
 
-    def _pack(self, memory: Memory, name: str, right: Tensor, batch: Index) -> None:
+    def _pack(self, access: TensorAccess, name: str, right: Tensor, batch: Index) -> None:
         depth, columns = right.shape[-2:]
         pack_panels(
-            memory,
-            self.scratch.at(memory, f"{name} right"),
+            access,
+            self.scratch.at(access, f"{name} right"),
             FLOAT32,
             depth * self.width,
             depth,
             columns,
-            lambda k, column, lanes: memory.read(
+            lambda k, column, lanes: access.read(
                 right, broadcast_index([*batch, k, column], right), lanes
             ),
             transposing=runs_down(right),
             ragged=columns % self.width != 0,
         )
 
-    def _multiply(self, memory: Memory, name: str, right: Tensor, rows: Dim) -> Value:
+    def _multiply(self, access: TensorAccess, name: str, right: Tensor, rows: Dim) -> Value:
         depth, columns = right.shape[-2:]
-        packed, sums = (self.scratch.at(memory, f"{name} {part}") for part in ("right", "sums"))
+        packed, sums = (self.scratch.at(access, f"{name} {part}") for part in ("right", "sums"))
         block = Block(
-            table=self.scratch.at(memory, "table"),
+            table=self.scratch.at(access, "table"),
             table_stride=0,
             taps=1,
             skip=0,
@@ -113,35 +120,35 @@ class Attention:
             out_stride=self._stride(columns),
             accumulate=0,
         )
-        self.summations[name].run(memory.code, block, self.scratch.at(memory, f"{name} totals"))
+        self.summations[name].run(access.code, block, self.scratch.at(access, f"{name} totals"))
         return sums
 
-    def _rows(self, memory: Memory, batch: Index, start: Dim, rows: Dim) -> None:
-        code, table = memory.code, self.scratch.at(memory, "table")
+    def _rows(self, access: TensorAccess, batch: Index, start: Dim, rows: Dim) -> None:
+        code, table = access.code, self.scratch.at(access, "table")
         (queries, keys), values = self.first.inputs, self.second.inputs[1]
         with code.loop(_ROWS_AT_ONCE) as slot:
             index = [*batch, start + minimum(slot, rows - 1), 0]
-            code.store(table, memory.address(queries, broadcast_index(index, queries)), slot)
-        scores = self._multiply(memory, "first", keys, rows)
+            code.store(table, access.address(queries, broadcast_index(index, queries)), slot)
+        scores = self._multiply(access, "first", keys, rows)
         with code.loop(rows) as row:
             line = code.address(scores, FLOAT32, row * self._stride(self.keys))
-            kept = _ScoreRow(memory, self.nest, self.scratch.at(memory, "kept"), line, self)
-            self.passes.emit(memory, self.nest, [*batch, start + row, 0], Lanes(), kept)
+            kept = _ScoreRow(access, self.nest, self.scratch.at(access, "kept"), line, self)
+            self.passes.emit(access, self.nest, [*batch, start + row, 0], Lanes(), kept)
         with code.loop(_ROWS_AT_ONCE) as slot:
             place = minimum(slot, rows - 1) * self._stride(self.keys)
             code.store(table, code.address(scores, FLOAT32, place), slot)
-        sums, columns = self._multiply(memory, "second", values, rows), values.shape[-1]
+        sums, columns = self._multiply(access, "second", values, rows), values.shape[-1]
         with code.loop(rows) as row:
 
             def finish(column: Dim, lanes: Lanes) -> None:
                 value = code.load(sums, FLOAT32, row * self._stride(columns) + column, lanes.count)
                 index = [*batch, start + row, column + lanes.offset]
-                Point(memory, index, lanes, {self.second.result: value}).store(self.results)
+                Point(access, index, lanes, {self.second.result: value}).store(self.results)
 
-            memory.sweep(columns, self.width, finish)
+            access.sweep(columns, self.width, finish)
 
-    def _body(self, memory: Memory, first: Value, last: Value) -> None:
-        code = memory.code
+    def _body(self, access: TensorAccess, first: Value, last: Value) -> None:
+        code = access.code
         block_rows = code.symbol(self.block_rows, 1)
         blocks = code.symbol(ceiling_divide(self.queries, block_rows))
         packed = Variable(code.index(-1))
@@ -150,18 +157,18 @@ class Attention:
             batch = [code.symbol(i) for i in unravel(head, self.batch)]
             with code.when(packed.get().differs(code.index(head))):
                 packed.set(code.index(head))
-                self._pack(memory, "first", self.first.inputs[1], batch)
-                self._pack(memory, "second", self.second.inputs[1], batch)
+                self._pack(access, "first", self.first.inputs[1], batch)
+                self._pack(access, "second", self.second.inputs[1], batch)
             rows = code.symbol(minimum(self.queries - block * block_rows, block_rows))
             with code.loop(ceiling_divide(rows, _ROWS_AT_ONCE)) as step:
                 count = code.symbol(minimum(rows - step * _ROWS_AT_ONCE, _ROWS_AT_ONCE))
-                self._rows(memory, batch, block * block_rows + step * _ROWS_AT_ONCE, count)
+                self._rows(access, batch, block * block_rows + step * _ROWS_AT_ONCE, count)
 
     def kernel(self) -> Kernel:
         depths = self.first.inputs[0].shape[-1] + self.second.result.shape[-1]
         heads, lanes = product(self.batch), self.target.lanes
         padded = heads * (self.queries + 8) * self.keys
-        return Frame(self.group).kernel(
+        return KernelSignature(self.group).kernel(
             "attention",
             self._body,
             units=heads * ceiling_divide(self.queries, self.block_rows),

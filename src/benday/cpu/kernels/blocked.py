@@ -19,7 +19,7 @@ from benday.cpu.codegen.values import BYTE, Value
 from benday.cpu.kernel import Kernel
 from benday.cpu.kernels.matrices import Read, copy_rows, copy_transposing
 from benday.cpu.kernels.point import Point, cost
-from benday.cpu.kernels.signature import Frame, Index, Lanes, Memory, unravel
+from benday.cpu.kernels.signature import Index, KernelSignature, Lanes, TensorAccess, unravel
 from benday.cpu.kernels.sums import Summation
 from benday.cpu.kernels.tile import Block, right_dtype, tile_height, tile_routine
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum
@@ -29,7 +29,7 @@ from benday.ops.fused import Group
 from benday.target import Target
 
 
-class Limits(NamedTuple):
+class BlockLimits(NamedTuple):
     """Of a block. It sums over `slab` terms at a time."""
 
     rows: int
@@ -37,13 +37,13 @@ class Limits(NamedTuple):
     columns: int
 
 
-def _limits(target: Target, packed: bool) -> Limits:
+def _limits(target: Target, packed: bool) -> BlockLimits:
     # Processors with 512-bit vectors have 1 MiB or more of second-level cache, others often half.
     roomy = target.lanes >= 16
     if packed:
-        return Limits(rows=136, slab=1536 if roomy else 512, columns=64)
+        return BlockLimits(rows=136, slab=1536 if roomy else 512, columns=64)
     # Copying an operand into scratch memory is repaid by a larger block.
-    return Limits(rows=264, slab=512 if roomy else 256, columns=128)
+    return BlockLimits(rows=264, slab=512 if roomy else 256, columns=128)
 
 
 _WANTED_UNITS = 12
@@ -72,8 +72,8 @@ class Scratch:
         self._starts[name] = self.size
         self.size += ceiling_divide(size, 64) * 64
 
-    def at(self, memory: Memory, name: str) -> Value:
-        return memory.code.address(memory.scratch, BYTE, self._starts[name])
+    def at(self, access: TensorAccess, name: str) -> Value:
+        return access.code.address(access.scratch, BYTE, self._starts[name])
 
 
 def even_blocks(extent: Dim, most: int, multiple: int = 1) -> Dim:
@@ -83,7 +83,7 @@ def even_blocks(extent: Dim, most: int, multiple: int = 1) -> Dim:
 
 
 def pack_panels(
-    memory: Memory,
+    access: TensorAccess,
     room: Value,
     dtype: DType,
     panel_stride: Dim,
@@ -95,7 +95,7 @@ def pack_panels(
     ragged: bool,
 ) -> None:
     """Copy [depth, columns] to `room` as panels. Columns past the last are zero."""
-    code, width = memory.code, memory.code.target.panel
+    code, width = access.code, access.code.target.panel
 
     def write(k: Dim, column: Dim, lanes: Lanes, value: Value) -> None:
         if lanes.mask is not None:
@@ -103,12 +103,12 @@ def pack_panels(
         code.store(room, value, column // width * panel_stride + k * width + column % width)
 
     if not transposing:
-        copy_rows(memory, depth, columns, width, read, write)
+        copy_rows(access, depth, columns, width, read, write)
         return
     if ragged:
         with code.when(code.index(columns % width) > 0), code.loop(depth) as k:
             write(k, columns // width * width, Lanes(), code.constant(0, dtype, width))
-    copy_transposing(memory, depth, columns, read, write)
+    copy_transposing(access, depth, columns, read, write)
 
 
 class Blocked(abc.ABC):
@@ -164,19 +164,19 @@ class Blocked(abc.ABC):
         return Summation(tile, self.dtype, self.inner)
 
     @abc.abstractmethod
-    def start_rows(self, memory: Memory, unit: Unit) -> None:
+    def start_rows(self, access: TensorAccess, unit: Unit) -> None:
         """Prepare what all units of these rows share."""
 
     @abc.abstractmethod
-    def accumulate(self, memory: Memory, unit: Unit) -> None:
+    def accumulate(self, access: TensorAccess, unit: Unit) -> None:
         """Leave the unit's sums in the scratch region `out`."""
 
     @abc.abstractmethod
     def result_index(self, batch: Dim, row: Dim, column: Dim) -> Index: ...
 
-    def multiply(self, memory: Memory, unit: Unit, **arguments: Dim | Value) -> None:
+    def multiply(self, access: TensorAccess, unit: Unit, **arguments: Dim | Value) -> None:
         given = {
-            "table": self.scratch.at(memory, "table"),
+            "table": self.scratch.at(access, "table"),
             "table_stride": self.most_rows,
             "taps": 1,
             "skip": 0,
@@ -184,24 +184,24 @@ class Blocked(abc.ABC):
             "rows": unit.rows,
             "panels": unit.panels,
             "following": arguments["right"],
-            "out": self.scratch.at(memory, "out"),
+            "out": self.scratch.at(access, "out"),
             "out_stride": self.out_stride,
             "halves": (unit.panel + unit.panels) // self.panels if self.narrow else 0,
         }
         block = Block(**{**given, **arguments})  # type: ignore[arg-type]
-        self.summation.run(memory.code, block, self.scratch.at(memory, "totals"))
+        self.summation.run(access.code, block, self.scratch.at(access, "totals"))
 
-    def each_row(self, memory: Memory, unit: Unit, body: Callable[[Dim, Dim], None]) -> None:
+    def each_row(self, access: TensorAccess, unit: Unit, body: Callable[[Dim, Dim], None]) -> None:
         """`body(slot, row)` for whole tiles of rows. Slots past the last row repeat it."""
-        code = memory.code
+        code = access.code
         with code.loop(ceiling_divide(unit.rows, self.height) * self.height) as slot:
             body(slot, code.symbol(unit.row + minimum(slot, unit.rows - 1)))
 
     def packed_slab(
-        self, memory: Memory, unit: Unit, weights: Value, start: Dim, last: Value, length: Dim
+        self, access: TensorAccess, unit: Unit, weights: Value, start: Dim, last: Value, length: Dim
     ) -> dict[str, Dim | Value]:
         """The arguments for a right operand whose panels are already in memory."""
-        code, stride = memory.code, self.inner * self.width
+        code, stride = access.code, self.inner * self.width
         right = code.address(weights, self.right_dtype, unit.panel * stride + start * self.width)
         next_unit = code.address(weights, self.right_dtype, (unit.panel + unit.panels) * stride)
         following = last.select(
@@ -209,8 +209,8 @@ class Blocked(abc.ABC):
         )
         return {"right": right, "panel_stride": stride, "following": following}
 
-    def _body(self, memory: Memory, first: Value, last: Value) -> None:
-        code = memory.code
+    def _body(self, access: TensorAccess, first: Value, last: Value) -> None:
+        code = access.code
         block_rows = code.symbol(self.block_rows, 1, self.most_rows)
         block_panels = code.symbol(self.block_panels, 1, self.most_panels)
         row_blocks = code.symbol(ceiling_divide(self.rows, block_rows))
@@ -222,29 +222,29 @@ class Blocked(abc.ABC):
             )
             batch, row_block = map(code.symbol, unravel(strip, [self.batches, row_blocks]))
             row, panel = row_block * block_rows, column_block * block_panels
-            rows = self._part(memory, self.rows, row, block_rows)
-            panels = self._part(memory, self.panels, panel, block_panels)
+            rows = self._part(access, self.rows, row, block_rows)
+            panels = self._part(access, self.panels, panel, block_panels)
             columns = panels * self.width
             if self.columns % self.width != 0:
                 columns = code.symbol(minimum(self.columns - panel * self.width, columns))
             unit = Unit(batch, row, rows, panel, panels, columns)
             with code.when(prepared.get().differs(code.index(strip))):
                 prepared.set(code.index(strip))
-                self.start_rows(memory, unit)
-            self.accumulate(memory, unit)
-            self._epilogue(memory, unit)
+                self.start_rows(access, unit)
+            self.accumulate(access, unit)
+            self._epilogue(access, unit)
 
     @staticmethod
-    def _part(memory: Memory, extent: Dim, start: Dim, length: Dim) -> Dim:
+    def _part(access: TensorAccess, extent: Dim, start: Dim, length: Dim) -> Dim:
         even = isinstance(length, int) and extent % length == 0
-        return length if even else memory.code.symbol(minimum(extent - start, length))
+        return length if even else access.code.symbol(minimum(extent - start, length))
 
-    def _epilogue(self, memory: Memory, unit: Unit) -> None:
-        code, sums = memory.code, self.scratch.at(memory, "out")
+    def _epilogue(self, access: TensorAccess, unit: Unit) -> None:
+        code, sums = access.code, self.scratch.at(access, "out")
         # Weights and optimizer state were last touched a whole step ago.
         cold = [
             x
-            for x in memory.frame.variables
+            for x in access.signature.variables
             if x.shape == self.op.result.shape and x in self.group.operands
             if x not in self.op.inputs
         ]
@@ -257,12 +257,12 @@ class Blocked(abc.ABC):
                     unit.batch, unit.row + row + _ROWS_FETCHED_AHEAD, place - lanes.offset
                 )
                 for tensor in cold:
-                    code.prefetch(memory.address(tensor, ahead))
+                    code.prefetch(access.address(tensor, ahead))
                 value = code.load(sums, self.dtype, row * self.out_stride + column, lanes.count)
-                Point(memory, index, lanes, {self.op.result: value}).store(self.group.results)
+                Point(access, index, lanes, {self.op.result: value}).store(self.group.results)
 
             tail = self.columns % self.width
-            memory.sweep(
+            access.sweep(
                 unit.columns, self.width, step, tail=tail if isinstance(tail, int) else None
             )
 
@@ -272,7 +272,7 @@ class Blocked(abc.ABC):
         # A product of few rows waits for its right operand, as if it had a whole tile of them.
         padded = self.batches * (self.rows + self.height) * self.panels * self.width
         self.scratch.reserve("totals", self.summation.room(self.most_rows * self.out_stride))
-        return Frame(self.group).kernel(
+        return KernelSignature(self.group).kernel(
             self.kind,
             self._body,
             units=self.batches * self.row_blocks * ceiling_divide(self.panels, self.block_panels),

@@ -6,7 +6,7 @@ import math
 
 from benday.cpu.codegen.values import BYTE, POINTER, Value
 from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels
-from benday.cpu.kernels.signature import Index, Lanes, Memory, dot, unravel
+from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, dot, unravel
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum, nominal, product
 from benday.ir.primitive import Kind
 from benday.ir.types import INT64
@@ -41,9 +41,9 @@ class Conv(Blocked):
         image, *place = unravel(row, self.pixels)
         return [image, batch * self.columns + column, *place]
 
-    def start_rows(self, memory: Memory, unit: Unit) -> None:
-        code, given = memory.code, self.given
-        table, zeros = self.scratch.at(memory, "table"), self.scratch.at(memory, "zeros")
+    def start_rows(self, access: TensorAccess, unit: Unit) -> None:
+        code, given = access.code, self.given
+        table, zeros = self.scratch.at(access, "table"), self.scratch.at(access, "zeros")
         if any(self.padded):
             with code.loop(ceiling_divide(self.depth, self.width)) as step:
                 code.store(zeros, code.constant(0, self.dtype, self.width), step * self.width)
@@ -53,18 +53,18 @@ class Conv(Blocked):
             with code.loop(self.taps) as tap:
                 steps = zip(place, given["strides"], unravel(tap, self.sizes), given["dilations"])
                 met = [i * a + t * b - low for (i, a, t, b), (low, _) in zip(steps, given["pads"])]
-                pointer = memory.address(self.x, [image, unit.batch * self.channels, *met])
+                pointer = access.address(self.x, [image, unit.batch * self.channels, *met])
                 for position, extent, padded in zip(met, self.x.shape[2:], self.padded):
-                    for inside in memory.within(position, extent) if padded else ():
+                    for inside in access.within(position, extent) if padded else ():
                         pointer = inside.select(pointer, zeros)
                 code.store(code.address(table, POINTER, tap * self.most_rows + slot), pointer)
 
-        self.each_row(memory, unit, enter)
+        self.each_row(access, unit, enter)
 
-    def accumulate(self, memory: Memory, unit: Unit) -> None:
-        code, table = memory.code, self.scratch.at(memory, "table")
+    def accumulate(self, access: TensorAccess, unit: Unit) -> None:
+        code, table = access.code, self.scratch.at(access, "table")
         panels = unit.batch * self.panels * self.inner * self.width
-        weights = code.address(memory.pointers[self.filters], self.dtype, panels)
+        weights = code.address(access.pointers[self.filters], self.dtype, panels)
         # A slab is a part of the only tap, or some whole taps.
         if self.taps == 1:
             extent, slab = self.depth, code.symbol(even_blocks(self.depth, self.limits.slab, 8), 1)
@@ -76,18 +76,18 @@ class Conv(Blocked):
         slabs = code.symbol(maximum(ceiling_divide(extent, slab), 1))
         with code.loop(slabs) as number:
             start = number * slab
-            part = self._part(memory, extent, start, slab) if slabs != 1 else extent
+            part = self._part(access, extent, start, slab) if slabs != 1 else extent
             unit_depth = 1 if self.taps == 1 else self.depth
             last = code.index(number + 1).equals(code.index(slabs))
             right = self.packed_slab(
-                memory, unit, weights, start * unit_depth, last, part * unit_depth
+                access, unit, weights, start * unit_depth, last, part * unit_depth
             )
             if self.taps == 1:
                 right.update(skip=start, depth=part)
             else:
                 entries = code.address(table, POINTER, start * self.most_rows)
                 right.update(table=entries, taps=part, depth=self.depth)
-            self.multiply(memory, unit, accumulate=number, **right)
+            self.multiply(access, unit, accumulate=number, **right)
 
 
 class FilterGradient(Blocked):
@@ -117,8 +117,8 @@ class FilterGradient(Blocked):
         *taps, channel = unravel(row, self.entries)
         return [batch * self.columns + column, channel, *taps]
 
-    def start_rows(self, memory: Memory, unit: Unit) -> None:
-        code, offsets = memory.code, self.scratch.at(memory, "offsets")
+    def start_rows(self, access: TensorAccess, unit: Unit) -> None:
+        code, offsets = access.code, self.scratch.at(access, "offsets")
 
         def enter(slot: Dim, row: Dim) -> None:
             *taps, channel = unravel(row, self.entries)
@@ -127,17 +127,17 @@ class FilterGradient(Blocked):
             distance = dot(index, placement(self.x).strides) * self.dtype.itemsize
             code.store(offsets, code.index(distance), slot)
 
-        self.each_row(memory, unit, enter)
+        self.each_row(access, unit, enter)
 
-    def accumulate(self, memory: Memory, unit: Unit) -> None:
-        code, strides, lines = memory.code, self.given["strides"], product(self.lines)
-        offsets, table, room = (self.scratch.at(memory, x) for x in ("offsets", "table", "right"))
+    def accumulate(self, access: TensorAccess, unit: Unit) -> None:
+        code, strides, lines = access.code, self.given["strides"], product(self.lines)
+        offsets, table, room = (self.scratch.at(access, x) for x in ("offsets", "table", "right"))
         stride = self.slab * self.length * self.width
         with code.loop(maximum(ceiling_divide(lines, self.slab), 1)) as number:
             count = code.symbol(minimum(lines - number * self.slab, self.slab))
             with code.loop(count) as tap:
                 image, *place = map(code.symbol, unravel(number * self.slab + tap, self.lines))
-                line = memory.address(
+                line = access.address(
                     self.x, [image, 0, *(i * s for i, s in zip(place, strides)), 0]
                 )
                 with code.loop(ceiling_divide(unit.rows, self.height) * self.height // 2) as pair:
@@ -149,10 +149,10 @@ class FilterGradient(Blocked):
 
                 def read(k: Dim, column: Dim, lanes: Lanes) -> Value:
                     channel = unit.batch * self.columns + unit.panel * self.width + column
-                    return memory.read(self.gradient, [image, channel, *place, k], lanes)
+                    return access.read(self.gradient, [image, channel, *place, k], lanes)
 
                 pack_panels(
-                    memory,
+                    access,
                     code.address(room, self.dtype, tap * self.length * self.width),
                     self.dtype,
                     stride,
@@ -163,7 +163,7 @@ class FilterGradient(Blocked):
                     ragged=True,
                 )
             self.multiply(
-                memory,
+                access,
                 unit,
                 taps=count,
                 depth=self.length,

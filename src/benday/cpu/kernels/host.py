@@ -17,7 +17,7 @@ from benday.cpu.codegen import formats
 from benday.cpu.codegen.values import Value
 from benday.cpu.driver import callbacks
 from benday.cpu.kernel import Kernel
-from benday.cpu.kernels.signature import Frame, Lanes, Memory, dot
+from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess, dot
 from benday.ir.dimensions import Dim, Shape, ceiling_divide, product
 from benday.ir.graph import Tensor
 from benday.ir.strides import dense_strides
@@ -46,13 +46,13 @@ def _serve(invocation: Invocation, dtypes: list[DType], ranks: list[int], addres
 
 
 @contextlib.contextmanager
-def _each_element(memory: Memory, tensor: Tensor) -> Iterator[tuple[list[Dim], Dim]]:
+def _each_element(access: TensorAccess, tensor: Tensor) -> Iterator[tuple[list[Dim], Dim]]:
     with contextlib.ExitStack() as loops:
-        index = [loops.enter_context(memory.code.loop(extent)) for extent in tensor.shape]
+        index = [loops.enter_context(access.code.loop(extent)) for extent in tensor.shape]
         yield index, dot(index, dense_strides(tensor.shape))
 
 
-def describe_host(group: Group, target: Target) -> Kernel:
+def generate_host(group: Group, target: Target) -> Kernel:
     (op,) = group.ops
     tensors = [*op.inputs, op.result]
     dtypes = [tensor.dtype for tensor in tensors]
@@ -71,24 +71,24 @@ def describe_host(group: Group, target: Target) -> Kernel:
         "message": callbacks.FAILED,
     }
 
-    def body(memory: Memory, first: Value, last: Value) -> None:
-        code, status = memory.code, memory.scratch
+    def body(access: TensorAccess, first: Value, last: Value) -> None:
+        code, status = access.code, access.scratch
         code.store(status, code.index(-1))
         room = code.address(status, INT64, 1)
         for word, extent in enumerate(extent for tensor in tensors for extent in tensor.shape):
             code.store(room, code.index(extent), word)
         places = [code.address(room, INT64, offset) for offset in offsets]
         for tensor, place in zip(op.inputs, places):
-            with _each_element(memory, tensor) as (index, position):
-                value = memory.read(tensor, index, Lanes())
+            with _each_element(access, tensor) as (index, position):
+                value = access.read(tensor, index, Lanes())
                 code.store(place, formats.encode(value, tensor.dtype), position)
         signature = llvm.FunctionType(llvm.VoidType(), [status.raw.type])
         callee = code.builder.inttoptr(code.index(address).raw, signature.as_pointer())
         code.builder.call(callee, [status.raw])
         ticket = code.load(status, INT64)
-        memory.check(op, ticket.differs(0), Lanes(), ticket, 0)
-        with _each_element(memory, op.result) as (index, position):
+        access.check(op, ticket.differs(0), Lanes(), ticket, 0)
+        with _each_element(access, op.result) as (index, position):
             raw = code.load(places[-2], formats.storage(op.result.dtype), position)
-            memory.write(op.result, index, Lanes(), formats.decode(raw, op.result.dtype))
+            access.write(op.result, index, Lanes(), formats.decode(raw, op.result.dtype))
 
-    return Frame(group).kernel("host", body, units=1, work=1, scratch=8 * offsets[-1] + 8)
+    return KernelSignature(group).kernel("host", body, units=1, work=1, scratch=8 * offsets[-1] + 8)

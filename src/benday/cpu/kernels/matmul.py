@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from benday.cpu.codegen.values import POINTER, Value
 from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels
 from benday.cpu.kernels.matrices import copy_rows, copy_transposing
-from benday.cpu.kernels.signature import Index, Lanes, Memory, broadcast_index, unravel
+from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, broadcast_index, unravel
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, product
 from benday.ir.graph import Tensor
 from benday.ir.primitive import Kind
@@ -64,29 +64,29 @@ class MatMul(Blocked):
     def _left_index(self, unit: Unit, row: Dim, k: Dim) -> Index:
         return broadcast_index(self.result_index(unit.batch, row, k), self.left)
 
-    def start_rows(self, memory: Memory, unit: Unit) -> None:
-        code, table = memory.code, self.scratch.at(memory, "table")
+    def start_rows(self, access: TensorAccess, unit: Unit) -> None:
+        code, table = access.code, self.scratch.at(access, "table")
 
         def enter(slot: Dim, row: Dim) -> None:
             if self.copies_left:
-                room = self.scratch.at(memory, "left")
+                room = self.scratch.at(access, "left")
                 pointer = code.address(room, self.dtype, (row - unit.row) * self.left_stride)
             else:
-                pointer = memory.address(self.left, self._left_index(unit, row, 0))
+                pointer = access.address(self.left, self._left_index(unit, row, 0))
             code.store(code.address(table, POINTER, slot), pointer)
 
-        self.each_row(memory, unit, enter)
+        self.each_row(access, unit, enter)
         if self.copies_left:
-            code.store(self.scratch.at(memory, "start of left"), code.index(-1))
+            code.store(self.scratch.at(access, "start of left"), code.index(-1))
 
-    def _copy_left(self, memory: Memory, unit: Unit, start: Dim, depth: Dim) -> None:
+    def _copy_left(self, access: TensorAccess, unit: Unit, start: Dim, depth: Dim) -> None:
         """Where there is only one slab, the units of these rows share one copy."""
-        code, room = memory.code, self.scratch.at(memory, "left")
-        held = self.scratch.at(memory, "start of left")
+        code, room = access.code, self.scratch.at(access, "left")
+        held = self.scratch.at(access, "start of left")
         start, depth = start * self.terms, depth * self.terms
 
         def read(row: Dim, k: Dim, lanes: Lanes) -> Value:
-            return memory.read(self.left, self._left_index(unit, unit.row + row, start + k), lanes)
+            return access.read(self.left, self._left_index(unit, unit.row + row, start + k), lanes)
 
         def write(row: Dim, k: Dim, lanes: Lanes, value: Value) -> None:
             code.store(room, value, row * self.left_stride * self.terms + k)
@@ -94,39 +94,39 @@ class MatMul(Blocked):
         with code.when(code.load(held, INT64).differs(code.index(start))):
             code.store(held, code.index(start))
             if self.transposes_left:
-                copy_transposing(memory, unit.rows, depth, read, write)
+                copy_transposing(access, unit.rows, depth, read, write)
             else:
-                copy_rows(memory, unit.rows, depth, self.target.lanes, read, write)
+                copy_rows(access, unit.rows, depth, self.target.lanes, read, write)
 
-    def accumulate(self, memory: Memory, unit: Unit) -> None:
-        code = memory.code
+    def accumulate(self, access: TensorAccess, unit: Unit) -> None:
+        code = access.code
         slab, slabs = code.symbol(self.slab, 1, self.limits.slab), code.symbol(self.slabs, 1)
         batch = self.result_index(unit.batch, 0, 0)[:-2]
         with code.loop(slabs) as number:
             start = number * slab
-            depth = self.inner if slabs == 1 else self._part(memory, self.inner, start, slab)
+            depth = self.inner if slabs == 1 else self._part(access, self.inner, start, slab)
             if self.copies_left:
-                self._copy_left(memory, unit, start, depth)
+                self._copy_left(access, unit, start, depth)
             if self.packed:
-                weights = memory.address(self.right, broadcast_index([*batch, 0, 0, 0], self.right))
+                weights = access.address(self.right, broadcast_index([*batch, 0, 0, 0], self.right))
                 last = code.index(number + 1).equals(code.index(slabs))
-                right = self.packed_slab(memory, unit, weights, start, last, depth)
+                right = self.packed_slab(access, unit, weights, start, last, depth)
             else:
-                right = self._copy_right(memory, unit, batch, start, depth)
+                right = self._copy_right(access, unit, batch, start, depth)
             skip = 0 if self.copies_left else start
-            self.multiply(memory, unit, skip=skip, depth=depth, accumulate=number, **right)
+            self.multiply(access, unit, skip=skip, depth=depth, accumulate=number, **right)
 
     def _copy_right(
-        self, memory: Memory, unit: Unit, batch: Index, start: Dim, depth: Dim
+        self, access: TensorAccess, unit: Unit, batch: Index, start: Dim, depth: Dim
     ) -> dict[str, Dim | Value]:
-        room, stride = self.scratch.at(memory, "right"), depth * self.width
+        room, stride = self.scratch.at(access, "right"), depth * self.width
 
         def read(k: Dim, column: Dim, lanes: Lanes) -> Value:
             index = [*batch, start + k, unit.panel * self.width + column]
-            return memory.read(self.right, broadcast_index(index, self.right), lanes)
+            return access.read(self.right, broadcast_index(index, self.right), lanes)
 
         pack_panels(
-            memory,
+            access,
             room,
             self.right_dtype,
             stride,

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import Kernel
-from benday.cpu.kernels.signature import Frame, Index, Lanes, Memory, unravel
+from benday.cpu.kernels.signature import Index, KernelSignature, Lanes, TensorAccess, unravel
 from benday.ir.dimensions import Dim, ceiling_divide, minimum, nominal, product
 from benday.ir.strides import axis_order
 from benday.ops.fused import Group, apparent_strides, innermost_axis, placement
@@ -41,21 +41,23 @@ def _transposed(rows: list[Value]) -> list[Value]:
 
 
 def copy_rows(
-    memory: Memory, rows: Dim, columns: Dim, width: int, read: Read, write: Write
+    access: TensorAccess, rows: Dim, columns: Dim, width: int, read: Read, write: Write
 ) -> None:
-    with memory.code.loop(rows) as row:
+    with access.code.loop(rows) as row:
 
         def step(column: Dim, lanes: Lanes) -> None:
             value = read(row, column + lanes.offset, lanes)
             write(row, column, lanes, value.splat(lanes.count))
 
-        memory.sweep(columns, width, step)
+        access.sweep(columns, width, step)
 
 
-def copy_transposing(memory: Memory, rows: Dim, columns: Dim, read: Read, write: Write) -> None:
+def copy_transposing(
+    access: TensorAccess, rows: Dim, columns: Dim, read: Read, write: Write
+) -> None:
     """For a source whose columns are contiguous."""
-    code, side = memory.code, square_side(memory.code.target)
-    full = memory.lanes(side)
+    code, side = access.code, square_side(access.code.target)
+    full = access.lanes(side)
     down, across = rows // side, columns // side
     with code.loop(across) as column, code.loop(down) as row:
         square = [
@@ -70,7 +72,7 @@ def copy_transposing(memory: Memory, rows: Dim, columns: Dim, read: Read, write:
                 write(row, column, Lanes(), read(row, column, Lanes()))
 
 
-def describe_transposition(group: Group, target: Target) -> Kernel | None:
+def generate_transposition(group: Group, target: Target) -> Kernel | None:
     """A lone copy between two layouts whose contiguous axes differ."""
     op = group.ops[0]
     if len(group.ops) > 1 or op.primitive.name != "Copy":
@@ -80,9 +82,9 @@ def describe_transposition(group: Group, target: Target) -> Kernel | None:
     if down is None or across is None or down == across or apparent_strides(x)[down] != 1:
         return None
     # Neighbouring axes that are contiguous in both layouts count as one.
-    extents, frame = list(x.shape), Frame(group)
+    extents, signature = list(x.shape), KernelSignature(group)
     both = [apparent_strides(x), placement(result).strides]
-    for axis in () if frame.indexes_freely else (down, across):
+    for axis in () if signature.indexes_freely else (down, across):
         for other in reversed(axis_order(both[axis == across])):
             adjoins = all(strides[other] == strides[axis] * extents[axis] for strides in both)
             if adjoins and other not in (down, across) and extents[other] != 1:
@@ -94,8 +96,8 @@ def describe_transposition(group: Group, target: Target) -> Kernel | None:
         for axis, extent in enumerate(extents)
     ]
 
-    def body(memory: Memory, first: Value, last: Value) -> None:
-        code = memory.code
+    def body(access: TensorAccess, first: Value, last: Value) -> None:
+        code = access.code
         with code.loop(last, first) as unit:
             corner = [code.symbol(i) for i in unravel(unit, blocks)]
 
@@ -108,13 +110,13 @@ def describe_transposition(group: Group, target: Target) -> Kernel | None:
                 return _BLOCK if extents[axis] % _BLOCK == 0 else code.symbol(minimum(left, _BLOCK))
 
             copy_transposing(
-                memory,
+                access,
                 length(down),
                 length(across),
-                lambda row, column, lanes: memory.read(x, at(row, column), lanes),
-                lambda row, column, lanes, value: memory.write(
+                lambda row, column, lanes: access.read(x, at(row, column), lanes),
+                lambda row, column, lanes, value: access.write(
                     result, at(row, column + lanes.offset), lanes, value
                 ),
             )
 
-    return frame.kernel("transpose", body, units=product(blocks), work=x.size)
+    return signature.kernel("transpose", body, units=product(blocks), work=x.size)

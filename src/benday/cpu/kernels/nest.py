@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from benday.cpu.codegen.values import Value
-from benday.cpu.kernels.signature import Index, Lanes, Memory, unravel
+from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, unravel
 from benday.ir.dimensions import Dim, Shape, ceiling_divide, minimum, nominal, product
 
 Body: TypeAlias = Callable[[Index, Lanes], None]
@@ -18,7 +18,7 @@ _MOST_UNROLLED = 9
 
 
 @dataclass(eq=False)
-class Run:
+class AxisRun:
     """Neighbouring axes that all tensors step through as one. Its counter indexes the last."""
 
     axes: list[int]
@@ -43,14 +43,14 @@ class Nest:
         serial: bool = False,
     ) -> None:
         self.shape = shape
-        runs: list[Run] = []
+        runs: list[AxisRun] = []
         for axis in (axis for axis in order if shape[axis] != 1):
             last = runs[-1] if runs and runs[-1].inner == (axis in inner) else None
             if last and strides and all(s[last.axes[-1]] == s[axis] * shape[axis] for s in strides):
                 last.axes.append(axis)
                 last.extent *= shape[axis]
             else:
-                runs.append(Run([axis], shape[axis], axis in inner))
+                runs.append(AxisRun([axis], shape[axis], axis in inner))
         long = [run for run in runs if nominal(run.extent) >= _SHORT_AXIS]
         self.vector = (long or runs)[-1] if runs else None
         if (
@@ -81,7 +81,7 @@ class Nest:
         widths = (self.width if run is self.vector else 1 for run in self.inner)
         return product(ceiling_divide(run.extent, n) for run, n in zip(self.inner, widths))
 
-    def _are_few(self, runs: Sequence[Run]) -> bool:
+    def _are_few(self, runs: Sequence[AxisRun]) -> bool:
         """Whether loops over these inner runs would cost more than their elements."""
         size = product(run.extent for run in runs)
         return not self.along_rows and isinstance(size, int) and size <= _MOST_UNROLLED
@@ -118,9 +118,9 @@ class Nest:
         blocks = ceiling_divide(self.outer[position].extent, block)
         return product(run.extent for run in self.outer[:position]) * blocks
 
-    def each(self, memory: Memory, first: Value, last: Value, body: Body) -> None:
+    def each(self, access: TensorAccess, first: Value, last: Value, body: Body) -> None:
         """Run `body` at each outer index of the units. Its inner indices are 0."""
-        code, index = memory.code, [0] * len(self.shape)
+        code, index = access.code, [0] * len(self.shape)
         if not self.outer:
             with code.when(first < last):
                 body(index, Lanes())
@@ -142,11 +142,11 @@ class Nest:
                     if whole
                     else code.symbol(minimum(cut.extent - start, block), 0, block)
                 )
-            self._loops(memory, self.outer[position:], placed, Lanes(), body, start, length)
+            self._loops(access, self.outer[position:], placed, Lanes(), body, start, length)
 
-    def across(self, memory: Memory, index: Index, lanes: Lanes, body: Body) -> None:
+    def across(self, access: TensorAccess, index: Index, lanes: Lanes, body: Body) -> None:
         """Run `body` at each inner index of one row."""
-        self._loops(memory, self.inner, index, lanes, body)
+        self._loops(access, self.inner, index, lanes, body)
 
     def position(self, index: Index) -> Dim:
         """The flat position of an index within its row."""
@@ -157,8 +157,8 @@ class Nest:
 
     def _loops(
         self,
-        memory: Memory,
-        runs: Sequence[Run],
+        access: TensorAccess,
+        runs: Sequence[AxisRun],
         index: Index,
         lanes: Lanes,
         body: Body,
@@ -173,11 +173,11 @@ class Nest:
 
         def step(counter: Dim, active: Lanes, offset: Dim = 0) -> None:
             placed = _placed(index, run, start + counter + offset)
-            self._loops(memory, runs[1:], placed, active, body)
+            self._loops(access, runs[1:], placed, active, body)
 
         if run is self.vector:
             tail = run.extent % self.width
-            memory.sweep(
+            access.sweep(
                 count,
                 self.width,
                 lambda counter, active: step(counter, active, active.offset),
@@ -187,9 +187,9 @@ class Nest:
             for position in range(count):
                 step(position, lanes)
         else:
-            with memory.code.loop(count) as counter:
+            with access.code.loop(count) as counter:
                 step(counter, lanes)
 
 
-def _placed(index: Index, run: Run, counter: Dim) -> Index:
+def _placed(index: Index, run: AxisRun, counter: Dim) -> Index:
     return [counter if axis == run.axes[-1] else i for axis, i in enumerate(index)]

@@ -14,7 +14,7 @@ from benday.cpu.codegen.builder import Code, Routine, Variable
 from benday.cpu.codegen.values import POINTER, Value
 from benday.cpu.kernel import Kernel
 from benday.cpu.kernels.blocked import Scratch
-from benday.cpu.kernels.signature import Frame, Lanes, Memory
+from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
 from benday.cpu.kernels.squares import Square, Tile
 from benday.ir.dimensions import Dim, ceiling_divide, minimum
 from benday.ir.types import FLOAT32, FLOAT64, INT32, INT64
@@ -35,7 +35,7 @@ def _vectors(code: Code, extent: Dim, width: int) -> Iterator[tuple[Dim, Dim]]:
 
 def _largest(square: Square, groups: Sequence[Sequence[Sequence[Dim]]]) -> list[Value]:
     """The greatest magnitude in each group of pixels, as bits, among which NaN's are highest."""
-    code = square.memory.code
+    code = square.access.code
     lanes = code.target.lanes
     peaks = [Variable(code.constant(0, INT32, lanes)) for _ in groups]
     with _vectors(code, square.x.shape[1], lanes) as (_, channel):
@@ -51,18 +51,18 @@ def _stands_out(peak: Value, least: Value) -> Value:
     return ~(peak.view(FLOAT32) <= limit)
 
 
-def describe_search(group: Group, target: Target) -> Kernel:
+def generate_search(group: Group, target: Target) -> Kernel:
     (op,) = group.ops
     x, size, extents = op.inputs[0], op.attributes["tile"], op.attributes["extents"]
     # Every window holds one of these pixels, so they clear nearly all tiles.
     central = list(itertools.product((2, 3) if size == 4 else (2,), repeat=2))
     others = [x for x in itertools.product(range(size + 2), repeat=2) if x not in central]
 
-    def body(memory: Memory, first: Value, last: Value) -> None:
-        code = memory.code
-        square = Square(memory, x, size + 2, op.attributes["low"], memory.scratch)
+    def body(access: TensorAccess, first: Value, last: Value) -> None:
+        code = access.code
+        square = Square(access, x, size + 2, op.attributes["low"], access.scratch)
         with code.loop(last, first) as unit:
-            tile = Tile.at(memory, unit, x.shape[0], tile_counts(extents, size), size)
+            tile = Tile.at(access, unit, x.shape[0], tile_counts(extents, size), size)
             square.move_to(tile)
             peaks = _largest(square, [others, *([place] for place in central)])
             peak = functools.reduce(Value.maximum, peaks)
@@ -73,12 +73,12 @@ def describe_search(group: Group, target: Target) -> Kernel:
                 with code.loop(rows) as down, code.loop(columns) as across:
                     (window,) = _largest(square, [[(down + i, across + j) for i, j in _TAPS]])
                     least.set(least.get().minimum(window))
-            memory.write(op.result, [unit], Lanes(), _stands_out(peak, least.get()))
+            access.write(op.result, [unit], Lanes(), _stands_out(peak, least.get()))
 
     units = op.result.size
     work = units * (size + 2) ** 2 * (3 + x.shape[1] // target.lanes)
     scratch = Square.room(x, target.lanes)
-    return Frame(group).kernel("winograd", body, units=units, work=work, scratch=scratch)
+    return KernelSignature(group).kernel("winograd", body, units=units, work=work, scratch=scratch)
 
 
 @functools.cache
@@ -105,7 +105,7 @@ def direct_routine(size: int) -> Routine:
     return Routine(f"direct_tile_{size}", (*[POINTER] * 3, *[INT64] * 3), body)
 
 
-def describe_direct_gradient(group: Group, target: Target) -> Kernel:
+def generate_direct_gradient(group: Group, target: Target) -> Kernel:
     """A unit is some input channels. It adds up their taps over the tiles, in float64."""
     (op,) = group.ops
     (x, direct, gradient), size, lanes = op.inputs, op.attributes["tile"], target.lanes
@@ -119,10 +119,10 @@ def describe_direct_gradient(group: Group, target: Target) -> Kernel:
     def slot(channel: Dim, vector: Dim, tap: Dim) -> Dim:
         return ((channel * vectors + vector) * len(_TAPS) + tap) * lanes
 
-    def body(memory: Memory, first: Value, last: Value) -> None:
-        code, totals = memory.code, scratch.at(memory, "totals")
-        pixels = Square(memory, x, size + 2, op.attributes["low"], scratch.at(memory, "pixels"))
-        gradients = Square(memory, gradient, size, (0, 0), scratch.at(memory, "gradients"))
+    def body(access: TensorAccess, first: Value, last: Value) -> None:
+        code, totals = access.code, scratch.at(access, "totals")
+        pixels = Square(access, x, size + 2, op.attributes["low"], scratch.at(access, "pixels"))
+        gradients = Square(access, gradient, size, (0, 0), scratch.at(access, "gradients"))
 
         def add(tile: Tile, start: Dim, count: Dim) -> None:
             pixels.move_to(tile)
@@ -146,19 +146,21 @@ def describe_direct_gradient(group: Group, target: Target) -> Kernel:
             count = code.symbol(minimum(channels - start, _CHANNELS_IN_A_UNIT))
             with code.loop(totals_in_a_unit) as number:
                 code.store(totals, code.constant(0, FLOAT64, lanes), number * lanes)
-            with code.loop(direct.size) as tile, code.when(memory.read(direct, [tile], Lanes())):
+            with code.loop(direct.size) as tile, code.when(access.read(direct, [tile], Lanes())):
                 counts = tile_counts(extents, size)
-                add(Tile.at(memory, tile, x.shape[0], counts, size), start, count)
+                add(Tile.at(access, tile, x.shape[0], counts, size), start, count)
             with (
                 code.loop(len(_TAPS)) as tap,
                 code.loop(count) as channel,
                 _vectors(code, outputs, lanes) as (vector, output),
             ):
                 total = code.load(totals, FLOAT64, slot(channel, vector, tap), lanes)
-                place = memory.address(op.result, [tap, (start + channel) * outputs + output])
+                place = access.address(op.result, [tap, (start + channel) * outputs + output])
                 code.store(place, total.to(FLOAT32))
 
     units = ceiling_divide(channels, _CHANNELS_IN_A_UNIT)
     # As if one tile in a hundred were direct.
     work = (4 + direct.size * size**2 // 100) * op.result.size // lanes + units * direct.size
-    return Frame(group).kernel("winograd", body, units=units, work=work, scratch=scratch.size)
+    return KernelSignature(group).kernel(
+        "winograd", body, units=units, work=work, scratch=scratch.size
+    )

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from benday.cpu.codegen import elements, maths
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import Value
-from benday.cpu.kernels.signature import Index, Lanes, Memory, broadcast_index, unravel
+from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, broadcast_index, unravel
 from benday.ir.dimensions import Dim, bounds, nominal, product
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
@@ -35,21 +35,21 @@ class Point:
 
     def __init__(
         self,
-        memory: Memory,
+        access: TensorAccess,
         index: Index,
         lanes: Lanes,
         given: Mapping[Tensor, Value] | None = None,
     ) -> None:
-        self.memory, self.index, self.lanes = memory, index, lanes
+        self.access, self.index, self.lanes = access, index, lanes
         self.values = dict(given or {})
-        self._ops = {op.result: op for op in memory.frame.group.ops}
+        self._ops = {op.result: op for op in access.signature.group.ops}
 
     def __getitem__(self, tensor: Tensor) -> Value:
         if tensor not in self.values:
             op = self._ops.get(tensor)
             index = broadcast_index(self.index, tensor)
             self.values[tensor] = (
-                self.memory.read(tensor, index, self.lanes)
+                self.access.read(tensor, index, self.lanes)
                 if op is None
                 else self._compute(op, index)
             )
@@ -58,33 +58,33 @@ class Point:
     def store(self, tensors: Sequence[Tensor]) -> None:
         # All reads come first: a result may have an operand's storage.
         for tensor, value in [(tensor, self[tensor]) for tensor in tensors]:
-            self.memory.write(tensor, broadcast_index(self.index, tensor), self.lanes, value)
+            self.access.write(tensor, broadcast_index(self.index, tensor), self.lanes, value)
 
     def _compute(self, op: Op, index: Index) -> Value:
-        memory, primitive, dtype = self.memory, op.primitive, op.result.dtype
+        access, primitive, dtype = self.access, op.primitive, op.result.dtype
         if primitive is REQUIRE:
-            memory.check(op, ~self[op.inputs[1]], self.lanes, 0, 0)
+            access.check(op, ~self[op.inputs[1]], self.lanes, 0, 0)
             return self[op.inputs[0]]
         if op.kind is Kind.ELEMENTWISE:
             if self._is_softmax_weight(op):
                 return maths.exp_of_nonpositive(self[op.inputs[0]])
             return elements.compute(op, [self[tensor] for tensor in op.inputs])
         if op.kind is Kind.VIEW:
-            return memory.read_through(op, index, self.lanes)
+            return access.read_through(op, index, self.lanes)
         if primitive is IOTA:
-            return elements.cast(memory.code.index(index[0]), dtype)
+            return elements.cast(access.code.index(index[0]), dtype)
         if primitive is DIMENSIONS:
             strides = dense_strides(op.result.shape)
-            place = memory.code.index(sum(i * stride for i, stride in zip(index, strides)))
-            value = memory.code.index(0)
+            place = access.code.index(sum(i * stride for i, stride in zip(index, strides)))
+            value = access.code.index(0)
             for position, dim in enumerate(op.attributes["values"]):
-                value = place.equals(position).select(memory.code.index(dim), value)
+                value = place.equals(position).select(access.code.index(dim), value)
             return elements.cast(value, dtype)
         if primitive is GATHER:
             x = op.inputs[0]
-            chosen, conditions = chosen_index(memory, op, op.inputs[1:], index, self.lanes)
-            zero = memory.constant(0, dtype)
-            return memory.provided(conditions, self.lanes, zero, memory.reader(x, chosen))
+            chosen, conditions = chosen_index(access, op, op.inputs[1:], index, self.lanes)
+            zero = access.constant(0, dtype)
+            return access.provided(conditions, self.lanes, zero, access.reader(x, chosen))
         assert primitive is OVERLAP_ADD, op
         return self._overlap_add(op, index)
 
@@ -98,10 +98,10 @@ class Point:
         return top.primitive.name == "ReduceMax" and top.inputs[0] is shift.inputs[0]
 
     def _overlap_add(self, op: Op, index: Index) -> Value:
-        memory, x, given = self.memory, op.inputs[0], op.attributes
-        rank, code = len(given["extents"]), self.memory.code
+        access, x, given = self.access, op.inputs[0], op.attributes
+        rank, code = len(given["extents"]), self.access.code
         lead, sizes = x.rank - 2 * rank, x.shape[x.rank - rank :]
-        zero = memory.constant(0, x.dtype)
+        zero = access.constant(0, x.dtype)
         total = Variable(zero.splat(self.lanes.count))
 
         def add(taps: Sequence[Dim]) -> None:
@@ -109,11 +109,11 @@ class Point:
             for axis, (tap, stride) in enumerate(zip(taps, given["strides"], strict=True)):
                 start = index[lead + axis] - tap * given["dilations"][axis]
                 windows.append(start // stride)
-                conditions += memory.within(windows[-1], x.shape[lead + axis])
+                conditions += access.within(windows[-1], x.shape[lead + axis])
                 if stride > 1:
                     conditions.append(code.index(start % stride).equals(0))
-            read = memory.reader(x, [*index[:lead], *windows, *taps])
-            total.set(total.get() + memory.provided(conditions, self.lanes, zero, read))
+            read = access.reader(x, [*index[:lead], *windows, *taps])
+            total.set(total.get() + access.provided(conditions, self.lanes, zero, read))
 
         count = product(sizes)
         if isinstance(count, int) and count <= _MOST_UNROLLED_TAPS:
@@ -126,20 +126,20 @@ class Point:
 
 
 def chosen_index(
-    memory: Memory, op: Op, indices: Sequence[Tensor], index: Index, lanes: Lanes
+    access: TensorAccess, op: Op, indices: Sequence[Tensor], index: Index, lanes: Lanes
 ) -> tuple[list[Dim], list[Value]]:
     """Where a Gather or Scatter meets its data, and the conditions for that place to exist."""
-    code, given = memory.code, iter(indices)
+    code, given = access.code, iter(indices)
     chosen, conditions = [], []
     for extent, axis in zip(op.inputs[0].shape, op.attributes["follows"], strict=True):
         if axis is not None:
             chosen.append(index[axis])
             continue
         tensor, size = next(given), code.index(extent)
-        value = memory.read(tensor, broadcast_index(index, tensor), lanes).to(INT64)
+        value = access.read(tensor, broadcast_index(index, tensor), lanes).to(INT64)
         position = (value < 0).select(value + size, value)
         if op.attributes["checked"]:
-            memory.check(op, position.to("uint64") >= size.to("uint64"), lanes, value, extent)
+            access.check(op, position.to("uint64") >= size.to("uint64"), lanes, value, extent)
         chosen.append(code.symbol(position.minimum(size - 1).maximum(0)))
         if bounds(extent)[0] <= 0:
             conditions.append(size > 0)

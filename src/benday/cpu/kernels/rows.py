@@ -15,7 +15,7 @@ from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import Kernel
 from benday.cpu.kernels.nest import Nest
 from benday.cpu.kernels.point import Point, cost
-from benday.cpu.kernels.signature import Frame, Index, Lanes, Memory
+from benday.cpu.kernels.signature import Index, KernelSignature, Lanes, TensorAccess
 from benday.cpu.kernels.sums import Carries
 from benday.ir.dimensions import Dim, Shape, nominal, product
 from benday.ir.graph import Op, Tensor
@@ -77,18 +77,18 @@ class Passes:
                 else:
                     pending += [each for each in op.inputs if each not in pending]
 
-    def emit(self, memory: Memory, nest: Nest, index: Index, lanes: Lanes, row: Row) -> None:
-        settled = Point(memory, index, lanes)
+    def emit(self, access: TensorAccess, nest: Nest, index: Index, lanes: Lanes, row: Row) -> None:
+        settled = Point(access, index, lanes)
         for stage, reductions in enumerate(self.reductions):
             known = {x: settled[x] for x in self.small if self.stages[x] <= stage}
             known.update(
                 (x, settled[x]) for earlier in self.reductions[:stage] for x in _results(earlier)
             )
             width = nest.width if nest.along_rows else lanes.count
-            starts = [_neutral(memory, op) for op in reductions]
+            starts = [_neutral(access, op) for op in reductions]
             totals = [Variable(start.splat(width)) for start in starts]
             sums = [total for op, total in zip(reductions, totals) if op.primitive is REDUCE_SUM]
-            carries = Carries(memory.code, sums, nest.row_steps)
+            carries = Carries(access.code, sums, nest.row_steps)
 
             def step(
                 inner: Index,
@@ -99,7 +99,7 @@ class Passes:
                 carries: Carries = carries,
             ) -> None:
                 given = {**known, **row.recall(self, stage, inner, active)}
-                point = Point(memory, inner, active, given)
+                point = Point(access, inner, active, given)
                 for op, start, total in work:
                     value = point[op.inputs[0]]
                     if nest.along_rows and active.mask is not None:
@@ -108,7 +108,7 @@ class Passes:
                 row.finish(self, stage, point)
                 carries.step()
 
-            nest.across(memory, index, lanes, step)
+            nest.across(access, index, lanes, step)
             carries.finish()
             for op, total in zip(reductions, totals, strict=True):
                 value = total.get()
@@ -123,8 +123,8 @@ def _results(ops: Sequence[Op]) -> list[Tensor]:
     return [op.result for op in ops]
 
 
-def _neutral(memory: Memory, op: Op) -> Value:
-    return memory.constant(neutral(op.primitive.name, op.result.dtype), op.result.dtype)
+def _neutral(access: TensorAccess, op: Op) -> Value:
+    return access.constant(neutral(op.primitive.name, op.result.dtype), op.result.dtype)
 
 
 def _combine(op: Op, left: Value, right: Value) -> Value:
@@ -134,8 +134,8 @@ def _combine(op: Op, left: Value, right: Value) -> Value:
 class Row:
     """Where a row's kept values live between passes, and where its results go."""
 
-    def __init__(self, memory: Memory, nest: Nest, scratch: Value) -> None:
-        self.memory, self.nest, self.scratch = memory, nest, scratch
+    def __init__(self, access: TensorAccess, nest: Nest, scratch: Value) -> None:
+        self.access, self.nest, self.scratch = access, nest, scratch
 
     @staticmethod
     def length(nest: Nest) -> Dim:
@@ -148,7 +148,7 @@ class Row:
         return number * self.length(self.nest) + within
 
     def recall(self, passes: Passes, stage: int, index: Index, lanes: Lanes) -> dict[Tensor, Value]:
-        load = self.memory.code.load
+        load = self.access.code.load
         return {
             tensor: load(self.scratch, FLOAT32, self._place(number, index, lanes), lanes.count)
             for number, (tensor, computed) in enumerate(passes.kept.items())
@@ -159,7 +159,7 @@ class Row:
         for number, (tensor, computed) in enumerate(passes.kept.items()):
             if computed == stage:
                 place = self._place(number, point.index, point.lanes)
-                self.memory.code.store(self.scratch, point[tensor].splat(point.lanes.count), place)
+                self.access.code.store(self.scratch, point[tensor].splat(point.lanes.count), place)
         if stage == len(passes.reductions) - 1:
             self.deliver(passes, point)
 
@@ -175,43 +175,47 @@ def _loop_order(group: Group) -> tuple[int, ...]:
     return axis_order(max(candidates, key=lambda strides: sum(each != 0 for each in strides)))
 
 
-def vector_widths(frame: Frame, nest: Nest, target: Target, cycles: int) -> tuple[int, int]:
+def vector_widths(
+    signature: KernelSignature, nest: Nest, target: Target, cycles: int
+) -> tuple[int, int]:
     """Wider steps hide the latency of sums, and cost code where lanes are moved one by one."""
     if nest.vector is None:
         return 1, 1
     behind = len(nest.shape) - nest.vector.axes[-1]
-    steps = [placement(x).strides[-behind] for x in frame.stored if x.rank >= behind]
-    words = all(formats.storage(x.dtype).itemsize <= INT32.itemsize for x in frame.stored)
-    if not frame.indexes_freely and not (words and all(step in (0, 1) for step in steps)):
+    steps = [placement(x).strides[-behind] for x in signature.stored if x.rank >= behind]
+    words = all(formats.storage(x.dtype).itemsize <= INT32.itemsize for x in signature.stored)
+    if not signature.indexes_freely and not (words and all(step in (0, 1) for step in steps)):
         return target.lanes, target.lanes
-    if frame.indexes_freely or cycles > 4 * _LIGHT:
+    if signature.indexes_freely or cycles > 4 * _LIGHT:
         return target.lanes, target.lanes * (4 if cycles <= _LIGHT else 1)
     short = nest.vector.extent != nominal(nest.vector.extent) or nominal(nest.vector.extent) < 64
     return target.lanes * (1 if short else 2), target.lanes * (4 if cycles <= _LIGHT else 2)
 
 
-def describe_rows(group: Group, target: Target) -> Kernel:
-    frame, shape = Frame(group), group.shape
+def generate_rows(group: Group, target: Target) -> Kernel:
+    signature, shape = KernelSignature(group), group.shape
     strides = (
-        None if frame.indexes_freely else [broadcast_strides(x, len(shape)) for x in frame.stored]
+        None
+        if signature.indexes_freely
+        else [broadcast_strides(x, len(shape)) for x in signature.stored]
     )
     nest = Nest(shape, _loop_order(group), group.axes, strides)
     cycles = cost(op for op in group.ops if op.result.shape == shape or op.kind is Kind.REDUCTION)
-    nest.choose_width(*vector_widths(frame, nest, target, cycles))
+    nest.choose_width(*vector_widths(signature, nest, target, cycles))
     passes = Passes(group.ops, shape, group.results)
     if nominal(Row.length(nest)) <= _LONGEST_KEPT_ROW:
         passes.keep_costly_values()
 
-    def body(memory: Memory, first: Value, last: Value) -> None:
-        row = Row(memory, nest, memory.scratch)
+    def body(access: TensorAccess, first: Value, last: Value) -> None:
+        row = Row(access, nest, access.scratch)
         nest.each(
-            memory, first, last, lambda index, lanes: passes.emit(memory, nest, index, lanes, row)
+            access, first, last, lambda index, lanes: passes.emit(access, nest, index, lanes, row)
         )
 
-    return frame.kernel(
+    return signature.kernel(
         "rows" if group.axes else "elements",
         body,
         units=nest.units,
-        work=product(shape) * (cycles + 2 * len(frame.stored)) // min(nest.width, target.lanes),
+        work=product(shape) * (cycles + 2 * len(signature.stored)) // min(nest.width, target.lanes),
         scratch=len(passes.kept) * Row.length(nest) * FLOAT32.itemsize,
     )

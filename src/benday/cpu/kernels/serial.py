@@ -10,7 +10,7 @@ from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import Kernel
 from benday.cpu.kernels.nest import Nest
 from benday.cpu.kernels.point import chosen_index
-from benday.cpu.kernels.signature import Frame, Index, Lanes, Memory
+from benday.cpu.kernels.signature import Index, KernelSignature, Lanes, TensorAccess
 from benday.ir.dimensions import Dim, product
 from benday.ir.graph import Tensor
 from benday.ir.strides import axis_order
@@ -26,7 +26,7 @@ def _serial(
     over: Tensor,
     axes: list[int],
     width: int,
-    row: Callable[[Memory, Nest, Index, Lanes], None],
+    row: Callable[[TensorAccess, Nest, Index, Lanes], None],
     *,
     cycles: int = 4,
     scratch: Dim = 0,
@@ -34,15 +34,15 @@ def _serial(
     nest = Nest(over.shape, axis_order(apparent_strides(over)), axes, None, serial=True)
     nest.choose_width(width, 2 * width if width > 1 else 1)
 
-    def body(memory: Memory, first: Value, last: Value) -> None:
-        nest.each(memory, first, last, lambda index, lanes: row(memory, nest, index, lanes))
+    def body(access: TensorAccess, first: Value, last: Value) -> None:
+        nest.each(access, first, last, lambda index, lanes: row(access, nest, index, lanes))
 
     work = product(over.shape) * cycles // min(width, nest.width)
     units = 0 if over.size == 0 else nest.units
-    return Frame(group).kernel(kind, body, units=units, work=work, scratch=scratch)
+    return KernelSignature(group).kernel(kind, body, units=units, work=work, scratch=scratch)
 
 
-def describe_update(group: Group, target: Target) -> Kernel:
+def generate_update(group: Group, target: Target) -> Kernel:
     """The result already holds the first operand. Updates that may meet are made in order."""
     (op,) = group.ops
     result, updates, given = op.result, op.inputs[1], op.attributes
@@ -51,43 +51,43 @@ def describe_update(group: Group, target: Target) -> Kernel:
     else:
         meeting = [axis for axis in range(updates.rank) if axis not in given["follows"]]
 
-    def row(memory: Memory, nest: Nest, outer: Index, outer_lanes: Lanes) -> None:
+    def row(access: TensorAccess, nest: Nest, outer: Index, outer_lanes: Lanes) -> None:
         def update(index: Index, lanes: Lanes) -> None:
-            value = memory.read(updates, index, lanes)
+            value = access.read(updates, index, lanes)
             if op.primitive is UPDATE_SLICE:
                 place = [a + i * b for a, i, b in zip(given["starts"], index, given["steps"])]
-                memory.write(result, place, lanes, value)
+                access.write(result, place, lanes, value)
                 return
-            place, conditions = chosen_index(memory, op, op.inputs[2:], index, lanes)
-            exists = memory.code.constant(True, BOOL)
+            place, conditions = chosen_index(access, op, op.inputs[2:], index, lanes)
+            exists = access.code.constant(True, BOOL)
             for condition in conditions:
                 exists = exists & condition
-            with memory.code.when(exists):
+            with access.code.when(exists):
                 if given["reduction"] != "none":
-                    held = memory.read(result, place, lanes)
+                    held = access.read(result, place, lanes)
                     name = given["reduction"].capitalize()
                     if held.dtype == BOOL:
                         name = {"Add": "Max", "Mul": "Min"}.get(name, name)
                     value = elements.combine(name, held, value)
-                memory.write(result, place, lanes, value)
+                access.write(result, place, lanes, value)
 
-        nest.across(memory, outer, outer_lanes, update)
+        nest.across(access, outer, outer_lanes, update)
 
     return _serial(group, "update", updates, meeting, target.lanes, row)
 
 
-def describe_running_total(group: Group, target: Target) -> Kernel:
+def generate_running_total(group: Group, target: Target) -> Kernel:
     (op,) = group.ops
     x, name = op.inputs[0], "Add" if op.primitive.name == "CumSum" else "Mul"
 
-    def row(memory: Memory, nest: Nest, outer: Index, outer_lanes: Lanes) -> None:
-        total = Variable(memory.constant(name == "Mul", x.dtype).splat(outer_lanes.count))
+    def row(access: TensorAccess, nest: Nest, outer: Index, outer_lanes: Lanes) -> None:
+        total = Variable(access.constant(name == "Mul", x.dtype).splat(outer_lanes.count))
 
         def step(index: Index, lanes: Lanes) -> None:
-            total.set(elements.combine(name, total.get(), memory.read(x, index, lanes)))
-            memory.write(op.result, index, lanes, total.get())
+            total.set(elements.combine(name, total.get(), access.read(x, index, lanes)))
+            access.write(op.result, index, lanes, total.get())
 
-        nest.across(memory, outer, outer_lanes, step)
+        nest.across(access, outer, outer_lanes, step)
 
     return _serial(group, "scan", x, [op.attributes["axis"]], target.lanes, row)
 
@@ -136,24 +136,24 @@ class _Heap:
         self.put(hole.get(), pair)
 
 
-def describe_top_indices(group: Group, target: Target) -> Kernel:
+def generate_top_indices(group: Group, target: Target) -> Kernel:
     (op,) = group.ops
     x, count = op.inputs[0], op.attributes["count"]
 
-    def row(memory: Memory, nest: Nest, outer: Index, lanes: Lanes) -> None:
-        code = memory.code
-        heap, size, top = _Heap(code, memory.scratch), code.index(count), code.index(0)
+    def row(access: TensorAccess, nest: Nest, outer: Index, lanes: Lanes) -> None:
+        code = access.code
+        heap, size, top = _Heap(code, access.scratch), code.index(count), code.index(0)
         with code.when(size > 0):
             with code.loop(count) as slot:
                 heap.put(code.index(slot), (code.index(2**63 - 1), code.index(2**63 - 1)))
             with code.loop(x.shape[-1]) as position:
-                value = memory.read(x, [*outer[:-1], position], lanes)
+                value = access.read(x, [*outer[:-1], position], lanes)
                 pair = _sort_key(value, op.attributes["largest"]), code.index(position)
                 with code.when(heap.worse(heap.get(top), pair)):
                     heap.replace_top(pair, size)
             with code.loop(count) as taken:
                 last = count - 1 - taken
-                memory.write(op.result, [*outer[:-1], last], lanes, heap.get(top)[1])
+                access.write(op.result, [*outer[:-1], last], lanes, heap.get(top)[1])
                 heap.replace_top(heap.get(code.index(last)), code.index(last))
 
     return _serial(group, "top", x, [x.rank - 1], 1, row, cycles=12, scratch=16 * count)

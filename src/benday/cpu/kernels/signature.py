@@ -86,7 +86,7 @@ def _immediate(tensor: Tensor) -> float | int | None:
     return number if abs(number) <= _LARGEST_IMMEDIATE or int(number).bit_count() == 1 else None
 
 
-class Frame:
+class KernelSignature:
     """Everything that a group's code depends on, so that equal kernels are compiled once.
 
     A generator may read ops, attributes, types, strides and the bounds of symbols, which are all in
@@ -159,7 +159,7 @@ class Frame:
     def kernel(
         self,
         kind: str,
-        body: Callable[[Memory, Value, Value], None],
+        body: Callable[[TensorAccess, Value, Value], None],
         *,
         units: Dim,
         work: Dim,
@@ -172,7 +172,7 @@ class Frame:
         def emit(code: Code, arguments: Value, *rest: Value) -> None:
             first, last, room, failure = rest
             if units != 0:
-                body(Memory(self, code, arguments, room, failure), first, last)
+                body(TensorAccess(self, code, arguments, room, failure), first, last)
 
         pointers = [
             (placement(x).root, placement(x).offset * x.dtype.itemsize) for x in self.stored
@@ -192,15 +192,20 @@ class Frame:
         )
 
 
-class Memory:
+class TensorAccess:
     """Reads and writes tensors from inside a kernel, in the types of arithmetic."""
 
     def __init__(
-        self, frame: Frame, code: Code, arguments: Value, scratch: Value, failure: Value
+        self,
+        signature: KernelSignature,
+        code: Code,
+        arguments: Value,
+        scratch: Value,
+        failure: Value,
     ) -> None:
-        self.frame, self.code, self.scratch, self._failure = frame, code, scratch, failure
-        self.pointers = {x: code.load(arguments, POINTER, n) for x, n in frame.stored.items()}
-        for position, symbol in enumerate(frame.symbols, len(frame.stored)):
+        self.signature, self.code, self.scratch, self._failure = signature, code, scratch, failure
+        self.pointers = {x: code.load(arguments, POINTER, n) for x, n in signature.stored.items()}
+        for position, symbol in enumerate(signature.symbols, len(signature.stored)):
             code.bind(symbol, code.load(arguments, INT64, position))
 
     def lanes(self, count: int, active: Dim | None = None) -> Lanes:
@@ -391,7 +396,7 @@ class Memory:
         with code.when(any_lane(wrong)):
             culprit = wrong.select(code.index(index), -(2**63)).across(Value.maximum)
             words: list[Dim | Value] = [
-                self.frame.checks.index(op) + 1,
+                self.signature.checks.index(op) + 1,
                 culprit,
                 maximum(extent, 0),
             ]

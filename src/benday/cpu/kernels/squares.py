@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from benday.cpu.codegen.values import POINTER, Value
-from benday.cpu.kernels.signature import Memory, unravel
+from benday.cpu.kernels.signature import TensorAccess, unravel
 from benday.ir.dimensions import Dim, Shape, ceiling_divide
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32
@@ -18,17 +18,19 @@ class Tile(NamedTuple):
     """Its first output."""
 
     @staticmethod
-    def at(memory: Memory, number: Dim, images: Dim, counts: Shape, size: int) -> Tile:
-        image, *place = map(memory.code.symbol, unravel(number, [images, *counts]))
+    def at(access: TensorAccess, number: Dim, images: Dim, counts: Shape, size: int) -> Tile:
+        image, *place = map(access.code.symbol, unravel(number, [images, *counts]))
         return Tile(image, [i * size for i in place])
 
 
 class Square:
     """`side` x `side` pixels of `x`, row by row. Those in the padding point to `zeros`."""
 
-    def __init__(self, memory: Memory, x: Tensor, side: int, low: Shape, zeros: Value) -> None:
-        self.memory, self.x, self.side, self.low, self.zeros = memory, x, side, low, zeros
-        code, lanes = memory.code, memory.code.target.lanes
+    def __init__(
+        self, access: TensorAccess, x: Tensor, side: int, low: Shape, zeros: Value
+    ) -> None:
+        self.access, self.x, self.side, self.low, self.zeros = access, x, side, low, zeros
+        code, lanes = access.code, access.code.target.lanes
         self.table = code.allocate(POINTER, side * side)
         with code.loop(ceiling_divide(x.shape[1], lanes)) as step:
             code.store(zeros, code.constant(0, FLOAT32, lanes), step * lanes)
@@ -40,15 +42,15 @@ class Square:
 
     def move_to(self, tile: Tile, *, blank: Value | None = None) -> None:
         """If `blank` holds, every pixel is zero."""
-        memory, code = self.memory, self.memory.code
+        access, code = self.access, self.access.code
         with code.loop(self.side) as down, code.loop(self.side) as across:
             place = [i + step - low for i, step, low in zip(tile.corner, (down, across), self.low)]
-            pointer = memory.address(self.x, [tile.image, 0, *place])
+            pointer = access.address(self.x, [tile.image, 0, *place])
             pointer = pointer if blank is None else blank.select(self.zeros, pointer)
             for position, extent in zip(place, self.x.shape[2:]):
-                for inside in memory.within(position, extent):
+                for inside in access.within(position, extent):
                     pointer = inside.select(pointer, self.zeros)
             code.store(self.table, pointer, down * self.side + across)
 
     def pixel(self, down: Dim, across: Dim) -> Value:
-        return self.memory.code.load(self.table, POINTER, down * self.side + across)
+        return self.access.code.load(self.table, POINTER, down * self.side + across)

@@ -8,7 +8,7 @@ from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import Kernel
 from benday.cpu.kernels.outliers import direct_routine
 from benday.cpu.kernels.point import Point, cost
-from benday.cpu.kernels.signature import Frame, Lanes, Memory
+from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
 from benday.cpu.kernels.squares import Square, Tile
 from benday.ir.dimensions import Dim, ceiling_divide, minimum
 from benday.ir.types import FLOAT32
@@ -45,16 +45,16 @@ def _applied(matrix: Matrix, values: Sequence[Value]) -> list[Value]:
     return [results[n] for n in range(len(matrix))]
 
 
-def describe_input(group: Group, target: Target) -> Kernel:
+def generate_input(group: Group, target: Target) -> Kernel:
     (op,) = group.ops
     (x, direct), given, matrix = op.inputs, op.attributes, op.attributes["matrix"]
     points, side, channels = len(matrix), len(matrix[0]), x.shape[1]
 
-    def body(memory: Memory, first: Value, last: Value) -> None:
-        code, square = memory.code, Square(memory, x, side, given["low"], memory.scratch)
+    def body(access: TensorAccess, first: Value, last: Value) -> None:
+        code, square = access.code, Square(access, x, side, given["low"], access.scratch)
         with code.loop(last, first) as unit:
-            tile = Tile.at(memory, unit, x.shape[0], given["tiles"], given["tile"])
-            square.move_to(tile, blank=memory.read(direct, [unit], Lanes()))
+            tile = Tile.at(access, unit, x.shape[0], given["tiles"], given["tile"])
+            square.move_to(tile, blank=access.read(direct, [unit], Lanes()))
 
             def transform(channel: Dim, lanes: Lanes) -> None:
                 def read(i: int, j: int) -> Value:
@@ -63,18 +63,18 @@ def describe_input(group: Group, target: Target) -> Kernel:
                 lines = [_applied(matrix, [read(i, j) for j in range(side)]) for i in range(side)]
                 for j, column in enumerate(zip(*lines)):
                     for i, value in enumerate(_applied(matrix, column)):
-                        memory.write(
+                        access.write(
                             op.result, [i * points + j, unit, channel + lanes.offset], lanes, value
                         )
 
-            memory.sweep(channels, target.lanes, transform)
+            access.sweep(channels, target.lanes, transform)
 
     scratch = Square.room(x, target.lanes)
     units, work = op.result.shape[1], op.result.size
-    return Frame(group).kernel("winograd", body, units=units, work=work, scratch=scratch)
+    return KernelSignature(group).kernel("winograd", body, units=units, work=work, scratch=scratch)
 
 
-def describe_output(group: Group, target: Target) -> Kernel:
+def generate_output(group: Group, target: Target) -> Kernel:
     op = next(op for op in group.ops if op.primitive is WINOGRAD_OUTPUT)
     (x, direct, products, taps), matrix = op.inputs, op.attributes["matrix"]
     (images, channels, *_), size, points = op.result.shape, len(matrix), len(matrix[0])
@@ -82,14 +82,14 @@ def describe_output(group: Group, target: Target) -> Kernel:
     stride = (ceiling_divide(channels, target.panel) + 1) * target.panel
     sums = size * size * stride
 
-    def body(memory: Memory, first: Value, last: Value) -> None:
-        code = memory.code
+    def body(access: TensorAccess, first: Value, last: Value) -> None:
+        code = access.code
         with code.loop(last, first) as unit:
-            tile = Tile.at(memory, unit, images, tile_counts(extents, size), size)
+            tile = Tile.at(access, unit, images, tile_counts(extents, size), size)
 
             def transform(channel: Dim, lanes: Lanes) -> None:
                 def read(n: int) -> Value:
-                    return memory.read(products, [n, unit, channel + lanes.offset], lanes)
+                    return access.read(products, [n, unit, channel + lanes.offset], lanes)
 
                 lines = [
                     _applied(matrix, [read(i * points + j) for j in range(points)])
@@ -97,29 +97,29 @@ def describe_output(group: Group, target: Target) -> Kernel:
                 ]
                 for j, column in enumerate(zip(*lines)):
                     for i, value in enumerate(_applied(matrix, column)):
-                        code.store(memory.scratch, value, (i * size + j) * stride + channel)
+                        code.store(access.scratch, value, (i * size + j) * stride + channel)
 
-            memory.sweep(channels, target.lanes, transform)
-            with code.when(memory.read(direct, [unit], Lanes())):
-                zeros = code.address(memory.scratch, FLOAT32, sums)
-                square = Square(memory, x, points, op.attributes["low"], zeros)
+            access.sweep(channels, target.lanes, transform)
+            with code.when(access.read(direct, [unit], Lanes())):
+                zeros = code.address(access.scratch, FLOAT32, sums)
+                square = Square(access, x, points, op.attributes["low"], zeros)
                 square.move_to(tile)
-                pointers = square.table, memory.pointers[taps], memory.scratch
+                pointers = square.table, access.pointers[taps], access.scratch
                 code.call(routine.name, *pointers, x.shape[1], channels, stride)
             rows, columns = (minimum(n - i, size) for n, i in zip(extents, tile.corner))
             with code.loop(rows) as down, code.loop(columns) as across:
 
                 def finish(channel: Dim, lanes: Lanes) -> None:
                     place = (down * size + across) * stride + channel
-                    value = code.load(memory.scratch, FLOAT32, place, lanes.count)
+                    value = code.load(access.scratch, FLOAT32, place, lanes.count)
                     pixel = tile.corner[0] + down, tile.corner[1] + across
                     index = [tile.image, channel + lanes.offset, *pixel]
-                    Point(memory, index, lanes, {op.result: value}).store(group.results)
+                    Point(access, index, lanes, {op.result: value}).store(group.results)
 
-                memory.sweep(channels, target.panel, finish)
+                access.sweep(channels, target.panel, finish)
 
     work = products.size + op.result.size * cost(group.ops) // target.lanes
     scratch = sums * FLOAT32.itemsize + Square.room(x, target.lanes)
-    return Frame(group).kernel(
+    return KernelSignature(group).kernel(
         "winograd", body, units=direct.size, work=work, scratch=scratch, needs=[routine]
     )

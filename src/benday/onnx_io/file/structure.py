@@ -32,7 +32,7 @@ class ModelNode:
     bodies: dict[str, ModelGraph] = field(default_factory=dict)
     reads: tuple[str, ...] = ()
     """The inputs that are given, and what the bodies read from outside."""
-    stretch_of: ModelNode | None = None
+    chunk_of: ModelNode | None = None
     """The Loop of which this node runs some trips; see `control.stretch`."""
     rows_along: int | None = None
     """Its first input is a tensor whose rows on this axis stand for a sequence; see `stacks`."""

@@ -28,7 +28,7 @@ def lower_control_flow(scope: Scope, node: ModelNode) -> Sequence[Value]:
     if node.operator == "SequenceMap":
         raise NeedsPython("it runs once for each element of a sequence")
     lower = {"If": _if, "Loop": _loop, "Scan": _scan if node.opset > 8 else _batched_scan}
-    return (_stretch if node.stretch_of else lower[node.operator])(scope, node)
+    return (_stretch if node.chunk_of else lower[node.operator])(scope, node)
 
 
 @contextlib.contextmanager
@@ -205,7 +205,7 @@ def _loop(scope: Scope, node: ModelNode) -> Sequence[Value]:
     return [outputs[n] if n < len(carried) else stacks.get(n) for n in range(len(node.outputs))]
 
 
-def stretch(loop: ModelNode) -> ModelGraph:
+def loop_chunk(loop: ModelNode) -> ModelGraph:
     """A graph that runs some of a Loop's trips, so that stacks of unknown length can grow.
 
     It takes (first trip, most trips, condition, *carried) to (trips done, condition, *carried,
@@ -217,7 +217,7 @@ def stretch(loop: ModelNode) -> ModelGraph:
     inputs = tuple(itertools.islice(names, 3 + carried))
     outputs = tuple(itertools.islice(names, 2 + max(carried, len(loop.outputs))))
     node = dataclasses.replace(
-        loop, inputs=inputs, outputs=outputs, reads=(*inputs, *body.free), stretch_of=loop
+        loop, inputs=inputs, outputs=outputs, reads=(*inputs, *body.free), chunk_of=loop
     )
     return ModelGraph(loop.name, inputs, outputs, [node])
 

@@ -17,7 +17,7 @@ from benday.onnx_io import RANDOM_COUNTER, RANDOM_SEED
 from benday.onnx_io.file.structure import ModelGraph, ModelNode
 from benday.onnx_io.importer import unrounded
 from benday.onnx_io.importer.registry import Lowering, NeedsPython, Node, without_rounding
-from benday.onnx_io.importer.resolver import Operators, blamed, check_signature
+from benday.onnx_io.importer.resolver import Resolver, blamed, check_signature
 
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 
@@ -34,7 +34,7 @@ class Importer:
 
     def __init__(
         self,
-        operators: Operators,
+        operators: Resolver,
         *,
         dropout: bool | None = None,
         live_statistics: bool | None = None,

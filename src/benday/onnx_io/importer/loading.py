@@ -19,7 +19,7 @@ from benday.onnx_io.file.tensors import declared_shape, element_type
 from benday.onnx_io.importer.importer import Importer, Value, only_tensors
 from benday.onnx_io.importer.main_scope import MainScope
 from benday.onnx_io.importer.registry import NeedsPython, NeedsValue
-from benday.onnx_io.importer.resolver import Custom, Operators
+from benday.onnx_io.importer.resolver import Custom, Resolver
 from benday.onnx_io.lowerings.sequences import OpenLength
 
 _ONLY_IN_A_SESSION = "an InferenceSession runs such a model, but it cannot be loaded or trained"
@@ -60,7 +60,7 @@ def load(
     # A sequence is no tensor, and one whose rows are read in place could not be lowered.
     named = [name for name, x in source.producers.items() if x.operator != "SplitToSequence"]
     nodes = source.needed([*wanted, *named] if outputs is None else wanted)
-    operators = Operators(parsed, lowerings)
+    operators = Resolver(parsed, lowerings)
     operators.check(nodes)
     importer = Importer(
         operators,

@@ -89,7 +89,7 @@ def schema_of(domain: str, operator: str, opset: int) -> Any:
         return None
 
 
-class Operators:
+class Resolver:
     """The operators of one model. `custom` ones come before the model's functions and Benday's.
 
     Their keys are "Operator", "domain.Operator" or (domain, operator).

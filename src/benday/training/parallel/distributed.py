@@ -20,29 +20,29 @@ from benday.training.feeding import Prepared
 from benday.training.parallel.overlap import Overlap
 from benday.training.parallel.replicas import Replicas
 from benday.training.programs import Call, Programs
-from benday.training.step_builder import Problem, Request, Task
+from benday.training.step_builder import Request, StepBuilder, Task
 
 
-class Team:
+class DataParallel:
     def __init__(self, replicas: Replicas, programs: Programs) -> None:
         self.replicas, self.programs = replicas, programs
-        self.store = programs.workshop.store
-        weights, statistics = self.problem.weights, self.problem.statistics
-        self.staged = self._flatten(state.STAGED) if self.problem.optimizer else []
-        self.pending = self._flatten(state.PENDING) if self.problem.optimizer else []
+        self.memory = programs.program_cache.memory
+        weights, statistics = self.builder.weights, self.builder.statistics
+        self.staged = self._flatten(state.STAGED) if self.builder.optimizer else []
+        self.pending = self._flatten(state.PENDING) if self.builder.optimizer else []
         names = [state.slot(state.STAGED, name) for name in weights if self.staged]
-        self.overlap = Overlap(replicas, self.staged, {x: self.store.home(x) for x in names})
-        state.flatten(self.store, {state.slot(state.STAGED, x): t for x, t in statistics.items()})
-        with self.store.lock:
-            replicas.broadcast(state.homes(self.store, [*weights, *statistics]))
+        self.overlap = Overlap(replicas, self.staged, {x: self.memory.storage(x) for x in names})
+        state.flatten(self.memory, {state.slot(state.STAGED, x): t for x, t in statistics.items()})
+        with self.memory.lock:
+            replicas.broadcast(state.storages(self.memory, [*weights, *statistics]))
 
     @property
-    def problem(self) -> Problem:
-        return self.programs.problem
+    def builder(self) -> StepBuilder:
+        return self.programs.builder
 
     def _flatten(self, kind: str) -> list[Array]:
-        types = {state.slot(kind, x): state.wide(t) for x, t in self.problem.weights.items()}
-        return state.flatten(self.store, types)
+        types = {state.slot(kind, x): state.wide(t) for x, t in self.builder.weights.items()}
+        return state.flatten(self.memory, types)
 
     def shares(
         self, task: str, prepare: Callable[[], Prepared], settings: Mapping[str, Any]
@@ -57,7 +57,7 @@ class Team:
         weights, given = zip(*self.replicas.together(task, announce), strict=True)
         self.replicas.require_equal(list(given))
         values, weight = mine[0]
-        if getattr(self.problem.loss, "reduction", "mean") == "sum":
+        if getattr(self.builder.loss, "reduction", "mean") == "sum":
             return values, 1, 1
         return values, weight / (sum(weights) or 1), sum(weights)
 
@@ -96,8 +96,8 @@ class Team:
             self.programs.run_aside(Task.APPLY, numbers)
         else:
             _copy(self.staged, self.pending)
-            statistics |= {x: self.store.read(x) + 1 for x in (state.STEPS, state.PHASE)}
-        self.store.write(statistics)
+            statistics |= {x: self.memory.read(x) + 1 for x in (state.STEPS, state.PHASE)}
+        self.memory.write(statistics)
         return [np.array(sum(losses)), *results[1:]]
 
     def flush(self, numbers: dict[str, Array]) -> None:
@@ -112,16 +112,16 @@ class Team:
             raise
 
     def _stage_nothing(self) -> list[Array]:
-        begun = self.store.home(state.PHASE) > 0
+        begun = self.memory.storage(state.PHASE) > 0
         for staged, pending in zip(self.staged, self.pending, strict=True):
             staged[:] = pending if begun else 0
         return []
 
     def _mean_statistics(self, rows: tuple[int, ...]) -> dict[str, Array]:
-        share, types = rows[self.replicas.rank] / (sum(rows) or 1), self.problem.statistics
+        share, types = rows[self.replicas.rank] / (sum(rows) or 1), self.builder.statistics
         if not (types and any(rows)):
             return {}
-        parts = [self.store.read(state.slot(state.STAGED, name)).ravel() for name in types]
+        parts = [self.memory.read(state.slot(state.STAGED, name)).ravel() for name in types]
         flat = np.concatenate([part.astype(FLOAT64) for part in parts])
         flat = flat * share if share else np.zeros_like(flat)
         self.replicas.add_up([flat])

@@ -38,9 +38,9 @@ class Overlap:
     """`homes` are the staged gradients' variables, which lie inside the arrays `flats`."""
 
     def __init__(
-        self, replicas: Replicas, flats: Sequence[Array], homes: Mapping[str, Array]
+        self, replicas: Replicas, flats: Sequence[Array], storages: Mapping[str, Array]
     ) -> None:
-        self._replicas, self._homes = replicas, homes
+        self._replicas, self._storages = replicas, storages
         self._buckets = list(buckets(flats, _BUCKET_BYTES))
         self._known: weakref.WeakKeyDictionary[Program, list[int]] = weakref.WeakKeyDictionary()
         self._seconds: dict[bool, list[float]] = {True: [], False: []}
@@ -88,13 +88,16 @@ class Overlap:
             launches = [at for at, step in enumerate(plan.steps) if isinstance(step, Launch)]
             lasts = [
                 (
-                    home,
+                    storage,
                     bisect.bisect_left(launches, plan.buffers[plan.ir.main.variables[name]].last),
                 )
-                for name, home in self._homes.items()
+                for name, storage in self._storages.items()
             ]
             self._known[program] = [
-                max((last for home, last in lasts if np.may_share_memory(home, bucket)), default=0)
+                max(
+                    (last for storage, last in lasts if np.may_share_memory(storage, bucket)),
+                    default=0,
+                )
                 for bucket in self._buckets
             ]
         return self._known[program]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from benday.onnx_io.file.structure import ModelGraph, ModelNode
-from benday.onnx_io.importer.resolver import Operators
+from benday.onnx_io.importer.resolver import Resolver
 from benday.training.weights.operands import VIEWS
 
 BORDER = "control flow"
@@ -33,7 +33,7 @@ class Use(NamedTuple):
 class Dataflow:
     """The nodes that `results` need. Only the main graph's tensors keep their names."""
 
-    def __init__(self, operators: Operators, results: Sequence[str]) -> None:
+    def __init__(self, operators: Resolver, results: Sequence[str]) -> None:
         self._operators, self._serials = operators, itertools.count()
         self.graph, self.results = operators.model.graph, results
         self.nodes: list[ModelNode] = []

@@ -14,42 +14,42 @@ from typing import Any
 from benday.errors import UnsupportedError
 from benday.ir.types import Array, is_float
 from benday.onnx_io.file.structure import ModelNode
-from benday.onnx_io.importer.resolver import Operators
+from benday.onnx_io.importer.resolver import Resolver
 from benday.training.weights import contents, operands, provenance, ties
 from benday.training.weights.dataflow import Dataflow, Use
 from benday.training.weights.roles import Roles
-from benday.training.weights.usage import ONLY_TARGET, SCALAR, UNUSED, Census, Verdict
+from benday.training.weights.usage import ONLY_TARGET, SCALAR, UNUSED, Verdict, WeightUsage
 
 _LITERAL = "it is written in the model's code, and is no parameter"
 
 
-def census_of_model(
-    operators: Operators, held: Mapping[str, Any], results: Sequence[str], live: bool
-) -> Census:
+def usage_in_model(
+    operators: Resolver, held: Mapping[str, Any], results: Sequence[str], live: bool
+) -> WeightUsage:
     """`held` has the main graph's constants. With `live`, running statistics are written.
 
     All `results` but the first are targets.
     """
     flow = Dataflow(operators, results)
     judge = _Judge(operators, held, flow)
-    census = Census({name: judge.verdict(name) for name in held})
-    census.ties = judge.ties(census.select(None))
+    usage = WeightUsage({name: judge.verdict(name) for name in held})
+    usage.ties = judge.ties(usage.select(None))
     for node in flow.nodes:
         if node.kind == ("", "BatchNormalization"):
-            census.normalizes_batches = True
+            usage.normalizes_batches = True
             if live:
-                census.statistics += _statistics(node, flow, census)
-    return census
+                usage.statistics += _statistics(node, flow, usage)
+    return usage
 
 
-def _statistics(node: ModelNode, flow: Dataflow, census: Census) -> list[str]:
+def _statistics(node: ModelNode, flow: Dataflow, usage: WeightUsage) -> list[str]:
     # Those that the graph computes from the batch need no keeping.
     stored = [name for name in node.inputs[3:] if name not in flow.varying]
     if (mode := node.attributes.get("training_mode")) and mode.i:
-        stored = [name for name in stored if name in census.verdicts]
+        stored = [name for name in stored if name in usage.verdicts]
     for name in stored:
-        own = name in census.verdicts and not census.verdicts[name].has_gradient
-        if not own or flow.callers[node] or name in census.statistics or stored.count(name) > 1:
+        own = name in usage.verdicts and not usage.verdicts[name].has_gradient
+        if not own or flow.callers[node] or name in usage.statistics or stored.count(name) > 1:
             raise UnsupportedError(
                 f"{node.describe()} cannot keep live statistics: {name.split(chr(0))[0]!r} is no "
                 "constant that it alone uses, in the main graph",
@@ -59,7 +59,7 @@ def _statistics(node: ModelNode, flow: Dataflow, census: Census) -> list[str]:
 
 
 class _Judge:
-    def __init__(self, operators: Operators, held: Mapping[str, Any], flow: Dataflow) -> None:
+    def __init__(self, operators: Resolver, held: Mapping[str, Any], flow: Dataflow) -> None:
         self.model, self.held, self.flow = operators.model, held, flow
         self.roles, self.provenance = Roles(flow), provenance.Provenance(self.model.proto)
         ends = {**dict.fromkeys(flow.results, ONLY_TARGET), flow.results[0]: None}

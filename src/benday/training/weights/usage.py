@@ -31,7 +31,7 @@ class Verdict(NamedTuple):
 
 
 @dataclass
-class Census:
+class WeightUsage:
     verdicts: dict[str, Verdict] = field(default_factory=dict)
     """For each constant, in the model's order."""
     statistics: list[str] = field(default_factory=list)
@@ -103,11 +103,11 @@ def as_patterns(trainable: Iterable[str] | str | None) -> list[str] | None:
     return patterns
 
 
-def census_of_ir(ir: Ir, ends: Sequence[Tensor], targets: Sequence[Tensor]) -> Census:
+def usage_in_ir(ir: Ir, ends: Sequence[Tensor], targets: Sequence[Tensor]) -> WeightUsage:
     main = ir.main
     live = set(needed(main.ops, ends))
     for_targets = {*targets, *(x for op in needed(main.ops, targets) for x in op.inputs)}
-    census = Census(statistics=list(main.updates), normalizes_batches=bool(main.updates))
+    usage = WeightUsage(statistics=list(main.updates), normalizes_batches=bool(main.updates))
     for name, variable in main.variables.items():
         readers = [op for op in variable.uses if op in live]
         if name in main.updates:
@@ -119,5 +119,5 @@ def census_of_ir(ir: Ir, ends: Sequence[Tensor], targets: Sequence[Tensor]) -> C
         else:
             verdict = Verdict(None if variable.shape else SCALAR)
         nodes = tuple(node for op in readers for node in op.nodes)
-        census.verdicts[name] = verdict._replace(labels=nodes)
-    return census
+        usage.verdicts[name] = verdict._replace(labels=nodes)
+    return usage
