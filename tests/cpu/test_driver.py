@@ -47,10 +47,10 @@ def counting_program(threads, steps, work=100_000, store=None):
     launches = [Launch(Group(Form.ALONE, [y.producer])) for _ in range(steps)]
     sources = iter([x] + [y] * steps)
 
-    def describe(group):
+    def generate(group):
         return Kernel(ADD_ONE, "test", [(next(sources), 0), (y, 0)], [], x.size, work, 8, 0, 0, [])
 
-    executable, _, routines = assemble(ir, Plan(ir, launches, buffers, {}, steps), describe, False)
+    executable, _, routines = assemble(ir, Plan(ir, launches, buffers, {}, steps), generate, False)
     objects, driver = (
         jit.compile_routines(each, jit.host_target()) for each in (routines, [DRIVE])
     )

@@ -7,7 +7,7 @@ from llvmlite import ir as llvm
 import benday
 from benday.compiler import prepare
 from benday.cpu import jit
-from benday.cpu.kernels import describe
+from benday.cpu.kernels import generate
 from benday.memory.plan import Launch
 from test_kernels import CASES, Draft
 
@@ -47,7 +47,7 @@ def routines(case, way, symbolic):
     plan = prepare(draft.ir, benday.Options(), target)
     for step in plan.steps:
         if isinstance(step, Launch):
-            routine, module = describe(step.group, target).routine, llvm.Module()
+            routine, module = generate(step.group, target).routine, llvm.Module()
             routine.emit(module, target)
             yield routine.name, str(module)
 

@@ -10,7 +10,7 @@ import benday
 from benday import ops
 from benday.compiler import prepare
 from benday.cpu import jit
-from benday.cpu.kernels import describe
+from benday.cpu.kernels import generate
 from benday.ir.primitive import PRIMITIVES, Kind
 from benday.memory.plan import Launch
 from benday.ops import indexing, sliding, views
@@ -328,7 +328,7 @@ def test_kernels_match_with_storage_of_their_own(name):
 @pytest.mark.parametrize("name", CASES)
 def test_kernels_compile_for_aarch64(name):
     plan = prepare(drafted(name, 1, symbolic=True).ir, benday.Options(), AARCH64)
-    kernels = [describe(step.group, AARCH64) for step in plan.steps if isinstance(step, Launch)]
+    kernels = [generate(step.group, AARCH64) for step in plan.steps if isinstance(step, Launch)]
     objects = jit.compile_routines([kernel.routine for kernel in kernels], AARCH64)
     elf_machines = {int.from_bytes(code[18:20], "little") for code in objects.values()}
     assert elf_machines == {183}

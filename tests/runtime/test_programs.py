@@ -181,10 +181,10 @@ def test_a_planted_overlap_is_caught_by_the_checker_and_by_poison(monkeypatch):
 
 @pytest.mark.parametrize("launch", [0, -1], ids=["arena", "output"])
 def test_poison_catches_a_kernel_that_writes_past_its_result(monkeypatch, launch):
-    describe, ir = kernels.generate, diamond()
+    generate, ir = kernels.generate, diamond()
 
     def astray(group, target):
-        kernel = describe(group, target)
+        kernel = generate(group, target)
         if group.results[0].name != ["left", "y"][launch]:
             return kernel
         *operands, (root, offset) = kernel.pointers

@@ -1,4 +1,4 @@
-"""The reverse sweep over one graph."""
+"""The backward pass over one graph."""
 
 from __future__ import annotations
 

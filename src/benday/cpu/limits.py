@@ -60,11 +60,11 @@ def measure_limits(threads: int, working_set: int = _READ_BYTES) -> Limits:
     read = jit.load(Routine("limit_read", (POINTER, INT64), _reads, returns=FLOAT32))
     trips = max(min(working_set, _READ_BYTES), 2**20) // (threads * _CHAINS * lanes * 4) + 1
     data = np.ones((threads, trips, _CHAINS, lanes), np.float32)
-    sweeps = _READ_BYTES // data.nbytes + 1
+    passes = _READ_BYTES // data.nbytes + 1
 
-    def sweep(thread: int) -> None:
+    def read(thread: int) -> None:
         address = data[thread].ctypes.data
-        for _ in range(sweeps):
+        for _ in range(passes):
             read(address, trips)
 
     with ThreadPoolExecutor(threads) as pool:
@@ -77,7 +77,7 @@ def measure_limits(threads: int, working_set: int = _READ_BYTES) -> Limits:
             return time.perf_counter() - start
 
         arithmetic = min(seconds(lambda _: multiply(0.5, _TRIPS)) for _ in range(_ATTEMPTS))
-        memory = min(seconds(sweep) for _ in range(_ATTEMPTS))
+        memory = min(seconds(read) for _ in range(_ATTEMPTS))
     return Limits(
-        2 * threads * _TRIPS * _CHAINS * lanes / arithmetic, sweeps * data.nbytes / memory
+        2 * threads * _TRIPS * _CHAINS * lanes / arithmetic, passes * data.nbytes / memory
     )

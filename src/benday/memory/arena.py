@@ -1,7 +1,7 @@
 """Offsets for buffers that share one block of memory.
 
 Buffers are placed greedily under a few orderings. What is kept of the best placement is only which
-buffer lies on which, so that the offsets for any other sizes follow in one sweep.
+buffer lies on which, so that the offsets for any other sizes follow in one pass.
 """
 
 from __future__ import annotations

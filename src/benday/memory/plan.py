@@ -21,7 +21,7 @@ class Buffer:
     - `arena`: live from step `first` to step `last`, both included. A buffer that a loop's body
       shares with what is outside it is live over the whole loop.
     - `input`, `output`: the dense array at `position` of the main graph's inputs or outputs.
-    - `variable`: the one dense home of the variable `tensors[0]`.
+    - `variable`: the one dense storage of the variable `tensors[0]`.
     - `weight`: the dense value of `tensors[0]`, which is a constant, or the result of a Pack of
       views (Concat and Pad among them) of constants and of variables that no step writes. An input
       of a called graph on the way stands for `Plan.outer[input]`.

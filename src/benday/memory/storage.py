@@ -1,7 +1,7 @@
 """Decide which tensors share a buffer, and flatten control flow into steps.
 
 Every graph ends by delivering its outputs to destinations: the caller's arrays, the variables'
-homes, a loop's carried values. Where it can, a value is computed at its destination. What remains
+storage, a loop's carried values. Where it can, a value is computed at its destination. What remains
 is a parallel assignment, done by copies in a safe order.
 """
 
@@ -50,8 +50,8 @@ def assign_storage(
         buffer = Buffer("output", tensor.size * tensor.dtype.itemsize, position=position)
         deliveries.append(_Delivery(tensor, buffer, dense_strides(tensor.shape), "an output"))
     for name, new in main.updates.items():
-        home = timeline.buffer(main.variables[name])
-        deliveries.append(_Delivery(new, home, dense_strides(new.shape), "a variable's new value"))
+        storage = timeline.buffer(main.variables[name])
+        deliveries.append(_Delivery(new, storage, dense_strides(new.shape), "a variable's new value"))
     written = [main.variables[name] for name in main.updates]
     _Frame(timeline, main, written, deliveries, direct=options.inplace).plan()
     return timeline.finish(ir, outer)
@@ -234,11 +234,11 @@ class _Frame:
                         dying[buffer] = operand
         # A lent buffer is kept for the value that may be computed there.
         chosen = next((x for x in dying if x in self.local or not self.direct), None)
-        home = self.bound_for[root].buffer if root in self.bound_for else None
-        if home in self.lent and home is not None and self._writable(home):
-            vacant = self.last_read.get(timeline.residents[home], -1) < self.position
-            if home in dying or vacant:
-                chosen = home
+        storage = self.bound_for[root].buffer if root in self.bound_for else None
+        if storage in self.lent and storage is not None and self._writable(storage):
+            vacant = self.last_read.get(timeline.residents[storage], -1) < self.position
+            if storage in dying or vacant:
+                chosen = storage
         if chosen is None:
             self._fresh(root)
             return
@@ -274,8 +274,8 @@ class _Frame:
 
     def _loop(self, op: Op) -> None:
         timeline, body, carried = self.timeline, op.calls[0][0], op.attributes["carried"]
-        homes, deliveries, rows = body.inputs[1 : 2 + carried], [], []
-        for position, (inner, new) in enumerate(zip(homes, body.outputs), 1):
+        carried_in, deliveries, rows = body.inputs[1 : 2 + carried], [], []
+        for position, (inner, new) in enumerate(zip(carried_in, body.outputs), 1):
             self._take_or_copy(op, position, inner, self.sharing)
             strides = placement(inner).strides
             deliveries.append(_Delivery(new, timeline.buffer(inner), strides, "a carried value"))
@@ -285,14 +285,14 @@ class _Frame:
             deliveries.append(_Delivery(row, rows[-1][0], strides, "a row of a stacked output"))
         trip = timeline.new("arena", body.inputs[0])
         limit = op.attributes["length"] if rows else None
-        start = LoopStart(op, placement(op.inputs[0]), placement(homes[0]), trip, limit, rows)
+        start = LoopStart(op, placement(op.inputs[0]), placement(carried_in[0]), trip, limit, rows)
         read = [root for root in roots_read(op.inputs) if root in timeline.buffers]
         held = [trip, *map(timeline.buffer, [start.trips.root, *read]), *(x for _, x in rows)]
         index = timeline.append(start, held)
-        _Frame(timeline, body, homes, deliveries, direct=self.sharing).plan()
+        _Frame(timeline, body, carried_in, deliveries, direct=self.sharing).plan()
         start.end = timeline.append(LoopEnd(index), held)
         self.graph.ops.append(op)
-        for result, inner in zip(op.outputs[:carried], homes[1:], strict=True):
+        for result, inner in zip(op.outputs[:carried], carried_in[1:], strict=True):
             buffer, strides = timeline.buffer(inner), placement(inner).strides
             if not self.sharing:
                 final = Tensor(self.graph, inner.type)

@@ -20,7 +20,7 @@ from benday.options import Options
 _MOST_OPS = 96
 _LONGEST_SEARCH = 96
 _WIDEST_HEADS = 512
-"""Of a key and a value together. Each thread packs all of a head's, and sweeps them often."""
+"""Of a key and a value together. Each thread packs all of a head's, and reads them often."""
 
 
 @dataclass(eq=False)

@@ -129,10 +129,10 @@ class _Chooser:
         return sorted(full, key=lambda order: order == linear(result.rank))
 
     def _granted(self, tensor: Tensor, natural: list[Order]) -> Order:
-        """The consumers' wish if the producer can meet it with vector stores, else its own."""
-        wish = self.requests.orders.get(tensor)
+        """The consumers' request if the producer can meet it with vector stores, else its own."""
+        request = self.requests.orders.get(tensor)
         vectors = [_innermost(tensor, order) for order in natural]
-        return wish if wish is not None and _innermost(tensor, wish) in vectors else natural[0]
+        return request if request is not None and _innermost(tensor, request) in vectors else natural[0]
 
     def _store(self, tensor: Tensor, order: Order) -> None:
         concat = self._slots.get(tensor)
@@ -192,9 +192,9 @@ class _Chooser:
             for axis, extent in enumerate(result.shape):
                 if (product(result.shape[:axis]), extent) == place:
                     natural = (*(each for each in natural if each != axis), axis)
-        wished = self.requests.orders.get(result, natural)
+        requested = self.requests.orders.get(result, natural)
         assert RESHAPE.strides_rule is not None
-        for order in (reshaped_order(result, wished, source.shape), linear(source.rank)):
+        for order in (reshaped_order(result, requested, source.shape), linear(source.rank)):
             dense = Strided(source, 0, dense_strides(source.shape, order))
             if order is not None and RESHAPE.strides_rule(dense, source, **op.attributes):
                 copy = self._copy(source, order, "no strides describe the reshape that follows")

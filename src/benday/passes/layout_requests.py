@@ -17,7 +17,7 @@ from benday.ops.winograd import IMAGES, WINOGRAD_OUTPUT
 Order: TypeAlias = tuple[int, ...]
 
 BY_TILE: Order = (1, 0, 2)
-"""Of Winograd's [points, tiles, channels]: a transform then touches one stretch of memory."""
+"""Of Winograd's [points, tiles, channels]: a transform then touches one run of memory."""
 
 
 def linear(rank: int) -> Order:

@@ -1,6 +1,6 @@
 """Which parts of an input or a weight are laid out for which op: `Program.layout`.
 
-A wish is about all of an operand. It travels back through views as boxes, a box being a set of
+A request is about all of an operand. It travels back through views as boxes, a box being a set of
 indices for each axis. Sizes that change between runs have the values that were compiled for.
 """
 
@@ -37,7 +37,7 @@ class Region:
     slices: tuple[slice, ...]
     layout: str
     chosen_by: Op | None
-    """The op whose wish the layout follows. None for the linear fallback."""
+    """The op whose request the layout follows. None for the linear fallback."""
 
 
 class _Value(NamedTuple):
@@ -50,7 +50,7 @@ class _Value(NamedTuple):
 def regions(
     ir: Ir, requests: Sequence[tuple[Op, Tensor, str]], outer: Mapping[Tensor, Tensor], name: str
 ) -> list[Region]:
-    """Disjoint regions that cover the tensor. Where wishes overlap, the earlier one is shown."""
+    """Disjoint regions that cover the tensor. Where requests overlap, the earlier one is shown."""
     if name not in ir.main or ir.main[name].role == "result":
         raise InputError(
             f"the program has no input or weight named {name!r}",

@@ -1,10 +1,10 @@
-"""Applying the rewrites: sweeps over a graph, in order, until one changes nothing.
+"""Applying the rewrites: rounds over a graph, in order, until one changes nothing.
 
-An op is visited after its operands have their final form for this sweep. What a rewrite makes is
+An op is visited after its operands have their final form for this round. What a rewrite makes is
 visited next, so rewrites build on each other without recursion.
 
-During a sweep the length of a tensor's `uses` is exact, with one entry for each time that the graph
-returns it. The entries are only a hint: removing a particular one would make the sweep quadratic.
+During a round the length of a tensor's `uses` is exact, with one entry for each time that the graph
+returns it. The entries are only a hint: removing a particular one would make the round quadratic.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _RETURN = Op(IDENTITY, [], [], {})
 
 
 class Rewriter:
-    """What the sweeps over all graphs of one `Ir` share."""
+    """What the rounds over all graphs of one `Ir` share."""
 
     def __init__(self, options: Options) -> None:
         self.rules: dict[Primitive, list[Rewrite]] = {
@@ -44,7 +44,7 @@ class Rewriter:
         self.graph_rules = [rule for name, rule in GRAPH_RULES if options._allows(name)]
         self.merges = options._allows(COMMON_SUBEXPRESSIONS)
         self.settled: set[Op] = set()
-        """Control ops whose graphs need no further sweep."""
+        """Control ops whose graphs need no further round."""
         self.heirs: dict[Op, Op] = {}
         """For an op that is gone, the op that now does its work."""
         self.sensitivity = Sensitivity()

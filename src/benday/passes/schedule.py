@@ -20,12 +20,12 @@ from benday.ops.views import AFTER
 
 def schedule(ir: Ir, groups: dict[Graph, list[Group]]) -> dict[Graph, list[Group]]:
     main = ir.main
-    homes = {main: [(main.variables[name], new) for name, new in main.updates.items()]}
+    updates = {main: [(main.variables[name], new) for name, new in main.updates.items()]}
     for op in (op for graph in groups for op in graph.ops if op.primitive is LOOP):
         body = op.calls[0][0]
-        homes[body] = list(zip(body.inputs[1 : 2 + op.attributes["carried"]], body.outputs))
+        updates[body] = list(zip(body.inputs[1 : 2 + op.attributes["carried"]], body.outputs))
     return {
-        graph: _Scheduler(graph, each, homes.get(graph, [])).run() for graph, each in groups.items()
+        graph: _Scheduler(graph, each, updates.get(graph, [])).run() for graph, each in groups.items()
     }
 
 
@@ -35,7 +35,7 @@ def _bytes(tensor: Tensor) -> int:
 
 class _Scheduler:
     def __init__(
-        self, graph: Graph, groups: list[Group], homes: list[tuple[Tensor, Tensor]]
+        self, graph: Graph, groups: list[Group], updates: list[tuple[Tensor, Tensor]]
     ) -> None:
         self.groups = groups
         positions = {op: position for position, op in enumerate(graph.ops)}
@@ -55,17 +55,17 @@ class _Scheduler:
             for root in roots:
                 self.readers[root].add(group)
         self.lasting = set(roots_read([*graph.outputs, *graph.updates.values()]))
-        self.housed = {new.strided.root for _, new in homes if new.strided is not None}
+        self.in_place = {new.strided.root for _, new in updates if new.strided is not None}
 
         self.needs = {
             group: {self.makers[x] for x in group.operands if x in self.makers} for group in groups
         }
         self.waits: dict[Group, set[Group]] = {group: set() for group in groups}
         risky = {group for group in groups if group.may_stop}
-        for home, new in homes:
+        for old, new in updates:
             writer = self.makers.get(new.strided.root) if new.strided is not None else None
             if writer is not None:
-                self.waits[writer] |= self.readers[home] | (risky if graph.updates else set())
+                self.waits[writer] |= self.readers[old] | (risky if graph.updates else set())
         for group in groups:
             op = group.ops[0]
             if op.primitive is LOOP or op.kind is Kind.UPDATE:
@@ -91,7 +91,7 @@ class _Scheduler:
         else:
             dying = [root for root in self.reads[group] if len(self.readers[root]) == 1]
             freed = sum(_bytes(x) for x in dying if x in self.makers and x not in self.lasting)
-            fresh = [x for x in group.results if placement(x).root not in self.housed]
+            fresh = [x for x in group.results if placement(x).root not in self.in_place]
             urgency = int(sum(map(_bytes, fresh)) > freed)
         self.pushes += 1
         heapq.heappush(self.queue, (urgency, self.places[group], self.pushes, group))

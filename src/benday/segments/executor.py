@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Segment:
-    """The nodes of a route up to `end`. With `by_python`, Python then runs the node at `end`."""
+    """The nodes of a pruned graph up to `end`. With `by_python`, Python then runs the node at `end`."""
 
     def __init__(self, known_before: str, entry: Specialization | None, lowered: Any) -> None:
         self.known_before, self.entry = known_before, entry
@@ -57,7 +57,7 @@ class SegmentCache:
 
 
 class SegmentExecutor:
-    """One run of a journey. With `timed_runs`, it adds each kernel and host op to `timings`."""
+    """One run through the segments. With `timed_runs`, it adds each kernel and host op to `timings`."""
 
     def __init__(
         self, program_cache: ProgramCache, segment_cache: SegmentCache, timed_runs: int = 0
@@ -92,7 +92,7 @@ class SegmentExecutor:
     def follow(
         self, pruned: PrunedGraph, values: dict[str, Any], boundary: BoundaryInfo
     ) -> list[Any]:
-        """The route's wanted values. `values` holds its inputs, and is used up."""
+        """The wanted values. `values` holds its inputs, and is used up."""
         from benday.segments.host_interpreter import HostInterpreter
 
         position = 0

@@ -129,7 +129,7 @@ class HostInterpreter:
         return self._body(branches[0 if chosen else 1], [])
 
     def _loop(self, node: ModelNode) -> Sequence[Any]:
-        """Run the trips in ever longer stretches, each of which is native if it can be."""
+        """Run the trips in ever longer chunks, each of which is native if it can be."""
         count, first = (*node.inputs, "", "")[:2]
         loop_chunks = self._run.segment_cache.loop_chunks
         with blamed(node):

@@ -63,7 +63,7 @@ class PrunedGraph:
 
 
 class Lowered(NamedTuple):
-    """The nodes of a route up to `end`, as one `Ir` whose inputs have the model's names."""
+    """The nodes of a pruned graph up to `end`, as one `Ir` whose inputs have the model's names."""
 
     ir: Ir
     exact: dict[str, Array]

@@ -56,9 +56,9 @@ class Checkpoints:
         self.__exit__()
 
     def after_step(self) -> None:
-        wishes = [(self._signal, time.monotonic() >= self._due)]
+        votes = [(self._signal, time.monotonic() >= self._due)]
         # Saving is collective, so the ranks must decide as one.
-        stop, due = max(wishes if self._world is None else self._world.allgather(wishes[0]))
+        stop, due = max(votes if self._world is None else self._world.allgather(votes[0]))
         if stop or due:
             self._session.save_checkpoint(self._path)
             self._due = time.monotonic() + self._interval

@@ -1,4 +1,4 @@
-"""The process's one copy of the driver, and its worker threads (see `team` for what they do)."""
+"""The process's one copy of the driver, and its worker threads (see `workers` for what they do)."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The native side of the thread pool: sharing out a kernel's units, and the workers' loop.
 
-Each thread has a word that holds (team, back, front): the number of threads that may take part in
+Each thread has a word that holds (members, back, front): the number of threads that may take part in
 the job, and what nobody has claimed of this thread's share of the chunks. The owner claims from the
 front, so it meets the data that it wrote in the kernel before and the weights that it has just
 prefetched. Threads that have run out claim from the back. The job is read only after a claim, and
@@ -67,12 +67,12 @@ def _run_chunks(code: Code, pool: Words, thread: Value, first: Value, last: Valu
             record[1], record[2] = failure[1], failure[2]
 
 
-def _help(code: Code, address: Value, thread: Value, team: Value) -> None:
+def _help(code: Code, address: Value, thread: Value, members: Value) -> None:
     """Run chunks until none is left: the thread's own, then the others'."""
     pool, done = Words(address), counter(code)
-    with code.loop(team) as turn:
+    with code.loop(members) as turn:
         owner, own = thread + code.index(turn), code.index(turn).equals(0)
-        place, claims = _claims((owner < team).select(owner, owner - team)), counter(code)
+        place, claims = _claims((owner < members).select(owner, owner - members)), counter(code)
 
         def any_left() -> Value:
             claims.set(pool.acquire(place))
@@ -98,20 +98,20 @@ HELP = Routine("benday_help", (INT64,) * 3, _help)
 def share(code: Code, pool: Words, threads: Value, work: Value, wake: Value) -> None:
     """Run the job that the caller has described in `pool`, all but its number of chunks."""
     most = (work / _CHUNK_WORK).minimum(threads * _CHUNKS_PER_THREAD).minimum(pool[Shared.UNITS])
-    team = threads.minimum(most)
+    members = threads.minimum(most)
     # Unless a chunk is one unit, equal shares are worth more than a few extra chunks.
-    chunks = most.equals(pool[Shared.UNITS]).select(most, most / team * team)
+    chunks = most.equals(pool[Shared.UNITS]).select(most, most / members * members)
     pool[Shared.CHUNKS], pool[Shared.DONE] = chunks, 0
-    with code.loop(team) as turn:
+    with code.loop(members) as turn:
         owner = code.index(turn)
-        front, back = (chunks * (owner + side) / team for side in (0, 1))
-        pool.release(_claims(owner), team << 2 * _FIELD | back << _FIELD | front)
-    with code.when(wake), code.loop(team, 1) as turn:
+        front, back = (chunks * (owner + side) / members for side in (0, 1))
+        pool.release(_claims(owner), members << 2 * _FIELD | back << _FIELD | front)
+    with code.when(wake), code.loop(members, 1) as turn:
         worker = code.index(turn)
         asleep = worker + Shared.ASLEEP
         with code.when(pool.acquire(asleep).equals(1)), code.when(pool.swap(asleep, 1, 0)):
             code.call("PyThread_release_lock", pointer(pool[worker + Shared.LOCKS]))
-    code.call(HELP.name, pool.address, 0, team)
+    code.call(HELP.name, pool.address, 0, members)
     spins = counter(code)
     with code.repeat(lambda: pool.acquire(Shared.DONE) < chunks):
         relax(code)

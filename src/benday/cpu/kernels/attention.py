@@ -145,7 +145,7 @@ class Attention:
                 index = [*batch, start + row, column + lanes.offset]
                 Point(access, index, lanes, {self.second.result: value}).store(self.results)
 
-            access.sweep(columns, self.width, finish)
+            access.vector_loop(columns, self.width, finish)
 
     def _body(self, access: TensorAccess, first: Value, last: Value) -> None:
         code = access.code

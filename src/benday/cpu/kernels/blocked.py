@@ -262,7 +262,7 @@ class Blocked(abc.ABC):
                 Point(access, index, lanes, {self.op.result: value}).store(self.group.results)
 
             tail = self.columns % self.width
-            access.sweep(
+            access.vector_loop(
                 unit.columns, self.width, step, tail=tail if isinstance(tail, int) else None
             )
 

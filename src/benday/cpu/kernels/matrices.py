@@ -49,7 +49,7 @@ def copy_rows(
             value = read(row, column + lanes.offset, lanes)
             write(row, column, lanes, value.splat(lanes.count))
 
-        access.sweep(columns, width, step)
+        access.vector_loop(columns, width, step)
 
 
 def copy_transposing(

@@ -177,7 +177,7 @@ class Nest:
 
         if run is self.vector:
             tail = run.extent % self.width
-            access.sweep(
+            access.vector_loop(
                 count,
                 self.width,
                 lambda counter, active: step(counter, active, active.offset),

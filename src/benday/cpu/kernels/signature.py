@@ -221,7 +221,7 @@ class TensorAccess:
             mask = code.vector(range(count), INT32) < code.index(active).to(INT32)
         return Lanes(count, code.lane_offsets(count), mask)
 
-    def sweep(
+    def vector_loop(
         self,
         extent: Dim,
         width: int,

@@ -67,7 +67,7 @@ def generate_input(group: Group, target: Target) -> Kernel:
                             op.result, [i * points + j, unit, channel + lanes.offset], lanes, value
                         )
 
-            access.sweep(channels, target.lanes, transform)
+            access.vector_loop(channels, target.lanes, transform)
 
     scratch = Square.room(x, target.lanes)
     units, work = op.result.shape[1], op.result.size
@@ -99,7 +99,7 @@ def generate_output(group: Group, target: Target) -> Kernel:
                     for i, value in enumerate(_applied(matrix, column)):
                         code.store(access.scratch, value, (i * size + j) * stride + channel)
 
-            access.sweep(channels, target.lanes, transform)
+            access.vector_loop(channels, target.lanes, transform)
             with code.when(access.read(direct, [unit], Lanes())):
                 zeros = code.address(access.scratch, FLOAT32, sums)
                 square = Square(access, x, points, op.attributes["low"], zeros)
@@ -116,7 +116,7 @@ def generate_output(group: Group, target: Target) -> Kernel:
                     index = [tile.image, channel + lanes.offset, *pixel]
                     Point(access, index, lanes, {op.result: value}).store(group.results)
 
-                access.sweep(channels, target.panel, finish)
+                access.vector_loop(channels, target.panel, finish)
 
     work = products.size + op.result.size * cost(group.ops) // target.lanes
     scratch = sums * FLOAT32.itemsize + Square.room(x, target.lanes)

@@ -33,7 +33,7 @@ class ModelNode:
     reads: tuple[str, ...] = ()
     """The inputs that are given, and what the bodies read from outside."""
     chunk_of: ModelNode | None = None
-    """The Loop of which this node runs some trips; see `control.stretch`."""
+    """The Loop of which this node runs some trips; see `control.loop_chunk`."""
     rows_along: int | None = None
     """Its first input is a tensor whose rows on this axis stand for a sequence; see `stacks`."""
     lowered_by: Callable[..., Any] | None = None

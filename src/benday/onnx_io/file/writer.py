@@ -80,10 +80,10 @@ def require_format(model: Path, target: Path) -> None:
 def _emptied(parsed: Model, weights: Mapping[str, Array]) -> tuple[onnx.ModelProto, list[Data]]:
     """A copy of the model, and the data that its new and its large tensors lack."""
     proto = onnx.ModelProto.FromString(parsed.snapshot.skeleton)
-    homes = constants.writable(proto.graph, set(weights))
+    writable = constants.writable(proto.graph, set(weights))
     data: list[Data] = []
     for name, array in weights.items():
-        tensor = homes.get(name)
+        tensor = writable.get(name)
         if tensor is None or tensors.type_of(tensor) != (array.dtype, array.shape):
             raise InputError(
                 f"the model has no initializer or Constant node {name!r} of "

@@ -28,7 +28,7 @@ def lower_control_flow(scope: Scope, node: ModelNode) -> Sequence[Value]:
     if node.operator == "SequenceMap":
         raise NeedsPython("it runs once for each element of a sequence")
     lower = {"If": _if, "Loop": _loop, "Scan": _scan if node.opset > 8 else _batched_scan}
-    return (_stretch if node.chunk_of else lower[node.operator])(scope, node)
+    return (_loop_chunk if node.chunk_of else lower[node.operator])(scope, node)
 
 
 @contextlib.contextmanager
@@ -222,7 +222,7 @@ def loop_chunk(loop: ModelNode) -> ModelGraph:
     return ModelGraph(loop.name, inputs, outputs, [node])
 
 
-def _stretch(scope: Scope, node: ModelNode) -> Sequence[Value]:
+def _loop_chunk(scope: Scope, node: ModelNode) -> Sequence[Value]:
     start, count, condition, *carried = map(scope.tensor, node.inputs)
     body = _Body(scope, node.bodies["body"].name or node.name, carried)
     body.graph.input(None, INT64, ())

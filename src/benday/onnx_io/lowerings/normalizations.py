@@ -72,13 +72,13 @@ def batch_normalization(
     batch_variance = ops.reduce_mean(centred * centred, axes, keepdims=True)
     result = ops.cast(centred * (gain / ops.sqrt(batch_variance + epsilon)) + offset, x.dtype)
     running, seen = [], []
-    for home, old, new in zip(stored, (mean, variance), (batch_mean, batch_variance)):
+    for statistic, old, new in zip(stored, (mean, variance), (batch_mean, batch_variance)):
         blend = old * momentum + new * (1 - momentum)
-        running.append(ops.cast(ops.reshape(blend, shape), home.dtype))
-        seen.append(ops.cast(ops.reshape(new, shape), home.dtype))
-    for home, value in zip(stored, running):
-        if node.live_statistics and home.role == "variable" and home.graph is node.graph:
-            ops.assign(home, ops.stop_gradient(value))
+        running.append(ops.cast(ops.reshape(blend, shape), statistic.dtype))
+        seen.append(ops.cast(ops.reshape(new, shape), statistic.dtype))
+    for statistic, value in zip(stored, running):
+        if node.live_statistics and statistic.role == "variable" and statistic.graph is node.graph:
+            ops.assign(statistic, ops.stop_gradient(value))
     return [result if x.rank > 1 else ops.squeeze(result, 1), *running, *seen]
 
 

@@ -26,7 +26,7 @@ _MOST_MERGED_PIECES = 64
 
 @rewrites(IDENTITY)
 def remove_identity(op: Op) -> Tensor:
-    """The sweep spares an Identity that is an output of its graph."""
+    """The rewriter spares an Identity that is an output of its graph."""
     return op.inputs[0]
 
 
