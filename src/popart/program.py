@@ -270,11 +270,8 @@ class ModelProgram(Program):
 
 def _needed(main: benday.Graph, stored: Iterable[Tensor]) -> set[Tensor]:
     """What the outputs, and the values that variables take, are computed from."""
-    live = {*main.outputs, *stored}
-    for op in reversed(main.ops):
-        if not live.isdisjoint(op.outputs):
-            live.update(op.inputs)
-    return live
+    wanted = {*main.outputs, *stored}
+    return wanted.union(*(op.inputs for op in main.needed_ops(wanted)))
 
 
 def _seed(main: benday.Graph) -> Tensor:

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from benday.ir.dimensions import Symbolic, example, substitute
-from benday.ops.apply import map_dimensions
+from benday.ir.dimensions import Symbolic, example, map_dimensions, substitute
 from benday.ops.folding import evaluate
 
 

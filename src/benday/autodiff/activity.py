@@ -10,6 +10,7 @@ import operator
 from collections.abc import Iterable, Sequence
 
 from benday.ir.graph import Graph, Op, Tensor
+from benday.ir.loops import Loop
 from benday.ir.primitive import Kind
 from benday.ir.types import BOOL, is_float
 from benday.ops.control import LOOP
@@ -82,8 +83,8 @@ class Activity:
 
     def of_loop(self, op: Op) -> list[int]:
         """For each result of a Loop, the body's inputs that it varies with over any trips."""
-        ((body, _),) = op.calls
-        carried, direct = op.attributes["carried"], self.of_graph(body)[1:]
+        loop = Loop(op)
+        carried, direct = loop.carried, self.of_graph(loop.body)[1:]
         masks = []
         for index, mask in enumerate(direct):
             # With no trips, a carried result is its own first value.

@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 
 from benday import ops
 from benday.autodiff.activity import differentiated
-from benday.autodiff.editing import gradient_dtype, widened, zero_gradient
 from benday.autodiff.shortcuts import Terms, shortcut
+from benday.autodiff.signatures import gradient_dtype, zero_gradient
 from benday.errors import UnsupportedError
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.types import BOOL, DType, is_float
 from benday.ops import views
+from benday.ops.elementwise import to_compute_type
 from benday.ops.indexing import SCATTER
 from benday.ops.reductions import sum_to
 
@@ -78,7 +79,7 @@ def _terms(op: Op, totals: _Totals) -> Terms:
     # Rules see quantized operands as floats, and indices as they are.
     real = {result, *differentiated(op)}
     values = [
-        _converted(x, gradient_dtype(x)) if x in real and x.dtype != BOOL else widened(x)
+        _converted(x, gradient_dtype(x)) if x in real and x.dtype != BOOL else to_compute_type(x)
         for x in (result, *op.inputs)
     ]
     if op.kind is not Kind.ELEMENTWISE:
@@ -135,7 +136,7 @@ class _Totals:
     def round(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             if tensor in self.sums and is_float(tensor.dtype):
-                self.sums[tensor] = widened(ops.cast(self.sums[tensor], tensor.dtype))
+                self.sums[tensor] = to_compute_type(ops.cast(self.sums[tensor], tensor.dtype))
 
     def full(self, tensor: Tensor) -> Tensor:
         if tensor not in self.sums:

@@ -19,16 +19,10 @@ from benday.autodiff.called import (
     ExpectedConnectionType,
     GradOpInType,
 )
-from benday.autodiff.editing import (
-    copied_inputs,
-    gradient_dtype,
-    inputs_like,
-    prune,
-    redirect,
-    zero_gradient,
-)
 from benday.autodiff.loops import loop_gradients
+from benday.autodiff.signatures import copied_inputs, gradient_dtype, inputs_like, zero_gradient
 from benday.errors import ModelError
+from benday.ir.editing import prune_tail, redirect
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.types import is_float
 from benday.ops import views
@@ -100,7 +94,7 @@ class Bodies:
             backward.outputs = backward_pass(backward, pairs, [inputs[at] for at in wrt], self)
         known = {_computed(result): output for result, output in zip(results, outputs, strict=True)}
         redirect(backward.ops, {x: y for x, y in known.items() if x.role == "result"})
-        prune(backward, backward.outputs)
+        prune_tail(backward, 0, backward.outputs)
 
         value, gradient = ExpectedConnectionType.Fwd, ExpectedConnectionType.FwdGrad
         offered = [ExpectedConnection(x.name, value) for x in (*graph.inputs, *graph.outputs)]

@@ -9,13 +9,13 @@ from benday import ops
 from benday.autodiff.activity import Activity, union
 from benday.autodiff.backward import backward_pass
 from benday.autodiff.bodies import Bodies
-from benday.autodiff.editing import prune
 from benday.autodiff.recompute import recompute_nodes
 from benday.errors import ModelError
+from benday.ir.editing import prune_tail
 from benday.ir.graph import Graph, Tensor
 from benday.ir.types import is_float
+from benday.ops.aliases import original
 from benday.ops.apply import as_tensor
-from benday.ops.writes import original
 
 
 @overload
@@ -71,7 +71,7 @@ def grad(
         found = backward_pass(graph, pairs, starts, Bodies(), wide)
         # Each result is a tensor of its own, which the caller may name or write to.
         results = [ops.identity(ops.cast(g, x.dtype)) for g, x in zip(found, starts, strict=True)]
-    prune(graph, results, first)
+    prune_tail(graph, first, results)
     if recompute:
         recompute_nodes(graph, first, pairs[-1][0], frozenset(recompute))
     return results[0] if isinstance(wrt, Tensor) else results

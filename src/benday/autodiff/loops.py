@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 from benday import ops
 from benday.autodiff.activity import members, union
 from benday.autodiff.called import GradOpInType
-from benday.autodiff.editing import copied_inputs, inputs_like, zero_gradient
+from benday.autodiff.signatures import copied_inputs, inputs_like, zero_gradient
 from benday.ir.dimensions import Dim, maximum, nominal
 from benday.ir.graph import Op, Tensor
+from benday.ir.loops import Loop
 from benday.ir.types import BOOL, INT64, TensorType
 from benday.ops.control import replay
 from benday.ops.folding import known_dims
@@ -43,9 +44,8 @@ class _Reversal:
         assert positions == tuple(range(len(op.inputs)))
         self.op, self.given = op, given
         self.graph = op.outputs[0].graph
-        self.carried: int = op.attributes["carried"]
+        self.carried, self.start = Loop(op).carried, Loop(op).initial
         self.operands = list(op.inputs)
-        self.start = self.operands[2 : 2 + self.carried]
         self.body = bodies.closed(body)
 
         # A carried value needs a gradient if it lies on a path from `wrt` to a given result.

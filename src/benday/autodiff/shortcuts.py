@@ -6,8 +6,8 @@ from collections.abc import Container, Sequence
 from typing import TypeAlias
 
 from benday import ops
-from benday.autodiff.editing import widened
 from benday.ir.graph import Op, Tensor
+from benday.ops.elementwise import to_compute_type
 from benday.ops.folding import constant_value
 from benday.ops.products import MATMUL, swap_last
 from benday.ops.reductions import REDUCE_SUM
@@ -61,6 +61,6 @@ def _softmax(op: Op, gradient: Tensor, wrt: Container[Tensor]) -> Terms:
         return []
     if op.result.shape != weights.shape or any(x in wrt for x in (weights, factor, total)):
         return []
-    result = widened(op.result)
+    result = to_compute_type(op.result)
     mean = ops.reduce_sum(gradient * result, summed.attributes["axes"], keepdims=True)
     return [(exponential.inputs[0], (gradient - mean) * result)]

@@ -62,7 +62,7 @@ def measure_limits(threads: int, working_set: int = _READ_BYTES) -> Limits:
     data = np.ones((threads, trips, _CHAINS, lanes), np.float32)
     passes = _READ_BYTES // data.nbytes + 1
 
-    def read(thread: int) -> None:
+    def stream(thread: int) -> None:
         address = data[thread].ctypes.data
         for _ in range(passes):
             read(address, trips)
@@ -77,7 +77,7 @@ def measure_limits(threads: int, working_set: int = _READ_BYTES) -> Limits:
             return time.perf_counter() - start
 
         arithmetic = min(seconds(lambda _: multiply(0.5, _TRIPS)) for _ in range(_ATTEMPTS))
-        memory = min(seconds(read) for _ in range(_ATTEMPTS))
+        memory = min(seconds(stream) for _ in range(_ATTEMPTS))
     return Limits(
         2 * threads * _TRIPS * _CHAINS * lanes / arithmetic, passes * data.nbytes / memory
     )

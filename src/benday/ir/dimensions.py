@@ -453,3 +453,14 @@ def pin(dim: Dim) -> int:
         owner.pinned_by.append(owner.asker)
         guard(dim, "==", value)
     return int(value)
+
+
+def map_dimensions(value: Any, function: Any) -> Any:
+    """Attributes with `function` applied to each symbolic dimension in them."""
+    if isinstance(value, Symbolic):
+        return function(value)
+    if isinstance(value, dict):
+        return {name: map_dimensions(item, function) for name, item in value.items()}
+    if type(value) is tuple:
+        return tuple(map_dimensions(item, function) for item in value)
+    return value

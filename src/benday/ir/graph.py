@@ -1,6 +1,6 @@
 """`Ir`, `Graph`, `Op` and `Tensor`.
 
-Graphs are pure and in SSA form at all times: `benday.ops.writes` turns an in-place write into new
+Graphs are pure and in SSA form at all times: `benday.ops.aliases` turns an in-place write into new
 values as it is made.
 """
 
@@ -16,6 +16,7 @@ import numpy as np
 from benday.errors import Error, ModelError
 from benday.ir.constants import Constant
 from benday.ir.dimensions import LARGEST_SYMBOL, Dim, Shape, Symbolic, Symbols, canonical, product
+from benday.ir.listing import listing
 from benday.ir.operators import Operators, _call
 from benday.ir.primitive import Kind, Primitive
 from benday.ir.types import LARGEST_RANK, Array, DType, TensorType, as_dtype
@@ -64,7 +65,7 @@ class Tensor(Operators):
 
     def named(self, name: str) -> Self:
         """Give the tensor a name. Earlier names still find it."""
-        if self.graph._names.setdefault(name, self) is not self:
+        if self.graph.names.setdefault(name, self) is not self:
             raise ModelError(
                 f"graph {self.graph.name!r} already has a tensor named {name!r}",
                 hint="choose another name",
@@ -157,8 +158,9 @@ class Graph:
         """The value that each written variable takes when a run ends."""
         self.volatile: set[str] = set()
         """Variables that other programs write so often that packing them ahead would not pay."""
+        self.names: dict[str, Tensor] = {}
+        """A tensor may have several. `graph[name]` also brings it up to date with writes."""
         self._outputs: list[Tensor] = []
-        self._names: dict[str, Tensor] = {}
         self._serial = next(ir._serials)
 
     @property
@@ -231,6 +233,15 @@ class Graph:
             self.inputs.append(inner)
         return self.captures[tensor]
 
+    def needed_ops(self, wanted: Iterable[Tensor], first: int = 0) -> list[Op]:
+        """The ops, from position `first` on, that `wanted` depend on, in order."""
+        needed, live = set(wanted), []
+        for op in reversed(self.ops[first:]):
+            if not needed.isdisjoint(op.outputs):
+                needed.update(op.inputs)
+                live.append(op)
+        return live[::-1]
+
     def direct_view_chain(self, source: Tensor | str, target: Tensor | str) -> list[Op] | None:
         """The in-place view ops that lead from `source` to `target`, first op first, or None."""
         start, end = (self[end] if isinstance(end, str) else end for end in (source, target))
@@ -261,12 +272,12 @@ class Graph:
         return TensorType(as_dtype(dtype), dims)
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self._names:
+        if name not in self.names:
             raise Error(f"graph {self.name!r} has no tensor named {name!r}")
-        return self._names[name]._current()
+        return self.names[name]._current()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._names
+        return name in self.names
 
     def __enter__(self) -> Self:
         self.ir._scopes.append(self)
@@ -295,7 +306,8 @@ class Ir:
         """Whether other programs compute with the outputs, as the next segment does."""
         self._serials = itertools.count()
         self._scopes: list[Graph] = []
-        self._nodes: tuple[str, ...] = ()
+        self.origin_nodes: tuple[str, ...] = ()
+        """The model's nodes that new ops come from; see `origin`."""
         self.main = self.create_graph("main")
 
     def create_graph(self, name: str) -> Graph:
@@ -340,12 +352,16 @@ class Ir:
     @contextlib.contextmanager
     def origin(self, *nodes: str) -> Iterator[None]:
         """Ops made inside this block remember that they came from the model's `nodes`."""
-        before = self._nodes, self.symbols.asker
-        self._nodes, self.symbols.asker = nodes, nodes[0] if nodes else ""
+        before = self.origin_nodes, self.symbols.asker
+        self.set_origin(nodes)
         try:
             yield
         finally:
-            self._nodes, self.symbols.asker = before
+            self.origin_nodes, self.symbols.asker = before
+
+    def set_origin(self, nodes: tuple[str, ...]) -> None:
+        """Change the origin for the rest of an `origin` block, which is cheaper than a new one."""
+        self.origin_nodes, self.symbols.asker = nodes, nodes[0] if nodes else ""
 
     def _dimension(self, dim: Dim | str) -> Dim:
         if isinstance(dim, Symbolic):
@@ -357,6 +373,4 @@ class Ir:
         return int(dim)
 
     def __str__(self) -> str:
-        from benday.ir.listing import listing
-
         return listing(self)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from benday.ir.graph import Graph, Ir, Op, Tensor
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from benday.ir.graph import Graph, Ir, Op, Tensor
 
 
 def listing(ir: Ir) -> str:

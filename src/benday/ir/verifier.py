@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from benday.ir.dimensions import canonical, example
 from benday.ir.graph import Graph, Ir, Op, Tensor
+from benday.ir.loops import invariant_inputs
 from benday.ir.types import TensorType
 
 
@@ -70,10 +71,8 @@ def _of_simplified(graph: Graph) -> Iterator[str]:
             yield f"{op} is dead"
         if any(canonical(dim) != dim for x in (*op.inputs, *op.outputs) for dim in x.shape):
             yield f"{op} has a dimension that is not canonical"
-        first = 2 + op.attributes["carried"] if op.primitive.name == "Loop" else 0
-        for callee, positions in op.calls:
-            for inner, position in list(zip(callee.inputs, positions, strict=True))[first:]:
-                if op.inputs[position].role == "constant":
-                    yield f"{op} passes a constant to {inner}"
-                if not inner.uses and inner not in callee.outputs:
-                    yield f"{op} passes {inner}, which is never read"
+        for inner, position in invariant_inputs(op):
+            if op.inputs[position].role == "constant":
+                yield f"{op} passes a constant to {inner}"
+            if not inner.uses and inner not in inner.graph.outputs:
+                yield f"{op} passes {inner}, which is never read"

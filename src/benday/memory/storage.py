@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from benday.ir.dimensions import Shape
 from benday.ir.graph import Graph, Ir, Op, Tensor
+from benday.ir.loops import Loop
 from benday.ir.primitive import Kind
 from benday.ir.strides import Strided, dense_strides
 from benday.memory.plan import Branch, Buffer, Jump, Launch, LoopEnd, LoopStart, Place, Plan, Step
@@ -51,7 +52,9 @@ def assign_storage(
         deliveries.append(_Delivery(tensor, buffer, dense_strides(tensor.shape), "an output"))
     for name, new in main.updates.items():
         storage = timeline.buffer(main.variables[name])
-        deliveries.append(_Delivery(new, storage, dense_strides(new.shape), "a variable's new value"))
+        deliveries.append(
+            _Delivery(new, storage, dense_strides(new.shape), "a variable's new value")
+        )
     written = [main.variables[name] for name in main.updates]
     _Frame(timeline, main, written, deliveries, direct=options.inplace).plan()
     return timeline.finish(ir, outer)
@@ -273,26 +276,26 @@ class _Frame:
         return False
 
     def _loop(self, op: Op) -> None:
-        timeline, body, carried = self.timeline, op.calls[0][0], op.attributes["carried"]
-        carried_in, deliveries, rows = body.inputs[1 : 2 + carried], [], []
-        for position, (inner, new) in enumerate(zip(carried_in, body.outputs), 1):
+        timeline, loop = self.timeline, Loop(op)
+        carried_in, deliveries, rows = [inner for inner, _ in loop.updates], [], []
+        for position, (inner, new) in enumerate(loop.updates, 1):
             self._take_or_copy(op, position, inner, self.sharing)
             strides = placement(inner).strides
             deliveries.append(_Delivery(new, timeline.buffer(inner), strides, "a carried value"))
-        for stack, row in zip(op.outputs[carried:], body.outputs[1 + carried :], strict=True):
+        for stack, row in zip(loop.stacks, loop.rows, strict=True):
             rows.append((Buffer("row", row.size * row.dtype.itemsize), self._fresh(stack)))
             strides = placement(stack).strides[1:]
             deliveries.append(_Delivery(row, rows[-1][0], strides, "a row of a stacked output"))
-        trip = timeline.new("arena", body.inputs[0])
-        limit = op.attributes["length"] if rows else None
-        start = LoopStart(op, placement(op.inputs[0]), placement(carried_in[0]), trip, limit, rows)
+        trip = timeline.new("arena", loop.trip)
+        limit = loop.length if rows else None
+        start = LoopStart(op, placement(loop.trips), placement(carried_in[0]), trip, limit, rows)
         read = [root for root in roots_read(op.inputs) if root in timeline.buffers]
         held = [trip, *map(timeline.buffer, [start.trips.root, *read]), *(x for _, x in rows)]
         index = timeline.append(start, held)
-        _Frame(timeline, body, carried_in, deliveries, direct=self.sharing).plan()
+        _Frame(timeline, loop.body, carried_in, deliveries, direct=self.sharing).plan()
         start.end = timeline.append(LoopEnd(index), held)
         self.graph.ops.append(op)
-        for result, inner in zip(op.outputs[:carried], carried_in[1:], strict=True):
+        for result, inner in zip(loop.final, loop.current, strict=True):
             buffer, strides = timeline.buffer(inner), placement(inner).strides
             if not self.sharing:
                 final = Tensor(self.graph, inner.type)
@@ -389,8 +392,8 @@ def _origin(tensor: Tensor) -> Tensor | None:
         position = op.outputs.index(root)
         if op.kind is Kind.UPDATE:
             tensor = op.inputs[0]
-        elif op.primitive is LOOP and position < op.attributes["carried"]:
-            tensor = op.inputs[2 + position]
+        elif op.primitive is LOOP and position < Loop(op).carried:
+            tensor = Loop(op).initial[position]
         elif op.kind is Kind.CONTROL and op.primitive is not LOOP:
             found = (_origin(graph.outputs[position]) for graph, _ in op.calls)
             return next((x for x in found if x is not None and x in roots_read(op.inputs)), None)

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from benday.ir.constants import digest
-from benday.ir.dimensions import pin
+from benday.ir.dimensions import map_dimensions, pin
 from benday.ir.graph import Tensor
 from benday.ir.types import Array
-from benday.ops.apply import map_dimensions
 from benday.ops.folding import evaluate
 from benday.ops.fused import PACK
 from benday.ops.views import sources

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from benday.errors import ModelError, ShapeError
-from benday.ir.dimensions import Dim, Shape, Symbolic, canonical, guard
+from benday.ir.dimensions import Dim, Shape, Symbolic, canonical, guard, map_dimensions
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import Primitive
 from benday.ir.types import DType, TensorType, is_float
@@ -47,19 +47,8 @@ def apply_in(
         if folded is not None:
             return [folded]
     outputs = [Tensor(graph, type) for type in types]
-    graph.ops.append(Op(primitive, inputs, outputs, attributes, graph.ir._nodes))
+    graph.ops.append(Op(primitive, inputs, outputs, attributes, graph.ir.origin_nodes))
     return outputs
-
-
-def map_dimensions(value: Any, function: Any) -> Any:
-    """Attributes with `function` applied to each symbolic dimension in them."""
-    if isinstance(value, Symbolic):
-        return function(value)
-    if isinstance(value, dict):
-        return {name: map_dimensions(item, function) for name, item in value.items()}
-    if type(value) is tuple:
-        return tuple(map_dimensions(item, function) for item in value)
-    return value
 
 
 def as_tensor(value: Any, graph: Graph, dtype: DType) -> Tensor:

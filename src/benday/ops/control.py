@@ -11,6 +11,7 @@ from typing import Any
 
 from benday.errors import ModelError, ShapeError
 from benday.ir.dimensions import Dim, maximum
+from benday.ir.editing import Copier
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import Kind, primitive
 from benday.ir.types import BOOL, INT64, TensorType, is_integer
@@ -166,12 +167,19 @@ def reapply(op: Op, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
         return apply_in(graph, op.primitive, inputs, op.attributes)
 
 
+class _Replayer(Copier):
+    """Applies each op anew, so that it takes its types from its new operands and may fold."""
+
+    def copy_op(self, op: Op, inputs: list[Tensor]) -> Sequence[Tensor]:
+        return reapply(op, self.graph, inputs)
+
+    def copy_tensor(self, tensor: Tensor) -> Tensor:
+        return self.graph.capture(tensor)
+
+
 def replay(source: Graph, graph: Graph, inputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
     """Copy the ops of `source` into `graph`, on `inputs`. The result maps old tensors to new."""
     outputs = source.outputs
-    mapped = dict(zip(source.inputs, inputs, strict=True))
-    for op in list(source.ops):
-        operands = [mapped.get(tensor) or graph.capture(tensor) for tensor in op.inputs]
-        mapped.update(zip(op.outputs, reapply(op, graph, operands), strict=True))
-    mapped.update({tensor: graph.capture(tensor) for tensor in outputs if tensor not in mapped})
-    return mapped
+    copy = _Replayer(graph, dict(zip(source.inputs, inputs, strict=True)))
+    copy.copy_ops(list(source.ops))
+    return copy.copies | {tensor: copy(tensor) for tensor in outputs}

@@ -26,10 +26,10 @@ from benday.ir.types import (
     is_half,
     is_integer,
 )
+from benday.ops.aliases import written
 from benday.ops.apply import apply, as_tensors, broadcast_shapes, common_dtype
 from benday.ops.folding import constant_value
 from benday.ops.views import aligned, reshape, unchanged
-from benday.ops.writes import written
 
 _ACCEPTS: dict[str, Callable[[DType], bool]] = {
     "floats": is_float,
@@ -325,3 +325,9 @@ REQUIRE.gradient(lambda gradient, result, x, condition, *, message: (gradient, N
 def require(x: Tensor, condition: Tensor, message: str) -> Tensor:
     """`x`. If it is used and `condition` is false anywhere, the run fails and changes nothing."""
     return apply(REQUIRE, *aligned([x, condition]), message=str(message))
+
+
+def to_compute_type(x: Tensor) -> Tensor:
+    """`x` in the type that arithmetic on it uses."""
+    dtype = compute_dtype(x.dtype)
+    return x if dtype == x.dtype else cast(x, dtype)

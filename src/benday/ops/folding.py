@@ -49,7 +49,7 @@ def from_dims(graph: Graph, dims: Array, dtype: DType) -> Tensor:
     tensor = Tensor(graph, TensorType(dtype, dims.shape))
     tensor.dims = np.array(values, dtype=object).reshape(dims.shape)
     attributes = {"values": values, "shape": dims.shape, "dtype": dtype}
-    graph.ops.append(Op(DIMENSIONS, [], [tensor], attributes, graph.ir._nodes))
+    graph.ops.append(Op(DIMENSIONS, [], [tensor], attributes, graph.ir.origin_nodes))
     return tensor
 
 

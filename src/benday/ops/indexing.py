@@ -20,6 +20,7 @@ from benday.ir.graph import Graph, Tensor
 from benday.ir.primitive import Kind, primitive
 from benday.ir.types import INT64, Array, DType, TensorType, as_dtype, is_integer
 from benday.ops import views
+from benday.ops.aliases import written
 from benday.ops.apply import (
     apply,
     apply_in,
@@ -29,9 +30,8 @@ from benday.ops.apply import (
     normalize_axis,
     same_shape,
 )
-from benday.ops.elementwise import equal, where
+from benday.ops.elementwise import cast, equal, where
 from benday.ops.folding import from_dims
-from benday.ops.writes import written
 
 Follows: TypeAlias = tuple[int | None, ...]
 Combine: TypeAlias = Literal["none", "add", "mul", "max", "min"]
@@ -195,8 +195,6 @@ def _(
 def _(
     gradient: Tensor, result: Tensor, x: Tensor, updates: Tensor, *indices: Tensor, **given: Any
 ) -> list[Tensor | None]:
-    from benday.ops.elementwise import cast
-
     graph, follows, reduction = gradient.graph, given["follows"], given["reduction"]
 
     def at_updates(tensor: Tensor) -> Tensor:

@@ -15,11 +15,11 @@ from benday.ir.graph import Tensor
 from benday.ir.primitive import Kind, primitive
 from benday.ir.types import BOOL, Array, DType, TensorType, is_float
 from benday.ops import views
+from benday.ops.aliases import written
 from benday.ops.apply import apply, as_dims, as_tensors, broadcast_shapes, common_dtype
 from benday.ops.elementwise import widened
 from benday.ops.reductions import sum_to
 from benday.ops.sliding import Steps, window_array, window_count
-from benday.ops.writes import written
 
 Pads = tuple[tuple[Dim, Dim], ...]
 

@@ -18,6 +18,7 @@ from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind, primitive
 from benday.ir.strides import Strided
 from benday.ir.types import LARGEST_RANK, Array, TensorType
+from benday.ops.aliases import view
 from benday.ops.apply import (
     apply,
     as_dims,
@@ -27,7 +28,6 @@ from benday.ops.apply import (
     normalize_axis,
     same_shape,
 )
-from benday.ops.writes import view
 
 
 def sources(op: Op) -> list[Tensor]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from benday.ir.dimensions import prove
+from benday.ir.editing import substitute
 from benday.ir.graph import Graph, Op, Tensor
+from benday.ir.loops import Loop, first_invariant
 from benday.ops.control import IF, LOOP
 from benday.ops.folding import from_dims, known_dims
-from benday.passes.copying import copy_inputs, copy_names, copy_ops, substitute
+from benday.passes.copying import copy_inputs, copy_names, copy_ops
 
 
 def adopt(op: Op) -> None:
@@ -21,15 +23,10 @@ def adopt(op: Op) -> None:
             graph = ir.create_graph(source.name)
             copies = copy_inputs(source, graph)
             with ir.origin(*op.nodes):
-                graph._outputs = copy_ops(source, graph, copies, source.outputs)
+                graph.outputs = copy_ops(source, graph, copies, source.outputs)
             copy_names(source, graph, copies)
         graphs.append(graph)
     op.attributes = {**op.attributes, "graphs": tuple(graphs)}
-
-
-def first_invariant(op: Op) -> int:
-    """The first input of the op's graphs that merely stands for an operand."""
-    return 2 + int(op.attributes["carried"]) if op.primitive is LOOP else 0
 
 
 def move_known_operands(op: Op) -> bool:
@@ -60,31 +57,31 @@ def drop_unused_results(op: Op) -> bool:
         return False
     graphs: Sequence[Graph] = op.attributes["graphs"]
     if op.primitive is LOOP:
-        count = op.attributes["carried"]
+        count = Loop(op).carried
         # The last stack stays if its length is what ends the loop.
         if len(used) > count and not any(used[count:]) and not _ends_by_trips(op):
             used[count] = True
-        used = _needed_by_later_trips(graphs[0], used, count)
+        used = _needed_by_later_trips(Loop(op), used)
         kept = [True, True, *used[:count], *[True] * (len(graphs[0].inputs) - 2 - count)]
         keep_inputs(op, [kept])
         op.attributes["carried"] = sum(used[:count])
     for graph in graphs:
-        leading = len(graph._outputs) - len(used)
-        graph._outputs[leading:] = [x for x, keep in zip(graph._outputs[leading:], used) if keep]
+        leading = len(graph.outputs) - len(used)
+        graph.outputs[leading:] = [x for x, keep in zip(graph.outputs[leading:], used) if keep]
     op.outputs = [tensor for tensor, keep in zip(op.outputs, used) if keep]
     return not all(used)
 
 
 def _ends_by_trips(op: Op) -> bool:
     trips = known_dims(op.inputs[op.calls[0][1][0]])
-    return trips is not None and prove(trips.item(), "<=", op.attributes["length"])
+    return trips is not None and prove(trips.item(), "<=", Loop(op).length)
 
 
-def _needed_by_later_trips(body: Graph, used: list[bool], count: int) -> list[bool]:
-    results = body._outputs[1:]
-    carried = {tensor: index for index, tensor in enumerate(body.inputs[2 : 2 + count])}
+def _needed_by_later_trips(loop: Loop, used: list[bool]) -> list[bool]:
+    condition, *results = loop.body.outputs
+    carried = {tensor: index for index, tensor in enumerate(loop.current)}
     used = list(used)
-    pending = [body._outputs[0], *(tensor for tensor, keep in zip(results, used) if keep)]
+    pending = [condition, *(tensor for tensor, keep in zip(results, used) if keep)]
     seen: set[Tensor | Op] = set()
     while pending:
         tensor = pending.pop()
@@ -103,7 +100,7 @@ def _needed_by_later_trips(body: Graph, used: list[bool], count: int) -> list[bo
 def drop_unused_inputs(op: Op) -> None:
     kept, first = [], first_invariant(op)
     for graph, _ in op.calls:
-        returned = set(graph._outputs)
+        returned = set(graph.outputs)
         inputs = enumerate(graph.inputs)
         kept.append([index < first or bool(x.uses) or x in returned for index, x in inputs])
     keep_inputs(op, kept)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from benday import ops
 from benday.ir.dimensions import ceiling_divide, nominal, product
 from benday.ir.graph import Graph, Ir, Op, Tensor
+from benday.ir.loops import Loop, invariant_inputs
 from benday.ir.primitive import Kind
 from benday.ir.strides import Strided, axis_order, dense_strides
 from benday.ir.types import compute_dtype
@@ -28,7 +29,6 @@ from benday.passes.layout_requests import (
     channels_last,
     linear,
     reshaped_order,
-    shared_inputs,
 )
 from benday.target import Target
 
@@ -132,7 +132,11 @@ class _Chooser:
         """The consumers' request if the producer can meet it with vector stores, else its own."""
         request = self.requests.orders.get(tensor)
         vectors = [_innermost(tensor, order) for order in natural]
-        return request if request is not None and _innermost(tensor, request) in vectors else natural[0]
+        return (
+            request
+            if request is not None and _innermost(tensor, request) in vectors
+            else natural[0]
+        )
 
     def _store(self, tensor: Tensor, order: Order) -> None:
         concat = self._slots.get(tensor)
@@ -338,7 +342,7 @@ class _Chooser:
         if op.primitive.name != "Call" and op.inputs[0].strided is None:
             op.replace_input(0, self._copy(op.inputs[0], (), "the driver reads it from memory"))
         operands = list(op.inputs)
-        for inner, position in shared_inputs(op):
+        for inner, position in invariant_inputs(op):
             operand = operands[position]
             self.layouts.outer[inner] = operand
             if inner in requests.live and (operand.strided is None or not sharing):
@@ -358,11 +362,11 @@ class _Chooser:
             _own(result, _order_of(tensor))
 
     def _place_loop(self, op: Op) -> None:
-        body, carried = op.calls[0][0], op.attributes["carried"]
-        for inner, first in zip(body.inputs[: 2 + carried], op.inputs, strict=False):
+        loop = Loop(op)
+        for inner, first in zip(loop.body.inputs[: loop.first_invariant], op.inputs):
             _own(inner, self.requests.orders.get(inner) or _order_of(first))
-        self.lay_out(body)
-        for result, inner in zip(op.outputs[:carried], body.inputs[2:], strict=False):
+        self.lay_out(loop.body)
+        for result, inner in zip(loop.final, loop.current, strict=True):
             _own(result, _order_of(inner))
-        for result, row in zip(op.outputs[carried:], body.outputs[1 + carried :], strict=True):
-            _own(result, (0, *(1 + axis for axis in _order_of(row))))
+        for stack, row in zip(loop.stacks, loop.rows, strict=True):
+            _own(stack, (0, *(1 + axis for axis in _order_of(row))))

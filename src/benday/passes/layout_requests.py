@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from benday.ir.dimensions import Shape
 from benday.ir.graph import Graph, Ir, Op, Tensor
+from benday.ir.loops import Loop, invariant_inputs
 from benday.ir.primitive import Kind
 from benday.ir.strides import Strided, axis_order, dense_strides
 from benday.ops.control import LOOP
@@ -36,14 +37,6 @@ def reshaped_order(tensor: Tensor, order: Order, shape: Shape) -> Order | None:
     return None if placed is None else axis_order(placed.strides)
 
 
-def shared_inputs(op: Op) -> list[tuple[Tensor, int]]:
-    """The inputs of called graphs that only stand for an operand, with that operand's position."""
-    own = 2 + op.attributes["carried"] if op.primitive is LOOP else 0
-    return [
-        pair for graph, positions in op.calls for pair in list(zip(graph.inputs, positions))[own:]
-    ]
-
-
 class LayoutRequests:
     def __init__(self, ir: Ir) -> None:
         self.orders: dict[Tensor, Order] = {}
@@ -71,7 +64,7 @@ class LayoutRequests:
             # A view that changes with the inputs' shapes cannot be packed beforehand.
             if of_prepackable and not is_symbolic((*op.result.shape, *op.attributes.values())):
                 self.prepackable.add(op.result)
-            for inner, position in shared_inputs(op):
+            for inner, position in invariant_inputs(op):
                 if self.is_prepackable(op.inputs[position]):
                     self.prepackable.add(inner)
             for callee, _ in op.calls:
@@ -132,7 +125,7 @@ class LayoutRequests:
 
     def _through_control(self, op: Op) -> None:
         looping = op.primitive is LOOP
-        carried = op.attributes["carried"] if looping else len(op.outputs)
+        carried = Loop(op).carried if looping else len(op.outputs)
         for graph, _ in op.calls:
             for result, tensor in zip(op.outputs[:carried], graph.outputs[looping:], strict=False):
                 if result in self.orders:
@@ -141,7 +134,7 @@ class LayoutRequests:
         if op.primitive.name != "Call":
             self.live.update(op.inputs[: 2 + carried if looping else 1])
             self.needs_strides.add(op.inputs[0])
-        for inner, position in shared_inputs(op):
+        for inner, position in invariant_inputs(op):
             if inner in self.live:
                 self.live.add(op.inputs[position])
                 self.needs_strides.add(op.inputs[position])

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from benday import ops
 from benday.ir.dimensions import Dim, nominal, product
-from benday.ir.graph import Graph, Ir, Op, Tensor
+from benday.ir.editing import prune, redirect, substitute
+from benday.ir.graph import Ir, Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.types import FLOAT32, compute_dtype
 from benday.ops import winograd
@@ -45,9 +46,7 @@ def lower(ir: Ir, options: Options, target: Target) -> None:
             if op.primitive is AFTER:
                 # Its place in the order of ops now says all that its second operand did.
                 op.replace_input(1, op.inputs[0])
-            for position, tensor in enumerate(op.inputs):
-                if tensor in replaced:
-                    op.replace_input(position, replaced[tensor])
+            redirect([op], replaced)
             with graph, ir.origin(*op.nodes):
                 rules = (rule for rule, rounds in _RULES if not (rounds and op in exact))
                 tried = (rule(op, options, target) for rule in rules)
@@ -56,22 +55,9 @@ def lower(ir: Ir, options: Options, target: Target) -> None:
                 graph.ops.append(op)
             else:
                 replaced[op.result], new.name = new, op.result.name
-        graph.outputs = [replaced.get(tensor, tensor) for tensor in graph.outputs]
-        graph.updates = {name: replaced.get(new, new) for name, new in graph.updates.items()}
-        graph._names = {name: replaced.get(old, old) for name, old in graph._names.items()}
-        remove_dead_ops(graph)
+        substitute(graph, replaced)
+        prune(graph)
     ir.folding = False
-
-
-def remove_dead_ops(graph: Graph) -> None:
-    needed, live = {*graph.outputs, *graph.updates.values()}, []
-    for op in reversed(graph.ops):
-        if not needed.isdisjoint(op.outputs):
-            needed.update(op.inputs)
-            live.append(op)
-    graph.ops, kept = live[::-1], set(live)
-    for tensor in needed:
-        tensor.uses = [op for op in tensor.uses if op in kept]
 
 
 def _framed(x: Tensor, sizes: Any, *, strides: Any, dilations: Any, pads: Any, **_: Any) -> Tensor:

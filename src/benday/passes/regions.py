@@ -16,11 +16,10 @@ import numpy as np
 
 from benday.errors import InputError
 from benday.ir.constants import Constant
-from benday.ir.dimensions import Symbolic, example
+from benday.ir.dimensions import Symbolic, example, map_dimensions
 from benday.ir.graph import Ir, Op, Tensor
 from benday.ir.primitive import Kind, Primitive
 from benday.ir.types import Array
-from benday.ops.apply import map_dimensions
 from benday.ops.elementwise import COPY
 from benday.ops.folding import Folded
 from benday.ops.views import BROADCAST, CONCAT, PAD, RESHAPE, SLICE, TRANSPOSE, sources

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 
+from benday.ir.editing import prune, replace_results
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import PRIMITIVES, Kind, Primitive
 from benday.ops import folding
@@ -18,7 +19,6 @@ from benday.ops.control import LOOP
 from benday.ops.views import IDENTITY
 from benday.options import Options
 from benday.passes import bodies
-from benday.passes.copying import prune
 from benday.passes.rewrites.table import COMMON_SUBEXPRESSIONS, GRAPH_RULES, RULES, Rewrite
 from benday.passes.sensitivity import Sensitivity
 
@@ -87,28 +87,23 @@ class _Sweep:
         self.dead: set[Op] = set()
         self.computed: dict[Hashable, Op] = {}
         self.constants: dict[Hashable, Tensor] = {}
-        self.outputs = set(graph._outputs)
+        self.outputs = set(graph.outputs)
         self.changed = False
         self.allowance = _MOST_REWRITES_PER_OP * len(self.pending)
 
     def run(self) -> bool:
         graph, kept = self.graph, []
-        for tensor in (*graph._outputs, *graph.updates.values()):
+        for tensor in (*graph.outputs, *graph.updates.values()):
             tensor.uses.append(_RETURN)
         graph.ops = []
-        before = graph.ir._nodes, graph.ir.symbols.asker
-        try:
+        with graph.ir.origin():
             while self.pending:
                 op = self.pending.pop()
                 if op not in self.dead and self._visit(op):
                     kept.append(op)
-        finally:
-            graph.ir._nodes, graph.ir.symbols.asker = before
         graph.ops = kept
-        graph._outputs = [self._now(tensor) for tensor in graph._outputs]
-        graph.updates = {name: self._now(tensor) for name, tensor in graph.updates.items()}
         if self.replaced:
-            graph._names = {name: self._now(tensor) for name, tensor in graph._names.items()}
+            replace_results(graph, self._now)
         return self.changed
 
     def _now(self, tensor: Tensor) -> Tensor:
@@ -129,7 +124,7 @@ class _Sweep:
         """Whether the op stays."""
         graph = self.graph
         op.inputs = [self._operand(tensor) for tensor in op.inputs]
-        graph.ir._nodes, graph.ir.symbols.asker = op.nodes, op.nodes[0] if op.nodes else ""
+        graph.ir.set_origin(op.nodes)
         if op.kind is Kind.CONTROL:
             return self._visit_control(op)
         if op.result.dims is None and len(op.outputs) == 1:

@@ -12,6 +12,7 @@ from collections import defaultdict
 
 from benday.ir.dimensions import nominal
 from benday.ir.graph import Graph, Ir, Tensor
+from benday.ir.loops import Loop
 from benday.ir.primitive import Kind
 from benday.ops.control import LOOP
 from benday.ops.fused import Form, Group, placement, roots_read
@@ -22,10 +23,10 @@ def schedule(ir: Ir, groups: dict[Graph, list[Group]]) -> dict[Graph, list[Group
     main = ir.main
     updates = {main: [(main.variables[name], new) for name, new in main.updates.items()]}
     for op in (op for graph in groups for op in graph.ops if op.primitive is LOOP):
-        body = op.calls[0][0]
-        updates[body] = list(zip(body.inputs[1 : 2 + op.attributes["carried"]], body.outputs))
+        updates[Loop(op).body] = Loop(op).updates
     return {
-        graph: _Scheduler(graph, each, updates.get(graph, [])).run() for graph, each in groups.items()
+        graph: _Scheduler(graph, each, updates.get(graph, [])).run()
+        for graph, each in groups.items()
     }
 
 
@@ -69,7 +70,7 @@ class _Scheduler:
         for group in groups:
             op = group.ops[0]
             if op.primitive is LOOP or op.kind is Kind.UPDATE:
-                taken = op.inputs[2 : 2 + op.attributes["carried"]] if op.calls else op.inputs[:1]
+                taken = Loop(op).initial if op.calls else op.inputs[:1]
                 for root in roots_read(taken):
                     if root.role == "result":
                         self.waits[group] |= self.readers[root]

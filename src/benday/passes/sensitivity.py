@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from benday.ir.graph import Graph, Op, Tensor
+from benday.ir.loops import Loop
 from benday.ir.primitive import Kind
 from benday.ir.types import BOOL, Array, is_float
 from benday.ops.control import CALL, LOOP
@@ -122,7 +123,7 @@ class Sensitivity:
             results = graph.outputs
             pairs += zip(graph.inputs, (op.inputs[position] for position in positions))
             if op.primitive is LOOP:
-                carried = graph.inputs[2 : 2 + op.attributes["carried"]]
+                carried = Loop(op).current
                 conditions, results = [*conditions, results[0]], results[1:]
                 pairs += [*zip(carried, results), *zip(op.outputs, carried)]
             pairs += zip(op.outputs, results)

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from benday.errors import InputError, ModelError, UnsupportedError
-from benday.ir.dimensions import canonical
+from benday.ir.dimensions import canonical, map_dimensions
+from benday.ir.editing import prune
 from benday.ir.graph import Graph, Ir, Tensor
-from benday.ops.apply import map_dimensions
 from benday.options import Options
-from benday.passes.copying import copy_inputs, copy_names, copy_ops, prune
+from benday.passes.copying import copy_inputs, copy_names, copy_ops
 from benday.passes.lower import LATE_REWRITES
 from benday.passes.rewriter import Rewriter
 from benday.passes.rewrites import names
@@ -51,7 +51,7 @@ def simplify(
     rewriter.pass_on_nodes()
     for graph in ir.graphs.values():
         alive = _tensors(graph)
-        graph._names = {name: each for name, each in graph._names.items() if each in alive}
+        graph.names = {name: each for name, each in graph.names.items() if each in alive}
         # Folding a comparison of dimensions may have guarded a new equality.
         if len(ir.symbols.replacements) != equalities:
             _make_canonical(graph)
@@ -110,7 +110,7 @@ def _copy_main(source: Graph, main: Graph, wanted: Sequence[Tensor]) -> None:
         copies[variable] = main.stored(variable.type, variable.data, name)
     updates = {name: value._current() for name, value in source.updates.items()}
     results = copy_ops(source, main, copies, [*wanted, *updates.values()])
-    main._outputs = results[: len(wanted)]
+    main.outputs = results[: len(wanted)]
     main.updates = dict(zip(updates, results[len(wanted) :], strict=True))
     main.volatile = set(source.volatile)
     copy_names(source, main, copies)
@@ -131,7 +131,7 @@ def _drop_idle_variables(main: Graph) -> None:
 
 def _name_weights(source: Graph, main: Graph) -> None:
     """`Program.layout` also describes a weight that was folded, or that moved into a body."""
-    for name, weight in source._names.items():
+    for name, weight in source.names.items():
         if weight.role == "constant" and weight.data is not None and name not in main:
             main.stored(weight.type, weight.data).named(name)
 

@@ -13,7 +13,9 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from benday.ir.constants import SMALL, Unrounded
+from benday.ir.editing import prune
 from benday.ir.graph import Graph, Ir, Op, Tensor
+from benday.ir.loops import Loop
 from benday.ir.primitive import Kind
 from benday.ir.types import FLOAT32, DType, TensorType, is_half, is_small_float
 from benday.ops.apply import apply_in
@@ -24,7 +26,6 @@ from benday.ops.precision import Effect, effect_of, for_float32
 from benday.ops.products import CONV, MATMUL
 from benday.ops.views import IDENTITY, PAD, RESHAPE, SLICE, TRANSPOSE, sources
 from benday.passes.bodies import adopt
-from benday.passes.lower import remove_dead_ops
 
 
 def has_small_floats(ir: Ir) -> bool:
@@ -40,9 +41,9 @@ def widen(main: Graph) -> None:
             if op.calls:
                 adopt(op)
                 graphs += [callee for callee, _ in op.calls]
-    widener = _Widener([op for graph in graphs for op in graph.ops], main._outputs)
+    widener = _Widener([op for graph in graphs for op in graph.ops], main.outputs)
     widener.rewrite(main)
-    main._outputs = [widener.stored(tensor) for tensor in main._outputs]
+    main.outputs = [widener.stored(tensor) for tensor in main.outputs]
     main.updates = {name: widener.stored(tensor) for name, tensor in main.updates.items()}
 
 
@@ -58,7 +59,8 @@ def _moves(op: Op) -> Iterator[tuple[Tensor, Tensor]]:
             other = receivers.setdefault(position, inner)
             yield from ((op.inputs[position], inner), (inner, other), (other, inner))
         yield from zip(graph.outputs[op.primitive is LOOP :], op.outputs, strict=True)
-        for inner, result in zip(graph.inputs[2:], op.outputs[: op.attributes.get("carried", 0)]):
+    if op.primitive is LOOP:
+        for inner, result in zip(Loop(op).current, Loop(op).final, strict=True):
             yield from ((inner, result), (result, inner))
 
 
@@ -104,8 +106,8 @@ class _Widener:
         """The tensor in its declared type, which also takes its name."""
         with tensor.graph.ir.origin(*(tensor.producer.nodes if tensor.producer else ())):
             result = self._as(tensor, self._declared.get(tensor, tensor.dtype))
-        if result is not tensor and tensor.graph._names.get(tensor.name) is tensor:
-            tensor.graph._names[tensor.name] = result
+        if result is not tensor and tensor.graph.names.get(tensor.name) is tensor:
+            tensor.graph.names[tensor.name] = result
             tensor.name, result.name = result.name, tensor.name
         return result
 
@@ -136,8 +138,8 @@ class _Widener:
                 op.inputs[position] = self._as(op.inputs[position], inner.dtype)
             self.rewrite(graph)
             first = int(op.primitive is LOOP)
-            pairs = zip(graph._outputs[first:], op.outputs, strict=True)
-            graph._outputs[first:] = [self._as(inner, result.dtype) for inner, result in pairs]
+            pairs = zip(graph.outputs[first:], op.outputs, strict=True)
+            graph.outputs[first:] = [self._as(inner, result.dtype) for inner, result in pairs]
 
     def _rewrite_op(self, op: Op) -> None:
         effect, result = effect_of(op.primitive, op.attributes), op.result
@@ -177,7 +179,7 @@ def read_halves_as_stored(ir: Ir) -> None:
                     if op.result.dtype == FLOAT32 and (half := _widened_constant(tensor)):
                         op.replace_input(position, half)
             graph.ops.append(op)
-        remove_dead_ops(graph)
+        prune(graph)
 
 
 def _before_widening(tensor: Tensor) -> Tensor | None:

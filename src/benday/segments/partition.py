@@ -15,6 +15,7 @@ from benday.ir.graph import Ir, Tensor
 from benday.ir.types import FLOAT32, Array, DType, TensorType, is_half
 from benday.onnx_io.file.structure import ModelGraph
 from benday.onnx_io.importer import unrounded
+from benday.onnx_io.importer.control import CONTROL
 from benday.onnx_io.importer.importer import Importer, Value
 from benday.onnx_io.importer.main_scope import Labels, MainScope
 from benday.onnx_io.importer.registry import NeedsPython
@@ -90,7 +91,7 @@ def lower_segment(
     shapes_only: bool = False,
 ) -> Lowered:
     """Lower from node `start` on for as long as possible, with `values` as the examples."""
-    importer = Importer(operators)
+    importer = Importer(operators, CONTROL)
     main = importer.ir.main
 
     def enter(name: str) -> Value:

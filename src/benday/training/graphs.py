@@ -9,14 +9,15 @@ import numpy as np
 from benday import ops
 from benday.autodiff.backward import backward_pass
 from benday.autodiff.bodies import Bodies
-from benday.autodiff.editing import prune, widened
 from benday.autodiff.recompute import recompute_cheap, recompute_segments, stored_bytes
 from benday.errors import InputError
 from benday.ir.dimensions import example, product
+from benday.ir.editing import prune_tail
 from benday.ir.graph import Graph, Tensor
 from benday.ir.types import INT64, TensorType, is_float
 from benday.onnx_io.importer.importer import mixed
-from benday.ops.writes import original
+from benday.ops.aliases import original
+from benday.ops.elementwise import to_compute_type
 from benday.training import state
 
 NUMBERS = f"{state.PREFIX}numbers"
@@ -53,7 +54,7 @@ def total(tensor: Tensor, counted: Tensor | None) -> Tensor:
     if not is_float(tensor.dtype):
         raise InputError(f"the loss {tensor.describe()} is no float tensor")
     mask = row_mask(counted, tensor)
-    terms = widened(tensor)
+    terms = to_compute_type(tensor)
     return ops.reduce_sum(terms if mask is None else ops.where(mask, terms, 0))
 
 
@@ -101,7 +102,7 @@ def backward(
     found = backward_pass(main, [(loss, seed)], sources, Bodies())
     # A gradient may be a forward value itself; a reader keeps it in view of the recomputation.
     gradients = [ops.identity(gradient) for gradient in found]
-    prune(main, gradients, first)
+    prune_tail(main, first, gradients)
     recompute_cheap(main, first, loss)
     stored = sum(stored_bytes(main, first))
     if segment_bytes is not None:

@@ -16,14 +16,14 @@ import numpy as np
 from benday import files
 from benday.errors import InputError, ShapeError
 from benday.ir.constants import Constant, digest
-from benday.ir.dimensions import Dim, Symbol, example, guard, substitute
+from benday.ir.dimensions import Dim, Symbol, example, guard, map_dimensions, substitute
+from benday.ir.editing import Copier
 from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.types import Array, TensorType
 from benday.onnx_io.file import constants, tensors, writer
 from benday.onnx_io.file.model import Model
 from benday.onnx_io.importer.loading import load
 from benday.onnx_io.importer.resolver import Custom, Resolver
-from benday.ops.apply import map_dimensions
 from benday.runtime.feeds import Interface, Port
 from benday.training.checksums import checksum
 from benday.training.weights import first_release
@@ -146,7 +146,7 @@ class IrSource(_Source):
         self.ir = ir
         ports = (map(Port.of_tensor, each) for each in (ir.main.inputs, ir.main.outputs))
         self.interface = Interface(*ports)
-        self.names = dict.fromkeys([*(x.name for x in ir.main.outputs), *ir.main._names])
+        self.names = dict.fromkeys([*(x.name for x in ir.main.outputs), *ir.main.names])
 
     def __reduce__(self) -> tuple[Any, ...]:
         from benday.runtime.pickling import PickledIr
@@ -186,7 +186,7 @@ class IrSource(_Source):
 
     def _named(self) -> dict[str, Tensor]:
         main = self.ir.main
-        return {**{x.name: x for x in main.outputs}, **{name: main[name] for name in main._names}}
+        return {**{x.name: x for x in main.outputs}, **{name: main[name] for name in main.names}}
 
     def lower(
         self, results: Sequence[str], examples: Mapping[str, Array], variables: set[str], **_: Any
@@ -204,11 +204,14 @@ class IrSource(_Source):
         if not fits or any(example(resized(dim)) != size for dim, size in pairs):
             declared = ", ".join(tensor.describe() for tensor in source.inputs)
             raise ShapeError(f"the graph was built for {declared}", "equal names mean equal sizes")
-        copy = _copier(source, ir.main, resized)
+        copy = _Resizer(ir.main, resized)
+        copy.copy_graph(source)
+        for tensor in (*source.inputs, *source.variables.values()):
+            copy(tensor).name = tensor.name
         ir.main.variables = {name: copy(x) for name, x in source.variables.items()}
         ir.main.updates = {name: copy(x._current()) for name, x in source.updates.items()}
-        ir.main._names = {name: copy(tensor) for name, tensor in named.items()}
-        ir.main._names.update({x.name: x for x in (*ir.main.inputs, *ir.main.variables.values())})
+        ir.main.names = {name: copy(tensor) for name, tensor in named.items()}
+        ir.main.names.update({x.name: x for x in (*ir.main.inputs, *ir.main.variables.values())})
         ir.main.outputs = [copy(named[name]) for name in results]
         return ir
 
@@ -218,32 +221,35 @@ class IrSource(_Source):
         )
 
 
-def _copier(
-    source: Graph, graph: Graph, resized: Callable[[Dim], Dim]
-) -> Callable[[Tensor], Tensor]:
-    """Copy a graph and those that it calls into another `Ir`. The result maps its tensors."""
-    copies: dict[Tensor, Tensor] = {}
-    graphs = {source: graph}
+class _Resizer(Copier):
+    """Copies a graph, and those that it calls, into an `Ir` with other symbols."""
 
-    def copy(old: Tensor) -> Tensor:
-        if old not in copies:
-            type = TensorType(old.dtype, tuple(map(resized, old.shape)))
-            new = copies[old] = Tensor(graphs[old.graph], type, old.role)
-            new.data = old.data
-            if old.role in ("input", "variable") and old.graph is source:
-                new.name = old.name
-            if old.dims is not None:
-                dims = [resized(dim) for dim in old.dims.flat]
-                new.dims = np.array(dims, dtype=object).reshape(old.dims.shape)
-        return copies[old]
+    def __init__(self, graph: Graph, resized: Callable[[Dim], Dim]) -> None:
+        super().__init__(graph, {})
+        self._resized = resized
+        self._graphs: dict[Graph, Graph] = {}
 
-    for old in reversed(source.ir.graph_schedule()):
-        new = graphs[old] = graph if old is source else graph.ir.create_graph(old.name)
-        new.inputs, new.outputs = list(map(copy, old.inputs)), list(map(copy, old.outputs))
-        for op in old.ops:
-            attributes = map_dimensions(op.attributes, resized)
-            if op.calls:
-                attributes["graphs"] = tuple(graphs[callee] for callee, _ in op.calls)
-            inputs, outputs = list(map(copy, op.inputs)), list(map(copy, op.outputs))
-            new.ops.append(Op(op.primitive, inputs, outputs, attributes, op.nodes))
-    return copy
+    def copy_graph(self, source: Graph) -> None:
+        main = self.graph
+        for old in reversed(source.ir.graph_schedule()):
+            new = main if old is source else main.ir.create_graph(old.name)
+            self.graph = self._graphs[old] = new
+            new.inputs, outputs = list(map(self, old.inputs)), old.outputs
+            self.copy_ops(old.ops)
+            new.outputs = map(self, outputs)
+
+    def type_for(self, tensor: Tensor) -> TensorType:
+        return TensorType(tensor.dtype, tuple(map(self._resized, tensor.shape)))
+
+    def copy_tensor(self, tensor: Tensor) -> Tensor:
+        copy = super().copy_tensor(tensor)
+        if tensor.dims is not None:
+            dims = [self._resized(dim) for dim in tensor.dims.flat]
+            copy.dims = np.array(dims, dtype=object).reshape(tensor.dims.shape)
+        return copy
+
+    def attributes_for(self, op: Op) -> dict[str, Any]:
+        attributes: dict[str, Any] = map_dimensions(op.attributes, self._resized)
+        if op.calls:
+            attributes["graphs"] = tuple(self._graphs[callee] for callee, _ in op.calls)
+        return attributes

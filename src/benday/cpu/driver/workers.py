@@ -1,6 +1,6 @@
 """The native side of the thread pool: sharing out a kernel's units, and the workers' loop.
 
-Each thread has a word that holds (members, back, front): the number of threads that may take part in
+Each thread has a word that holds (members, back, front): how many threads may take part in
 the job, and what nobody has claimed of this thread's share of the chunks. The owner claims from the
 front, so it meets the data that it wrote in the kernel before and the weights that it has just
 prefetched. Threads that have run out claim from the back. The job is read only after a claim, and

@@ -19,6 +19,7 @@ from benday.ir.dimensions import (
     Symbol,
     bounds,
     from_terms,
+    map_dimensions,
     maximum,
     product,
     source,
@@ -29,7 +30,6 @@ from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.types import BOOL, INT32, INT64, DType, is_float
 from benday.ops import views
-from benday.ops.apply import map_dimensions
 from benday.ops.folding import constant_value, may_fail
 from benday.ops.fused import Group, placement
 from benday.ops.sliding import WINDOWS

@@ -17,18 +17,11 @@ from benday.ir.dimensions import Dim, guard, maximum, minimum
 from benday.ir.graph import Graph, Tensor
 from benday.ir.types import BOOL, INT64, is_integer
 from benday.onnx_io.file.structure import ModelGraph, ModelNode
-from benday.onnx_io.importer.importer import Scope, Value, mixed, only_tensors
+from benday.onnx_io.importer.importer import ControlLowerings, Scope, Value, mixed, only_tensors
 from benday.onnx_io.importer.registry import NeedsPython, fixed, sizes
 from benday.onnx_io.importer.trip_counts import conjuncts, counted_trips
 from benday.ops.apply import normalize_axis
 from benday.ops.folding import constant_value, from_dims
-
-
-def lower_control_flow(scope: Scope, node: ModelNode) -> Sequence[Value]:
-    if node.operator == "SequenceMap":
-        raise NeedsPython("it runs once for each element of a sequence")
-    lower = {"If": _if, "Loop": _loop, "Scan": _scan if node.opset > 8 else _batched_scan}
-    return (_loop_chunk if node.chunk_of else lower[node.operator])(scope, node)
 
 
 @contextlib.contextmanager
@@ -342,3 +335,18 @@ def _batched_scan(scope: Scope, node: ModelNode) -> Sequence[Value]:
         results = _scan_loop(scope, node, form, rows, trips, length, member.trip * length)
         member.graph.outputs = [member.condition, *results]
     return ops.loop(member.graph, [], batch)
+
+
+def _sequence_map(scope: Scope, node: ModelNode) -> Sequence[Value]:
+    raise NeedsPython("it runs once for each element of a sequence")
+
+
+CONTROL = ControlLowerings(
+    lower_call,
+    {
+        "If": _if,
+        "Loop": lambda scope, node: (_loop_chunk if node.chunk_of else _loop)(scope, node),
+        "Scan": lambda scope, node: (_scan if node.opset > 8 else _batched_scan)(scope, node),
+        "SequenceMap": _sequence_map,
+    },
+)

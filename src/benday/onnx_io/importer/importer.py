@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -29,19 +29,27 @@ def mixed(key: Tensor, number: Tensor | str) -> Tensor:
     return key * _ODD_MULTIPLIER + (zlib.crc32(number.encode()) if type(number) is str else number)
 
 
+class ControlLowerings(NamedTuple):
+    """The lowerings that enter a node's graphs, and so are themselves built on `Scope`."""
+
+    call: Callable[[Scope, ModelNode, ModelGraph], Sequence[Value]]
+    by_operator: Mapping[str, Callable[[Scope, ModelNode], Sequence[Value]]]
+
+
 class Importer:
     """What all the graphs of one `Ir` share while it is built."""
 
     def __init__(
         self,
         operators: Resolver,
+        control: ControlLowerings,
         *,
         dropout: bool | None = None,
         live_statistics: bool | None = None,
         random_key: Callable[[Graph], Tensor] | None = None,
         wide: bool = True,
     ) -> None:
-        self.operators, self.model = operators, operators.model
+        self.operators, self.model, self.control = operators, operators.model, control
         self.dropout, self.live_statistics = dropout, live_statistics
         self.ir = Ir()
         self.ir.folding, self.ir.wide = True, wide
@@ -158,8 +166,6 @@ class Scope:
                     raise ModelError(f"it has no output {position} to call {name!r}")
 
     def _results(self, node: ModelNode) -> Sequence[Value]:
-        from benday.onnx_io.importer import control
-
         importer, operators = self.importer, self.importer.operators
         lowering, host_op = operators.lowering(node), operators.host_op(node)
         if not operators.is_replaced(node):
@@ -168,9 +174,9 @@ class Scope:
                 return [self.graph.stored(*importer.model.stored(node.attributes["value"].t))]
         if lowering is None and host_op is None:
             if function := operators.function(node):
-                return control.lower_call(self, node, function)
+                return importer.control.call(self, node, function)
             if operators.is_control_flow(node):
-                return control.lower_control_flow(self, node)
+                return importer.control.by_operator[node.operator](self, node)
         if host_op is not None:
             operands = [self.operand(name) for name in node.inputs]
             if node.operator == "Identity" and isinstance(operands[0], list):

@@ -16,6 +16,7 @@ from benday.onnx_io.file.constants import held_in
 from benday.onnx_io.file.model import Model
 from benday.onnx_io.file.structure import ModelNode
 from benday.onnx_io.file.tensors import declared_shape, element_type
+from benday.onnx_io.importer.control import CONTROL
 from benday.onnx_io.importer.importer import Importer, Value, only_tensors
 from benday.onnx_io.importer.main_scope import MainScope
 from benday.onnx_io.importer.registry import NeedsPython, NeedsValue
@@ -64,6 +65,7 @@ def load(
     operators.check(nodes)
     importer = Importer(
         operators,
+        CONTROL,
         dropout=dropout,
         live_statistics=live_statistics,
         random_key=random_key,

@@ -15,10 +15,10 @@ from benday.onnx_io.lowerings.common import (
     check_shape,
     clamp,
     in_floats,
-    widen,
 )
 from benday.ops import reductions
 from benday.ops.apply import normalize_axis
+from benday.ops.elementwise import to_compute_type
 
 
 @lowers("Relu")
@@ -133,14 +133,14 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
 @in_floats
 def swish_gate(gate: Tensor, value: Tensor, *, alpha: float = 1.0) -> Tensor:
     check_shape("the value", value, gate.shape)
-    return swish(gate, alpha=alpha) * widen(value)
+    return swish(gate, alpha=alpha) * to_compute_type(value)
 
 
 @lowers("GeGLU", since=29)
 @in_floats
 def gelu_gate(gate: Tensor, value: Tensor, *, approximate: str = "none") -> Tensor:
     check_shape("the value", value, gate.shape)
-    return gelu(gate, approximate=approximate) * widen(value)
+    return gelu(gate, approximate=approximate) * to_compute_type(value)
 
 
 @lowers("Shrink", since=9)

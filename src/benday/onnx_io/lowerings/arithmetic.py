@@ -13,8 +13,9 @@ from benday import ops
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT64, INT64, is_float
 from benday.onnx_io.importer.registry import lowers
-from benday.onnx_io.lowerings.common import check_choice, clamp, in_floats, scalar, widen
+from benday.onnx_io.lowerings.common import check_choice, clamp, in_floats, scalar
 from benday.ops.apply import normalize_axis
+from benday.ops.elementwise import to_compute_type
 from benday.ops.folding import constant_value
 
 _SQUARE_DWARFS_ONE = 2.0**28
@@ -59,11 +60,11 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
     value = constant_value(exponent) if exponent.size == 1 and exponent.rank <= base.rank else None
     number = None if value is None else float(value.flat[0])
     if number in _SIMPLE_POWERS and (is_float(base.dtype) or number >= 1):
-        return ops.cast(_SIMPLE_POWERS[number](widen(base)), base.dtype)
+        return ops.cast(_SIMPLE_POWERS[number](to_compute_type(base)), base.dtype)
     if base.dtype == exponent.dtype:
         return base**exponent
     if is_float(base.dtype):
-        common = FLOAT64 if exponent.dtype == FLOAT64 else widen(base).dtype
+        common = FLOAT64 if exponent.dtype == FLOAT64 else to_compute_type(base).dtype
     else:
         common = FLOAT64 if is_float(exponent.dtype) else INT64
     return ops.cast(ops.cast(base, common) ** ops.cast(exponent, common), base.dtype)
@@ -152,7 +153,7 @@ def acosh(x: Tensor) -> Tensor:
 
 @lowers("IsInf", since=10)
 def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
-    wide = widen(x)
+    wide = to_compute_type(x)
     below, above = ops.equal(wide, -np.inf), ops.equal(wide, np.inf)
     return (below & bool(detect_negative)) | (above & bool(detect_positive))
 
@@ -186,12 +187,14 @@ def minimum(first: Tensor, *others: Tensor) -> Tensor:
 
 @lowers("Sum")
 def total(first: Tensor, *others: Tensor) -> Tensor:
-    return ops.cast(sum(map(widen, others), widen(first)), first.dtype)
+    return ops.cast(sum(map(to_compute_type, others), to_compute_type(first)), first.dtype)
 
 
 @lowers("Mean")
 def mean(first: Tensor, *others: Tensor) -> Tensor:
-    return ops.cast(sum(map(widen, others), widen(first)) / (1 + len(others)), first.dtype)
+    return ops.cast(
+        sum(map(to_compute_type, others), to_compute_type(first)) / (1 + len(others)), first.dtype
+    )
 
 
 def _clip(x: Tensor, low: Tensor | float | None, high: Tensor | float | None) -> Tensor:

@@ -23,8 +23,8 @@ from benday.onnx_io.lowerings.common import (
     check_rank,
     check_shape,
     element_type,
-    widen,
 )
+from benday.ops.elementwise import to_compute_type
 from benday.ops.products import swap_last
 
 
@@ -103,7 +103,7 @@ def attend(
         pair = [shared, heads // shared] if guard(count, "==", heads) else [count, 1]
         return ops.reshape(x, [first, *pair, *rest])
 
-    scaled = grouped(widen(query)) @ swap_last(grouped(widen(key)))
+    scaled = grouped(to_compute_type(query)) @ swap_last(grouped(to_compute_type(key)))
     dtype = scaled.dtype
     if scale is None:
         scaled = scaled * (1 / ops.sqrt(ops.cast(ops.dimensions(query.graph, size), dtype)))
@@ -188,7 +188,7 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     turning, rest = ops.split(x, [2 * pairs, x.shape[3] - 2 * pairs], 3)
     # Each element meets its partner through a flip, so the result is written in one pass.
     axis, pair_shape = (-1, [pairs, 2]) if interleaved else (-2, [2, pairs])
-    paired = ops.reshape(widen(turning), [*x.shape[:3], *pair_shape])
+    paired = ops.reshape(to_compute_type(turning), [*x.shape[:3], *pair_shape])
     signs = x.graph.constant([-1, 1] if interleaved else [[-1], [1]], paired.dtype)
     cos, sin = (ops.unsqueeze(ops.cast(table, paired.dtype), [-4, axis]) for table in (cos, sin))
     turned = paired * cos + ops.flip(paired, axis) * (sin * signs)

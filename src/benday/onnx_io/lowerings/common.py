@@ -12,8 +12,9 @@ from benday import ops
 from benday.errors import ModelError, ShapeError
 from benday.ir.dimensions import Dim, guard
 from benday.ir.graph import Tensor
-from benday.ir.types import FLOAT64, DType, as_dtype, compute_dtype, is_float, is_integer
+from benday.ir.types import FLOAT64, DType, as_dtype, is_float, is_integer
 from benday.onnx_io.importer.registry import fixed, sizes
+from benday.ops.elementwise import to_compute_type
 
 Rest = ParamSpec("Rest")
 
@@ -25,13 +26,8 @@ def element_type(code: int) -> DType:
     return as_dtype(helper.tensor_dtype_to_np_dtype(code))
 
 
-def widen(x: Tensor) -> Tensor:
-    """`x` in the type of arithmetic."""
-    return ops.cast(x, compute_dtype(x.dtype))
-
-
 def as_float(x: Tensor) -> Tensor:
-    return widen(x) if is_float(x.dtype) else ops.cast(x, FLOAT64)
+    return to_compute_type(x) if is_float(x.dtype) else ops.cast(x, FLOAT64)
 
 
 def in_floats(

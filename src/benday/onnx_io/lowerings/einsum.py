@@ -13,8 +13,9 @@ from benday.errors import ModelError, ShapeError
 from benday.ir.dimensions import Dim, guard, nominal, product
 from benday.ir.graph import Tensor
 from benday.onnx_io.importer.registry import lowers
-from benday.onnx_io.lowerings.common import check_length, widen
+from benday.onnx_io.lowerings.common import check_length
 from benday.ops.apply import broadcast_shapes, common_dtype
+from benday.ops.elementwise import to_compute_type
 
 Labels = Sequence[str]
 """Letters, and for the axes of an ellipsis their positions counted from its end, such as "-2"."""
@@ -104,7 +105,9 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
     for x, labels in zip(operands, named):
         for label, extent in zip(labels, x.shape):
             (extents[label],) = broadcast_shapes((extents.get(label, 1),), (extent,))
-    result, *rest = (_factor(widen(x), labels, extents) for x, labels in zip(operands, named))
+    result, *rest = (
+        _factor(to_compute_type(x), labels, extents) for x, labels in zip(operands, named)
+    )
     uses = Counter([*wanted, *(label for factor in rest for label in factor.labels)])
     while rest:
         # Greedily, the partner that leaves the smallest result.

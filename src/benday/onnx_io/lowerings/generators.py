@@ -22,9 +22,9 @@ from benday.onnx_io.lowerings.common import (
     one_size,
     positions,
     scalar,
-    widen,
 )
 from benday.ops.apply import common_dtype, normalize_axis
+from benday.ops.elementwise import to_compute_type
 from benday.ops.folding import known_dims
 
 _NUMBER_ATTRIBUTES = {
@@ -67,7 +67,9 @@ def size_of(x: Tensor) -> Tensor:
 def range_of(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     dtype = common_dtype(start, limit, delta)
     counter = ops.iota(start.graph, _range_length(start, limit, delta), compute_dtype(dtype))
-    return ops.cast(counter * widen(scalar(delta)) + widen(scalar(start)), dtype)
+    return ops.cast(
+        counter * to_compute_type(scalar(delta)) + to_compute_type(scalar(start)), dtype
+    )
 
 
 def _range_length(*bounds: Tensor) -> Dim:

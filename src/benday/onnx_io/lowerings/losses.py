@@ -7,8 +7,9 @@ from typing import Any
 from benday import ops
 from benday.ir.graph import Tensor
 from benday.onnx_io.importer.registry import lowers
-from benday.onnx_io.lowerings.common import check_choice, check_rank, check_shape, widen
+from benday.onnx_io.lowerings.common import check_choice, check_rank, check_shape
 from benday.ops.composed import below, log_normalizer
+from benday.ops.elementwise import to_compute_type
 
 
 def _loss(
@@ -23,7 +24,7 @@ def _loss(
     check_choice("reduction", reduction, ("none", "sum", "mean"))
     check_rank(scores, 2)
     check_shape("the labels", labels, scores.shape[:1] + scores.shape[2:])
-    wide, labels = widen(scores), ops.cast(labels, "int64")
+    wide, labels = to_compute_type(scores), ops.cast(labels, "int64")
     counted = (
         scores.graph.constant(True) if ignore_index is None else ~ops.equal(labels, ignore_index)
     )
@@ -38,7 +39,7 @@ def _loss(
     shares = ops.broadcast(ops.cast(counted, wide.dtype), labels.shape)
     if weights is not None:
         check_shape("the weights", weights, scores.shape[1:2])
-        shares = ops.where(counted, ops.take(widen(weights), classes), 0)
+        shares = ops.where(counted, ops.take(to_compute_type(weights), classes), 0)
         losses = losses * shares
     if reduction != "none":
         losses = ops.reduce_sum(losses)

@@ -13,15 +13,18 @@ from benday.ir.graph import Tensor
 from benday.ir.types import INT32
 from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings import activations, arithmetic, convolutions, products, withdrawn
-from benday.onnx_io.lowerings.common import check_rank, check_shape, in_floats, widen
+from benday.onnx_io.lowerings.common import check_rank, check_shape, in_floats
 from benday.ops.apply import normalize_axis
+from benday.ops.elementwise import to_compute_type
 from benday.ops.products import swap_last
 
 microsoft = functools.partial(lowers, domain="com.microsoft")
 
 
 def _plus(x: Tensor, *addends: Tensor | None) -> Tensor:
-    return functools.reduce(ops.add, [widen(each) for each in (x, *addends) if each is not None])
+    return functools.reduce(
+        ops.add, [to_compute_type(each) for each in (x, *addends) if each is not None]
+    )
 
 
 @microsoft("Gelu", "BiasGelu")
@@ -47,7 +50,7 @@ def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
 def simplified_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Tensor, Tensor]:
-    wide, axes = widen(x), range(normalize_axis(axis, x.rank), x.rank)
+    wide, axes = to_compute_type(x), range(normalize_axis(axis, x.rank), x.rank)
     inverse = 1 / ops.sqrt(ops.reduce_mean(wide * wide, axes, keepdims=True) + epsilon)
     return ops.cast(wide * inverse * ops.cast(scale, wide.dtype), scale.dtype), inverse
 
@@ -64,7 +67,7 @@ def skip_normalization(
 ) -> tuple[Tensor, ...]:
     total = _plus(x, bias, skip)
     standard, mean, inverse = ops.standardize(total, -1, epsilon)
-    result = ops.cast(_plus(standard * widen(scale), shift), x.dtype)
+    result = ops.cast(_plus(standard * to_compute_type(scale), shift), x.dtype)
     return result, mean, inverse, ops.cast(total, x.dtype)
 
 

@@ -20,8 +20,9 @@ from benday.onnx_io.lowerings.attention import (
     rotated,
     split_heads,
 )
-from benday.onnx_io.lowerings.common import check_rank, check_shape, one_size, widen
+from benday.onnx_io.lowerings.common import check_rank, check_shape, one_size
 from benday.onnx_io.lowerings.microsoft import microsoft, simplified_normalization
+from benday.ops.elementwise import to_compute_type
 
 
 def _refuse(**features: object) -> None:
@@ -276,7 +277,7 @@ def group_query_attention(
     ]
     masks += [] if score_bias is None else [ops.slice(score_bias, [0], [total], [3])]
     if sink is not None:
-        sink = ops.reshape(widen(sink), [num_heads, 1, 1])
+        sink = ops.reshape(to_compute_type(sink), [num_heads, 1, 1])
     elif smooth_softmax > 0:
         sink = query.graph.constant(0, FLOAT32)
     stages = attend(query, used_keys, used_values, masks, scale or None, softcap, sink)

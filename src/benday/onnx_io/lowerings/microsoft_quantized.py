@@ -12,10 +12,11 @@ from benday.errors import ModelError
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, INT32
 from benday.onnx_io.lowerings import activations, pooling, quantization, recurrent
-from benday.onnx_io.lowerings.common import check_choice, check_rank, check_shape, scalar, widen
+from benday.onnx_io.lowerings.common import check_choice, check_rank, check_shape, scalar
 from benday.onnx_io.lowerings.microsoft import embed_and_normalize, microsoft
 from benday.onnx_io.lowerings.microsoft_attention import attend_to_projection
 from benday.onnx_io.lowerings.quantization import dequantized, quantize_linear, unpacked
+from benday.ops.elementwise import to_compute_type
 from benday.ops.products import swap_last
 
 # The values of bitsandbytes' four-bit codes. The highest bit of an FP4 code is its sign.
@@ -231,4 +232,4 @@ def matmul_by_codebook(
     values = ops.take(x.graph.constant(_CODEBOOKS[quant_type]), ops.cast(codes, INT32))
     flat = quantization.with_parameters(dequantized, values, [scales], 0, block_size)
     weights = ops.reshape(flat, [N, K])
-    return ops.cast(widen(x) @ (swap_last(weights) if transB else weights), x.dtype)
+    return ops.cast(to_compute_type(x) @ (swap_last(weights) if transB else weights), x.dtype)

@@ -21,9 +21,9 @@ from benday.onnx_io.lowerings.common import (
     integers,
     root,
     scalar,
-    widen,
 )
 from benday.onnx_io.lowerings.microsoft import microsoft
+from benday.ops.elementwise import to_compute_type
 
 microsoft("GatherND")(indexing.gather_tuples)
 microsoft("Pad")(padding.pad_11)
@@ -55,7 +55,7 @@ def distances(left: Tensor, right: Tensor, *, metric: str = "sqeuclidean") -> Te
         check_rank(points, 2, 2)
     if not guard(left.shape[1], "==", right.shape[1]):
         raise ShapeError(f"the rows of {left.describe()} and {right.describe()} differ in length")
-    difference = ops.unsqueeze(left, 1) - widen(right)
+    difference = ops.unsqueeze(left, 1) - to_compute_type(right)
     squares = ops.reduce_sum(difference * difference, 2)
     return root(squares) if metric == "euclidean" else squares
 

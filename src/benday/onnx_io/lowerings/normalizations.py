@@ -19,9 +19,9 @@ from benday.onnx_io.lowerings.common import (
     in_floats,
     magnitude_power,
     root,
-    widen,
 )
 from benday.ops.apply import normalize_axis
+from benday.ops.elementwise import to_compute_type
 
 
 def _affine(x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
@@ -56,7 +56,7 @@ def batch_normalization(
     node: Node,
 ) -> list[Tensor]:
     check_rank(x, 1)
-    wide = widen(x) if x.rank > 1 else ops.unsqueeze(widen(x), 1)
+    wide = to_compute_type(x) if x.rank > 1 else ops.unsqueeze(to_compute_type(x), 1)
     stored = [stored_mean, stored_variance]
     shape = wide.shape[1:2] if spatial or scale.rank == 1 else wide.shape[1:]
     gain, offset, mean, variance = (_per_channel(wide, v, shape) for v in (scale, bias, *stored))
@@ -141,7 +141,7 @@ def layer_normalization(
 def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    wide, axes = widen(x), range(normalize_axis(axis, x.rank), x.rank)
+    wide, axes = to_compute_type(x), range(normalize_axis(axis, x.rank), x.rank)
     inverse = 1 / ops.sqrt(ops.reduce_mean(wide * wide, axes, keepdims=True) + epsilon)
     return ops.cast(_affine(wide * inverse, scale, None), scale.dtype)
 

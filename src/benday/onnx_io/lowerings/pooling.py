@@ -23,9 +23,9 @@ from benday.onnx_io.lowerings.common import (
     in_floats,
     magnitude_power,
     root,
-    widen,
 )
 from benday.onnx_io.lowerings.convolutions import Geometry, Ints, geometry
+from benday.ops.elementwise import to_compute_type
 from benday.ops.products import swap_last
 
 _LARGEST_OVERHANG = 2**16
@@ -188,7 +188,7 @@ def max_region_pool(
     check_rank(x, 4, 4)
     check_shape("the regions", regions, [*regions.shape[:1], 5])
     check_length("pooled_shape", pooled_shape, 2)
-    image, *corners = ops.split(ops.stop_gradient(widen(regions)), [1] * 5, 1)
+    image, *corners = ops.split(ops.stop_gradient(to_compute_type(regions)), [1] * 5, 1)
     left, top, right, bottom = (
         ops.sign(corner) * ops.floor(abs(corner) * spatial_scale + 0.5) for corner in corners
     )

@@ -26,9 +26,9 @@ from benday.onnx_io.lowerings.common import (
     check_shape,
     element_type,
     scalar,
-    widen,
 )
 from benday.ops.apply import normalize_axis
+from benday.ops.elementwise import to_compute_type
 from benday.ops.folding import constant_value
 from benday.ops.integers import byte_matmul
 from benday.ops.views import straight_through
@@ -113,8 +113,10 @@ def quantize_linear(
     exactness = stated if is_float(stated) and stated.itemsize > 1 else FLOAT32
 
     def formula(x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
-        steps = widen(ops.cast(x, exactness)) / widen(ops.cast(scale, exactness))
-        return _saturated(widen(ops.cast(steps, exactness)), zero, dtype, saturate)
+        steps = to_compute_type(ops.cast(x, exactness)) / to_compute_type(
+            ops.cast(scale, exactness)
+        )
+        return _saturated(to_compute_type(ops.cast(steps, exactness)), zero, dtype, saturate)
 
     return with_parameters(formula, x, [scale] if zero is None else [scale, zero], axis, block_size)
 
@@ -240,8 +242,10 @@ def quantized_matmul(
         total = rows @ _steps(right, _per_column(right_zero, right))
     else:
         total = ops.cast(matmul_integer(left, right, left_zero, right_zero), FLOAT32)
-    step = widen(_per_row(left_scale, left)) * widen(_per_column(right_scale, right))
-    steps = total * (step / widen(_per_row(scale, total)))
+    step = to_compute_type(_per_row(left_scale, left)) * to_compute_type(
+        _per_column(right_scale, right)
+    )
+    steps = total * (step / to_compute_type(_per_row(scale, total)))
     return _saturated(steps, _per_row(zero, total), zero.dtype)
 
 
@@ -317,8 +321,10 @@ def matmul_integer_to_float(
 ) -> Tensor:
     total = ops.cast(matmul_integer(left, right, left_zero, right_zero), FLOAT32)
     # This scale of the left operand applies to the result as it is, even if it is a vector.
-    result = total * (widen(left_scale) * widen(_per_column(right_scale, right)))
-    return ops.cast(result if bias is None else result + widen(bias), left_scale.dtype)
+    result = total * (
+        to_compute_type(left_scale) * to_compute_type(_per_column(right_scale, right))
+    )
+    return ops.cast(result if bias is None else result + to_compute_type(bias), left_scale.dtype)
 
 
 @lowers("DynamicQuantizeMatMul", domain="com.microsoft")
@@ -374,8 +380,8 @@ def matmul_in_blocks(
     else:
         spread = (ops.take(each, ops.narrow(groups, 0, 0, K), 1) for each in (scales, zeros))
         weights = dequantized(ops.narrow(codes, 1, 0, K), *spread)
-    result = widen(x) @ ops.transpose(ops.narrow(weights, 1, 0, K))
-    return ops.cast(result if bias is None else result + widen(bias), x.dtype)
+    result = to_compute_type(x) @ ops.transpose(ops.narrow(weights, 1, 0, K))
+    return ops.cast(result if bias is None else result + to_compute_type(bias), x.dtype)
 
 
 @lowers("GatherBlockQuantized", domain="com.microsoft")

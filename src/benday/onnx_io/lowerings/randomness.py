@@ -11,7 +11,8 @@ from benday.ir.dimensions import Dim
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, FLOAT32, FLOAT64, INT32, DType, compute_dtype
 from benday.onnx_io.importer.registry import Node, lowers
-from benday.onnx_io.lowerings.common import check_rank, element_type, scalar, widen
+from benday.onnx_io.lowerings.common import check_rank, element_type, scalar
+from benday.ops.elementwise import to_compute_type
 from benday.ops.folding import constant_value
 
 
@@ -77,7 +78,7 @@ def random_normal_like(x: Tensor, *, dtype: int = 0, node: Node, **attributes: f
 
 @lowers("Bernoulli", since=15)
 def bernoulli(x: Tensor, *, dtype: int = 0, seed: float | None = None, node: Node) -> Tensor:
-    drawn = _draw(_key(node), x.shape, _stream(seed), x.dtype) < widen(x)
+    drawn = _draw(_key(node), x.shape, _stream(seed), x.dtype) < to_compute_type(x)
     return ops.cast(drawn, element_type(dtype) if dtype else x.dtype)
 
 
@@ -86,7 +87,7 @@ def multinomial(
     logits: Tensor, *, dtype: int = 0, sample_size: int = 1, seed: float | None = None, node: Node
 ) -> Tensor:
     check_rank(logits, 2, 2)
-    wide = widen(logits)
+    wide = to_compute_type(logits)
     totals = ops.cumsum(ops.exp(wide - ops.reduce_max(wide, 1, keepdims=True)), 1)
     bounds = ops.unsqueeze(totals, 1)
     drawn = _draw(_key(node), [logits.shape[0], sample_size, 1], _stream(seed), wide.dtype)
@@ -127,4 +128,4 @@ def dropout_12(
     kept = _draw(_key(node), x.shape, _stream(seed), FLOAT32) >= rate
     share = 1 - ops.cast(rate, compute_dtype(x.dtype))
     gain = ops.where(share > 0, 1 / share, 0)
-    return [ops.cast(ops.where(kept, widen(x) * gain, 0), x.dtype), kept]
+    return [ops.cast(ops.where(kept, to_compute_type(x) * gain, 0), x.dtype), kept]

@@ -18,9 +18,9 @@ from benday.onnx_io.lowerings.common import (
     check_rank,
     check_shape,
     clamp,
-    widen,
 )
 from benday.onnx_io.lowerings.indexing import checked_lengths
+from benday.ops.elementwise import to_compute_type
 
 Activation = Callable[[Tensor], Tensor]
 Step = Callable[..., list[Tensor]]
@@ -72,7 +72,7 @@ def _activations(
 
 
 def _row(x: Tensor, number: int) -> Tensor:
-    return widen(ops.squeeze(ops.narrow(x, 0, number, 1), 0))
+    return to_compute_type(ops.squeeze(ops.narrow(x, 0, number, 1), 0))
 
 
 def _gates(x: Tensor, count: int) -> list[Tensor]:
@@ -137,7 +137,7 @@ def _layer(
                 lambda sums: sums if clip is None else clamp(sums, -clip, clip),
             )
         )
-        products = widen(x) @ ops.transpose(_row(weights, number)) + offset
+        products = to_compute_type(x) @ ops.transpose(_row(weights, number)) + offset
         states = [_row(start, number) for start in starts]
         results.append(_run(step, products, states, valid, backward))
     joined = [

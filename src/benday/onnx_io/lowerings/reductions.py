@@ -12,15 +12,9 @@ from benday.ir.dimensions import Dim, guard
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64
 from benday.onnx_io.importer.registry import lowers
-from benday.onnx_io.lowerings.common import (
-    check_length,
-    in_floats,
-    integers,
-    one_size,
-    root,
-    widen,
-)
+from benday.onnx_io.lowerings.common import check_length, in_floats, integers, one_size, root
 from benday.ops.apply import normalize_axes, normalize_axis
+from benday.ops.elementwise import to_compute_type
 from benday.ops.reductions import first_position
 
 Axes = tuple[int, ...]
@@ -35,7 +29,7 @@ def _reduction(operator: str, axes_input_since: int = 18) -> Callable[[Reducer],
             # An axis may be named twice, as 1 and as -1 for instance.
             distinct = None if axes is None else {normalize_axis(axis, x.rank) for axis in axes}
             reduced = normalize_axes(None if distinct is None else sorted(distinct), x.rank)
-            result = ops.cast(reducer(widen(x), reduced), x.dtype)
+            result = ops.cast(reducer(to_compute_type(x), reduced), x.dtype)
             return result if keepdims else ops.squeeze(result, reduced)
 
         @lowers(operator, since=1)
@@ -106,7 +100,7 @@ def _running(operator: str, since: int, scan: Callable[[Tensor, int], Tensor], s
     def running(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
         check_length("axis", listed := integers(axis), 1)
         along = normalize_axis(listed[0], x.rank)
-        result = ops.flip(widen(x), along) if reverse else widen(x)
+        result = ops.flip(to_compute_type(x), along) if reverse else to_compute_type(x)
         if exclusive:
             shift = [int(each == along) for each in range(x.rank)]
             result = ops.pad(result, shift, [-amount for amount in shift], start)

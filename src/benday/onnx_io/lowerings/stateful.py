@@ -10,7 +10,8 @@ from benday.ir.types import BOOL, INT64
 from benday.onnx_io.importer.registry import Node, lowers
 from benday.onnx_io.lowerings import convolutions
 from benday.onnx_io.lowerings.attention import split_heads
-from benday.onnx_io.lowerings.common import check_choice, check_rank, check_shape, widen
+from benday.onnx_io.lowerings.common import check_choice, check_rank, check_shape
+from benday.ops.elementwise import to_compute_type
 from benday.ops.products import swap_last
 
 
@@ -31,7 +32,7 @@ def causal_conv(
     past = x.graph.zeros(x.dtype, kept) if past is None else past
     check_shape("the state", past, kept)
     history = ops.concat([past, x], 2)
-    operands = [widen(each) for each in (history, filters, bias) if each is not None]
+    operands = [to_compute_type(each) for each in (history, filters, bias) if each is not None]
     result = convolutions.conv(*operands, dilations=[dilation], group=pin(x.shape[1]))
     result = result if activation == "none" else result * ops.sigmoid(result)
     return ops.cast(result, x.dtype), ops.narrow(history, 2, x.shape[2], kept[2])
@@ -39,7 +40,7 @@ def causal_conv(
 
 def _by_token(x: Tensor, heads: int, groups: int) -> Tensor:
     """As [token, batch, group, row, size], the heads repeated or stacked to fit."""
-    split = ops.move_axis(split_heads(widen(x), heads), 2, 0)
+    split = ops.move_axis(split_heads(to_compute_type(x), heads), 2, 0)
     length, batch, _, size = split.shape
     if max(heads, groups) % min(heads, groups):
         raise ShapeError(f"the {heads} heads of {x.describe()} do not fit {groups} states")

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from benday.ir.dimensions import nominal
+from benday.ir.editing import substitute
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import PRIMITIVES, Kind
 from benday.ir.types import BOOL, FLOAT32, FLOAT64, DType, extreme, is_float
@@ -16,7 +17,6 @@ from benday.ops.elementwise import BITCAST, CAST, COPY, REQUIRE, WHERE
 from benday.ops.folding import constant_value
 from benday.ops.reductions import REDUCE_MAX, REDUCE_SUM
 from benday.ops.views import BROADCAST
-from benday.passes.copying import substitute
 from benday.passes.rewrites.table import number, remake, rewrites, rewrites_graph, spread, uniform
 from benday.passes.sensitivity import Level, Sensitivity
 

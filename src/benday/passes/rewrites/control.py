@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from benday.ir.dimensions import Dim, nominal, prove
+from benday.ir.editing import substitute
 from benday.ir.graph import Graph, Op, Tensor
+from benday.ir.loops import Loop
 from benday.ir.primitive import Kind
 from benday.ops.control import CALL, IF, LOOP
 from benday.ops.elementwise import CAST
 from benday.ops.folding import known_dims, may_fail
 from benday.ops.indexing import GATHER, SCATTER
 from benday.ops.views import AFTER, BROADCAST, IDENTITY, RESHAPE
-from benday.passes.copying import copy_ops, substitute
+from benday.passes.copying import copy_ops
 from benday.passes.rewrites.arithmetic import ADD, SUB
 from benday.passes.rewrites.indexing import Range, known_range, stays_in_range
 from benday.passes.rewrites.table import filled, number, rewrites
@@ -41,17 +43,17 @@ def known_branches(op: Op) -> list[Tensor] | None:
 
 def _most_trips(op: Op) -> list[Dim]:
     """Numbers that the count of trips does not exceed."""
-    trips = known_dims(op.inputs[0])
-    stacks = len(op.outputs) > op.attributes["carried"]
-    return ([] if trips is None else [trips.item()]) + [op.attributes["length"]] * stacks
+    loop = Loop(op)
+    trips = known_dims(loop.trips)
+    return ([] if trips is None else [trips.item()]) + ([loop.length] if loop.stacks else [])
 
 
 @rewrites(LOOP)
 def loops_without_trips(op: Op) -> list[Tensor] | None:
-    if number(op.inputs[1]) != 0 and not any(prove(n, "<=", 0) for n in _most_trips(op)):
+    loop = Loop(op)
+    if number(loop.condition) != 0 and not any(prove(n, "<=", 0) for n in _most_trips(op)):
         return None
-    count = op.attributes["carried"]
-    return [*op.inputs[2 : 2 + count], *(filled(stack, 0) for stack in op.outputs[count:])]
+    return [*loop.initial, *(filled(stack, 0) for stack in loop.stacks)]
 
 
 def _loop(
@@ -74,16 +76,16 @@ def _is_passed_on(result: Tensor, given: Tensor) -> bool:
 @rewrites(LOOP)
 def unchanged_carried_values(op: Op) -> list[Tensor] | None:
     """A value that every trip passes on as it came is an invariant."""
-    body: Graph = op.attributes["graphs"][0]
-    count = op.attributes["carried"]
-    fixed = [i for i in range(count) if _is_passed_on(body.outputs[1 + i], body.inputs[2 + i])]
+    loop = Loop(op)
+    body, count = loop.body, loop.carried
+    fixed = [i for i, pair in enumerate(zip(loop.next, loop.current)) if _is_passed_on(*pair)]
     if not fixed:
         return None
     moving = sorted(set(range(count)) - set(fixed))
     order = [0, 1, *(2 + i for i in moving + fixed), *range(2 + count, len(op.inputs))]
     kept = [*moving, *range(count, len(op.outputs))]
     body.inputs = [body.inputs[position] for position in order]
-    body._outputs = [body._outputs[0], *(body._outputs[1 + i] for i in kept)]
+    body.outputs = [body.outputs[0], *(body.outputs[1 + i] for i in kept)]
     operands = [op.inputs[position] for position in order]
     results = dict(zip(kept, _loop(op, operands, [op.outputs[i] for i in kept], len(moving))))
     return [results.get(i) or op.inputs[2 + i] for i in range(len(op.outputs))]
@@ -114,7 +116,7 @@ def _trip_ranges(body: Graph, most_trips: Dim) -> dict[Tensor, Range]:
 @rewrites(LOOP)
 def unchecked_trip_indices(op: Op) -> list[Tensor] | None:
     """Indexing by the trip counter needs no check if there are too few trips to leave the range."""
-    body: Graph = op.attributes["graphs"][0]
+    body = Loop(op).body
     checks = [x for x in body.ops if x.primitive in (GATHER, SCATTER) and x.attributes["checked"]]
     changed = False
     for limit in _most_trips(op) if checks else ():
@@ -123,7 +125,7 @@ def unchecked_trip_indices(op: Op) -> list[Tensor] | None:
             if stays_in_range(check, lambda x, ranges=ranges: ranges.get(x) or known_range(x)):  # type: ignore[misc]
                 check.attributes = {**check.attributes, "checked": False}
                 changed = True
-    return _loop(op, op.inputs, op.outputs, op.attributes["carried"]) if changed else None
+    return _loop(op, op.inputs, op.outputs, Loop(op).carried) if changed else None
 
 
 def _is_free(op: Op) -> bool:
@@ -134,11 +136,11 @@ def _is_free(op: Op) -> bool:
 @rewrites(LOOP)
 def hoist_invariants(op: Op) -> list[Tensor] | None:
     """Work that is the same on every trip is done once, before the first."""
-    body: Graph = op.attributes["graphs"][0]
-    count = op.attributes["carried"]
-    known = known_dims(op.inputs[0]) is not None and number(op.inputs[1]) == 1
+    loop = Loop(op)
+    body = loop.body
+    known = known_dims(loop.trips) is not None and number(loop.condition) == 1
     runs = known and all(prove(limit, ">", 0) for limit in _most_trips(op))
-    varying = set(body.inputs[: 2 + count])
+    varying = set(body.inputs[: loop.first_invariant])
     hoisted: set[Op] = set()
     for inner in body.ops:
         size = max(nominal(tensor.size) for tensor in inner.outputs)
@@ -164,4 +166,4 @@ def hoist_invariants(op: Op) -> list[Tensor] | None:
     inputs = [Tensor(body, tensor.type, "input") for tensor in wanted]
     body.inputs += inputs
     substitute(body, dict(zip(wanted, inputs, strict=True)))
-    return _loop(op, [*op.inputs, *values], op.outputs, count)
+    return _loop(op, [*op.inputs, *values], op.outputs, loop.carried)

@@ -72,9 +72,8 @@ def sole(tensor: Tensor, *primitives: Primitive) -> Op | None:
 def remake(op: Op, inputs: Sequence[Tensor], **changes: Any) -> Tensor:
     """The op on other operands, or with other attributes."""
     graph = op.result.graph
-    before, graph.ir._nodes = graph.ir._nodes, op.nodes
-    (result,) = apply_in(graph, op.primitive, inputs, {**op.attributes, **changes})
-    graph.ir._nodes = before
+    with graph.ir.origin(*op.nodes):
+        (result,) = apply_in(graph, op.primitive, inputs, {**op.attributes, **changes})
     return result
 
 

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from benday.autodiff.editing import needed
 from benday.errors import InputError
 from benday.ir.graph import Ir, Tensor
 from benday.ir.types import is_float
@@ -105,8 +104,8 @@ def as_patterns(trainable: Iterable[str] | str | None) -> list[str] | None:
 
 def usage_in_ir(ir: Ir, ends: Sequence[Tensor], targets: Sequence[Tensor]) -> WeightUsage:
     main = ir.main
-    live = set(needed(main.ops, ends))
-    for_targets = {*targets, *(x for op in needed(main.ops, targets) for x in op.inputs)}
+    live = set(main.needed_ops(ends))
+    for_targets = {*targets, *(x for op in main.needed_ops(targets) for x in op.inputs)}
     usage = WeightUsage(statistics=list(main.updates), normalizes_batches=bool(main.updates))
     for name, variable in main.variables.items():
         readers = [op for op in variable.uses if op in live]
