@@ -4,6 +4,9 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+from benday import compiler
+from benday.passes.verifier import faults
+
 # The same examples on every run, and no deadline: the first example pays for compilation.
 settings.register_profile(
     "repeatable",
@@ -29,3 +32,15 @@ def private_code_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BENDAY_CACHE_DIR", str(tmp_path_factory.mktemp("code-cache")))
         yield
+
+
+def verify(stage, state):
+    assert faults(stage, state) == [], f"after {stage}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def verified_stages():
+    """Every compilation in the tests' own process is verified after each of its stages."""
+    compiler.observers.append(verify)
+    yield
+    compiler.observers.remove(verify)

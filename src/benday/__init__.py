@@ -13,6 +13,7 @@ from benday.options import Options
 if TYPE_CHECKING:
     from benday import ops
     from benday.autodiff import grad
+    from benday.compiler import rewrite_names
     from benday.cpu.limits import measure_limits
     from benday.inference import InferenceSession
     from benday.ir import Graph, Ir, Op, Tensor
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from benday.onnx_io.importer.loading import load
     from benday.onnx_io.importer.standard import lower
     from benday.ops.host import NumpyOperator
-    from benday.passes.simplify import rewrite_names
     from benday.runtime.program import Program
     from benday.training.checkpoints import checkpoint_facts
     from benday.training.losses import L1, BinaryCrossEntropy, CrossEntropy, MeanSquaredError
@@ -79,7 +79,7 @@ __all__ = [
 
 # Names load on first use, so that running a cached program imports neither onnx nor the compiler.
 _SUBMODULES = ("autodiff", "backend", "cache", "ops")
-_HOMES = {
+_MODULES = {
     "Adagrad": "training.optimizers",
     "Adam": "training.optimizers",
     "AdamW": "training.optimizers",
@@ -104,7 +104,7 @@ _HOMES = {
     "load": "onnx_io.importer.loading",
     "lower": "onnx_io.importer.standard",
     "measure_limits": "cpu.limits",
-    "rewrite_names": "passes.simplify",
+    "rewrite_names": "compiler",
     "save": "onnx_io.file.writer",
 }
 
@@ -112,9 +112,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return importlib.import_module(f"benday.{name}")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'benday' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"benday.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"benday.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -2,34 +2,57 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from benday.device import DEVICES, Target, open_device
+from benday.errors import InputError
 from benday.ir.graph import Ir, Tensor
 from benday.memory.plan import Plan
 from benday.memory.storage import assign_storage
 from benday.options import Options
-from benday.passes.fuse import fuse
-from benday.passes.layout import choose_layouts
-from benday.passes.lower import lower
+from benday.passes import rewrites
 from benday.passes.schedule import schedule
 from benday.passes.simplify import simplify
-from benday.passes.widen import has_small_floats, read_halves_as_stored
-from benday.target import Target
+from benday.passes.stages import Compilation
+
+observers: list[Callable[[str, Compilation], None]] = []
+"""Each is called after each stage, with the stage's name. The tests verify the `Ir` this way."""
 
 
 def prepare(
     source: Ir, options: Options, target: Target, outputs: Sequence[Tensor] | None = None
 ) -> Plan:
     """Plan the program that computes `outputs`, by default the main graph's. `source` is kept."""
-    ir = simplify(source, options, target, outputs)
-    lower(ir, options, target)
-    if has_small_floats(ir):
-        read_halves_as_stored(ir)
-        # Where each op rounds, it is the store of its result that does.
-        options = dataclasses.replace(options, fuse=options.fuse and source.wide)
-    layouts = choose_layouts(ir, options, target)
-    groups = schedule(ir, {graph: fuse(graph, options) for graph in ir.graph_schedule()})
-    plan = assign_storage(ir, groups, layouts.outer, options)
-    plan.requests = layouts.requests
+    _check_rewrites(options)
+    state = Compilation(source, simplify(source, options, outputs), options)
+    _report("simplify", state)
+    for stage in target.stages():
+        stage(state)
+        _report(stage.__name__, state)
+    assert state.layouts is not None, "the target's stages must choose layouts"
+    state.groups = schedule(state.ir, state.groups)
+    _report("schedule", state)
+    plan = assign_storage(state.ir, state.groups, state.layouts.outer, state.options)
+    plan.requests = state.layouts.requests
+    _report("assign_storage", state)
     return plan
+
+
+def _report(stage: str, state: Compilation) -> None:
+    for observer in observers:
+        observer(stage, state)
+
+
+def rewrite_names() -> list[str]:
+    """The names that `Options.rewrites` may hold, those of every device included."""
+    of_targets = (name for device in DEVICES for name in open_device(device).target.rewrites)
+    return sorted({*rewrites.names(), *of_targets})
+
+
+def _check_rewrites(options: Options) -> None:
+    known = rewrite_names() if options.rewrites else []
+    for name in options.rewrites or ():
+        if name not in known:
+            raise InputError(
+                f"there is no rewrite named {name!r}", hint=f"the rewrites are {', '.join(known)}"
+            )

@@ -157,7 +157,7 @@ def test_large_weights_are_mapped_checked_and_outlive_clearing(folder, tmp_path,
     check(path, table=table)
     session = check(path, table=table)
     assert len(planned) == 2
-    assert not any(weight.data.flags.writeable for weight in session.program._weights)
+    assert not any(weight.block.data.flags.writeable for weight in session.program._weights)
     (stranger := folder / "programs" / "notes.txt").write_text("not ours")
     benday.cache.clear()
     assert benday.cache.usage()[:2] == (0, 0)

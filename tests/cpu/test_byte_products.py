@@ -10,16 +10,16 @@ import benday
 from benday.compiler import prepare
 from benday.cpu import jit
 from benday.cpu.kernels.tile import tile_routine
+from benday.cpu.target import CpuTarget
 from benday.ir.types import INT32
 from benday.ops.integers import byte_matmul
-from benday.runtime.program import compile_program
-from benday.runtime.session_memory import SessionMemory
-from benday.target import Target
+from benday.runtime.compile import compile_program
+from cpu_targets import memory_for
 from lanes import plain_target
 from single_nodes import run_node
 from specialist_cases import codes
 
-AVX2 = Target("x86_64-unknown-linux-gnu", "", "+sse2,+ssse3,+avx2", 8, 16)
+AVX2 = CpuTarget("x86_64-unknown-linux-gnu", "", "+sse2,+ssse3,+avx2", 8, 16)
 
 
 def product_with(weights):
@@ -33,9 +33,7 @@ def product_with(weights):
 @pytest.mark.parametrize("ends", [(-64, 64), (-65, 64), (-64, 65), (-128, 127)], ids=str)
 def test_sums_never_saturate(ends, target):
     weights, left = np.tile(np.int8(ends), (301, 10)), np.full((7, 301), 255, np.uint8)
-    program = compile_program(
-        product_with(weights), benday.Options(), SessionMemory(1), target=target
-    )
+    program = compile_program(product_with(weights), benday.Options(), memory_for(target, 1))
     [result] = program.run(program.bind([left]), [left])
     np.testing.assert_array_equal(result, left.astype(int) @ weights)
 

@@ -18,12 +18,13 @@ from benday.cpu.codegen.values import POINTER
 from benday.cpu.driver.assemble import assemble
 from benday.cpu.driver.driver import DRIVE
 from benday.cpu.kernel import PARAMETERS, Kernel
+from benday.cpu.target import CpuTarget
 from benday.ir.types import INT64
+from benday.memory.placement import KernelSummary, Placement
 from benday.memory.plan import Buffer, Launch, Plan
-from benday.ops.fused import Form, Group
+from benday.ops.groups import Form, Group
 from benday.runtime.program import Program
 from benday.runtime.session_memory import SessionMemory
-from benday.target import Target
 
 
 def add_one(code, arguments, first, last, scratch, failure):
@@ -48,13 +49,16 @@ def counting_program(threads, steps, work=100_000, store=None):
     sources = iter([x] + [y] * steps)
 
     def generate(group):
-        return Kernel(ADD_ONE, "test", [(next(sources), 0), (y, 0)], [], x.size, work, 8, 0, 0, [])
+        summary = KernelSummary("test", 0, 0, [])
+        return Kernel(ADD_ONE, [(next(sources), 0), (y, 0)], [], x.size, work, 8, summary)
 
-    executable, _, routines = assemble(ir, Plan(ir, launches, buffers, {}, steps), generate, False)
+    placement = Placement(ir, Plan(ir, launches, buffers, {}, steps), False)
+    code, kernels = assemble(placement, generate)
+    executable = placement.executable([kernel.summary for kernel in kernels])
     objects, driver = (
-        jit.compile_routines(each, jit.host_target()) for each in (routines, [DRIVE])
+        jit.compile_routines(each, jit.host_target()) for each in ([ADD_ONE], [DRIVE])
     )
-    executable = executable._replace(objects=objects, driver=driver)
+    executable = executable._replace(code=code._replace(objects=objects, driver=driver))
     return Program(executable, store or SessionMemory(threads), [], lambda: None)
 
 
@@ -125,7 +129,7 @@ def test_large_outputs_are_recycled_only_when_no_view_of_them_is_left():
 
 
 def test_the_driver_compiles_for_aarch64():
-    target = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 32)
+    target = CpuTarget("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 32)
     for image in jit.compile_routines([DRIVE], target).values():
         assert image[:4] == b"\x7fELF"
         assert int.from_bytes(image[18:20], "little") == 183

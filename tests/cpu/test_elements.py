@@ -7,12 +7,12 @@ import pytest
 from benday import ops
 from benday.cpu import jit
 from benday.cpu.codegen.elements import combine, compute, cost
+from benday.cpu.target import CpuTarget
 from benday.errors import ModelError
 from benday.ir.graph import Ir
 from benday.ir.primitive import PRIMITIVES, Kind
 from benday.ir.types import extreme, is_float
 from benday.ops.apply import apply
-from benday.target import Target
 from lanes import assert_same, mapped, mapping
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -150,6 +150,6 @@ def test_every_primitive_compiles_for_arm(dtype):
     cases = list(ops_on(dtype))
     sources = [array.dtype for array in operands_of(dtype)]
     routine = mapping(all_of(cases), sources, [op.result.dtype for op, _ in cases], [4] * 3)
-    text = jit.assembly(routine, Target("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 32))
+    text = jit.assembly(routine, CpuTarget("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 32))
     called = {line.split()[1] for line in text.splitlines() if line.strip().startswith("bl\t")}
     assert called <= set(jit.C_FUNCTIONS)

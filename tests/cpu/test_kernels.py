@@ -11,18 +11,18 @@ from benday import ops
 from benday.compiler import prepare
 from benday.cpu import jit
 from benday.cpu.kernels import generate
+from benday.cpu.target import CpuTarget
 from benday.ir.primitive import PRIMITIVES, Kind
 from benday.memory.plan import Launch
 from benday.ops import indexing, sliding, views
 from benday.ops.apply import apply
 from benday.ops.integers import byte_matmul
-from benday.runtime.program import compile_program
-from benday.runtime.session_memory import SessionMemory
-from benday.target import Target
+from benday.runtime.compile import compile_program
+from cpu_targets import memory_for
 from reference import interpret
 
 CASES = {}
-AARCH64 = Target("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 32)
+AARCH64 = CpuTarget("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 32)
 
 
 class Draft:
@@ -293,7 +293,7 @@ def drafted(name, seed, *, symbolic=False, empty=False):
 
 
 def check(draft, target, options):
-    program = compile_program(draft.ir, options, SessionMemory(2), target=target)
+    program = compile_program(draft.ir, options, memory_for(target, 2))
     arrays = list(draft.feeds.values())
     results = program.run(program.bind(arrays), arrays)
     for position, expected in enumerate(interpret(draft.ir, draft.feeds)):

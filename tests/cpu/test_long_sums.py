@@ -6,7 +6,7 @@ import pytest
 
 import benday
 from benday import ops
-from benday.runtime.program import compile_program
+from benday.runtime.compile import compile_program
 from benday.runtime.session_memory import SessionMemory
 from onnx_text import POISONED, parse, session_of
 

@@ -9,8 +9,8 @@ import benday
 from benday import ops
 from benday.compiler import prepare
 from benday.cpu import jit
-from benday.runtime.program import compile_program
-from benday.runtime.session_memory import SessionMemory
+from benday.runtime.compile import compile_program
+from cpu_targets import memory_for
 from onnx_text import POISONED
 from reference import interpret
 from single_nodes import Case, peer_session, poisoned_session
@@ -37,7 +37,7 @@ def compiled(ir, lanes=None):
     host = jit.host_target()
     target = dataclasses.replace(host, lanes=lanes or host.lanes)
     assert prepare(ir, POISONED, target).ir.ops_of_type("WinogradInput")
-    program = compile_program(ir, POISONED, SessionMemory(2), target=target)
+    program = compile_program(ir, POISONED, memory_for(target, 2))
     return lambda *arrays: program.run(program.bind(arrays), arrays)
 
 

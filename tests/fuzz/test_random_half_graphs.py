@@ -161,7 +161,7 @@ def check_gradients(seed):
         wrt = [ir.main["x0"], ir.main["x1"]]
         ir.main.outputs = benday.grad(ir.main.outputs, wrt, [2.0**-8] * 2, recompute=nodes)
         options = EVERY_OPTION[seed % len(EVERY_OPTION) * (seed % 3 > 0)]
-        assert faults(simplify(ir, options, None), simplified=True) == []
+        assert faults(simplify(ir, options), simplified=True) == []
         found.append(benday.InferenceSession(ir, options=options).run(None, feeds))
     for half, single in zip(*found, strict=True):
         np.testing.assert_allclose(half, rounded(single, np.float16), rtol=1e-3, atol=1e-4)

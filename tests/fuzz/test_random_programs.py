@@ -60,7 +60,7 @@ def test_writes_and_rewrites_keep_the_meaning(first):
     for seed in range(first, first + 40):
         program = generate(seed)
         source = program.build()
-        forms = [simplify(source, benday.Options(rewrites=each), None) for each in (None, [])]
+        forms = [simplify(source, benday.Options(rewrites=each)) for each in (None, [])]
         assert faults(source) == []
         assert [faults(ir, simplified=True) for ir in forms] == [[], []]
         for ir in (source, *forms):

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 import benday
 from benday import ops
-from benday.ops.fused import PACK
+from benday.ops.prepared import PACK
 from benday.passes.simplify import simplify
 from every_option import EVERY_OPTION, option_id
 from onnx_text import parse
@@ -339,7 +339,7 @@ def in_full(model, feeds):
     """The outputs before they are rounded, by the NumPy meaning of the ops."""
     ir = benday.load(model, examples=feeds)
     ir.main.outputs = [ops.cast(x, "float32") for x in ir.main.outputs]
-    return interpret(simplify(ir, benday.Options(rewrites=[]), None), feeds)
+    return interpret(simplify(ir, benday.Options(rewrites=[])), feeds)
 
 
 def as_single(value):

@@ -182,7 +182,7 @@ def built(function, shapes, dtype="float32", special=False):
 
 
 def simplified(ir, rewrites=None, outputs=None):
-    result = simplify(ir, benday.Options(rewrites=rewrites), None, outputs)
+    result = simplify(ir, benday.Options(rewrites=rewrites), outputs)
     assert faults(result, simplified=True) == []
     return result
 

@@ -17,7 +17,7 @@ from onnx import numpy_helper
 
 import benday
 from benday import ops
-from benday.runtime.machine import machine_memory, usable_cpus
+from benday.machine import machine_memory, usable_cpus
 from benday.runtime.program_cache import KEPT_KEYS, KEPT_SPECIALIZATIONS
 from onnx_text import floats, parse, run, session_of
 

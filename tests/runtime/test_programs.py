@@ -13,11 +13,10 @@ import pytest
 import benday
 from benday import ops
 from benday.cpu import jit, kernels
-from benday.cpu.driver import assemble
-from benday.memory import arena
-from benday.runtime import binding
-from benday.runtime.blocks import machine_memory
-from benday.runtime.program import compile_program
+from benday.machine import machine_memory
+from benday.memory import arena, placement
+from benday.runtime import program as program_module
+from benday.runtime.compile import compile_program
 from benday.runtime.session_memory import SessionMemory
 
 PLAIN = benday.Options(cache=False)
@@ -78,7 +77,7 @@ def test_programs_share_a_packed_weight_until_the_last_one_goes():
     programs = [compile_program(ir, PLAIN, store) for _ in range(2)]
     (weight,) = store.weights.values()
     assert all(program._weights == [weight] for program in programs)
-    assert weight.data.ctypes.data % 64 == 0
+    assert weight.block.address % 64 == 0
     del weight, programs
     assert not store.weights
 
@@ -170,7 +169,7 @@ def test_a_planted_overlap_is_caught_by_the_checker_and_by_poison(monkeypatch):
     with pytest.raises(AssertionError, match="overlap"):
         compile_program(ir, apart, SessionMemory())
 
-    for module in (assemble, binding):
+    for module in (placement, program_module):
         monkeypatch.setattr(module, "check_placement", lambda *_: None)
     ir = benday.Ir()
     given = ir.main.input("x", "float32", [2, 16])
@@ -247,7 +246,7 @@ def test_code_calls_only_the_listed_c_functions():
     small = [ops.cast(ops.cos(x), name) for name in ("float16", "bfloat16", "float8_e5m2", "int8")]
     ir.main.outputs = [*small, ops.matmul(small[1], ops.transpose(small[1])), ops.pow(x, x)]
     executable = compile_program(ir, PLAIN, SessionMemory())._executable
-    objects = executable.objects | executable.driver
+    objects = executable.code.objects | executable.code.driver
     called = set().union(*map(undefined_symbols, objects.values())) - objects.keys()
     assert "sched_yield" in called
     assert called <= set(jit.C_FUNCTIONS)

@@ -18,7 +18,7 @@ import pytest
 from mpi4py import MPI
 
 import benday
-from benday.runtime.machine import usable_cpus
+from benday.machine import usable_cpus
 from training_models import assert_close, assert_same_bits, batch, perceptron, trainer, weight
 
 WORLD = MPI.COMM_WORLD

@@ -23,18 +23,19 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+import xxhash
 
 from benday.errors import InputError
 
 HEADER_BYTES = 64
 
-_MAGIC = b"benday cache 1\n\0"
-_HEADER = struct.Struct("<16sQ32s8x")
+_MAGIC = b"benday cache 2\n\0"
+_HEADER = struct.Struct("<16sQ16s24x")
 _DEFAULT_MEBIBYTES = 4096
 _SHARES = {"kernels": 1 / 32, "programs": 31 / 32}
 """Each subfolder's part of the limit. Kernels are small, and their number must stay modest."""
 _SUFFIXES = (".entry", ".partial")
-_PIECE, _ROW, _DISK_BLOCK = 1 << 20, 512, 4096
+_PIECE, _DISK_BLOCK = 1 << 20, 4096
 _chance = random.SystemRandom()
 
 
@@ -113,15 +114,13 @@ def _open_privately(path: str, flags: int) -> int:
 @functools.cache
 def code_identity() -> str:
     """A digest of all that decides what a model compiles to, but for the model and the target."""
-    import llvmlite
-
     # Importing these two would take longer than all the rest of a start from the cache.
     onnx, ml_dtypes = _versions("onnx", "onnx-weekly"), _versions("ml_dtypes")
     sources = list(_sources(resources.files("benday")))
     if not (onnx and ml_dtypes and sources):
         # Nothing tells one version of a frozen application from the next.
         return os.urandom(32).hex()
-    versions = sys.version, llvmlite.__version__, np.__version__, onnx, ml_dtypes
+    versions = sys.version, np.__version__, onnx, ml_dtypes
     return hashlib.sha256(repr(versions).encode() + b"".join(sources)).hexdigest()
 
 
@@ -139,30 +138,10 @@ def _sources(package: Traversable) -> Iterator[bytes]:
 
 
 def _checksum(name: str, pieces: Iterable[Any]) -> bytes:
-    """Of pieces of `_PIECE` bytes. Weights are long, so only the sums of their rows are hashed."""
-    total = hashlib.sha256(name.encode())
+    total = xxhash.xxh3_128(name.encode())
     for piece in pieces:
-        if len(piece) == _PIECE:
-            piece = np.einsum("ij->i", np.frombuffer(piece, np.uint64).reshape(-1, _ROW // 8))
         total.update(piece)
     return total.digest()
-
-
-def _even_pieces(parts: Iterable[Any]) -> Iterator[Any]:
-    """The same bytes in pieces of `_PIECE`, and a shorter last one."""
-    pending = bytearray()
-    for part in parts:
-        rest = memoryview(part)
-        while rest:
-            taken, rest = rest[: _PIECE - len(pending)], rest[_PIECE - len(pending) :]
-            if len(taken) == _PIECE:
-                yield taken
-                continue
-            pending += taken
-            if len(pending) == _PIECE:
-                yield pending
-                pending = bytearray()
-    yield pending
 
 
 class Entry:
@@ -210,7 +189,7 @@ class Entry:
             if _chance.random() * room < size * 256:
                 _trim(self.path.parent, room * 15 / 16 - size)
             with open(draft, "xb", opener=_open_privately) as file:
-                file.write(_HEADER.pack(_MAGIC, length, _checksum(self._name, _even_pieces(parts))))
+                file.write(_HEADER.pack(_MAGIC, length, _checksum(self._name, parts)))
                 file.writelines(parts)
             draft.replace(self.path)
         except OSError:

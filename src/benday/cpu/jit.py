@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from llvmlite import binding
 
 from benday.caching import entries
-from benday.target import Target
+from benday.cpu.target import CpuTarget
 
 if TYPE_CHECKING:
     from benday.cpu.codegen.builder import Routine
@@ -33,7 +33,7 @@ C_FUNCTIONS = (
 """All that generated code may call: any Python process has these."""
 
 _KEPT_ROUTINES = 2048
-_recent: collections.OrderedDict[tuple[str, Target], bytes] = collections.OrderedDict()
+_recent: collections.OrderedDict[tuple[str, CpuTarget], bytes] = collections.OrderedDict()
 
 # LLVM compiles on one thread at a time, and a fork must not copy it in the middle of that.
 _lock = threading.RLock()
@@ -43,12 +43,12 @@ os.register_at_fork(
 
 
 @functools.cache
-def host_target() -> Target:
+def host_target() -> CpuTarget:
     """This processor. A copy with other `lanes` or `registers` also runs on it."""
     triple, features = binding.get_process_triple(), binding.get_host_cpu_features()
     lanes = 16 if features.get("avx512bw") else 8 if features.get("avx") else 4
     registers = 16 if triple.startswith("x86") and lanes < 16 else 32
-    return Target(triple, binding.get_host_cpu_name(), features.flatten(), lanes, registers)
+    return CpuTarget(triple, binding.get_host_cpu_name(), features.flatten(), lanes, registers)
 
 
 @functools.cache
@@ -61,7 +61,7 @@ def _machine(triple: str, cpu: str, features: str) -> Any:
 
 
 @contextlib.contextmanager
-def _module(routine: Routine, target: Target) -> Iterator[tuple[Any, Any]]:
+def _module(routine: Routine, target: CpuTarget) -> Iterator[tuple[Any, Any]]:
     from llvmlite import ir as llvm
 
     written = llvm.Module()
@@ -84,7 +84,7 @@ def _module(routine: Routine, target: Target) -> Iterator[tuple[Any, Any]]:
             yield machine, module
 
 
-def object_code(routine: Routine, target: Target, *, on_disk: bool = False) -> bytes:
+def object_code(routine: Routine, target: CpuTarget, *, on_disk: bool = False) -> bytes:
     """An object file that defines this routine alone, for any target."""
     # Not keyed by the routine, whose body refers to its graph and would keep the weights alive.
     key = routine.name, target
@@ -103,14 +103,14 @@ def object_code(routine: Routine, target: Target, *, on_disk: bool = False) -> b
     return image
 
 
-def assembly(routine: Routine, target: Target) -> str:
+def assembly(routine: Routine, target: CpuTarget) -> str:
     """The routine's instructions, for people to read."""
     with _module(routine, target) as (machine, module):
         return str(machine.emit_assembly(module))
 
 
 def compile_routines(
-    routines: Iterable[Routine], target: Target, *, on_disk: bool = False
+    routines: Iterable[Routine], target: CpuTarget, *, on_disk: bool = False
 ) -> dict[str, bytes]:
     """Object files, by name, for the routines and all that they need."""
     objects: dict[str, bytes] = {}
@@ -140,7 +140,7 @@ class Library:
         return int(self._tracker[name])
 
 
-def load(routine: Routine, target: Target | None = None) -> Any:
+def load(routine: Routine, target: CpuTarget | None = None) -> Any:
     """The routine as a function that Python can call. Pointers are passed as integers."""
     import numpy as np
 

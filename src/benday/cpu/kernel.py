@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from benday.cpu.codegen.builder import Routine
 from benday.cpu.codegen.values import POINTER
 from benday.ir.dimensions import Dim, Symbol
-from benday.ir.graph import Op, Tensor
+from benday.ir.graph import Tensor
 from benday.ir.types import INT64
+from benday.memory.placement import KernelSummary
 
 PARAMETERS = (POINTER, INT64, INT64, POINTER, POINTER)
 """kernel(arguments, first, last, scratch, failure) does the units from `first` up to `last`.
 
 `arguments` holds a word for each of the kernel's pointers, then one for each of its symbols.
 `scratch` is the calling thread's own, aligned to 64 bytes. A failed check stores three words in
-`failure`: its position in `checks` plus one, the index at fault, and the extent of its axis.
+`failure`: its position in `summary.checks` plus one, the index at fault, and its axis's extent.
 """
 
 
@@ -24,7 +25,6 @@ class Kernel:
     """Units are independent, and any way of sharing them out gives the same bits."""
 
     routine: Routine
-    kind: str
     pointers: list[tuple[Tensor, Dim]]
     """A root tensor, and a number of bytes into its buffer."""
     symbols: list[Symbol]
@@ -33,9 +33,4 @@ class Kernel:
     """Roughly the processor cycles that all units take on one thread."""
     scratch: Dim
     """In bytes."""
-    operations: Dim
-    """The floating-point operations of a product as the model states it, else 0."""
-    traffic: Dim
-    """Bytes read and written."""
-    checks: list[Op]
-    """Gather, Scatter and Require ops. Require's message is among its attributes."""
+    summary: KernelSummary

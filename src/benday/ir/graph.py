@@ -117,7 +117,7 @@ class Op:
 
     @property
     def type(self) -> str:
-        return self.primitive.name + "Inplace" * self.inplace
+        return self.primitive.shown_as + "Inplace" * self.inplace
 
     @property
     def kind(self) -> Kind:

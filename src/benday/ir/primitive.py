@@ -46,9 +46,13 @@ class Primitive:
     - `strides_rule(strided, source)`, for a view, gives its `Strided`, or None if there is none.
     """
 
-    def __init__(self, name: str, kind: Kind, type_rule: TypeRule, differentiable: bool) -> None:
+    def __init__(
+        self, name: str, kind: Kind, type_rule: TypeRule, differentiable: bool, shown_as: str = ""
+    ) -> None:
         self.name, self.kind, self.type_rule = name, kind, type_rule
         self.differentiable = differentiable
+        self.shown_as = shown_as or name
+        """The `Op.type` of its ops, which several forms of one operation may share."""
         self.meaning_rule: Callable[..., Any] | None = None
         self.gradient_rule: Callable[..., Sequence[Tensor | None]] | None = None
         self.strides_rule: Callable[..., Any] | None = None
@@ -71,7 +75,7 @@ class Primitive:
 
 
 def primitive(
-    name: str, kind: Kind, *, differentiable: bool = True
+    name: str, kind: Kind, *, differentiable: bool = True, shown_as: str = ""
 ) -> Callable[[TypeRule], Primitive]:
     """Define a primitive by decorating its type rule."""
-    return lambda type_rule: Primitive(name, kind, type_rule, differentiable)
+    return lambda type_rule: Primitive(name, kind, type_rule, differentiable, shown_as)

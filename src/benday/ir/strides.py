@@ -40,3 +40,26 @@ def axis_order(strides: Shape) -> tuple[int, ...]:
     for stride in strides:
         sizes.append(abs(nominal(stride)) or (sizes[-1] if sizes else float("inf")))
     return tuple(sorted(range(len(strides)), key=lambda axis: -sizes[axis]))
+
+
+def placement(tensor: Tensor) -> Strided:
+    assert tensor.strided is not None, tensor
+    return tensor.strided
+
+
+def apparent_strides(tensor: Tensor) -> Shape:
+    """The tensor's strides or, if it has none, ones that rank its axes as its sources do."""
+    if tensor.strided is not None:
+        return tensor.strided.strides
+    op = tensor.producer
+    assert op is not None
+    source = op.inputs[0]
+    strides = apparent_strides(source)
+    if op.primitive.strides_rule is None:
+        return dense_strides(tensor.shape, axis_order(strides))
+    placed = op.primitive.strides_rule(Strided(source, 0, strides), source, **op.attributes)
+    return dense_strides(tensor.shape) if placed is None else tuple(placed.strides)
+
+
+def innermost_axis(strides: Shape) -> int | None:
+    return next((axis for axis in reversed(axis_order(strides)) if strides[axis] != 0), None)

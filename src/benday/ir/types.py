@@ -11,6 +11,7 @@ from benday.errors import ModelError, UnsupportedError
 from benday.ir.dimensions import Dim, Shape, product
 
 Array: TypeAlias = npt.NDArray[Any]
+Bytes: TypeAlias = npt.NDArray[np.uint8]
 DType: TypeAlias = np.dtype[Any]
 
 BOOL: DType = np.dtype(np.bool_)

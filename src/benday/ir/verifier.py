@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from benday.errors import Error
 from benday.ir.dimensions import canonical, example
 from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.loops import invariant_inputs
-from benday.ir.types import TensorType
+from benday.ir.primitive import Kind
+from benday.ir.types import TensorType, compute_dtype
 
 
-def faults(ir: Ir, *, simplified: bool = False) -> list[str]:
-    """What is wrong with the `Ir`. With `simplified`, also by what `simplify` promises."""
+def faults(ir: Ir, *, simplified: bool = False, lowered: bool = False) -> list[str]:
+    """What is wrong with the `Ir`. With `simplified`, also by what `simplify` promises.
+
+    In one that is `lowered`, arithmetic may widen small floats as it loads and round as it stores.
+    """
     graphs = ir.graph_schedule()
-    found = [f"graph {graph.name!r}: {fault}" for graph in graphs for fault in _of_graph(graph)]
+    found = [f"graph {g.name!r}: {fault}" for g in graphs for fault in _of_graph(g, lowered)]
     if simplified:
         found += [f"graph {g.name!r}: {fault}" for g in graphs for fault in _of_simplified(g)]
         calls = Counter(callee for graph in graphs for op in graph.ops for callee, _ in op.calls)
@@ -24,7 +30,7 @@ def faults(ir: Ir, *, simplified: bool = False) -> list[str]:
     return found
 
 
-def _of_graph(graph: Graph) -> Iterator[str]:
+def _of_graph(graph: Graph, lowered: bool) -> Iterator[str]:
     returned = [*graph.outputs, *(value._current() for value in graph.updates.values())]
     defined = {*graph.inputs, *graph.variables.values()}
 
@@ -41,10 +47,11 @@ def _of_graph(graph: Graph) -> Iterator[str]:
             if tensor in defined or tensor.producer is not op or tensor.graph is not graph:
                 yield f"{op} is not the one producer of {tensor}"
             defined.add(tensor)
-        typed = op.primitive.type_rule(*op.inputs, **op.attributes)
-        expected = [_sized(each) for each in (typed if isinstance(typed, list) else [typed])]
-        if expected != [_sized(tensor.type) for tensor in op.outputs]:
-            yield f"{op} gives {[str(x.type) for x in op.outputs]}, but its rule says {typed}"
+        mistyped = _type_fault(op, op.inputs, op.outputs)
+        if mistyped and lowered and op.kind in (Kind.ELEMENTWISE, Kind.PRODUCT):
+            mistyped = _type_fault(op, _widened(op.inputs), _widened(op.outputs))
+        if mistyped:
+            yield mistyped
     yield from (
         f"the output {tensor} is not defined" for tensor in returned if not is_known(tensor)
     )
@@ -54,6 +61,24 @@ def _of_graph(graph: Graph) -> Iterator[str]:
     for name, value in graph.updates.items():
         if _sized(value.type) != _sized(graph.variables[name].type):
             yield f"variable {name!r} is given a value of another type"
+
+
+def _type_fault(op: Op, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> str | None:
+    try:
+        typed = op.primitive.type_rule(*inputs, **op.attributes)
+    except (Error, TypeError) as error:
+        return f"{op} breaks its type rule: {error}"
+    expected = [_sized(each) for each in (typed if isinstance(typed, list) else [typed])]
+    if expected == [_sized(tensor.type) for tensor in outputs]:
+        return None
+    return f"{op} gives {[str(x.type) for x in op.outputs]}, but its rule says {typed}"
+
+
+def _widened(tensors: Sequence[Tensor]) -> list[Tensor]:
+    copies = list(map(copy.copy, tensors))
+    for tensor in copies:
+        tensor.dtype = compute_dtype(tensor.dtype)
+    return copies
 
 
 def _sized(type: TensorType) -> TensorType:

@@ -12,6 +12,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
+GUARD_BYTES = 64
+"""With `Options.poison`, each buffer is followed by a guard zone of this size."""
 ALIGNMENT = 64
 """A cache line, so that threads that write neighbouring buffers do not share one."""
 

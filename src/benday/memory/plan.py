@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from benday.ir.dimensions import Dim
 from benday.ir.graph import Ir, Op, Tensor
 from benday.ir.strides import Strided
-from benday.ops.fused import Group
+from benday.ops.groups import Group
 
 Place: TypeAlias = Literal["arena", "input", "output", "variable", "weight", "row"]
 

@@ -16,17 +16,12 @@ from benday.ir.dimensions import Shape
 from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.loops import Loop
 from benday.ir.primitive import Kind
-from benday.ir.strides import Strided, dense_strides
+from benday.ir.strides import Strided, dense_strides, placement
 from benday.memory.plan import Branch, Buffer, Jump, Launch, LoopEnd, LoopStart, Place, Plan, Step
 from benday.ops.control import LOOP
 from benday.ops.elementwise import COPY
-from benday.ops.fused import (
-    PACK,
-    Form,
-    Group,
-    placement,
-    roots_read,
-)
+from benday.ops.groups import Form, Group, roots_read
+from benday.ops.prepared import PACK
 from benday.options import Options
 
 

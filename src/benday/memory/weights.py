@@ -9,7 +9,7 @@ from benday.ir.dimensions import map_dimensions, pin
 from benday.ir.graph import Tensor
 from benday.ir.types import Array
 from benday.ops.folding import evaluate
-from benday.ops.fused import PACK
+from benday.ops.prepared import PACK
 from benday.ops.views import sources
 
 _PACKED_AT_ONCE = 1 << 19

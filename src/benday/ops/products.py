@@ -100,9 +100,15 @@ def CONV(
             f"cannot convolve {x.describe()} with {filters.describe()} in {groups} group(s)",
             hint="the input is [batch, channels, ...], the filters [out, channels / groups, ...]",
         )
+    extents = convolved_extents(x, filters.shape[2:], strides, dilations, pads)
+    return TensorType(_number_dtype(x, filters), (x.shape[0], filters.shape[0], *extents))
+
+
+def convolved_extents(
+    x: Tensor, sizes: Shape, strides: Steps, dilations: Steps, pads: Pads
+) -> Shape:
     padded = [n + low + high for n, (low, high) in zip(x.shape[2:], pads, strict=True)]
-    counts = map(window_count, padded, filters.shape[2:], strides, dilations)
-    return TensorType(_number_dtype(x, filters), (x.shape[0], filters.shape[0], *counts))
+    return tuple(map(window_count, padded, sizes, strides, dilations))
 
 
 def _patches(x: Array, sizes: Steps, groups: int, pads: Any, **steps: Steps) -> Array:

@@ -11,16 +11,16 @@ from dataclasses import dataclass, field
 from benday.ir.dimensions import Shape, nominal
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import Kind
+from benday.ir.strides import apparent_strides, innermost_axis, placement
 from benday.ir.types import FLOAT32
-from benday.ops.fused import PACK, Form, Group, apparent_strides, innermost_axis, placement
+from benday.ops.groups import Form, Group
+from benday.ops.prepared import PACK
 from benday.ops.products import MATMUL
 from benday.ops.views import CONCAT
 from benday.options import Options
 
 _MOST_OPS = 96
 _LONGEST_SEARCH = 96
-_WIDEST_HEADS = 512
-"""Of a key and a value together. Each thread packs all of a head's, and reads them often."""
 
 
 @dataclass(eq=False)
@@ -34,8 +34,11 @@ class _Node:
     """Operands that are read at other indices than the loop's own, and so from memory."""
 
 
-def fuse(graph: Graph, options: Options) -> list[Group]:
-    """The graph's groups, in an order in which they can run."""
+def fuse(graph: Graph, options: Options, widest_heads: int | None = None) -> list[Group]:
+    """The graph's groups, in an order in which they can run.
+
+    A back end that has a kernel for attention says how wide a key and a value may be together.
+    """
     fuser = _Fuser()
     for position, op in enumerate(graph.ops):
         fuser.add(op, position, merge=options.fuse and options._in_place(op.nodes))
@@ -44,8 +47,8 @@ def fuse(graph: Graph, options: Options) -> list[Group]:
     for node in set(fuser.nodes.values()):
         node.group.ops.sort(key=positions.__getitem__)
     for op in graph.ops:
-        if op.primitive is MATMUL and options.fuse and options._in_place(op.nodes):
-            fuser.chain_attention(op)
+        if widest_heads and op.primitive is MATMUL and options.fuse and options._in_place(op.nodes):
+            fuser.chain_attention(op, widest_heads)
     nodes = sorted(set(fuser.nodes.values()), key=lambda node: node.rank)
     for node in nodes:
         group, members = node.group, set(node.group.ops)
@@ -96,11 +99,9 @@ def _leader(first: Group, second: Group) -> Group | None:
     return first if rows and (first.shape, first.axes) == (second.shape, second.axes) else None
 
 
-def _is_plain_product(op: Op) -> bool:
-    return op.result.dtype == FLOAT32 and not op.attributes.get("packed")
-
-
 class _Fuser:
+    """Keeps the groups in an order in which they can run, while merges move them about."""
+
     def __init__(self) -> None:
         self.nodes: dict[Tensor, _Node] = {}
 
@@ -119,17 +120,21 @@ class _Fuser:
                     continue
             self._merge(self.nodes[tensor], self.nodes[op.result])
 
-    def chain_attention(self, second: Op) -> None:
+    def chain_attention(self, second: Op, widest_heads: int) -> None:
         """Join a MatMul to the row kernel that makes its left operand, and the MatMul before."""
         weights = second.inputs[0]
         rows, last = self.nodes.get(weights), self.nodes[second.result]
-        if rows is None or rows.group.form is not Form.ROWS or not _is_plain_product(second):
+        if rows is None or rows.group.form is not Form.ROWS or second.result.dtype != FLOAT32:
             return
         if rows.group.axes != (weights.rank - 1,) or rows.group.shape != weights.shape:
             return
         for head in self._producers(rows):
             first = next((op for op in head.group.ops if op.primitive is MATMUL), None)
-            if first is None or head.group.form is not Form.PRODUCT or not _is_plain_product(first):
+            if (
+                first is None
+                or head.group.form is not Form.PRODUCT
+                or first.result.dtype != FLOAT32
+            ):
                 continue
             chain = (head, rows, last)
             # Whatever else reads the early values must be able to wait for the whole chain.
@@ -145,7 +150,7 @@ class _Fuser:
                     x not in early for op in last.group.ops if op is not second for x in op.inputs
                 )
                 and second.inputs[1] not in early
-                and nominal(first.inputs[0].shape[-1] + second.result.shape[-1]) <= _WIDEST_HEADS
+                and nominal(first.inputs[0].shape[-1] + second.result.shape[-1]) <= widest_heads
             ):
                 last.group.ops.remove(second)
                 ops = [*head.group.ops, *rows.group.ops, second, *last.group.ops]

@@ -11,22 +11,13 @@ from benday.ir.primitive import Kind
 from benday.ir.strides import Strided, axis_order, dense_strides
 from benday.ops.control import LOOP
 from benday.ops.folding import is_symbolic
-from benday.ops.products import CONV, CONV_FILTER_GRADIENT
 from benday.ops.views import CONCAT, RESHAPE, TRANSPOSE
-from benday.ops.winograd import IMAGES, WINOGRAD_OUTPUT
 
 Order: TypeAlias = tuple[int, ...]
-
-BY_TILE: Order = (1, 0, 2)
-"""Of Winograd's [points, tiles, channels]: a transform then touches one run of memory."""
 
 
 def linear(rank: int) -> Order:
     return tuple(range(rank))
-
-
-def channels_last(rank: int) -> Order:
-    return (0, *range(2, rank), 1)
 
 
 def reshaped_order(tensor: Tensor, order: Order, shape: Shape) -> Order | None:
@@ -38,6 +29,8 @@ def reshaped_order(tensor: Tensor, order: Order, shape: Shape) -> Order | None:
 
 
 class LayoutRequests:
+    """A backward analysis of a whole `Ir`, whose results the `LayoutChooser` follows."""
+
     def __init__(self, ir: Ir) -> None:
         self.orders: dict[Tensor, Order] = {}
         """The order of axes that a consumer prefers. Where they disagree, the first is heard."""
@@ -82,16 +75,15 @@ class LayoutRequests:
                 continue
             elif op.kind is Kind.VIEW:
                 self._through_view(op)
-            elif op.primitive in IMAGES:
-                self._of_winograd(op)
-            elif op.kind is Kind.PRODUCT:
-                self._of_product(op)
             else:
-                self.live.update(op.inputs)
-                if op.kind in (Kind.ELEMENTWISE, Kind.UPDATE) and op.result in self.orders:
-                    full = [tensor for tensor in op.inputs if tensor.shape == op.result.shape]
-                    for tensor in full:
-                        self.orders.setdefault(tensor, self.orders[op.result])
+                self.ask(op)
+
+    def ask(self, op: Op) -> None:
+        """Note what an op that computes wants of its operands. A back end may want more."""
+        self.live.update(op.inputs)
+        if op.kind in (Kind.ELEMENTWISE, Kind.UPDATE) and op.result in self.orders:
+            for tensor in (x for x in op.inputs if x.shape == op.result.shape):
+                self.orders.setdefault(tensor, self.orders[op.result])
 
     def _through_view(self, op: Op) -> None:
         source, order = op.inputs[0], self.orders.get(op.result)
@@ -105,23 +97,6 @@ class LayoutRequests:
         if order is not None and len(order) == source.rank:
             for tensor in op.inputs:
                 self.orders.setdefault(tensor, order)
-
-    def _of_product(self, op: Op) -> None:
-        left, right = op.inputs[:2]
-        packed = op.primitive is not CONV_FILTER_GRADIENT and self.is_prepackable(right)
-        read = [left] if packed else [left, right]
-        self.live.update(read)
-        if op.primitive in (CONV, CONV_FILTER_GRADIENT):
-            read = read[: 1 if op.primitive is CONV else 2]
-            self.orders.update((tensor, channels_last(tensor.rank)) for tensor in read)
-        self.needs_strides.update(read)
-
-    def _of_winograd(self, op: Op) -> None:
-        self.live.update(op.inputs)
-        self.needs_strides.update(op.inputs)
-        self.orders.update((op.inputs[n], channels_last(4)) for n in IMAGES[op.primitive])
-        if op.primitive is WINOGRAD_OUTPUT:
-            self.orders.update(zip(op.inputs[2:], (BY_TILE, linear(2))))
 
     def _through_control(self, op: Op) -> None:
         looping = op.primitive is LOOP

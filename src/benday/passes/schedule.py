@@ -14,8 +14,9 @@ from benday.ir.dimensions import nominal
 from benday.ir.graph import Graph, Ir, Tensor
 from benday.ir.loops import Loop
 from benday.ir.primitive import Kind
+from benday.ir.strides import placement
 from benday.ops.control import LOOP
-from benday.ops.fused import Form, Group, placement, roots_read
+from benday.ops.groups import Form, Group, roots_read
 from benday.ops.views import AFTER
 
 

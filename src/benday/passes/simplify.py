@@ -10,28 +10,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from benday.errors import InputError, ModelError, UnsupportedError
+from benday.errors import ModelError, UnsupportedError
 from benday.ir.dimensions import canonical, map_dimensions
 from benday.ir.editing import prune
 from benday.ir.graph import Graph, Ir, Tensor
 from benday.options import Options
 from benday.passes.copying import copy_inputs, copy_names, copy_ops
-from benday.passes.lower import LATE_REWRITES
 from benday.passes.rewriter import Rewriter
-from benday.passes.rewrites import names
 from benday.passes.widen import has_small_floats, widen
-from benday.target import Target
 
 DEEPEST_NESTING = 100
 MOST_REPEATED_OPS = 1_000_000
 """How many ops may be added by giving each call a copy of its graph."""
 
 
-def simplify(
-    source: Ir, options: Options, target: Target, outputs: Sequence[Tensor] | None = None
-) -> Ir:
+def simplify(source: Ir, options: Options, outputs: Sequence[Tensor] | None = None) -> Ir:
     """An `Ir` that computes `outputs`, by default the main graph's, and the variables' updates."""
-    _check_names(options)
     wanted = source.main.outputs if outputs is None else [each._current() for each in outputs]
     for tensor in wanted:
         if tensor.graph is not source.main:
@@ -57,21 +51,6 @@ def simplify(
             _make_canonical(graph)
     _name_weights(source.main, ir.main)
     return ir
-
-
-def rewrite_names() -> list[str]:
-    """The names that `Options.rewrites` may hold."""
-    return sorted({*names(), *LATE_REWRITES})
-
-
-def _check_names(options: Options) -> None:
-    known = rewrite_names()
-    unknown = [name for name in options.rewrites or () if name not in known]
-    if unknown:
-        raise InputError(
-            f"there is no rewrite named {unknown[0]!r}",
-            hint=f"the rewrites are {', '.join(known)}",
-        )
 
 
 def _check_nesting(main: Graph) -> None:

@@ -12,15 +12,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from benday.caching import entries
-from benday.cpu import jit
-from benday.cpu.executable import Executable
-from benday.memory.arena import ALIGNMENT, aligned
+from benday.device import Backend, Block
+from benday.memory.arena import ALIGNMENT
+from benday.memory.executable import Executable
 from benday.options import Options
-from benday.runtime.binding import evaluator, values_for
-from benday.runtime.blocks import Bytes, allocate
 from benday.runtime.program import Program
-from benday.runtime.program_cache import KEPT_SPECIALIZATIONS, Specialization
-from benday.runtime.session_memory import SessionMemory, Weight
+from benday.runtime.program_cache import KEPT_SPECIALIZATIONS, Guards, Specialization
+from benday.runtime.session_memory import SessionMemory, Weight, parts
 
 if TYPE_CHECKING:
     from benday.ir.types import Array, DType
@@ -35,8 +33,7 @@ class CachedProgram(NamedTuple):
     executable: Executable
     weights: tuple[tuple[str, int], ...]
     """Keys and sizes. They name the entry that holds the weights, which programs thereby share."""
-    demands: tuple[Any, ...]
-    """The fields of its `segments.Entry`, after the program."""
+    guards: Guards
     examples: dict[str, Array | tuple[DType, tuple[int, ...]]]
     """The inputs that it was compiled for: their values where those mattered, else their types."""
 
@@ -50,12 +47,11 @@ class CachedProgram(NamedTuple):
 class DiskCache:
     """What the cache holds for one model, whose contents `identity` stands for."""
 
-    def __init__(self, identity: str, options: Options) -> None:
-        self._model = identity, options
+    def __init__(self, identity: str, options: Options, memory: SessionMemory) -> None:
+        self._model, self._memory = (identity, options, memory.backend.target), memory
 
     def _file(self, key: object) -> entries.Entry:
-        # The processor is looked up each time, since a pickled session may have moved.
-        return entries.Entry("programs", self._model, jit.host_target(), key)
+        return entries.Entry("programs", self._model, key)
 
     def get(self, key: object) -> Any:
         """The plain data that was put under `key`, or None."""
@@ -65,64 +61,57 @@ class DiskCache:
     def put(self, key: object, value: Any) -> None:
         self._file(key).write(pickle.dumps(value))
 
-    def save(self, key: object, entry: Specialization, feeds: Mapping[str, Array]) -> None:
-        """Add a program that was compiled for `feeds` to the list of `Saved` under `key`."""
-        program, executable = entry.program, entry.program._executable
-        if program._uses_variables or not _write_weights(program._weights):
+    def save(self, key: object, specialization: Specialization, feeds: Mapping[str, Array]) -> None:
+        """Add a program that was compiled for `feeds` to the list under `key`."""
+        program, guards = specialization
+        executable = program._executable
+        if program._uses_variables or not _write_weights(program._weights, self._memory.backend):
             return
-        telling = {*dict(entry.exact), *(x.name for x in executable.inputs if x.holds_sizes)}
+        telling = {*dict(guards.exact), *(x.name for x in executable.inputs if x.holds_sizes)}
         examples = {
             name: value if name in telling else (value.dtype, value.shape)
             for name, value in feeds.items()
             if isinstance(value, np.ndarray)
         }
-        saved = CachedProgram(executable, _listed(program._weights), entry[1:], examples)
+        saved = CachedProgram(executable, _listed(program._weights), guards, examples)
         others = [
             other
             for other in self.get(key) or ()
-            if (other.executable.formulas, other.demands) != (executable.formulas, saved.demands)
+            if (other.executable.formulas.without_example, other.guards)
+            != (executable.formulas.without_example, guards)
         ]
         self.put(key, [saved, *others][:KEPT_SPECIALIZATIONS])
 
-
-def restore(
-    saved: CachedProgram, feeds: Mapping[str, Any], memory: SessionMemory, plan: Callable[[], Plan]
-) -> Specialization | None:
-    """The program, if it serves `feeds` and its weights are still there."""
-    executable, listed, demands, _ = saved
-    if Specialization(_Unloaded(executable), *demands).fit(feeds) is None:  # type: ignore[arg-type]
-        return None
-    found = {key: weight for key, _ in listed if (weight := memory.weights.get(key))}
-    if len(found) < len(listed):
-        block = _contents(_weights_file(listed))
-        if block is None:
+    def restore(
+        self, saved: CachedProgram, feeds: Mapping[str, Any], plan: Callable[[], Plan]
+    ) -> Specialization | None:
+        """The program, if it serves `feeds` and its weights are still there."""
+        memory, (executable, listed, guards, _) = self._memory, saved
+        arrays = guards.arrays_from(feeds)
+        if arrays is None or executable.values_for(arrays) is None:
             return None
-        for key, size in sorted(listed):
-            found.setdefault(key, Weight(key, block[:size]))
-            block = block[aligned(size) :]
-    memory.weights.update(found)
-    weights = [found[key] for key, _ in listed]
-    return Specialization(Program(executable, memory, weights, functools.cache(plan)), *demands)
-
-
-class _Unloaded(NamedTuple):
-    """Says which shapes a program serves, before its code and weights are loaded."""
-
-    executable: Executable
-
-    def bind(self, arrays: Sequence[Array]) -> object | None:
-        return values_for(self.executable, evaluator(self.executable), arrays)
+        found = {key: weight for key, _ in listed if (weight := memory.weights.get(key))}
+        if len(found) < len(listed):
+            block = _contents(_weights_file(listed), memory.backend)
+            if block is None:
+                return None
+            keys, sizes = zip(*sorted(listed), strict=True)
+            for key, part in zip(keys, parts(block, sizes), strict=True):
+                found.setdefault(key, Weight(key, part))
+        memory.weights.update(found)
+        weights = [found[key] for key, _ in listed]
+        return Specialization(Program(executable, memory, weights, functools.cache(plan)), guards)
 
 
 def _listed(weights: Sequence[Weight]) -> tuple[tuple[str, int], ...]:
-    return tuple((weight.key, weight.data.size) for weight in weights)
+    return tuple((weight.key, weight.block.size) for weight in weights)
 
 
 def _weights_file(listed: Sequence[tuple[str, int]]) -> entries.Entry:
     return entries.Entry("programs", sorted(listed))
 
 
-def _write_weights(weights: Sequence[Weight]) -> bool:
+def _write_weights(weights: Sequence[Weight], backend: Backend[Any]) -> bool:
     """Whether the cache holds these weights now, in the order of their keys."""
     if not weights:
         return True
@@ -130,18 +119,19 @@ def _write_weights(weights: Sequence[Weight]) -> bool:
     if opened := entry.open():
         opened[0].close()
         return True
-    ordered = (weight.data for weight in sorted(weights, key=lambda weight: weight.key))
+    ordered = (backend.download(x.block) for x in sorted(weights, key=lambda x: x.key))
     return entry.write(*(x for data in ordered for x in (data, bytes(-data.size % ALIGNMENT))))
 
 
-def _contents(entry: entries.Entry) -> Bytes | None:
+def _contents(entry: entries.Entry, backend: Backend[Block]) -> Block | None:
     """Entries are replaced or deleted, never changed, so a mapping stays whole."""
     if opened := entry.open():
         file, length = opened
         with contextlib.suppress(OSError), file:
             if length >= _SMALLEST_MAPPED:
                 pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                return np.frombuffer(pages, np.uint8, length, entries.HEADER_BYTES)
-            block = allocate(length)
-            return block if file.readinto(block) == length else None  # type: ignore[attr-defined]
+                return backend.upload(np.frombuffer(pages, np.uint8, length, entries.HEADER_BYTES))
+            block = backend.allocate(length)
+            with backend.mapped(block, discard=True) as room:
+                return block if file.readinto(room) == length else None  # type: ignore[attr-defined]
     return None

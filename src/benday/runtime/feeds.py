@@ -11,7 +11,7 @@ import numpy as np
 
 from benday.errors import InputError, ShapeError, UnsupportedError
 from benday.ir.types import Array, DType, is_float, is_integer
-from benday.runtime.blocks import require_memory
+from benday.machine import require_memory
 from benday.runtime.dlpack import as_array
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ import numpy as np
 
 from benday.ir.types import FLOAT32
 from benday.options import Options
-from benday.runtime.binding import Binding
-from benday.runtime.program import Program, compile_program
+from benday.runtime.compile import compile_program
+from benday.runtime.program import Call, Program
 from benday.runtime.session_memory import SessionMemory
 
 if TYPE_CHECKING:
@@ -30,10 +30,9 @@ Item = TypeVar("Item")
 Found = TypeVar("Found")
 
 
-class Specialization(NamedTuple):
-    """A program, and what it asks of its inputs besides the shapes that `bind` checks."""
+class Guards(NamedTuple):
+    """What a program asks of its inputs, besides the shapes that `Program.bind` checks."""
 
-    program: Program
     inputs: tuple[tuple[str, DType], ...]
     exact: tuple[tuple[str, tuple[tuple[int, ...], bytes]], ...] = ()
     """Inputs that were compiled in as constants."""
@@ -42,7 +41,8 @@ class Specialization(NamedTuple):
     carriers: tuple[tuple[str, DType], ...] = ()
     """Inputs that are unrounded, which the program takes as float32, and their arrays' types."""
 
-    def fit(self, values: Mapping[str, Any]) -> tuple[Program, Binding, tuple[Array, ...]] | None:
+    def arrays_from(self, values: Mapping[str, Any]) -> tuple[Array, ...] | None:
+        """The program's inputs, if `values` pass."""
         if self.carriers:
             if any(getattr(values.get(name), "dtype", None) != x for name, x in self.carriers):
                 return None
@@ -59,9 +59,26 @@ class Specialization(NamedTuple):
         for name in self.whole_numbers:
             if not all(number.is_integer() for number in values[name].ravel().tolist()):
                 return None
-        given = tuple(arrays)
-        binding = self.program.bind(given)
-        return None if binding is None else (self.program, binding, given)
+        return tuple(arrays)
+
+
+class Specialization(NamedTuple):
+    """A program, with its guards."""
+
+    program: Program
+    guards: Guards
+
+    @staticmethod
+    def of(program: Program, ir: Ir) -> Specialization:
+        """One that asks only for the types of the inputs."""
+        return Specialization(program, Guards(tuple((x.name, x.dtype) for x in ir.main.inputs)))
+
+    def fit(self, values: Mapping[str, Any]) -> Call | None:
+        arrays = self.guards.arrays_from(values)
+        if arrays is None:
+            return None
+        binding = self.program.bind(arrays)
+        return None if binding is None else Call(self.program, binding, arrays)
 
 
 class Specializations(Generic[Item]):
@@ -129,6 +146,23 @@ class ProgramCache:
         elif len(self.kept) == KEPT_KEYS:
             self.kept[key] = self.kept.pop(key, item)
         return item
+
+    def select(
+        self,
+        specializations: Specializations[Item],
+        fit: Callable[[Item], Found | None],
+        compile: Callable[[], Found],
+    ) -> Found:
+        """The one way to a program: the first item that fits, or else what `compile` gives.
+
+        `compile` runs under the lock, and adds to `specializations` whatever is worth keeping.
+        """
+        found = specializations.find(fit)
+        if found is not None:
+            return found
+        with self.lock:
+            # Another thread may have compiled it while this one waited.
+            return specializations.find(fit) or compile()
 
     def compile(self, ir: Ir, outputs: Sequence[Tensor] | None = None) -> Program:
         with self.lock:

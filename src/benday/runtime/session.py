@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from benday.errors import InputError
+from benday.machine import usable_cpus
 from benday.options import Options
 from benday.runtime.feeds import Interface, ValueInfo
-from benday.runtime.machine import usable_cpus
 from benday.runtime.program import Program
 from benday.runtime.program_cache import ProgramCache
 from benday.runtime.session_memory import SessionMemory
-
-if TYPE_CHECKING:
-    pass
 
 
 def either_spelling(
@@ -37,11 +34,11 @@ def either_spelling(
 
 
 class Session:
-    """A subclass sets `_interface`, and keeps nothing that does not pickle outside `_workshop`."""
+    """A subclass sets `_interface`, and keeps nothing that does not pickle outside its programs."""
 
     _interface: Interface
 
-    def __init__(self, threads: int | None, options: Options | None) -> None:
+    def __init__(self, threads: int | None, options: Options | None, device: str) -> None:
         if threads is not None and (
             not isinstance(threads, int | np.integer) or isinstance(threads, bool) or threads < 1
         ):
@@ -50,7 +47,7 @@ class Session:
             raise InputError(
                 f"options cannot be a {type(options).__name__}", hint="give a benday.Options"
             )
-        memory = SessionMemory(usable_cpus() if threads is None else int(threads))
+        memory = SessionMemory(usable_cpus() if threads is None else int(threads), device)
         self._program_cache = ProgramCache(options or Options(), memory)
 
     @property

@@ -1,52 +1,69 @@
-"""What a session's programs share: variables, packed weights and spare memory."""
+"""What a session's programs share: its back end, and the variables and packed weights on it."""
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from benday.cpu.driver.abi import MOST_THREADS
+from benday.device import Backend, Block, open_device
 from benday.errors import InputError, ModelError
+from benday.ir.types import Array, Bytes, DType
+from benday.machine import require_memory
 from benday.memory.arena import aligned
 from benday.onnx_io import RANDOM_SEED
-from benday.runtime.blocks import LARGE, Bytes, Recycler, allocate, require_memory
 
 if TYPE_CHECKING:
     from benday.ir.graph import Ir
-    from benday.ir.types import Array
     from benday.memory.weights import WeightInitializer
 
 
-class Weight:
-    """Bytes that stay at one address. Those made from variables are made again when stale."""
+_LARGE_TABLE = 1 << 17
 
-    def __init__(self, key: str, data: Bytes, initializer: WeightInitializer | None = None) -> None:
-        self.key, self.data, self.initializer, self.stale = (
-            key,
-            data,
-            initializer,
-            initializer is not None,
-        )
+
+class Weight:
+    """Bytes that stay in one block. Those made from variables are made again when stale."""
+
+    def __init__(
+        self, key: str, block: Block, initializer: WeightInitializer | None = None
+    ) -> None:
+        self.key, self.block, self.initializer = key, block, initializer
+        self.stale = initializer is not None
+
+
+class Storage(NamedTuple):
+    """A dense array on the device."""
+
+    block: Block
+    dtype: DType
+    shape: tuple[int, ...]
+
+    def array(self, data: Bytes) -> Array:
+        return np.ndarray(self.shape, self.dtype, data)
 
 
 class SessionMemory:
-    def __init__(self, threads: int = 1) -> None:
-        self.threads = min(threads, MOST_THREADS)
+    """Variables by name, and weights by key. A weight lives for as long as some program holds it.
+
+    A variable takes memory on the device only once something needs its storage.
+    """
+
+    def __init__(self, threads: int = 1, device: str = "cpu") -> None:
+        self.device = device
+        self.backend: Backend[Any] = open_device(device)
+        self.threads = min(threads, self.backend.most_threads)
         self.lock = threading.RLock()
         """Held by whoever reads or writes variables."""
-        self.workspaces: list[tuple[int, int, Bytes]] = []
-        """The free list: the size, address and bytes of each workspace that no call is using."""
-        self.outputs = Recycler()
         self.weights: weakref.WeakValueDictionary[str, Weight] = weakref.WeakValueDictionary()
         self._fresh: weakref.WeakSet[Weight] = weakref.WeakSet()
         self._first_values: dict[str, Callable[[], Array]] = {}
-        self._storages: dict[str, Array] = {}
+        self._storages: dict[str, Storage] = {}
         self._unseeded = False
         _memories.add(self)
 
@@ -66,17 +83,28 @@ class SessionMemory:
             assert tensor.data is not None
             self._first_values.setdefault(name, tensor.data.read)
 
-    def adopt(self, name: str, storage: Array) -> None:
-        """Add a variable that lives in this dense, aligned array."""
-        self._first_values[name], self._storages[name] = storage.view, storage
+    def adopt(self, name: str, storage: Storage) -> None:
+        """Add a variable that lives in this aligned storage."""
+        self._storages[name] = storage
 
     def names(self) -> list[str]:
-        return list(self._first_values)
+        return list(self._first_values | self._storages)
 
     def read(self, name: str) -> Array:
         """A copy of a variable."""
         with self.lock:
             return np.array(self._value(name), order="C")
+
+    def peek(self, name: str) -> Array:
+        """A variable's dense value, which may be no copy: read it before the variable changes."""
+        storage = self.storage(name)
+        return storage.array(self.backend.download(storage.block))
+
+    @contextlib.contextmanager
+    def mapped(self, storages: Sequence[Storage]) -> Iterator[list[Array]]:
+        """Arrays whose changes reach the storages. See also `changing`."""
+        with contextlib.ExitStack() as stack:
+            yield [x.array(stack.enter_context(self.backend.mapped(x.block))) for x in storages]
 
     def write(self, values: Mapping[str, Any]) -> None:
         """Replace some variables: all of them, or none if any value does not fit."""
@@ -94,22 +122,28 @@ class SessionMemory:
                     )
             self.changing(frozenset(values))
             for storage, value in checked:
-                storage[...] = value
+                self._overwrite(storage, value)
+
+    def _overwrite(self, storage: Storage, value: Array) -> None:
+        with self.backend.mapped(storage.block, discard=True) as data:
+            storage.array(data)[...] = value
 
     def _value(self, name: str) -> Array:
+        if name in self._storages:
+            return self.peek(name)
         if name not in self._first_values:
             raise InputError(
                 f"there is no variable named {name!r}", hint="use a name that the session lists"
             )
-        return self._storages[name] if name in self._storages else self._first_values[name]()
+        return self._first_values[name]()
 
-    def storage(self, name: str) -> Array:
-        """The array that programs read and write."""
+    def storage(self, name: str) -> Storage:
+        """What programs read and write."""
         with self.lock:
             if name not in self._storages:
                 value = np.asarray(self._value(name))
-                storage = allocate(value.nbytes).view(value.dtype).reshape(value.shape)
-                storage[...] = value
+                storage = Storage(self.backend.allocate(value.nbytes), value.dtype, value.shape)
+                self._overwrite(storage, value)
                 self._storages[name] = storage
             return self._storages[name]
 
@@ -123,46 +157,58 @@ class SessionMemory:
 
     def refresh(self, weight: Weight) -> None:
         assert weight.initializer is not None
-        weight.initializer.fill(weight.data, self._value)
+        self._fill(weight.block, weight.initializer)
         self._fresh.add(weight)
         weight.stale = False
+
+    def _fill(self, block: Block, initializer: WeightInitializer) -> None:
+        with self.backend.mapped(block, discard=True) as room:
+            initializer.fill(room, self._value)
 
     def provide(self, initializers: Sequence[WeightInitializer]) -> list[Weight]:
         """The weights, of which those that no program holds yet are made, in one block."""
         found = {x.key: weight for x in initializers if (weight := self.weights.get(x.key))}
-        missing = [initializer for initializer in initializers if initializer.key not in found]
-        require_memory(sum(initializer.size for initializer in missing), "the weights", ModelError)
-        for initializer in missing:
-            if initializer.is_plain and initializer.size >= LARGE:
-                assert initializer.tensor.data is not None
-                value = initializer.tensor.data.read()
+        missing = [x for x in initializers if x.key not in found]
+        require_memory(
+            sum(x.size for x in missing), "the weights", ModelError, self.backend.capacity
+        )
+        for each in missing:
+            if each.is_plain and each.size >= _LARGE_TABLE:
+                assert each.tensor.data is not None
+                value = each.tensor.data.read()
                 # A table, of which a run may read only a few rows, is best left where it is.
                 if value.flags.c_contiguous and value.flags.aligned:
-                    found[initializer.key] = Weight(
-                        initializer.key, value.reshape(-1).view(np.uint8)
-                    )
-        missing = [initializer for initializer in missing if initializer.key not in found]
-        block = allocate(sum(aligned(initializer.size) for initializer in missing))
-        for initializer in missing:
-            room, block = block[: initializer.size], block[aligned(initializer.size) :]
-            if not initializer.variables:
-                initializer.fill(room, self._value)
-            found[initializer.key] = Weight(
-                initializer.key, room, initializer if initializer.variables else None
-            )
+                    data = value.reshape(-1).view(np.uint8)
+                    found[each.key] = Weight(each.key, self.backend.upload(data))
+        missing = [x for x in missing if x.key not in found]
+        sizes = [x.size for x in missing]
+        block = self.backend.allocate(sum(map(aligned, sizes)))
+        for each, part in zip(missing, parts(block, sizes), strict=True):
+            if not each.variables:
+                self._fill(part, each)
+            found[each.key] = Weight(each.key, part, each if each.variables else None)
         self.weights.update(found)
-        return [found[initializer.key] for initializer in initializers]
+        return [found[x.key] for x in initializers]
 
-    def __getstate__(self) -> tuple[int, dict[str, Array], bool]:
+    def __getstate__(self) -> tuple[int, str, dict[str, Array], bool]:
         with self.lock:
-            return self.threads, {name: self.read(name) for name in self.names()}, self._unseeded
+            values = {name: self.read(name) for name in self.names()}
+            return self.threads, self.device, values, self._unseeded
 
-    def __setstate__(self, state: tuple[int, dict[str, Array], bool]) -> None:
-        threads, values, unseeded = state
-        SessionMemory.__init__(self, threads)
+    def __setstate__(self, state: tuple[int, str, dict[str, Array], bool]) -> None:
+        threads, device, values, unseeded = state
+        SessionMemory.__init__(self, threads, device)
         self._first_values = {name: value.view for name, value in values.items()}
         if unseeded:
             self.seed(None)
+
+
+def parts(block: Block, sizes: Sequence[int]) -> Iterator[Block]:
+    """Blocks of these sizes that lie side by side in `block`, each of them aligned."""
+    start = 0
+    for size in sizes:
+        yield block.part(start, size)
+        start += aligned(size)
 
 
 _memories: weakref.WeakSet[SessionMemory] = weakref.WeakSet()

@@ -1,192 +1,145 @@
-"""Running a model's graph as a series of compiled segments."""
+"""Running a model's graph as a series of segments, each compiled when a run first reaches it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
-from benday.runtime.binding import Binding
+from benday.ir.types import Array
+from benday.onnx_io.importer.resolver import Resolver
+from benday.onnx_io.importer.unrounded import rounded
 from benday.runtime.inspection import Timing
-from benday.runtime.program import Program, without_full_collections
+from benday.runtime.program import Call
 from benday.runtime.program_cache import (
+    Guards,
     ProgramCache,
     Specialization,
     Specializations,
     pinning_nodes,
 )
+from benday.segments.host_interpreter import HostInterpreter
+from benday.segments.partition import BoundaryInfo, PrunedGraph, lower_segment
+from benday.segments.segment_cache import Segment, SegmentCache
 
-if TYPE_CHECKING:
-    from benday.ir.types import Array, DType
-    from benday.onnx_io.file.structure import ModelGraph, ModelNode
-    from benday.onnx_io.importer.resolver import Resolver
-    from benday.segments.partition import BoundaryInfo, PrunedGraph
-
-
-class Segment:
-    """The nodes of a pruned graph up to `end`. With `by_python`, Python then runs the node at `end`."""
-
-    def __init__(self, known_before: str, entry: Specialization | None, lowered: Any) -> None:
-        self.known_before, self.entry = known_before, entry
-        self.outputs: list[tuple[str, int | None]] = lowered.outputs
-        self.carriers: tuple[tuple[int, DType], ...] = lowered.carriers
-        self.end: int = lowered.end
-        self.by_python: bool = lowered.by_python
-        self.boundary: BoundaryInfo = lowered.boundary
-        self.is_whole: bool = lowered.is_whole
-        self.prepared: dict[Any, Any] = {}
-        """What running the node at `end` has worked out once and for all."""
-
-
-class SegmentCache:
-    """The segments compiled for one list of fetched names, in the main graph and in its bodies."""
-
-    def __init__(self, operators: Resolver, pruned: PrunedGraph, boundary: BoundaryInfo) -> None:
-        self.operators, self.pruned, self.boundary = operators, pruned, boundary
-        self.segments: dict[tuple[PrunedGraph, int], Specializations[Segment]] = {}
-        self.bodies: dict[ModelGraph, PrunedGraph] = {}
-        self.loop_chunks: dict[ModelNode, ModelGraph] = {}
-
-    def specializations(self, pruned: PrunedGraph, position: int) -> Specializations[Segment]:
-        found = self.segments.get((pruned, position))
-        # Threads that race here must all get the same one.
-        return (
-            self.segments.setdefault((pruned, position), Specializations())
-            if found is None
-            else found
-        )
+Selected: TypeAlias = tuple[Segment, Call | None]
 
 
 class SegmentExecutor:
-    """One run through the segments. With `timed_runs`, it adds each kernel and host op to `timings`."""
+    """One run. With `timed_runs`, it adds each kernel and host op to `timings`."""
 
     def __init__(
-        self, program_cache: ProgramCache, segment_cache: SegmentCache, timed_runs: int = 0
+        self,
+        operators: Resolver,
+        program_cache: ProgramCache,
+        segments: SegmentCache,
+        timed_runs: int = 0,
     ) -> None:
-        self.program_cache, self.segment_cache, self.timed_runs = (
-            program_cache,
-            segment_cache,
-            timed_runs,
-        )
+        assert segments.start is not None
+        self._main, self._boundary = segments.start
+        self._operators, self._program_cache, self._segments = operators, program_cache, segments
+        self._timed_runs = timed_runs
         self.timings: list[Timing] = []
-        self.operators = segment_cache.operators
-        self.first: Segment | None = None
         self._fresh: dict[int, Array] = {}
 
-    def results(self, feeds: Mapping[str, Any]) -> list[Any]:
+    def results(self, first: Selected, feeds: Mapping[str, Any]) -> list[Any]:
         """The wanted tensors, sharing memory with nothing."""
-        segment_cache = self.segment_cache
-        return [
-            self._own(x)
-            for x in self.follow(segment_cache.pruned, dict(feeds), segment_cache.boundary)
-        ]
+        values = self.run_graph(self._main, dict(feeds), self._boundary, first)
+        return [self._own(value) for value in values]
 
     def _own(self, value: Any) -> Any:
         if isinstance(value, list):
             return [self._own(element) for element in value]
         if value is not None and value.dtype.names:
-            from benday.onnx_io.importer.unrounded import rounded
-
             return rounded(value)
         return value if value is None or self._fresh.pop(id(value), None) is value else value.copy()
 
-    def follow(
-        self, pruned: PrunedGraph, values: dict[str, Any], boundary: BoundaryInfo
+    def run_graph(
+        self,
+        pruned: PrunedGraph,
+        values: dict[str, Any],
+        boundary: BoundaryInfo,
+        first: Selected | None = None,
     ) -> list[Any]:
-        """The wanted values. `values` holds its inputs, and is used up."""
-        from benday.segments.host_interpreter import HostInterpreter
-
-        position = 0
+        """The wanted values. `values` holds the graph's inputs, and is used up."""
+        segment, call = first or self._select(pruned, 0, values, boundary)
         while True:
-            segment, bound = self.segment_at(pruned, position, values, boundary)
-            results = self._launch(*bound) if bound else []
-            if pruned is self.segment_cache.pruned:
+            if call and self._timed_runs:
+                self.timings += call.time_kernels(self._timed_runs)
+            results, cut = call.run() if call else [], segment.cut
+            assert cut is not None
+            if pruned is self._main:
                 self._fresh = {id(result): result for result in results}
-            if segment.is_whole:
-                return results
-            for index, dtype in segment.carriers:
+            for index, dtype in cut.carriers:
                 results[index] = results[index].view(dtype)
-            _unpack(segment.outputs, results, values)
-            position, boundary = segment.end, segment.boundary
-            step = HostInterpreter(self, pruned, segment, values)
-            if segment.by_python:
-                step.run()
-                position += 1
+            _unpack(cut.outputs, results, values)
+            timings = self.timings if self._timed_runs else None
+            interpreter = HostInterpreter(
+                self._operators, self._segments, self.run_graph, timings, pruned, cut, values
+            )
+            if cut.by_python:
+                interpreter.run()
+            position = cut.end + cut.by_python
             if position == len(pruned.nodes):
-                return [step.value(name) for name in pruned.wanted]
+                return [interpreter.value(name) for name in pruned.wanted]
             for name in [name for name in values if pruned.last_read.get(name, -1) < position]:
                 del values[name]
+            segment, call = self._select(pruned, position, values, cut.boundary)
 
-    def _launch(self, program: Program, binding: Binding, arrays: Sequence[Array]) -> list[Array]:
-        if self.timed_runs:
-            self.timings += program.time_kernels(binding, arrays, self.timed_runs)
-        return program.run(binding, arrays)
+    def _select(
+        self, pruned: PrunedGraph, position: int, values: Mapping[str, Any], boundary: BoundaryInfo
+    ) -> Selected:
+        later = self._segments.later
+        # Threads that race here must all get the same one.
+        kept = later.get((pruned, position)) or later.setdefault(
+            (pruned, position), Specializations()
+        )
+        return self._program_cache.select(
+            kept,
+            lambda segment: segment.fit(values) if segment.known_before == boundary.key else None,
+            lambda: self._compile(kept, pruned, position, values, boundary),
+        )
 
-    def segment_at(
+    def compile_first(self, feeds: Mapping[str, Any], shapes_only: bool) -> Selected:
+        return self._compile(
+            self._segments.first, self._main, 0, feeds, self._boundary, shapes_only
+        )
+
+    def _compile(
         self,
+        kept: Specializations[Segment],
         pruned: PrunedGraph,
         position: int,
         values: Mapping[str, Any],
         boundary: BoundaryInfo,
         shapes_only: bool = False,
-    ) -> tuple[Segment, Any]:
-        """A segment that serves these values, and the arguments of `_launch` if it has any."""
-
-        def fit(segment: Segment) -> tuple[Segment, Any] | None:
-            if segment.known_before != boundary.key:
-                return None
-            bound = () if segment.entry is None else segment.entry.fit(values)
-            return None if bound is None else (segment, bound)
-
-        specializations = self.segment_cache.specializations(pruned, position)
-        found = specializations.find(fit)
-        if found is None:
-            with self.program_cache.lock:
-                found = specializations.find(fit)
-                if found is None:
-                    found = fit(self._compile(pruned, position, values, boundary, shapes_only))
-                    assert found is not None
-        if self.first is None:
-            self.first = found[0]
-            self.program_cache.latest.program = found[1][0]
-        return found
-
-    @without_full_collections()
-    def _compile(
-        self,
-        pruned: PrunedGraph,
-        position: int,
-        values: Mapping[str, Any],
-        boundary: BoundaryInfo,
-        shapes_only: bool,
-    ) -> Segment:
-        from benday.segments.partition import lower_segment
-
-        lowered = lower_segment(
-            self.operators, pruned, position, values, boundary, shapes_only=shapes_only
+    ) -> Selected:
+        ir, exact, cut = lower_segment(
+            self._operators, pruned, position, values, boundary, shapes_only=shapes_only
         )
-        main, entry = lowered.ir.main, None
-        if main.inputs or main.outputs or self.first is None:
-            given = {tensor.name: values[tensor.name] for tensor in main.inputs}
-            entry = Specialization(
-                self.program_cache.compile(lowered.ir),
-                tuple((x.name, x.dtype) for x in main.inputs),
-                tuple((name, (x.shape, x.tobytes())) for name, x in lowered.exact.items()),
-                tuple(x.name for x in main.inputs if x.dims is not None and x.dtype.kind == "f"),
-                tuple((name, x.dtype) for name, x in given.items() if x.dtype.names),
+        inputs, specialization = ir.main.inputs, None
+        # The first segment is the session's `program`, so it has one even if it computes nothing.
+        if inputs or ir.main.outputs or kept is self._segments.first:
+            given = {x.name: values[x.name].dtype for x in inputs}
+            guards = Guards(
+                tuple((x.name, x.dtype) for x in inputs),
+                tuple((name, (x.shape, x.tobytes())) for name, x in exact.items()),
+                tuple(x.name for x in inputs if x.dims is not None and x.dtype.kind == "f"),
+                tuple((name, dtype) for name, dtype in given.items() if dtype.names),
             )
-        segment = Segment(boundary.key, entry, lowered)
+            specialization = Specialization(self._program_cache.compile(ir), guards)
+        segment, end = Segment(specialization, cut, boundary.key), len(pruned.nodes)
         # A cut for want of a feed's value is not one that a run would make.
-        if not shapes_only or lowered.by_python or lowered.end == len(pruned.nodes):
+        if not shapes_only or cut is None or cut.by_python or cut.end == end:
             readers = [
                 f"node {node.name!r}, which needs the value of {name!r}"
-                for name in lowered.exact
-                for node in pruned.nodes[position : lowered.end]
+                for name in exact
+                for node in pruned.nodes[position : cut.end if cut else end]
                 if name in node.reads
             ]
-            self.segment_cache.specializations(pruned, position).add(
-                segment, pinning_nodes(lowered.ir) + readers
-            )
-        return segment
+            kept.add(segment, pinning_nodes(ir) + readers)
+        selected = segment.fit(values)
+        assert selected is not None
+        return selected
 
 
 def _unpack(

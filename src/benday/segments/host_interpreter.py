@@ -4,30 +4,31 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from benday.errors import InputError, ModelError, ShapeError, UnsupportedError
 from benday.ir.types import BOOL, INT64, Array, is_integer
+from benday.machine import require_memory
 from benday.onnx_io.file.structure import ModelGraph, ModelNode
 from benday.onnx_io.importer import control, unrounded
-from benday.onnx_io.importer.resolver import blamed
+from benday.onnx_io.importer.resolver import Resolver, blamed
 from benday.ops.apply import normalize_axis
-from benday.runtime.blocks import require_memory
 from benday.runtime.feeds import Port, dense
 from benday.runtime.inspection import Kernel, Timing
 from benday.segments.partition import (
     BoundaryInfo,
     BoundaryValue,
+    Cut,
     KnownConstant,
     PrunedGraph,
     ShapeHint,
 )
+from benday.segments.segment_cache import SegmentCache
 
-if TYPE_CHECKING:
-    from benday.segments.executor import Segment, SegmentExecutor
+RunGraph: TypeAlias = Callable[[PrunedGraph, dict[str, Any], BoundaryInfo], list[Any]]
 
 _FOREVER = 2**63 - 1
 _FIRST_CHUNK = 16
@@ -38,13 +39,21 @@ class HostInterpreter:
     """The values after a segment, and the running of the node that follows it."""
 
     def __init__(
-        self, run: SegmentExecutor, pruned: PrunedGraph, segment: Segment, values: dict[str, Any]
+        self,
+        operators: Resolver,
+        segments: SegmentCache,
+        run_graph: RunGraph,
+        timings: list[Timing] | None,
+        pruned: PrunedGraph,
+        cut: Cut,
+        values: dict[str, Any],
     ) -> None:
-        self._run, self._pruned, self._segment, self._values = run, pruned, segment, values
-        self._operators, self._model = run.operators, run.operators.model
+        self._operators, self._model, self._segments = operators, operators.model, segments
+        self._run_graph, self._timings = run_graph, timings
+        self._pruned, self._cut, self._values = pruned, cut, values
 
     def _boundary_value(self, name: str) -> BoundaryValue:
-        boundary = self._segment.boundary.of
+        boundary = self._cut.boundary.of
         if name in self._values:
             return boundary.get(name) or ShapeHint()
         if name in self._pruned.graph.initializers:
@@ -58,7 +67,7 @@ class HostInterpreter:
         return dense(unrounded.array_of(*known)) if isinstance(known, KnownConstant) else None
 
     def run(self) -> None:
-        node = self._pruned.nodes[self._segment.end]
+        node = self._pruned.nodes[self._cut.end]
         if self._operators.host_op(node):
             results = self._host_op(node)
         elif self._operators.is_control_flow(node):
@@ -74,52 +83,55 @@ class HostInterpreter:
                 self._values[name] = value if value is None or type(value) is list else dense(value)
 
     def _host_op(self, node: ModelNode) -> Sequence[Any]:
-        host_op, prepared = self._operators.host_op(node), self._segment.prepared
+        host_op, cut = self._operators.host_op(node), self._cut
         assert host_op is not None
         operands = [self.value(name) for name in node.inputs]
         start = time.perf_counter()
         with blamed(node), np.errstate(all="ignore"):
-            if node not in prepared:
-                prepared[node] = functools.partial(host_op.function, **self._model.attributes(node))
+            if cut.host_function is None:
+                cut.host_function = functools.partial(
+                    host_op.function, **self._model.attributes(node)
+                )
             if self._operators.is_replaced(node):
                 operands = unrounded.rounded(operands)
-            results = unrounded.call(prepared[node], operands)
-        if self._run.timed_runs:
+            results = unrounded.call(cut.host_function, operands)
+        if self._timings is not None:
             kernel = Kernel("host", (node.name,), (node.operator,), 0, 0, None)
-            self._run.timings.append(Timing(kernel, 1, time.perf_counter() - start))
+            self._timings.append(Timing(kernel, 1, time.perf_counter() - start))
         return results if type(results) is tuple else [results]
 
     def _body(
         self, graph: ModelGraph, inputs: Sequence[Any], known: Sequence[BoundaryValue] = ()
     ) -> list[Any]:
         """The outputs of a graph that may read this one's names. `known` is about the inputs."""
-        bodies, prepared = self._run.segment_cache.bodies, self._segment.prepared
+        bodies, boundaries = self._segments.bodies, self._cut.body_boundaries
         if graph not in bodies:
             bodies.setdefault(graph, PrunedGraph(graph, graph.outputs))
-        if graph not in prepared:
-            boundary = {name: self._boundary_value(name) for name in graph.free}
-            prepared.setdefault(graph, BoundaryInfo({**boundary, **dict(zip(graph.inputs, known))}))
-        boundary = prepared[graph].of
+        if graph not in boundaries:
+            free = {name: self._boundary_value(name) for name in graph.free}
+            boundaries.setdefault(graph, BoundaryInfo({**free, **dict(zip(graph.inputs, known))}))
+        boundary = boundaries[graph].of
         values = {name: self._values[name] for name in graph.free if name in self._values}
         for name, value in zip(graph.inputs, inputs):
             if name not in boundary or isinstance(boundary[name], ShapeHint):
                 values[name] = value
-        return self._run.follow(bodies[graph], values, prepared[graph])
+        return self._run_graph(bodies[graph], values, boundaries[graph])
 
     def _call(self, node: ModelNode) -> Sequence[Any]:
-        function, prepared = self._operators.function(node), self._segment.prepared
+        function, expansions = self._operators.function(node), self._cut.expansions
         if function is not None:
             operands = [self._values.get(name) for name in node.inputs]
         else:
             operands = [self.value(name) for name in node.inputs]
             key = tuple(None if x is None else (x.dtype, x.ndim) for x in operands)
-            if key not in prepared:
+            if key not in expansions:
                 with blamed(node):
                     body = self._operators.expansion(node, unrounded.rounded(operands))
-                prepared.setdefault(key, body)
-            function = prepared[key]
+                expansions.setdefault(key, body)
+            function = expansions[key]
         names = [*node.inputs, *[""] * (len(function.inputs) - len(node.inputs))]
-        known = () if function in prepared else [self._boundary_value(name) for name in names]
+        is_known = function in self._cut.body_boundaries
+        known = () if is_known else [self._boundary_value(name) for name in names]
         return self._body(function, operands, known)
 
     def _if(self, node: ModelNode) -> Sequence[Any]:
@@ -131,7 +143,7 @@ class HostInterpreter:
     def _loop(self, node: ModelNode) -> Sequence[Any]:
         """Run the trips in ever longer chunks, each of which is native if it can be."""
         count, first = (*node.inputs, "", "")[:2]
-        loop_chunks = self._run.segment_cache.loop_chunks
+        loop_chunks = self._segments.loop_chunks
         with blamed(node):
             trips = _trip_count(self.value(count)) if count else _FOREVER
             going = _condition(self.value(first)) if first else True

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -43,7 +44,7 @@ BoundaryValue: TypeAlias = KnownConstant | ShapeHint | None
 
 
 class BoundaryInfo:
-    """What the compiler knows of the tensors that cross a cut. Equal keys mean equal facts."""
+    """What the compiler knows of the tensors that cross a cut. Equal keys mean equal knowledge."""
 
     def __init__(self, boundary: Mapping[str, BoundaryValue]) -> None:
         self.of = boundary
@@ -63,22 +64,35 @@ class PrunedGraph:
         self.last_read.update(dict.fromkeys(wanted, len(self.nodes)))
 
 
+@dataclass(eq=False)
+class Cut:
+    """Where a segment ends, and what it hands on."""
+
+    end: int
+    """The position of the first node that it leaves out."""
+    by_python: bool
+    """Whether Python must run that node."""
+    outputs: list[tuple[str, int | None]]
+    """The name of each output, with a length for a sequence, which takes that many."""
+    carriers: tuple[tuple[int, DType], ...]
+    """The positions of the outputs that are unrounded, and the types of their arrays."""
+    boundary: BoundaryInfo
+
+    # The host interpreter keeps here what is the same each time that it runs the node at `end`.
+    host_function: Callable[..., Any] | None = None
+    expansions: dict[Hashable, ModelGraph] = field(default_factory=dict)
+    """The operator's definition in other operators, by the types and ranks of its operands."""
+    body_boundaries: dict[ModelGraph, BoundaryInfo] = field(default_factory=dict)
+
+
 class Lowered(NamedTuple):
-    """The nodes of a pruned graph up to `end`, as one `Ir` whose inputs have the model's names."""
+    """A segment as one `Ir`, whose inputs have the model's names."""
 
     ir: Ir
     exact: dict[str, Array]
     """Inputs for whose values alone the `Ir` holds."""
-    outputs: list[tuple[str, int | None]]
-    """The name of each output, with a length for a sequence, which takes that many."""
-    end: int
-    by_python: bool
-    """Whether Python must run the node at `end`."""
-    boundary: BoundaryInfo
-    is_whole: bool
-    """Whether the `Ir` takes the feeds to exactly the wanted tensors."""
-    carriers: tuple[tuple[int, DType], ...] = ()
-    """The positions of the outputs that are unrounded, and the types of their arrays."""
+    cut: Cut | None
+    """None if the `Ir` takes the feeds to exactly the wanted tensors."""
 
 
 def lower_segment(
@@ -142,8 +156,7 @@ def lower_segment(
 
     if is_first and end == len(pruned.nodes) and all(map(is_tensor, pruned.wanted)):
         ir = importer.finish([scope.tensor(name) for name in pruned.wanted])
-        outputs = [(name, None) for name in pruned.wanted]
-        return Lowered(ir, scope.exact, list(outputs), end, False, BoundaryInfo({}), True)
+        return Lowered(ir, scope.exact, None)
     tensors, names, known = _crossing(scope, pruned, end, values, boundary)
     host_op = operators.host_op(pruned.nodes[end]) if by_python else None
     if host_op and host_op.shape and pruned.nodes[end].outputs:
@@ -155,7 +168,7 @@ def lower_segment(
     carriers = tuple((position, unrounded.carrier(x.dtype)) for position, x in halves)
     ir = importer.finish(tensors)
     ir.continued = not is_last
-    return Lowered(ir, scope.exact, names, end, by_python, BoundaryInfo(known), False, carriers)
+    return Lowered(ir, scope.exact, Cut(end, by_python, names, carriers, BoundaryInfo(known)))
 
 
 class _SegmentScope(MainScope):
@@ -178,7 +191,7 @@ def _crossing(
     values: Mapping[str, Any],
     boundary: BoundaryInfo,
 ) -> tuple[list[Tensor], list[tuple[str, int | None]], dict[str, BoundaryValue]]:
-    """The outputs of a segment, their names, and the facts for whatever is read after it."""
+    """The outputs of a segment, their names, and what is known of whatever is read after it."""
     tensors: list[Tensor] = []
     names: list[tuple[str, int | None]] = []
     known = {name: x for name, x in boundary.of.items() if pruned.last_read.get(name, -1) >= end}

@@ -10,16 +10,19 @@ from typing import NamedTuple
 import numpy as np
 
 from benday.compiler import prepare
-from benday.cpu import jit
 from benday.errors import InputError, ShapeError
 from benday.ir.dimensions import example
 from benday.ir.graph import Ir
-from benday.ir.types import Array, DType
+from benday.ir.types import Array
 from benday.memory import arena
-from benday.runtime.binding import Binding
 from benday.runtime.feeds import clash
-from benday.runtime.program import Program
-from benday.runtime.program_cache import ProgramCache, Specializations, pinning_nodes
+from benday.runtime.program import Call
+from benday.runtime.program_cache import (
+    ProgramCache,
+    Specialization,
+    Specializations,
+    pinning_nodes,
+)
 from benday.training import graphs, state
 from benday.training.losses import Loss
 from benday.training.step_builder import Built, Request, StepBuilder, Task, loss_reads
@@ -32,20 +35,15 @@ _PATIENCE = 3
 
 _FIRST = np.zeros((), np.int64)
 
-Compiled = tuple[Program, dict[str, DType]]
-"""A program and its inputs."""
 
-
-class Call(NamedTuple):
-    program: Program
-    binding: Binding
-    arrays: tuple[Array, ...]
-    explain: Callable[[InputError], InputError | None] = lambda error: None
+class StepCall(NamedTuple):
+    call: Call
+    explain: Callable[[InputError], InputError | None]
     """A better error than the program's own, which is a fixed text."""
 
     def run(self) -> list[Array]:
         try:
-            return self.program.run(self.binding, self.arrays)
+            return self.call.run()
         except InputError as error:
             if better := self.explain(error):
                 raise better from None
@@ -58,24 +56,21 @@ class Programs:
     program_cache: ProgramCache
     memory_limit: int | None
 
-    def call(self, request: Request, values: Mapping[str, Array]) -> Call:
+    def call(self, request: Request, values: Mapping[str, Array]) -> StepCall:
         """A program for `request` that serves `values`, compiled if need be."""
         builder, program_cache = self.builder, self.program_cache
         form = builder.optimizer._form() if builder.optimizer else None
         overridden = tuple(x.name for x in builder.source.interface.overridable if x.name in values)
         key = request, form, overridden, graphs.COUNTED in values
-        specializations: Specializations[Compiled] = program_cache.keep(key, Specializations)
+        kept: Specializations[Specialization] = program_cache.keep(key, Specializations)
 
-        def fit(item: Compiled) -> Call | None:
-            call = _bound(*item, values)
-            return call if call and self._allows(call.binding.arena_bytes) else None
+        def fit(specialization: Specialization) -> Call | None:
+            call = specialization.fit(values)
+            return call if call and self._allows(call.binding.footprint.arena_bytes) else None
 
-        found = specializations.find(fit)
-        if found is None:
-            with program_cache.lock:
-                found = specializations.find(fit) or self._compile(request, values, specializations)
-        program_cache.latest.program = found.program
-        return found._replace(explain=functools.partial(self._misfit, values))
+        call = program_cache.select(kept, fit, lambda: self._compile(request, values, kept))
+        program_cache.latest.program = call.program
+        return StepCall(call, functools.partial(self._misfit, values))
 
     def run_aside(self, task: Task, numbers: Mapping[str, Array]) -> list[Array]:
         """Run a program that only updates. The session's `program` stays that of the step."""
@@ -99,7 +94,7 @@ class Programs:
         self,
         request: Request,
         values: Mapping[str, Array],
-        specializations: Specializations[Compiled],
+        specializations: Specializations[Specialization],
     ) -> Call:
         def attempt(segment_bytes: int | None) -> tuple[Call | None, int, Built]:
             try:
@@ -110,13 +105,13 @@ class Programs:
             ir = built.ir
             if self.memory_limit is not None and not self._allows(size := self._arena_of(ir)):
                 return None, size, built
-            item = self.program_cache.compile(ir), {x.name: x.dtype for x in ir.main.inputs}
-            call = _bound(*item, {**_stand_ins(ir), **values})
+            specialization = Specialization.of(self.program_cache.compile(ir), ir)
+            call = specialization.fit({**_stand_ins(ir), **values})
             assert call is not None
-            if not self._allows(call.binding.arena_bytes):
-                return None, call.binding.arena_bytes, built
-            specializations.add(item, pinning_nodes(ir))
-            return call, call.binding.arena_bytes, built
+            if not self._allows(size := call.binding.footprint.arena_bytes):
+                return None, size, built
+            specializations.add(specialization, pinning_nodes(ir))
+            return call, size, built
 
         return self._search(attempt)
 
@@ -140,7 +135,7 @@ class Programs:
 
     def _arena_of(self, ir: Ir) -> int:
         """Found without generating code, and without asking the machine for the memory."""
-        plan = prepare(ir, self.program_cache.options, jit.host_target())
+        plan = prepare(ir, self.program_cache.options, self.program_cache.memory.backend.target)
         buffers = [x for x in dict.fromkeys(plan.buffers.values()) if x.place == "arena"]
         sizes = [arena.aligned(example(buffer.size)) for buffer in buffers]
         return arena.offsets(arena.stack([(x.first, x.last) for x in buffers], sizes), sizes)[0]
@@ -151,12 +146,3 @@ def _stand_ins(ir: Ir) -> dict[str, Array]:
         tensor.name: np.broadcast_to(np.zeros((), tensor.dtype), list(map(example, tensor.shape)))
         for tensor in ir.main.inputs
     }
-
-
-def _bound(program: Program, inputs: dict[str, DType], values: Mapping[str, Array]) -> Call | None:
-    # A loss's target may come in any float type.
-    if not all(name in values and values[name].dtype == dtype for name, dtype in inputs.items()):
-        return None
-    arrays = tuple([values[name] for name in inputs])
-    binding = program.bind(arrays)
-    return None if binding is None else Call(program, binding, arrays)

@@ -71,14 +71,14 @@ def save(
         if replicas:
             replicas.together("save_checkpoint", lambda: None)
         for name in builder.weights:
-            own = memory.storage(state.slot(state.PENDING, name))
+            own = memory.peek(state.slot(state.PENDING, name))
             for rank, pending in enumerate(replicas.gather(own) if replicas else [own]):
                 arrays[f"pending/{rank}/{name}"] = pending
     if replicas and replicas.rank:
         return
     builder.source.require_harmless(as_path(path))
     for key, (variable, type) in _variables(builder, builder.weights).items():
-        arrays[key] = memory.storage(variable).astype(type.dtype, copy=False)
+        arrays[key] = memory.peek(variable).astype(type.dtype, copy=False)
     facts |= {
         "ranks": replicas.size if replicas else 1,
         "optimizer": _optimizer_name(builder),

@@ -73,9 +73,10 @@ class TrainingSession(Session):
         threads: int | None = None,
         options: Options | None = None,
         lowerings: Mapping[Any, Callable[..., Any]] | None = None,
+        device: str = "cpu",
     ) -> None:
         def set_up(rank: int) -> None:
-            Session.__init__(self, threads, options)
+            Session.__init__(self, threads, options, device)
             _check_settings(loss, optimizer, batch_norm)
             steps, norm = _whole("accumulate", accumulate, 1), _norm(clip_norm)
             limit = None if memory_limit is None else _whole("memory_limit", memory_limit, 0)
@@ -99,7 +100,7 @@ class TrainingSession(Session):
         if batch_norm == "live" and not self._builder.usage.normalizes_batches:
             warnings.warn(_NO_BATCH_NORM, UserWarning, stacklevel=2)
         self._declared: dict[str, float] = {}
-        """The optimizer's slots that the store has, with their first values."""
+        """The optimizer's slots that the session's memory has, with their first values."""
         self._declare_slots(anew=True)
         self._interface = feeding.interface_of(self._builder)
         self._evaluations = 0
@@ -251,10 +252,10 @@ class TrainingSession(Session):
             values |= Interface([port], []).stand_ins({target: shapes[target]})
         if self.optimizer is None:
             request = Request(Task.GRADIENTS, tuple(self._builder.weights))
-            return self._programs.call(request, values).program
+            return self._programs.call(request, values).call.program
         with self._program_cache.lock:
             request = self._request(self._fetched(outputs), last=True)
-            return self._programs.call(request, values | self._numbers(1)).program
+            return self._programs.call(request, values | self._numbers(1)).call.program
 
     def profile(self, feeds: Feeds, runs: int = 5) -> list[Timing]:
         """The time of each kernel of a step that updates. Nothing changes."""
@@ -262,7 +263,7 @@ class TrainingSession(Session):
             request = self._request((), last=True)
             values = self._checked(feeds, complete=True) | self._numbers(1)
             call = self._programs.call(request, values)
-            return call.program.time_kernels(call.binding, call.arrays, runs)
+            return call.call.time_kernels(runs)
 
     def weights(self) -> dict[str, Array]:
         """Copies of the trainable weights, in the file's names, shapes and types."""
@@ -462,12 +463,12 @@ class TrainingSession(Session):
         """An element that is set to what it was keeps the progress that its type cannot show."""
         memory = self._program_cache.memory
         bits = f"u{value.itemsize}"
-        unchanged = value.view(bits) == memory.storage(name).view(bits)
-        master = memory.storage(state.slot(state.MASTER, name))
+        unchanged = value.view(bits) == memory.peek(name).view(bits)
+        master = memory.peek(state.slot(state.MASTER, name))
         return np.where(unchanged, master, value.astype(master.dtype))
 
     def _current(self, updated: Mapping[str, Array]) -> dict[str, Array]:
-        """What differs from the given model. `updated` replaces some of the store's values."""
+        """What differs from the given model. `updated` replaces some of the variables' values."""
         memory, builder = self._program_cache.memory, self._builder
         values = {x: updated[x] if x in updated else memory.read(x) for x in builder.changing}
         return values | {
@@ -475,7 +476,7 @@ class TrainingSession(Session):
         }
 
     def _count(self, name: str) -> int:
-        return int(self._program_cache.memory.storage(name))
+        return int(self._program_cache.memory.peek(name))
 
     @property
     def _replicas(self) -> Replicas | None:

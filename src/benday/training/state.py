@@ -1,9 +1,9 @@
-"""Everything that training changes, as variables in a session's store."""
+"""Everything that training changes, as variables in a session's memory."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -11,8 +11,7 @@ from benday.ir.constants import Constant
 from benday.ir.graph import Ir
 from benday.ir.types import INT64, Array, TensorType, compute_dtype
 from benday.memory.arena import aligned
-from benday.runtime.blocks import allocate
-from benday.runtime.session_memory import SessionMemory
+from benday.runtime.session_memory import SessionMemory, Storage, parts
 
 PREFIX = "benday."
 
@@ -51,7 +50,7 @@ def filled(type: TensorType, value: float) -> Constant:
 
 
 def declare(memory: SessionMemory, first_values: Mapping[str, tuple[TensorType, Constant]]) -> None:
-    """Add those of these variables that the store does not have yet."""
+    """Add those of these variables that the session does not have yet."""
     ir = Ir()
     for name, (type, data) in first_values.items():
         ir.main.stored(type, data, name)
@@ -91,22 +90,14 @@ def _widened(memory: SessionMemory, name: str) -> Constant:
     return Constant.of(value.astype(compute_dtype(value.dtype)))
 
 
-def flatten(memory: SessionMemory, types: Mapping[str, TensorType]) -> list[Array]:
-    """Give these new variables homes that lie side by side, in one array for each type."""
+def flatten(memory: SessionMemory, types: Mapping[str, TensorType]) -> list[Storage]:
+    """Add these variables, side by side in one flat storage for each type."""
     flats = []
     for dtype in sorted({type.dtype for type in types.values()}, key=str):
-        shapes = {name: sizes(type) for name, type in types.items() if type.dtype == dtype}
+        shapes = {name: tuple(sizes(type)) for name, type in types.items() if type.dtype == dtype}
         lengths = [math.prod(shape) * dtype.itemsize for shape in shapes.values()]
-        block = allocate(sum(map(aligned, lengths)))
-        flats.append(block.view(dtype))
-        for (name, shape), length in zip(shapes.items(), lengths, strict=True):
-            memory.adopt(name, block[:length].view(dtype).reshape(shape))
-            block = block[aligned(length) :]
+        block = memory.backend.allocate(sum(map(aligned, lengths)))
+        flats.append(Storage(block, dtype, (block.size // dtype.itemsize,)))
+        for (name, shape), part in zip(shapes.items(), parts(block, lengths), strict=True):
+            memory.adopt(name, Storage(part, dtype, shape))
     return flats
-
-
-def storages(memory: SessionMemory, names: Iterable[str]) -> list[Array]:
-    """The arrays themselves, for a caller that holds the store's lock and may write to them."""
-    names = list(names)
-    memory.changing(frozenset(names))
-    return [memory.storage(name) for name in names]

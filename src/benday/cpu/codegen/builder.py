@@ -11,6 +11,7 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from benday.cpu.codegen.values import POINTER, Value, llvm_type, type_suffix
+from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import (
     Atom,
     Compound,
@@ -23,7 +24,6 @@ from benday.ir.dimensions import (
     symbols_of,
 )
 from benday.ir.types import BOOL, INT32, INT64, DType
-from benday.target import Target
 
 _LARGEST_INDEX = 2**62
 
@@ -40,7 +40,7 @@ class Routine:
     """The routines that it calls."""
     returns: DType | None = None
 
-    def emit(self, module: Any, target: Target) -> None:
+    def emit(self, module: Any, target: CpuTarget) -> None:
         """Add the function to an `llvmlite.ir.Module`. Its variables need LLVM's SROA pass."""
         code = Code(module, self, target)
         arguments = zip(code.function.args, self.parameters, strict=True)
@@ -82,7 +82,7 @@ class Code:
     it is emitted, and each part is computed outside the loops that it does not depend on.
     """
 
-    def __init__(self, module: Any, routine: Routine, target: Target) -> None:
+    def __init__(self, module: Any, routine: Routine, target: CpuTarget) -> None:
         self.module, self.target = module, target
         self.function = self._declare(routine.name, routine.parameters, routine.returns, 1)
         self.function.attributes.add("nounwind")

@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from benday.cpu.codegen.values import Value
+from benday.cpu.target import CpuTarget
 from benday.errors import UnsupportedError
 from benday.ir.types import BOOL, FLOAT32, INT32, DType, is_float, is_signed
-from benday.target import Target
 
 _INT8, _UINT8, _UINT16, _UINT32 = map(np.dtype, ("int8", "uint8", "uint16", "uint32"))
 _MAGNITUDE, _INFINITY, _NAN = 0x7FFFFFFF, 0x7F800000, 0x7FC00000
@@ -67,7 +67,7 @@ def register(dtype: DType) -> DType:
     return _INT8 if is_signed(dtype) else _UINT8
 
 
-def has_feature(target: Target, x86_name: str) -> bool:
+def has_feature(target: CpuTarget, x86_name: str) -> bool:
     """Whether the target has an x86 extension that every 64-bit Arm has the like of."""
     arm = target.triple.startswith(("aarch64", "arm64"))
     return arm or target.has(x86_name)

@@ -1,28 +1,22 @@
-"""From a plan to an executable: kernels, the driver's table, and the arena's stacking."""
+"""From a plan's steps to the driver's table."""
 
 from __future__ import annotations
 
-import bisect
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from benday.cpu.codegen.builder import Routine
-from benday.cpu.driver.abi import DEAD_BYTE, GUARD_BYTE, GUARD_BYTES, Action, Header, Slot
-from benday.cpu.executable import BufferRecord, Check, Executable, Input, KernelRecord, Output
+from benday.cpu.driver.abi import DEAD_BYTE, GUARD_BYTE, Action, Header, Slot
+from benday.cpu.driver.loaded import NativeCode
 from benday.cpu.kernel import Kernel
-from benday.ir.dimensions import Dim, example, nominal
-from benday.ir.graph import Ir, Tensor
+from benday.ir.dimensions import Dim
 from benday.ir.strides import Strided
-from benday.memory import arena
-from benday.memory.checker import check_placement
-from benday.memory.formulas import Formulas
-from benday.memory.plan import Branch, Buffer, Jump, Launch, LoopEnd, LoopStart, Plan, Step
-from benday.memory.weights import WeightInitializer
-from benday.ops.fused import Group
+from benday.memory.arena import GUARD_BYTES
+from benday.memory.placement import Placement
+from benday.memory.plan import Branch, Buffer, Jump, Launch, LoopEnd, LoopStart, Step
+from benday.ops.groups import Group
 
 _NO_LIMIT = 2**63 - 1
 
@@ -32,8 +26,8 @@ class _Entry(NamedTuple):
     slot: int = Slot.ZERO
     formula: int = 0
     buffer: int = 0
-    address: tuple[str, str] | None = None
-    """("routine", name), ("weight", key) or ("variable", name)."""
+    address: tuple[str, int] | None = None
+    """A "routine", a "weight" or a "variable", and its position among those."""
 
 
 _Label: TypeAlias = tuple[str, int]
@@ -41,16 +35,15 @@ _Label: TypeAlias = tuple[str, int]
 
 
 class _Assembler:
-    def __init__(self, source: Ir, plan: Plan, poison: bool) -> None:
-        self.plan, self.poison, self.formulas = plan, poison, Formulas(source)
-        loops = [step for step in plan.steps if isinstance(step, LoopStart)]
-        rows = [pair for loop in loops for pair in loop.rows]
-        buffers = [*plan.buffers.values(), *(loop.trip for loop in loops), *(b for _, b in rows)]
-        in_arena = dict.fromkeys(buffer for buffer in buffers if buffer.place == "arena")
-        self.arena = {buffer: number for number, buffer in enumerate(in_arena)}
+    """Writes the table's entries, with labels in place of positions that are not yet known."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement, self.formulas, self.arena = placement, placement.formulas, placement.arena
+        self.plan = plan = placement.plan
+        rows = [pair for step in plan.steps if isinstance(step, LoopStart) for pair in step.rows]
         self.arrays = len(plan.ir.main.inputs) + len(plan.ir.main.outputs)
         self.rows = {row: Slot.ARRAYS + self.arrays + n for n, (row, _) in enumerate(rows)}
-        self.initializers: dict[Buffer, WeightInitializer] = {}
+        self.routines: dict[str, int] = {}
         self.kernels: list[Kernel] = []
         self.entries: list[_Entry | _Label] = [_Entry()] * len(Header)
         self.entries[Header.ARRAYS] = _Entry(self.arrays)
@@ -67,11 +60,9 @@ class _Assembler:
         if buffer.place == "row":
             return entry._replace(slot=self.rows[buffer])
         if buffer.place == "variable":
-            return entry._replace(address=("variable", buffer.tensors[0].name))
+            return entry._replace(address=("variable", self.placement.variable(buffer)))
         if buffer.place == "weight":
-            if buffer not in self.initializers:
-                self.initializers[buffer] = WeightInitializer(buffer.tensors[0], self.plan.outer)
-            return entry._replace(address=("weight", self.initializers[buffer].key))
+            return entry._replace(address=("weight", self.placement.weight(buffer)))
         before = len(self.plan.ir.main.inputs) if buffer.place == "output" else 0
         return entry._replace(slot=Slot.ARRAYS + before + buffer.position)
 
@@ -84,10 +75,10 @@ class _Assembler:
     def fill(self, buffer: Buffer, offset: Dim, size: Dim, byte: int) -> None:
         self.emit(Action.FILL, self.pointer(buffer, offset), self.number(size), _Entry(byte))
 
-    def write_steps(self, describe: Callable[[Group], Kernel]) -> None:
+    def write_steps(self, generate: Callable[[Group], Kernel]) -> None:
         steps = self.plan.steps
         born, dying = defaultdict(list), defaultdict(list)
-        for buffer in self.arena if self.poison else ():
+        for buffer in self.arena if self.placement.poison else ():
             born[buffer.first].append(buffer)
             dying[buffer.last].append(buffer)
         scope_ends = _scope_ends(steps)
@@ -97,7 +88,7 @@ class _Assembler:
                 self.fill(buffer, 0, buffer.size, DEAD_BYTE)
                 self.fill(buffer, buffer.size, GUARD_BYTES, GUARD_BYTE)
             if isinstance(step, Launch):
-                self.launch(describe(step.group))
+                self.launch(generate(step.group))
             else:
                 self.control(index, step)
             self.labels["after", index] = len(self.entries)
@@ -112,10 +103,11 @@ class _Assembler:
         self.emit(Action.STOP)
 
     def launch(self, kernel: Kernel) -> None:
+        routine = self.routines.setdefault(kernel.routine.name, len(self.routines))
         self.emit(
             Action.LAUNCH,
             _Entry(len(self.kernels)),
-            _Entry(address=("routine", kernel.routine.name)),
+            _Entry(address=("routine", routine)),
             self.number(kernel.units),
             self.number(kernel.work),
             *(self.pointer(self.plan.buffers[root], offset) for root, offset in kernel.pointers),
@@ -143,33 +135,6 @@ class _Assembler:
         else:
             self.emit(Action.JUMP, ("before", step.to))
 
-    def kernel_record(self, group: Group, kernel: Kernel) -> KernelRecord:
-        return KernelRecord(
-            kernel.kind,
-            group.nodes,
-            tuple(op.type for op in group.ops),
-            next((op.reason for op in group.ops if op.reason), None),
-            self.formulas(kernel.operations),
-            self.formulas(kernel.traffic),
-            tuple(Check(op.nodes, op.attributes.get("message")) for op in kernel.checks),
-        )
-
-    def buffer_records(self, launches: list[int]) -> list[BufferRecord]:
-        views: defaultdict[Tensor, list[tuple[str, str]]] = defaultdict(list)
-        for graph in self.plan.ir.graph_schedule():
-            for tensor in (tensor for op in graph.ops for tensor in op.outputs):
-                if tensor.strided is not None and tensor.strided.root is not tensor:
-                    views[tensor.strided.root].append((tensor.name, "view"))
-        records = []
-        for buffer in self.arena:
-            tensors = []
-            for turn, tensor in enumerate(buffer.tensors):
-                tensors += [(tensor.name, "inplace" if turn else "owner"), *views[tensor]]
-            last = max(bisect.bisect_right(launches, buffer.last) - 1, 0)
-            first = min(bisect.bisect_left(launches, buffer.first), last)
-            records.append(BufferRecord((first, last), tuple(tensors)))
-        return records
-
 
 def _scope_ends(steps: Sequence[Step]) -> list[int]:
     """For each step, the first later one that a run can reach without passing through it."""
@@ -184,73 +149,31 @@ def _scope_ends(steps: Sequence[Step]) -> list[int]:
     return ends
 
 
-def _stackings(lifetimes: list[arena.Lifetime], sizes: list[Dim]) -> list[arena.Stacking]:
-    """One for the sizes at hand and, as those may be freaks, one for typical sizes."""
-    stackings: list[arena.Stacking] = []
-    for measure in (example, functools.cache(nominal)):
-        measured = [arena.aligned(measure(size)) for size in sizes]
-        bound = arena.lower_bound(lifetimes, measured)
-        if not stackings or arena.offsets(stackings[0], measured)[0] > bound:
-            stackings.append(arena.stack(lifetimes, measured))
-            total, offsets = arena.offsets(stackings[-1], measured)
-            check_placement(lifetimes, measured, offsets, total)
-        if all(isinstance(size, int) for size in sizes):
-            break
-    return stackings
-
-
 def assemble(
-    source: Ir,
-    plan: Plan,
-    describe: Callable[[Group], Kernel],
-    poison: bool,
-) -> tuple[Executable, list[WeightInitializer], list[Routine]]:
-    """The executable, still without object code; its weights; and the routines that it runs."""
-    assembler = _Assembler(source, plan, poison)
-    assembler.write_steps(describe)
-    kernels, formulas, main = assembler.kernels, assembler.formulas, plan.ir.main
+    placement: Placement, generate: Callable[[Group], Kernel]
+) -> tuple[NativeCode, list[Kernel]]:
+    """The program, still without object files, and the kernel of each of its launches."""
+    assembler = _Assembler(placement)
+    assembler.write_steps(generate)
+    kernels, formulas = assembler.kernels, placement.formulas
     entries = [
         entry if isinstance(entry, _Entry) else _Entry(assembler.labels[entry])
         for entry in assembler.entries
     ]
-    routines = {kernel.routine.name: kernel.routine for kernel in kernels}
-    initializers = {initializer.key: initializer for initializer in assembler.initializers.values()}
-    used = dict.fromkeys(entry.address for entry in entries if entry.address)
-    variables = [name for kind, name in used if kind == "variable"]
-    addresses = [
-        None,
-        *(("routine", name) for name in routines),
-        *(("weight", key) for key in initializers),
-        *(("variable", name) for name in variables),
-    ]
-    positions = {address: position for position, address in enumerate(addresses)}
-    sizes = [buffer.size + GUARD_BYTES * poison for buffer in assembler.arena]
-    lifetimes = [(buffer.first, buffer.last) for buffer in assembler.arena]
-    launches = {n: step.group for n, step in enumerate(plan.steps) if isinstance(step, Launch)}
-    executable = Executable(
-        routines=list(routines),
+    first = {"routine": 1, "weight": 1 + len(assembler.routines)}
+    first["variable"] = first["weight"] + len(placement.weights)
+    addresses = [first[x.address[0]] + x.address[1] if x.address else 0 for x in entries]
+    code = NativeCode(
+        routines=list(assembler.routines),
         objects={},
         driver={},
-        inputs=[Input(x.name, x.dtype, x.rank, x.dims is not None) for x in source.main.inputs],
-        outputs=[Output(x.dtype, tuple(map(formulas, x.shape))) for x in main.outputs],
         table=np.array([(entry.value, entry.slot) for entry in entries], np.int64),
         formula_of=np.array([entry.formula for entry in entries]),
         buffer_of=np.array([entry.buffer for entry in entries]),
-        address_of=np.array([positions[entry.address] for entry in entries]),
+        address_of=np.array(addresses),
         slots=Slot.ARRAYS + assembler.arrays + len(assembler.rows),
         most_arguments=max((len(x.pointers) + len(x.symbols) for x in kernels), default=0),
         scratches=sorted({0, *(formulas(kernel.scratch) for kernel in kernels)}),
         works=sorted({0, *(formulas(kernel.work) for kernel in kernels)}),
-        sizes=list(map(formulas, sizes)),
-        lifetimes=lifetimes,
-        stackings=_stackings(lifetimes, sizes),
-        variables=variables,
-        written=frozenset(main.updates) | frozenset(source.main.updates),
-        poison=poison,
-        kernels=list(map(assembler.kernel_record, launches.values(), kernels)),
-        buffers=assembler.buffer_records(list(launches)),
-        # Last, when every formula and every guard is known.
-        example=formulas.example,
-        formulas=formulas.source(),
     )
-    return executable, list(initializers.values()), list(routines.values())
+    return code, kernels

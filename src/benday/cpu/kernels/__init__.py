@@ -1,4 +1,4 @@
-"""The kernel generators. `describe` picks the one for a group."""
+"""The kernel generators. `generate` picks the one for a group."""
 
 from __future__ import annotations
 
@@ -13,13 +13,15 @@ from benday.cpu.kernels.matmul import MatMul
 from benday.cpu.kernels.matrices import generate_transposition
 from benday.cpu.kernels.rows import generate_rows
 from benday.cpu.kernels.serial import generate_running_total, generate_top_indices, generate_update
-from benday.ops.fused import Form, Group
-from benday.target import Target
+from benday.cpu.target import CpuTarget
+from benday.ops.groups import Form, Group
 
-_BY_PRIMITIVE: dict[str, Callable[[Group, Target], Kernel]] = {
+_BY_PRIMITIVE: dict[str, Callable[[Group, CpuTarget], Kernel]] = {
     "MatMul": lambda group, target: MatMul(group, target).kernel(),
     "PackedInt8MatMul": lambda group, target: MatMul(group, target).kernel(),
-    "Conv": lambda group, target: Conv(group, target).kernel(),
+    "PanelMatMul": lambda group, target: MatMul(group, target).kernel(),
+    "PanelInt8MatMul": lambda group, target: MatMul(group, target).kernel(),
+    "PanelConv": lambda group, target: Conv(group, target).kernel(),
     "ConvFilterGradient": lambda group, target: FilterGradient(group, target).kernel(),
     "WinogradOutliers": outliers.generate_search,
     "WinogradDirectGradient": outliers.generate_direct_gradient,
@@ -34,7 +36,7 @@ _BY_PRIMITIVE: dict[str, Callable[[Group, Target], Kernel]] = {
 }
 
 
-def generate(group: Group, target: Target) -> Kernel:
+def generate(group: Group, target: CpuTarget) -> Kernel:
     if group.form is Form.ATTENTION:
         return Attention(group, target).kernel()
     for op in group.ops:

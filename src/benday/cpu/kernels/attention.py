@@ -24,12 +24,12 @@ from benday.cpu.kernels.signature import (
 )
 from benday.cpu.kernels.sums import Summation
 from benday.cpu.kernels.tile import Block, tile_routine
+from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, minimum, product
 from benday.ir.graph import Tensor
 from benday.ir.primitive import Kind
 from benday.ir.types import FLOAT32
-from benday.ops.fused import Group
-from benday.target import Target
+from benday.ops.groups import Group
 
 _ROWS_IN_A_UNIT = 144
 _ROWS_AT_ONCE = 24
@@ -55,7 +55,7 @@ class _ScoreRow(Row):
 
 
 class Attention:
-    def __init__(self, group: Group, target: Target) -> None:
+    def __init__(self, group: Group, target: CpuTarget) -> None:
         self.group, self.target, self.width = group, target, target.panel
         self.first, self.second = (op for op in group.ops if op.kind is Kind.PRODUCT)
         shape, split = self.first.result.shape, group.ops.index(self.second)

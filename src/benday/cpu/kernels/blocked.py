@@ -22,11 +22,12 @@ from benday.cpu.kernels.point import Point, cost
 from benday.cpu.kernels.signature import Index, KernelSignature, Lanes, TensorAccess, unravel
 from benday.cpu.kernels.sums import Summation
 from benday.cpu.kernels.tile import Block, right_dtype, tile_height, tile_routine
+from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum
 from benday.ir.primitive import Kind
 from benday.ir.types import DType
-from benday.ops.fused import Group
-from benday.target import Target
+from benday.ops.groups import Group
+from benday.ops.prepared import IN_PANELS
 
 
 class BlockLimits(NamedTuple):
@@ -37,7 +38,7 @@ class BlockLimits(NamedTuple):
     columns: int
 
 
-def _limits(target: Target, packed: bool) -> BlockLimits:
+def _limits(target: CpuTarget, packed: bool) -> BlockLimits:
     # Processors with 512-bit vectors have 1 MiB or more of second-level cache, others often half.
     roomy = target.lanes >= 16
     if packed:
@@ -118,12 +119,12 @@ class Blocked(abc.ABC):
     tapped = strided = False
 
     def __init__(
-        self, group: Group, target: Target, batches: Dim, rows: Dim, inner: Dim, columns: Dim
+        self, group: Group, target: CpuTarget, batches: Dim, rows: Dim, inner: Dim, columns: Dim
     ) -> None:
         self.group, self.target = group, target
         self.op = next(op for op in group.ops if op.kind is Kind.PRODUCT)
-        packed = self.op.attributes.get("packed") or self.op.primitive.name == "Conv"
-        self.limits = _limits(target, bool(packed))
+        packed = self.op.primitive in IN_PANELS.values()
+        self.limits = _limits(target, packed)
         self.dtype = formats.register(self.op.result.dtype)
         self.terms: int = self.op.attributes.get("terms", 1)
         self.right_dtype = right_dtype(self.dtype, self.terms)

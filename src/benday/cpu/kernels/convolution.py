@@ -7,11 +7,12 @@ import math
 from benday.cpu.codegen.values import BYTE, POINTER, Value
 from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels
 from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, dot, unravel
+from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum, nominal, product
 from benday.ir.primitive import Kind
+from benday.ir.strides import placement
 from benday.ir.types import INT64
-from benday.ops.fused import Group, placement
-from benday.target import Target
+from benday.ops.groups import Group
 
 
 class Conv(Blocked):
@@ -19,7 +20,7 @@ class Conv(Blocked):
 
     kind = "conv"
 
-    def __init__(self, group: Group, target: Target) -> None:
+    def __init__(self, group: Group, target: CpuTarget) -> None:
         op = next(op for op in group.ops if op.kind is Kind.PRODUCT)
         self.x, self.filters = op.inputs
         self.given, shape = op.attributes, op.result.shape
@@ -99,7 +100,7 @@ class FilterGradient(Blocked):
     kind = "filter_gradient"
     tapped = strided = True
 
-    def __init__(self, group: Group, target: Target) -> None:
+    def __init__(self, group: Group, target: CpuTarget) -> None:
         op = next(op for op in group.ops if op.kind is Kind.PRODUCT)
         self.x, self.gradient = op.inputs
         self.given, shape = op.attributes, op.result.shape

@@ -18,13 +18,13 @@ from benday.cpu.codegen.values import Value
 from benday.cpu.driver import callbacks
 from benday.cpu.kernel import Kernel
 from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess, dot
+from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, Shape, ceiling_divide, product
 from benday.ir.graph import Tensor
 from benday.ir.strides import dense_strides
 from benday.ir.types import INT64, DType
-from benday.ops.fused import Group
+from benday.ops.groups import Group
 from benday.ops.host import Invocation
-from benday.target import Target
 
 
 def _offsets(dtypes: Sequence[DType], shapes: Sequence[Shape]) -> list[Any]:
@@ -52,7 +52,7 @@ def _each_element(access: TensorAccess, tensor: Tensor) -> Iterator[tuple[list[D
         yield index, dot(index, dense_strides(tensor.shape))
 
 
-def generate_host(group: Group, target: Target) -> Kernel:
+def generate_host(group: Group, target: CpuTarget) -> Kernel:
     (op,) = group.ops
     tensors = [*op.inputs, op.result]
     dtypes = [tensor.dtype for tensor in tensors]

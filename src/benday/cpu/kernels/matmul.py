@@ -8,12 +8,14 @@ from benday.cpu.codegen.values import POINTER, Value
 from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels
 from benday.cpu.kernels.matrices import copy_rows, copy_transposing
 from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, broadcast_index, unravel
+from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, product
 from benday.ir.graph import Tensor
 from benday.ir.primitive import Kind
+from benday.ir.strides import placement
 from benday.ir.types import INT64
-from benday.ops.fused import Group, placement
-from benday.target import Target
+from benday.ops.groups import Group
+from benday.ops.prepared import IN_PANELS
 
 
 def runs_down(tensor: Tensor) -> bool:
@@ -27,10 +29,10 @@ class MatMul(Blocked):
 
     kind = "matmul"
 
-    def __init__(self, group: Group, target: Target) -> None:
+    def __init__(self, group: Group, target: CpuTarget) -> None:
         op = next(op for op in group.ops if op.kind is Kind.PRODUCT)
         self.left, self.right = op.inputs
-        self.shape, self.packed = op.result.shape, op.attributes.get("packed", False)
+        self.shape, self.packed = op.result.shape, op.primitive in IN_PANELS.values()
         own = self.right.shape[: -3 if self.packed else -2]
         spread = (1,) * (len(self.shape) - 2 - len(own)) + own
         direct = self.left.shape[-1] == 1 or placement(self.left).strides[-1] == 1

@@ -8,10 +8,10 @@ from typing import TypeAlias
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import Kernel
 from benday.cpu.kernels.signature import Index, KernelSignature, Lanes, TensorAccess, unravel
+from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, minimum, nominal, product
-from benday.ir.strides import axis_order
-from benday.ops.fused import Group, apparent_strides, innermost_axis, placement
-from benday.target import Target
+from benday.ir.strides import apparent_strides, axis_order, innermost_axis, placement
+from benday.ops.groups import Group
 
 Read: TypeAlias = Callable[[Dim, Dim, Lanes], Value]
 Write: TypeAlias = Callable[[Dim, Dim, Lanes, Value], None]
@@ -20,7 +20,7 @@ Write: TypeAlias = Callable[[Dim, Dim, Lanes, Value], None]
 _BLOCK = 64
 
 
-def square_side(target: Target) -> int:
+def square_side(target: CpuTarget) -> int:
     return min(target.lanes, 8)
 
 
@@ -72,7 +72,7 @@ def copy_transposing(
                 write(row, column, Lanes(), read(row, column, Lanes()))
 
 
-def generate_transposition(group: Group, target: Target) -> Kernel | None:
+def generate_transposition(group: Group, target: CpuTarget) -> Kernel | None:
     """A lone copy between two layouts whose contiguous axes differ."""
     op = group.ops[0]
     if len(group.ops) > 1 or op.primitive.name != "Copy":

@@ -16,11 +16,11 @@ from benday.cpu.kernel import Kernel
 from benday.cpu.kernels.blocked import Scratch
 from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
 from benday.cpu.kernels.squares import Square, Tile
+from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, minimum
 from benday.ir.types import FLOAT32, FLOAT64, INT32, INT64
-from benday.ops.fused import Group
+from benday.ops.groups import Group
 from benday.ops.winograd import LARGEST_CONTRAST, LARGEST_VALUE, tile_counts
-from benday.target import Target
 
 _TAPS = list(itertools.product(range(3), repeat=2))
 _CHANNELS_IN_A_UNIT = 16
@@ -51,7 +51,7 @@ def _stands_out(peak: Value, least: Value) -> Value:
     return ~(peak.view(FLOAT32) <= limit)
 
 
-def generate_search(group: Group, target: Target) -> Kernel:
+def generate_search(group: Group, target: CpuTarget) -> Kernel:
     (op,) = group.ops
     x, size, extents = op.inputs[0], op.attributes["tile"], op.attributes["extents"]
     # Every window holds one of these pixels, so they clear nearly all tiles.
@@ -105,7 +105,7 @@ def direct_routine(size: int) -> Routine:
     return Routine(f"direct_tile_{size}", (*[POINTER] * 3, *[INT64] * 3), body)
 
 
-def generate_direct_gradient(group: Group, target: Target) -> Kernel:
+def generate_direct_gradient(group: Group, target: CpuTarget) -> Kernel:
     """A unit is some input channels. It adds up their taps over the tiles, in float64."""
     (op,) = group.ops
     (x, direct, gradient), size, lanes = op.inputs, op.attributes["tile"], target.lanes

@@ -17,14 +17,14 @@ from benday.cpu.kernels.nest import Nest
 from benday.cpu.kernels.point import Point, cost
 from benday.cpu.kernels.signature import Index, KernelSignature, Lanes, TensorAccess
 from benday.cpu.kernels.sums import Carries
+from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, Shape, nominal, product
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
-from benday.ir.strides import axis_order
+from benday.ir.strides import apparent_strides, axis_order, placement
 from benday.ir.types import FLOAT32, INT32
-from benday.ops.fused import Group, apparent_strides, placement
+from benday.ops.groups import Group
 from benday.ops.reductions import REDUCE_SUM, neutral
-from benday.target import Target
 
 _COMBINE = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
 _WORTH_KEEPING = 8
@@ -176,7 +176,7 @@ def _loop_order(group: Group) -> tuple[int, ...]:
 
 
 def vector_widths(
-    signature: KernelSignature, nest: Nest, target: Target, cycles: int
+    signature: KernelSignature, nest: Nest, target: CpuTarget, cycles: int
 ) -> tuple[int, int]:
     """Wider steps hide the latency of sums, and cost code where lanes are moved one by one."""
     if nest.vector is None:
@@ -192,7 +192,7 @@ def vector_widths(
     return target.lanes * (1 if short else 2), target.lanes * (4 if cycles <= _LIGHT else 2)
 
 
-def generate_rows(group: Group, target: Target) -> Kernel:
+def generate_rows(group: Group, target: CpuTarget) -> Kernel:
     signature, shape = KernelSignature(group), group.shape
     strides = (
         None

@@ -11,13 +11,13 @@ from benday.cpu.kernel import Kernel
 from benday.cpu.kernels.nest import Nest
 from benday.cpu.kernels.point import chosen_index
 from benday.cpu.kernels.signature import Index, KernelSignature, Lanes, TensorAccess
+from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, product
 from benday.ir.graph import Tensor
-from benday.ir.strides import axis_order
+from benday.ir.strides import apparent_strides, axis_order
 from benday.ir.types import BOOL, INT64
-from benday.ops.fused import Group, apparent_strides
+from benday.ops.groups import Group
 from benday.ops.indexing import UPDATE_SLICE
-from benday.target import Target
 
 
 def _serial(
@@ -42,7 +42,7 @@ def _serial(
     return KernelSignature(group).kernel(kind, body, units=units, work=work, scratch=scratch)
 
 
-def generate_update(group: Group, target: Target) -> Kernel:
+def generate_update(group: Group, target: CpuTarget) -> Kernel:
     """The result already holds the first operand. Updates that may meet are made in order."""
     (op,) = group.ops
     result, updates, given = op.result, op.inputs[1], op.attributes
@@ -76,7 +76,7 @@ def generate_update(group: Group, target: Target) -> Kernel:
     return _serial(group, "update", updates, meeting, target.lanes, row)
 
 
-def generate_running_total(group: Group, target: Target) -> Kernel:
+def generate_running_total(group: Group, target: CpuTarget) -> Kernel:
     (op,) = group.ops
     x, name = op.inputs[0], "Add" if op.primitive.name == "CumSum" else "Mul"
 
@@ -136,7 +136,7 @@ class _Heap:
         self.put(hole.get(), pair)
 
 
-def generate_top_indices(group: Group, target: Target) -> Kernel:
+def generate_top_indices(group: Group, target: CpuTarget) -> Kernel:
     (op,) = group.ops
     x, count = op.inputs[0], op.attributes["count"]
 

@@ -28,10 +28,12 @@ from benday.ir.dimensions import (
 )
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
+from benday.ir.strides import placement
 from benday.ir.types import BOOL, INT32, INT64, DType, is_float
+from benday.memory.placement import KernelSummary
 from benday.ops import views
 from benday.ops.folding import constant_value, may_fail
-from benday.ops.fused import Group, placement
+from benday.ops.groups import Group
 from benday.ops.sliding import WINDOWS
 
 Index: TypeAlias = Sequence[Dim]
@@ -178,18 +180,8 @@ class KernelSignature:
             (placement(x).root, placement(x).offset * x.dtype.itemsize) for x in self.stored
         ]
         routine = Routine(f"{kind}_{digest(self._key)}", PARAMETERS, emit, tuple(needs))
-        return Kernel(
-            routine,
-            kind,
-            pointers,
-            list(self.symbols),
-            units,
-            work,
-            scratch,
-            operations,
-            self._traffic(),
-            self.checks,
-        )
+        summary = KernelSummary(kind, operations, self._traffic(), self.checks)
+        return Kernel(routine, pointers, list(self.symbols), units, work, scratch, summary)
 
 
 class TensorAccess:

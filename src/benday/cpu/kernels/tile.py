@@ -21,9 +21,9 @@ import numpy as np
 from benday.cpu.codegen.builder import Code, Routine, Variable
 from benday.cpu.codegen.values import POINTER, Value
 from benday.cpu.kernels.dot_int8 import multiply_words
+from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, maximum
 from benday.ir.types import INT64, DType
-from benday.target import Target
 
 _UNROLL = 4
 _LINE = 64
@@ -76,7 +76,7 @@ def right_dtype(dtype: DType, terms: int) -> DType:
     return dtype if terms == 1 else np.dtype(f"int{8 * terms}")
 
 
-def tile_height(dtype: DType, target: Target, terms: int = 1) -> int:
+def tile_height(dtype: DType, target: CpuTarget, terms: int = 1) -> int:
     if terms == 4:
         # A row's registers go to a vector of ones and to the products on their way to the sums.
         return min(target.tile_rows, (target.registers - 5) // 2)

@@ -10,11 +10,11 @@ from benday.cpu.kernels.outliers import direct_routine
 from benday.cpu.kernels.point import Point, cost
 from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
 from benday.cpu.kernels.squares import Square, Tile
+from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, minimum
 from benday.ir.types import FLOAT32
-from benday.ops.fused import Group
+from benday.ops.groups import Group
 from benday.ops.winograd import WINOGRAD_OUTPUT, Matrix, tile_counts
-from benday.target import Target
 
 
 def _combination(factors: Sequence[float], values: Sequence[Value]) -> Value:
@@ -45,7 +45,7 @@ def _applied(matrix: Matrix, values: Sequence[Value]) -> list[Value]:
     return [results[n] for n in range(len(matrix))]
 
 
-def generate_input(group: Group, target: Target) -> Kernel:
+def generate_input(group: Group, target: CpuTarget) -> Kernel:
     (op,) = group.ops
     (x, direct), given, matrix = op.inputs, op.attributes, op.attributes["matrix"]
     points, side, channels = len(matrix), len(matrix[0]), x.shape[1]
@@ -74,7 +74,7 @@ def generate_input(group: Group, target: Target) -> Kernel:
     return KernelSignature(group).kernel("winograd", body, units=units, work=work, scratch=scratch)
 
 
-def generate_output(group: Group, target: Target) -> Kernel:
+def generate_output(group: Group, target: CpuTarget) -> Kernel:
     op = next(op for op in group.ops if op.primitive is WINOGRAD_OUTPUT)
     (x, direct, products, taps), matrix = op.inputs, op.attributes["matrix"]
     (images, channels, *_), size, points = op.result.shape, len(matrix), len(matrix[0])

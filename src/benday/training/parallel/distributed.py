@@ -14,16 +14,19 @@ import numpy as np
 
 from benday.errors import Error
 from benday.ir.types import FLOAT64, Array, is_float
+from benday.runtime.session_memory import Storage
 from benday.training import state
 from benday.training.batches import rows_of
 from benday.training.feeding import Prepared
 from benday.training.parallel.overlap import Overlap
 from benday.training.parallel.replicas import Replicas
-from benday.training.programs import Call, Programs
+from benday.training.programs import Programs, StepCall
 from benday.training.step_builder import Request, StepBuilder, Task
 
 
 class DataParallel:
+    """One rank's part. MPI reads and writes the variables through mappings of their storage."""
+
     def __init__(self, replicas: Replicas, programs: Programs) -> None:
         self.replicas, self.programs = replicas, programs
         self.memory = programs.program_cache.memory
@@ -31,16 +34,22 @@ class DataParallel:
         self.staged = self._flatten(state.STAGED) if self.builder.optimizer else []
         self.pending = self._flatten(state.PENDING) if self.builder.optimizer else []
         names = [state.slot(state.STAGED, name) for name in weights if self.staged]
-        self.overlap = Overlap(replicas, self.staged, {x: self.memory.storage(x) for x in names})
+        self.overlap: Overlap | None = None
+        if replicas.may_overlap and self.memory.backend.shares_memory:
+            flats = [x.array(self.memory.backend.download(x.block)) for x in self.staged]
+            self.overlap = Overlap(replicas, flats, {x: self.memory.peek(x) for x in names})
         state.flatten(self.memory, {state.slot(state.STAGED, x): t for x, t in statistics.items()})
         with self.memory.lock:
-            replicas.broadcast(state.storages(self.memory, [*weights, *statistics]))
+            self.memory.changing(frozenset([*weights, *statistics]))
+            for name in (*weights, *statistics):
+                with self.memory.mapped([self.memory.storage(name)]) as arrays:
+                    replicas.broadcast(arrays)
 
     @property
     def builder(self) -> StepBuilder:
         return self.programs.builder
 
-    def _flatten(self, kind: str) -> list[Array]:
+    def _flatten(self, kind: str) -> list[Storage]:
         types = {state.slot(kind, x): state.wide(t) for x, t in self.builder.weights.items()}
         return state.flatten(self.memory, types)
 
@@ -76,13 +85,13 @@ class DataParallel:
             lambda: None if values is None else self.programs.call(request, values | numbers)
         )
 
-        def run(call: Call | None) -> None:
+        def run(call: StepCall | None) -> None:
             results[:] = self._stage_nothing() if call is None else call.run()
 
-        agreed = self.overlap.agree(compiled) if last and self.replicas.may_overlap else None
+        agreed = self.overlap.agree(compiled) if last and self.overlap else None
 
         def stage() -> tuple[float, int]:
-            if agreed:
+            if self.overlap and agreed:
                 self.overlap.run(compiled(), agreed, run)
             else:
                 run(compiled())
@@ -92,10 +101,10 @@ class DataParallel:
         statistics = self._mean_statistics(rows)
         if last:
             if not agreed:
-                self.replicas.add_up(self.staged)
+                self._add_up(self.staged)
             self.programs.run_aside(Task.APPLY, numbers)
         else:
-            _copy(self.staged, self.pending)
+            self._copy(self.staged, self.pending)
             statistics |= {x: self.memory.read(x) + 1 for x in (state.STEPS, state.PHASE)}
         self.memory.write(statistics)
         return [np.array(sum(losses)), *results[1:]]
@@ -103,19 +112,33 @@ class DataParallel:
     def flush(self, numbers: dict[str, Array]) -> None:
         """Update from the gradients that are pending on all ranks."""
         self.replicas.together("the last update of an epoch", lambda: None)
-        _copy(self.pending, self.staged)
-        self.replicas.add_up(self.pending)
+        self._copy(self.pending, self.staged)
+        self._add_up(self.pending)
         try:
             self.programs.run_aside(Task.FLUSH, numbers)
         except Error:
-            _copy(self.staged, self.pending)
+            self._copy(self.staged, self.pending)
             raise
 
     def _stage_nothing(self) -> list[Array]:
-        begun = self.memory.storage(state.PHASE) > 0
-        for staged, pending in zip(self.staged, self.pending, strict=True):
-            staged[:] = pending if begun else 0
+        begun = self.memory.peek(state.PHASE) > 0
+        if begun:
+            self._copy(self.pending, self.staged)
+            return []
+        with self.memory.mapped(self.staged) as flats:
+            for flat in flats:
+                flat[:] = 0
         return []
+
+    def _add_up(self, storages: list[Storage]) -> None:
+        with self.memory.mapped(storages) as flats:
+            self.replicas.add_up(flats)
+
+    def _copy(self, sources: list[Storage], targets: list[Storage]) -> None:
+        backend = self.memory.backend
+        for source, target in zip(sources, targets, strict=True):
+            with backend.mapped(target.block, discard=True) as data:
+                data[:] = backend.download(source.block)
 
     def _mean_statistics(self, rows: tuple[int, ...]) -> dict[str, Array]:
         share, types = rows[self.replicas.rank] / (sum(rows) or 1), self.builder.statistics
@@ -132,8 +155,3 @@ class DataParallel:
             .reshape(state.sizes(type))
             for (name, type), mean in zip(types.items(), means, strict=True)
         }
-
-
-def _copy(sources: list[Array], targets: list[Array]) -> None:
-    for source, target in zip(sources, targets, strict=True):
-        target[:] = source

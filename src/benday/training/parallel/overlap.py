@@ -18,9 +18,9 @@ import numpy as np
 
 from benday.ir.types import Array
 from benday.memory.plan import Launch
-from benday.runtime.program import Program
+from benday.runtime.program import Call, Program
 from benday.training.parallel.replicas import Replicas, buckets
-from benday.training.programs import Call
+from benday.training.programs import StepCall
 
 _BUCKET_BYTES = 1 << 22
 _TRIALS = 5
@@ -35,7 +35,7 @@ class Agreement(NamedTuple):
 
 
 class Overlap:
-    """`homes` are the staged gradients' variables, which lie inside the arrays `flats`."""
+    """`storages` are the staged gradients' variables, which lie inside the arrays `flats`."""
 
     def __init__(
         self, replicas: Replicas, flats: Sequence[Array], storages: Mapping[str, Array]
@@ -45,26 +45,31 @@ class Overlap:
         self._known: weakref.WeakKeyDictionary[Program, list[int]] = weakref.WeakKeyDictionary()
         self._seconds: dict[bool, list[float]] = {True: [], False: []}
 
-    def agree(self, compiled: Callable[[], Call | None]) -> Agreement:
+    def agree(self, compiled: Callable[[], StepCall | None]) -> Agreement:
         """Ranks may have different programs and timings, so the first one with rows decides."""
 
         def propose() -> Agreement | None:
             call = compiled()
             if call is None:
                 return None
-            finals = self._finals(call.program)
-            return Agreement(sorted(range(len(finals)), key=finals.__getitem__), self._wish())
+            finals = self._finals(call.call.program)
+            return Agreement(
+                sorted(range(len(finals)), key=finals.__getitem__), self._prefers_early()
+            )
 
         proposals = self._replicas.together("a step's program", propose)
         return next(filter(None, proposals), Agreement(range(len(self._buckets)), early=False))
 
-    def run(self, call: Call | None, agreed: Agreement, run: Callable[[Call | None], None]) -> None:
+    def run(
+        self, call: StepCall | None, agreed: Agreement, run: Callable[[StepCall | None], None]
+    ) -> None:
         """Stage this rank's gradients by `run`, and sum them."""
         started, timers, finals = time.perf_counter(), np.zeros((0, 2), np.int64), []
         if call is not None and agreed.early:
-            finals = self._finals(call.program)
-            timers = np.zeros((len(call.program._executable.kernels), 2), np.int64)
-            call = call._replace(binding=call.binding.timed(timers))
+            program, binding, arrays = call.call
+            finals = self._finals(program)
+            binding, timers = program.timed(binding)
+            call = call._replace(call=Call(program, binding, arrays))
 
         def ready(position: int) -> bool:
             # No loop follows a write to a variable, so a later kernel shows that it is past.
@@ -75,7 +80,7 @@ class Overlap:
         if len(self._seconds[agreed.early]) < _TRIALS:
             self._seconds[agreed.early].append(time.perf_counter() - started)
 
-    def _wish(self) -> bool:
+    def _prefers_early(self) -> bool:
         early, late = self._seconds[True], self._seconds[False]
         if min(len(early), len(late)) < _TRIALS:
             return len(early) <= len(late)

@@ -59,8 +59,6 @@ class Replicas:
         self._channel = cast(_Channel, communicator.Get_attr(_channel_key()))
         self._mpi, self._communicator = MPI, self._channel.communicator
         self.rank, self.size = communicator.rank, communicator.size
-        if self.size > 1:
-            _abort_on_uncaught_errors()
         cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
         threaded = MPI.Query_thread() >= MPI.THREAD_SERIALIZED
         places = self._communicator.allgather((platform.node(), cpus, threaded))
@@ -183,6 +181,12 @@ class _Channel:
         return next((rank for rank, x in zip(self._others, self._farewells) if x.Test()), None)
 
     def _leave(self) -> None:
+        # Python sets `last_value` when a script dies of an exception. At a prompt, it dies of none.
+        if self._others and hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+            from mpi4py.run import set_abort_status
+
+            # Otherwise this rank would wait for the others, while they wait for it.
+            set_abort_status(1)
         if not self._mpi.Is_finalized():
             sent = [self.communicator.Isend(b"", rank) for rank in self._others]
             for request in filter(None, [*sent, *self._farewells]):
@@ -207,17 +211,3 @@ def _describe(error: Exception) -> tuple[str, str, str | None]:
     if isinstance(error, Error) and hasattr(errors, type(error).__name__):
         return type(error).__name__, error.message, error.hint
     return "Error", f"{type(error).__name__}: {error}", None
-
-
-@functools.cache
-def _abort_on_uncaught_errors() -> None:
-    """Otherwise a rank that dies of an exception waits for the others, while they wait for it."""
-    from mpi4py.run import set_abort_status
-
-    report = sys.excepthook
-
-    def report_and_abort(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-        set_abort_status(1)
-        report(kind, error, trace)
-
-    sys.excepthook = report_and_abort

@@ -1,4 +1,4 @@
-"""What the passes hand to the back end: packed weights, and groups of ops that form one kernel."""
+"""Groups of ops that form one kernel, and the storage that their reads reach."""
 
 from __future__ import annotations
 
@@ -6,38 +6,11 @@ import enum
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from benday.ir.dimensions import Shape, ceiling_divide
+from benday.ir.dimensions import Shape
 from benday.ir.graph import Op, Tensor
-from benday.ir.primitive import Kind, primitive
-from benday.ir.strides import Strided, axis_order, dense_strides
-from benday.ir.types import Array, DType, TensorType
+from benday.ir.strides import placement
 from benday.ops.folding import may_fail
 from benday.ops.views import sources
-
-
-@primitive("Pack", Kind.OPAQUE, differentiable=False)
-def PACK(x: Tensor, *, panel: int, dtype: DType) -> TensorType:
-    """[..., K, N] as [..., panels, K, panel], the last panel filled up with zeros.
-
-    The operand is a view of weights that the program does not write, so this is no kernel: it is
-    done once, when the weights are loaded.
-    """
-    *batch, depth, columns = x.shape
-    return TensorType(dtype, (*batch, ceiling_divide(columns, panel), depth, panel))
-
-
-@PACK.meaning
-def _(x: Array, *, panel: int, dtype: DType) -> Array:
-    *batch, depth, columns = x.shape
-    whole, rest = divmod(columns, panel)
-    packed = np.empty((*batch, whole + bool(rest), depth, panel), dtype)
-    panels = x[..., : whole * panel].reshape(*batch, depth, whole, panel)
-    packed[..., :whole, :, :] = panels.swapaxes(-2, -3)
-    packed[..., whole:, :, rest:] = 0
-    packed[..., whole:, :, :rest] = x[..., None, :, whole * panel :]
-    return packed
 
 
 class Form(enum.Enum):
@@ -107,26 +80,3 @@ def roots_read(tensors: Iterable[Tensor]) -> list[Tensor]:
     """The owners of the storage that reads of `tensors` reach."""
     parts = (part for tensor in tensors for part in stored_parts(tensor))
     return list(dict.fromkeys(placement(part).root for part in parts))
-
-
-def placement(tensor: Tensor) -> Strided:
-    assert tensor.strided is not None, tensor
-    return tensor.strided
-
-
-def apparent_strides(tensor: Tensor) -> Shape:
-    """The tensor's strides or, if it has none, ones that rank its axes as its sources do."""
-    if tensor.strided is not None:
-        return tensor.strided.strides
-    op = tensor.producer
-    assert op is not None
-    source = op.inputs[0]
-    strides = apparent_strides(source)
-    if op.primitive.strides_rule is None:
-        return dense_strides(tensor.shape, axis_order(strides))
-    placed = op.primitive.strides_rule(Strided(source, 0, strides), source, **op.attributes)
-    return dense_strides(tensor.shape) if placed is None else tuple(placed.strides)
-
-
-def innermost_axis(strides: Shape) -> int | None:
-    return next((axis for axis in reversed(axis_order(strides)) if strides[axis] != 0), None)

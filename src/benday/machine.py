@@ -9,6 +9,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from benday.errors import Error, InputError
+
 _CONTROL_GROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -34,6 +36,19 @@ def machine_memory(control_groups: Path = _CONTROL_GROUPS, membership: Path = _M
             with contextlib.suppress(OSError, ValueError):
                 limits.append(int((group / file).read_text()))
     return min(limits)
+
+
+def require_memory(
+    size: int, what: str, error: type[Error] = InputError, capacity: int | None = None
+) -> None:
+    """Refuse what cannot fit the machine's memory, or a device's `capacity`."""
+    capacity = machine_memory() if capacity is None else capacity
+    if size > capacity:
+        raise error(
+            f"{what} would take {size >> 20:,} MiB, but this machine has "
+            f"{capacity >> 20:,} MiB of memory",
+            hint="use smaller inputs, or check the model's shapes",
+        )
 
 
 def _groups(controller: str, control_groups: Path, membership: Path) -> Iterator[Path]:

@@ -1,4 +1,4 @@
-"""Large blocks of memory: the limit on them, where they come from, and their reuse."""
+"""Blocks of the host's memory: where they come from, and their reuse."""
 
 from __future__ import annotations
 
@@ -10,11 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from benday.errors import Error, InputError
+from benday.errors import InputError
+from benday.ir.types import Bytes
 from benday.memory.arena import ALIGNMENT
-from benday.runtime.machine import machine_memory
-
-Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
 LARGE = 1 << 17
 """From this size on, the C library may hand out fresh pages each time, which fault when touched."""
@@ -24,13 +22,16 @@ _SPARE_BLOCKS = 64
 _SPARE_BYTES = 1 << 28
 
 
-def require_memory(size: int, what: str, error: type[Error] = InputError) -> None:
-    if size > machine_memory():
-        raise error(
-            f"{what} would take {size >> 20:,} MiB, but this machine has "
-            f"{machine_memory() >> 20:,} MiB of memory",
-            hint="use smaller inputs, or check the model's shapes",
-        )
+class HostBlock:
+    """The CPU's `device.Block`."""
+
+    __slots__ = ("address", "data", "size")
+
+    def __init__(self, data: Bytes) -> None:
+        self.data, self.size, self.address = data, data.size, data.ctypes.data
+
+    def part(self, start: int, size: int) -> HostBlock:
+        return HostBlock(self.data[start : start + size])
 
 
 def allocate(size: int) -> Bytes:

@@ -1,12 +1,19 @@
-"""What the passes and the kernel generators need to know about a processor."""
+"""What the CPU's stages and kernel generators need to know about a processor."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import llvmlite
+
+if TYPE_CHECKING:
+    from benday.passes.stages import Stage
 
 
 @dataclass(frozen=True)
-class Target:
+class CpuTarget:
     """A processor. `benday.cpu.jit.host_target()` describes this one."""
 
     triple: str
@@ -15,6 +22,18 @@ class Target:
     lanes: int
     """Float32 elements in one vector register."""
     registers: int
+    generator: str = llvmlite.__version__
+    """The cache keys code by its target, and another LLVM may write other code."""
+
+    @property
+    def rewrites(self) -> Sequence[str]:
+        return "split_reductions", "winograd"
+
+    def stages(self) -> Sequence[Stage]:
+        from benday.cpu.stages import CpuStages
+
+        stages = CpuStages(self)
+        return stages.lower, stages.widen_on_load, stages.choose_layouts, stages.fuse
 
     def has(self, feature: str) -> bool:
         """Whether the processor has the extension, by LLVM's name for it."""

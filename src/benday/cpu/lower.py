@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from benday import ops
+from benday.cpu.int8 import in_words
+from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, nominal, product
 from benday.ir.editing import prune, redirect, substitute
 from benday.ir.graph import Ir, Op, Tensor
@@ -17,15 +19,11 @@ from benday.ir.types import FLOAT32, compute_dtype
 from benday.ops import winograd
 from benday.ops.apply import apply
 from benday.ops.elementwise import COPY
-from benday.ops.integers import BYTE_MATMUL, in_words
+from benday.ops.integers import BYTE_MATMUL
 from benday.ops.products import CONV, CONV_FILTER_GRADIENT
 from benday.ops.views import AFTER, RESHAPE
 from benday.options import Options
 from benday.passes.sensitivity import Sensitivity
-from benday.target import Target
-
-LATE_REWRITES = ("split_reductions", "winograd")
-"""Those of the rules here that `Options.rewrites` can switch off."""
 
 _LARGE_REDUCTION = 1 << 16
 _FEW_RESULTS = 256
@@ -35,7 +33,7 @@ _TRANSFORM_CYCLES = 1.0
 """For each element that goes into or comes out of Winograd's products."""
 
 
-def lower(ir: Ir, options: Options, target: Target) -> None:
+def lower(ir: Ir, options: Options, target: CpuTarget) -> None:
     sensitivity = Sensitivity()
     sensitivity.analyze(ir.main)
     for graph in ir.graph_schedule():
@@ -78,7 +76,7 @@ def _channels_innermost(filters: Tensor) -> Tensor:
     return restored
 
 
-def _depthwise(op: Op, options: Options, target: Target) -> Tensor | None:
+def _depthwise(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
     """One channel in each group leaves the register tile nothing to reuse: sum over windows."""
     if op.primitive not in (CONV, CONV_FILTER_GRADIENT):
         return None
@@ -99,7 +97,7 @@ def _depthwise(op: Op, options: Options, target: Target) -> Tensor | None:
     return ops.reshape(ops.cast(total, x.dtype), op.result.shape)
 
 
-def _after_depthwise(op: Op, options: Options, target: Target) -> Tensor | None:
+def _after_depthwise(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
     """An element-wise op joins the kernel that sums windows, by taking on their unit axes."""
     if op.kind is not Kind.ELEMENTWISE:
         return None
@@ -116,7 +114,7 @@ def _after_depthwise(op: Op, options: Options, target: Target) -> Tensor | None:
     return ops.reshape(apply(op.primitive, *operands, **op.attributes), op.result.shape)
 
 
-def _two_stage_reduction(op: Op, options: Options, target: Target) -> Tensor | None:
+def _two_stage_reduction(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
     """A large reduction to a few results: partial results can be shared out between threads."""
     if op.kind is not Kind.REDUCTION or not options._allows("split_reductions"):
         return None
@@ -141,7 +139,7 @@ def _two_stage_reduction(op: Op, options: Options, target: Target) -> Tensor | N
     return ops.reshape(apply(op.primitive, partial, axes=(axis,)), op.result.shape)
 
 
-def _winograd(op: Op, options: Options, target: Target) -> Tensor | None:
+def _winograd(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
     if op.primitive not in (CONV, CONV_FILTER_GRADIENT) or not options._allows("winograd"):
         return None
     (x, other), given = op.inputs, op.attributes
@@ -176,12 +174,12 @@ def _winograd(op: Op, options: Options, target: Target) -> Tensor | None:
     return winograd.filter_gradient(x, image, given["pads"], tile)
 
 
-def _byte_product(op: Op, options: Options, target: Target) -> Tensor | None:
+def _byte_product(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
     return in_words(op, target) if op.primitive is BYTE_MATMUL else None
 
 
 class _Rule(NamedTuple):
-    function: Callable[[Op, Options, Target], Tensor | None]
+    function: Callable[[Op, Options, CpuTarget], Tensor | None]
     changes_rounding: bool = False
     """Another order of a sum does not count: ONNX fixes none, and exact sums stay exact."""
 

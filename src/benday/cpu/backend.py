@@ -1,0 +1,76 @@
+"""The CPU as a `device.Backend`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from benday.cpu import jit
+from benday.cpu.blocks import HostBlock, Recycler, allocate
+from benday.cpu.driver.abi import MOST_THREADS
+from benday.cpu.driver.loaded import LoadedProgram, NativeCode
+from benday.cpu.target import CpuTarget
+from benday.device import Generated
+from benday.machine import machine_memory
+
+if TYPE_CHECKING:
+    from benday.ir.types import Bytes
+    from benday.memory.executable import Executable
+    from benday.memory.placement import Placement
+    from benday.options import Options
+
+
+class CpuBackend:
+    most_threads = MOST_THREADS
+    shares_memory = True
+
+    def __init__(self, target: CpuTarget | None = None) -> None:
+        self.target = target or jit.host_target()
+        self._workspaces: list[HostBlock] = []
+        """Those that no call is using."""
+        self._outputs = Recycler()
+
+    @property
+    def capacity(self) -> int:
+        return machine_memory()
+
+    def compile(self, placement: Placement, options: Options) -> Generated:
+        # A program from the cache runs without these.
+        from benday.cpu import kernels
+        from benday.cpu.driver.assemble import assemble
+        from benday.cpu.driver.driver import DRIVE
+
+        code, launched = assemble(placement, lambda group: kernels.generate(group, self.target))
+
+        def build() -> NativeCode:
+            routines = [kernel.routine for kernel in launched]
+            return code._replace(
+                objects=jit.compile_routines(routines, self.target, on_disk=options.cache),
+                driver=jit.compile_routines([DRIVE], jit.host_target(), on_disk=options.cache),
+            )
+
+        return Generated([kernel.summary for kernel in launched], build)
+
+    def load(
+        self, executable: Executable, weights: Sequence[HostBlock], variables: Sequence[HostBlock]
+    ) -> LoadedProgram:
+        return LoadedProgram(executable, [*weights, *variables], self._workspaces, self._outputs)
+
+    def allocate(self, size: int) -> HostBlock:
+        return HostBlock(allocate(size))
+
+    def upload(self, data: Bytes) -> HostBlock:
+        return HostBlock(data)
+
+    def download(self, block: HostBlock) -> Bytes:
+        return block.data
+
+    def mapped(self, block: HostBlock, *, discard: bool = False) -> contextlib.nullcontext[Bytes]:
+        return contextlib.nullcontext(block.data)
+
+
+if TYPE_CHECKING:
+    from benday.device import Backend
+
+    _conforms: type[Backend[HostBlock]] = CpuBackend

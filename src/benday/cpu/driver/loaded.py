@@ -1,0 +1,159 @@
+"""A program in this process: linking its table, filling it in for some shapes, and running it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from benday.cpu import jit
+from benday.cpu.blocks import LARGE, HostBlock, Recycler, allocate
+from benday.cpu.driver import callbacks
+from benday.cpu.driver.abi import DEAD_BYTE, GUARD_BYTE, PARALLEL_WORK, Header, Status, Workspace
+from benday.cpu.driver.pool import the_pool
+from benday.machine import machine_memory
+from benday.memory.arena import GUARD_BYTES, aligned
+
+if TYPE_CHECKING:
+    from benday.ir.types import Array
+    from benday.memory.executable import Executable, Footprint
+    from benday.memory.formulas import Formula
+
+
+class NativeCode(NamedTuple):
+    """The CPU's `Executable.code`."""
+
+    routines: list[str]
+    objects: dict[str, bytes]
+    driver: dict[str, bytes]
+    table: Array
+    """The driver's entries. `formula_of`, `buffer_of` and `address_of` each add to their values."""
+    formula_of: Array
+    buffer_of: Array
+    """An arena buffer's number plus one, or 0."""
+    address_of: Array
+    """A position plus one among the routines, the weights and the variables in turn, or 0."""
+    slots: int
+    most_arguments: int
+    scratches: list[Formula]
+    works: list[Formula]
+
+
+class BoundTable:
+    """A linked table, with the numbers for one set of shapes."""
+
+    def __init__(self, code: NativeCode, linked: Array, footprint: Footprint, threads: int) -> None:
+        values, self.outputs = footprint.values, footprint.outputs
+        parallel = max(values[formula] for formula in code.works) >= PARALLEL_WORK
+        self.threads = threads if parallel else 1
+        scratch = aligned(max(values[formula] for formula in code.scratches))
+        arguments = aligned(8 * (Workspace.SLOTS + code.slots))
+        first_scratch = arguments + aligned(8 * code.most_arguments)
+        arena = first_scratch + scratch * self.threads
+        footprint.require_room(machine_memory(), arena)
+        self.workspace_bytes = arena + footprint.arena_bytes
+        self.has_large_output = any(size >= LARGE for _, _, size in self.outputs)
+
+        self.table = linked.copy()
+        self.address: int = self.table.ctypes.data
+        words = self.table[:, 0]
+        words += np.array(values, np.int64)[code.formula_of]
+        words += np.array([0, *footprint.offsets], np.int64)[code.buffer_of]
+        words[Header.THREADS], words[Header.ARGUMENTS] = self.threads, arguments
+        words[Header.SCRATCH], words[Header.SCRATCH_BYTES] = first_scratch, scratch
+        words[Header.ARENA] = arena
+
+
+class LoadedProgram:
+    """The CPU's `device.Loaded`. A session's programs share `workspaces` and `outputs`."""
+
+    def __init__(
+        self,
+        executable: Executable,
+        held: Sequence[HostBlock],
+        workspaces: list[HostBlock],
+        outputs: Recycler,
+    ) -> None:
+        self._executable, self._held = executable, held
+        self._workspaces, self._outputs = workspaces, outputs
+        self._code: NativeCode = executable.code
+        self._pool, self._library = the_pool(self._code.driver), jit.Library(self._code.objects)
+        routines = [self._library[name] for name in self._code.routines]
+        addresses = np.array([0, *routines, *(block.address for block in held)], np.int64)
+        self._table = self._code.table.copy()
+        self._table[:, 0] += addresses[self._code.address_of]
+        self._table[Header.POOL, 0] = self._pool.address
+
+    def bind(self, footprint: Footprint, threads: int) -> BoundTable:
+        return BoundTable(self._code, self._table, footprint, threads)
+
+    def timed(self, arguments: BoundTable, timers: Array) -> BoundTable:
+        timed = copy.copy(arguments)
+        timed.table = arguments.table.copy()
+        timed.table[Header.TIMERS, 0] = timers.ctypes.data
+        timed.address = timed.table.ctypes.data
+        return timed
+
+    def run(self, arguments: BoundTable, inputs: Sequence[Array]) -> list[Array]:
+        pool, free = self._pool, self._workspaces
+        if arguments.threads > pool.threads:
+            pool.grow(arguments.threads)
+        try:
+            workspace = free.pop()
+        except IndexError:
+            workspace = HostBlock(allocate(arguments.workspace_bytes))
+        if workspace.size < arguments.workspace_bytes:
+            del workspace
+            workspace = HostBlock(allocate(arguments.workspace_bytes * 5 // 4))
+        if self._executable.poison:
+            return self._run_poisoned(arguments, inputs, workspace)
+        if arguments.has_large_output:
+            outputs = [
+                np.empty(shape, dtype) if size < LARGE else self._outputs.empty(shape, dtype, size)
+                for shape, dtype, size in arguments.outputs
+            ]
+        else:
+            outputs = [np.empty(shape, dtype) for shape, dtype, _ in arguments.outputs]
+        both = (*inputs, *outputs)
+        status = pool.drive(arguments.address, workspace.address, id(both))
+        if status:
+            self._finish(status, arguments, workspace)
+        free.append(workspace)
+        return outputs
+
+    def _finish(self, status: int, arguments: BoundTable, workspace: HostBlock) -> None:
+        # The driver returns now and then, so that Python can raise KeyboardInterrupt.
+        while status == Status.PAUSED:
+            status = self._pool.drive(arguments.address, workspace.address, 0)
+        if status == Status.DONE:
+            return
+        words = workspace.data[: 8 * Workspace.SLOTS].view(np.int64).tolist()
+        culprit, number, index, extent = words[Workspace.CULPRIT : Workspace.FAILURE + 3]
+        if status == Status.OVERRUN:
+            names = [name for name, _ in self._executable.buffers[culprit].tensors]
+            raise AssertionError(f"the guard zone after the buffer of {names} was overwritten")
+        check = self._executable.kernels[culprit].checks[number - 1]
+        if check.message == callbacks.FAILED:
+            raise callbacks.failure(index, check.place)
+        raise check.error(index, extent)
+
+    def _run_poisoned(
+        self, arguments: BoundTable, inputs: Sequence[Array], workspace: HostBlock
+    ) -> list[Array]:
+        """Run with each output between guard zones, and all unwritten memory full of NaNs."""
+        workspace.data[: arguments.workspace_bytes] = DEAD_BYTE
+        rooms, outputs = [], []
+        for shape, dtype, size in arguments.outputs:
+            rooms.append(np.full(size + 2 * GUARD_BYTES, GUARD_BYTE, np.uint8))
+            rooms[-1][GUARD_BYTES:-GUARD_BYTES] = DEAD_BYTE
+            outputs.append(np.ndarray(shape, dtype, rooms[-1], GUARD_BYTES))
+        both = (*inputs, *outputs)
+        status = self._pool.drive(arguments.address, workspace.address, id(both))
+        self._finish(status, arguments, workspace)
+        for position, room in enumerate(rooms):
+            if (np.r_[room[:GUARD_BYTES], room[-GUARD_BYTES:]] != GUARD_BYTE).any():
+                raise AssertionError(f"a guard zone of output {position} was overwritten")
+        self._workspaces.append(workspace)
+        return [output.copy() for output in outputs]

@@ -1,0 +1,169 @@
+"""The layouts that the CPU's products need: weights in panels, and images with channels last."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from benday import ops
+from benday.cpu.target import CpuTarget
+from benday.ir.dimensions import Dim, ceiling_divide, nominal, product
+from benday.ir.graph import Graph, Op, Tensor
+from benday.ir.primitive import Kind
+from benday.ir.strides import dense_strides
+from benday.ir.types import compute_dtype
+from benday.ops.apply import apply
+from benday.ops.prepared import IN_PANELS, PACK
+from benday.ops.products import CONV, CONV_FILTER_GRADIENT
+from benday.ops.winograd import IMAGES, WINOGRAD_INPUT, WINOGRAD_OUTPUT
+from benday.options import Options
+from benday.passes.layout import LayoutChooser, give_storage, order_of
+from benday.passes.layout_requests import LayoutRequests, Order, linear
+
+BY_TILE: Order = (1, 0, 2)
+"""Of Winograd's [points, tiles, channels]: a transform then touches one run of memory."""
+
+
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
+class ProductRequests(LayoutRequests):
+    def ask(self, op: Op) -> None:
+        if op.primitive in IMAGES:
+            self._of_winograd(op)
+        elif op.kind is Kind.PRODUCT:
+            self._of_product(op)
+        else:
+            super().ask(op)
+
+    def _of_product(self, op: Op) -> None:
+        left, right = op.inputs[:2]
+        packed = op.primitive is not CONV_FILTER_GRADIENT and self.is_prepackable(right)
+        read = [left] if packed else [left, right]
+        self.live.update(read)
+        if op.primitive in (CONV, CONV_FILTER_GRADIENT):
+            read = read[: 1 if op.primitive is CONV else 2]
+            self.orders.update((tensor, channels_last(tensor.rank)) for tensor in read)
+        self.needs_strides.update(read)
+
+    def _of_winograd(self, op: Op) -> None:
+        self.live.update(op.inputs)
+        self.needs_strides.update(op.inputs)
+        self.orders.update((op.inputs[n], channels_last(4)) for n in IMAGES[op.primitive])
+        if op.primitive is WINOGRAD_OUTPUT:
+            self.orders.update(zip(op.inputs[2:], (BY_TILE, linear(2))))
+
+
+class Packer(LayoutChooser):
+    """Packs the weights of products, and copies other operands that their kernels cannot read."""
+
+    def __init__(self, requests: LayoutRequests, options: Options, target: CpuTarget) -> None:
+        super().__init__(requests, options)
+        self.target = target
+
+    def place_result(self, op: Op) -> None:
+        if op.primitive in IMAGES:
+            self._place_winograd(op)
+        elif op.kind is Kind.PRODUCT:
+            self._store(op.result, self._granted(op.result, self._prepare_product(op)))
+        else:
+            super().place_result(op)
+
+    def _prepare_product(self, op: Op) -> list[Order]:
+        if op.primitive in (CONV, CONV_FILTER_GRADIENT):
+            self._prepare_image(op)
+            if op.primitive is CONV:
+                self._prepare_filters(op)
+                return [channels_last(op.result.rank)]
+            self._require_channels_last(op, 1)
+            return [(*range(2, op.result.rank), 1, 0)]
+        left, right = op.inputs[:2]
+        self.layouts.requests.append((op, left, "rows"))
+        if self.requests.is_prepackable(right):
+            self._pack(op, right, right)
+        for position, tensor in enumerate(op.inputs):
+            if tensor.strided is None:
+                reason = "a product needs strides"
+                op.replace_input(position, self._copy(tensor, order_of(tensor), reason))
+        return [linear(op.result.rank)]
+
+    def _place_winograd(self, op: Op) -> None:
+        for position in IMAGES[op.primitive]:
+            self._require_channels_last(op, position)
+        if op.primitive is not WINOGRAD_OUTPUT:
+            give_storage(op.result, BY_TILE if op.primitive is WINOGRAD_INPUT else None)
+            return
+        taps = op.inputs[3]
+        if taps.strided is None or taps.strided.strides != dense_strides(taps.shape):
+            op.replace_input(3, self._copy(taps, linear(2), "Winograd's direct tiles read taps"))
+        self._store(op.result, self._granted(op.result, [channels_last(4)]))
+
+    def _viewed(self, graph: Graph, start: int) -> None:
+        """Give strides to the views that were added to the graph from position `start` on."""
+        for op in graph.ops[start:]:
+            rule, source = op.primitive.strides_rule, op.inputs[0]
+            op.inplace = True
+            if rule is not None and source.strided is not None:
+                op.result.strided = rule(source.strided, source, **op.attributes)
+
+    def _pack(self, op: Op, weight: Tensor, matrix: Tensor) -> None:
+        panel = self.target.panel
+        packed = give_storage(apply(PACK, matrix, panel=panel, dtype=compute_dtype(matrix.dtype)))
+        self.layouts.requests.append((op, weight, f"panels of {panel} columns"))
+        _read_panels(op, packed, matrix.shape[-1])
+
+    def _prepare_image(self, op: Op) -> None:
+        x, attributes = op.inputs[0], op.attributes
+        self.layouts.requests.append((op, x, "channels last"))
+        pads: Sequence[tuple[int, int]] = attributes["pads"]
+        # With its padding in memory, a row of a window is one contiguous run. That matters for few
+        # channels, and for the filter gradient, whose sums run along the rows of the image.
+        few = nominal(x.shape[1]) < self.target.panel and attributes["groups"] == 1
+        if (few or op.primitive is not CONV) and any(pair != (0, 0) for pair in pads):
+            start = len(x.graph.ops)
+            padded = ops.pad(x, [0, 0, *(a for a, _ in pads)], [0, 0, *(b for _, b in pads)])
+            self._viewed(x.graph, start)
+            op.replace_input(0, padded)
+            op.attributes = {**attributes, "pads": ((0, 0),) * len(pads)}
+        self._require_channels_last(op, 0)
+
+    def _require_channels_last(self, op: Op, position: int) -> None:
+        x = op.inputs[position]
+        if x.strided is None or x.strided.strides[1] != int(x.shape[1] != 1):
+            x = self._copy(x, channels_last(x.rank), "Conv reads channels last")
+        if x.dtype != compute_dtype(x.dtype):
+            x = give_storage(ops.cast(x, compute_dtype(x.dtype)), channels_last(x.rank))
+        op.replace_input(position, x)
+
+    def _prepare_filters(self, op: Op) -> None:
+        """Filters become [groups, panels, taps * channels, panel]."""
+        filters, groups, panel = op.inputs[1], op.attributes["groups"], self.target.panel
+        graph, start = filters.graph, len(filters.graph.ops)
+        outputs, channels, *sizes = filters.shape[0] // groups, *filters.shape[1:]
+        op.attributes = {**op.attributes, "sizes": tuple(sizes)}
+        grouped = ops.reshape(filters, (groups, outputs, channels, *sizes))
+        if self.requests.is_prepackable(filters):
+            ordered = ops.transpose(grouped, (0, *range(3, grouped.rank), 2, 1))
+            matrix = ops.reshape(ordered, (groups, product(sizes) * channels, outputs))
+            self._viewed(graph, start)
+            self._pack(op, filters, matrix)
+            return
+        panels = ceiling_divide(outputs, panel)
+        high = [0, panels * panel - outputs, 0, *[0] * len(sizes)]
+        filled = ops.pad(grouped, [0] * grouped.rank, high)
+        split = ops.reshape(filled, (groups, panels, panel, channels, *sizes))
+        self._viewed(graph, start)
+        order = (0, 1, *range(4, split.rank), 3, 2)
+        if split.dtype != compute_dtype(split.dtype):
+            stored = give_storage(ops.cast(split, compute_dtype(split.dtype)), order)
+        else:
+            stored = self._copy(split, order, "filters that change are packed each run")
+        start, depth = len(graph.ops), product(sizes) * channels
+        matrix = ops.reshape(ops.transpose(stored, order), (groups, panels, depth, panel))
+        self._viewed(graph, start)
+        _read_panels(op, matrix, outputs)
+
+
+def _read_panels(op: Op, panels: Tensor, columns: Dim) -> None:
+    op.replace_input(1, panels)
+    op.primitive, op.attributes = IN_PANELS[op.primitive], {**op.attributes, "columns": columns}

@@ -1,0 +1,38 @@
+"""The CPU's stages, from a simplified `Ir` to groups. `CpuTarget.stages` gives their order."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from benday.cpu.lower import lower
+from benday.cpu.packing import Packer, ProductRequests
+from benday.cpu.target import CpuTarget
+from benday.passes.fuse import fuse
+from benday.passes.stages import Compilation
+from benday.passes.widen import has_small_floats, read_halves_as_stored
+
+_WIDEST_HEADS = 512
+"""Of a key and a value together. Each thread packs all of a head's, and reads them often."""
+
+
+@dataclasses.dataclass
+class CpuStages:
+    target: CpuTarget
+
+    def lower(self, state: Compilation) -> None:
+        lower(state.ir, state.options, self.target)
+
+    def widen_on_load(self, state: Compilation) -> None:
+        if has_small_floats(state.ir):
+            read_halves_as_stored(state.ir)
+            # Where each op rounds, it is the store of its result that does.
+            fusing = state.options.fuse and state.source.wide
+            state.options = dataclasses.replace(state.options, fuse=fusing)
+
+    def choose_layouts(self, state: Compilation) -> None:
+        packer = Packer(ProductRequests(state.ir), state.options, self.target)
+        state.layouts = packer.choose(state.ir)
+
+    def fuse(self, state: Compilation) -> None:
+        graphs = state.ir.graph_schedule()
+        state.groups = {graph: fuse(graph, state.options, _WIDEST_HEADS) for graph in graphs}

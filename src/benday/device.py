@@ -1,0 +1,113 @@
+"""The boundary between the portable layers and a back end, and the table of devices."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
+
+from benday.errors import InputError
+
+if TYPE_CHECKING:
+    from benday.ir.types import Array, Bytes
+    from benday.memory.executable import Executable, Footprint
+    from benday.memory.placement import KernelSummary, Placement
+    from benday.options import Options
+    from benday.passes.stages import Stage
+
+DEVICES = {"cpu": "benday.cpu.backend:CpuBackend"}
+"""For each device's name, the class of its back end, which is imported on first use."""
+
+
+class Target(Protocol):
+    """What is compiled for. The cache keys programs by its `repr`."""
+
+    @property
+    def rewrites(self) -> Sequence[str]:
+        """Those rules of its stages that `Options.rewrites` can switch off."""
+
+    def stages(self) -> Sequence[Stage]:
+        """From a simplified `Ir` to groups. Only this call may import the compiler."""
+
+
+class Block(Protocol):
+    """Bytes on the device, which only its back end can read or write."""
+
+    @property
+    def size(self) -> int: ...
+
+    def part(self, start: int, size: int) -> Self:
+        """Some of the same bytes. It keeps them alive."""
+
+
+class Generated(NamedTuple):
+    """A program's code, of which the slow part is still to be done."""
+
+    kernels: Sequence[KernelSummary]
+    """One for each launch of the plan, in order."""
+    build: Callable[[], Any]
+    """Gives `Executable.code`. Meanwhile the runtime packs the weights, on another thread."""
+
+
+class Loaded(Protocol):
+    """A program's code on the device, linked to its weights and variables."""
+
+    def bind(self, footprint: Footprint, threads: int) -> Any:
+        """The launch arguments for one set of shapes, which only this object reads."""
+
+    def timed(self, arguments: Any, timers: Array) -> Any:
+        """Arguments whose runs add each kernel's nanoseconds and launches to its timers' row."""
+
+    def run(self, arguments: Any, inputs: Sequence[Array]) -> list[Array]:
+        """Fresh outputs. Several threads may be here at once, unless the program has variables.
+
+        A failed check raises its `Check.error`, and a host op its own exception. Those, and
+        Ctrl-C, may end a run only before the step `Plan.commit`.
+        """
+
+
+OwnBlock = TypeVar("OwnBlock", bound=Block)
+
+
+class Backend(Protocol[OwnBlock]):
+    """Compiles for one device, and holds its memory. Each session has one of its own."""
+
+    most_threads: int
+    shares_memory: bool
+    """Whether `download` and `mapped` give the block's own bytes, and timers count during a run."""
+
+    @property
+    def target(self) -> Target: ...
+
+    @property
+    def capacity(self) -> int:
+        """The device's memory, in bytes."""
+
+    def compile(self, placement: Placement, options: Options) -> Generated: ...
+
+    def load(
+        self, executable: Executable, weights: Sequence[OwnBlock], variables: Sequence[OwnBlock]
+    ) -> Loaded:
+        """The blocks come in the order of `Placement.weights` and `Placement.variables`."""
+
+    def allocate(self, size: int) -> OwnBlock:
+        """Aligned bytes with no particular contents."""
+
+    def upload(self, data: Bytes) -> OwnBlock:
+        """A block with these contents. Nobody writes to either, so it need not be a copy."""
+
+    def download(self, block: OwnBlock) -> Bytes:
+        """The contents, for reading before the block next changes."""
+
+    def mapped(self, block: OwnBlock, *, discard: bool = False) -> AbstractContextManager[Bytes]:
+        """The contents, for changing. With `discard`, the caller will overwrite them all."""
+
+
+def open_device(name: str) -> Backend[Any]:
+    if not isinstance(name, str) or name not in DEVICES:
+        raise InputError(
+            f"there is no device named {name!r}", hint=f"use {' or '.join(map(repr, DEVICES))}"
+        )
+    backend: Backend[Any] = pkgutil.resolve_name(DEVICES[name])()
+    return backend

@@ -1,0 +1,106 @@
+"""Packed weights, and the products that read them. Only a back end's stages make these ops.
+
+A product keeps the `Op.type` that it had before its weight was packed.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from benday.errors import ShapeError
+from benday.ir.dimensions import Dim, Shape, ceiling_divide, guard, product
+from benday.ir.graph import Tensor
+from benday.ir.primitive import Kind, primitive
+from benday.ir.types import INT32, Array, DType, TensorType
+from benday.ops.apply import broadcast_shapes
+from benday.ops.folding import evaluate
+from benday.ops.integers import PACKED_INT8_MATMUL
+from benday.ops.products import CONV, MATMUL, convolved_extents
+from benday.ops.sliding import Steps
+
+
+@primitive("Pack", Kind.OPAQUE, differentiable=False)
+def PACK(x: Tensor, *, panel: int, dtype: DType) -> TensorType:
+    """[..., K, N] as [..., panels, K, panel], the last panel filled up with zeros.
+
+    The operand is a view of weights that the program does not write, so this is no kernel: it is
+    done once, when the weights are loaded.
+    """
+    *batch, depth, columns = x.shape
+    return TensorType(dtype, (*batch, ceiling_divide(columns, panel), depth, panel))
+
+
+@PACK.meaning
+def _(x: Array, *, panel: int, dtype: DType) -> Array:
+    *batch, depth, columns = x.shape
+    whole, rest = divmod(columns, panel)
+    packed = np.empty((*batch, whole + bool(rest), depth, panel), dtype)
+    panels = x[..., : whole * panel].reshape(*batch, depth, whole, panel)
+    packed[..., :whole, :, :] = panels.swapaxes(-2, -3)
+    packed[..., whole:, :, rest:] = 0
+    packed[..., whole:, :, :rest] = x[..., None, :, whole * panel :]
+    return packed
+
+
+def _unpacked(panels: Array, columns: int) -> Array:
+    *batch, count, depth, panel = panels.shape
+    return panels.swapaxes(-2, -3).reshape(*batch, depth, count * panel)[..., :columns]
+
+
+def _require_panels(panels: Tensor, depth: Dim, columns: Dim) -> None:
+    count, rows, panel = panels.shape[-3:]
+    if not (guard(rows, "==", depth) and guard(count, "==", ceiling_divide(columns, panel))):
+        raise ShapeError(f"{panels.describe()} is not a {depth} x {columns} matrix in panels")
+
+
+def _product_shape(left: Tensor, panels: Tensor, depth: Dim, columns: Dim) -> Shape:
+    _require_panels(panels, depth, columns)
+    return (*broadcast_shapes(left.shape[:-2], panels.shape[:-3]), left.shape[-2], columns)
+
+
+@primitive("PanelMatMul", Kind.PRODUCT, differentiable=False, shown_as="MatMul")
+def PANEL_MATMUL(left: Tensor, panels: Tensor, *, columns: Dim) -> TensorType:
+    """A MatMul by the Pack of a matrix with this many columns."""
+    return TensorType(left.dtype, _product_shape(left, panels, left.shape[-1], columns))
+
+
+@PANEL_MATMUL.meaning
+def _(left: Array, panels: Array, *, columns: int) -> Array:
+    return evaluate(MATMUL, [left, _unpacked(panels, columns)], {})
+
+
+@primitive("PanelInt8MatMul", Kind.PRODUCT, differentiable=False, shown_as="PackedInt8MatMul")
+def PANEL_INT8_MATMUL(left: Tensor, panels: Tensor, *, columns: Dim, terms: int) -> TensorType:
+    """A PackedInt8MatMul by the Pack of its words."""
+    return TensorType(INT32, _product_shape(left, panels, left.shape[-1] // terms, columns))
+
+
+@PANEL_INT8_MATMUL.meaning
+def _(left: Array, panels: Array, *, columns: int, terms: int) -> Array:
+    return evaluate(PACKED_INT8_MATMUL, [left, _unpacked(panels, columns)], {"terms": terms})
+
+
+@primitive("PanelConv", Kind.PRODUCT, differentiable=False, shown_as="Conv")
+def PANEL_CONV(
+    x: Tensor, panels: Tensor, *, columns: Dim, sizes: Steps, groups: int, **geometry: Any
+) -> TensorType:
+    """A Conv by the Pack of [groups, taps * channels, columns], for filters of these sizes."""
+    _require_panels(panels, product(sizes) * (x.shape[1] // groups), columns)
+    extents = convolved_extents(x, sizes, **geometry)
+    return TensorType(x.dtype, (x.shape[0], groups * columns, *extents))
+
+
+@PANEL_CONV.meaning
+def _(x: Array, panels: Array, *, columns: int, sizes: Steps, **geometry: Any) -> Array:
+    groups = geometry["groups"]
+    channels = x.shape[1] // groups
+    taps = _unpacked(panels, columns).reshape(groups, math.prod(sizes), channels, columns)
+    filters = taps.transpose(0, 3, 2, 1).reshape(groups * columns, channels, *sizes)
+    return evaluate(CONV, [x, filters], geometry)
+
+
+IN_PANELS = {MATMUL: PANEL_MATMUL, PACKED_INT8_MATMUL: PANEL_INT8_MATMUL, CONV: PANEL_CONV}
+"""What each product becomes when its right operand is in panels."""
