@@ -175,14 +175,14 @@ def test_an_unwritable_or_unwanted_cache_is_left_alone(folder, tmp_path):
 
 def test_the_cache_stays_within_its_limit_and_keeps_what_is_used(folder, monkeypatch):
     monkeypatch.setenv("BENDAY_CACHE_MIB", "1")
-    entries = [entries.Entry("programs", number) for number in range(30)]
-    for age, entry in enumerate(entries):
+    files = [entries.Entry("programs", number) for number in range(30)]
+    for age, entry in enumerate(files):
         assert entry.write(bytes(100_000))
         os.utime(entry.path, (age, age))
-        assert entries[0].read() is not None
+        assert files[0].read() is not None
         assert benday.cache.usage().bytes <= 1 << 20
-    assert entries[1].read() is None
-    assert entries[-1].read() is not None
+    assert files[1].read() is None
+    assert files[-1].read() is not None
     assert not entries.Entry("programs", "too large").write(bytes(1 << 20))
 
 
@@ -190,7 +190,7 @@ def identity_with(*paths):
     """The identity of the code in a process that looks for packages in `paths` first."""
     script = (
         "import sys; sys.path[:0] = sys.argv[1:]\n"
-        "from benday.cpu import cache; print(cache.code_identity())"
+        "from benday.caching import entries; print(entries.code_identity())"
     )
     return subprocess.check_output([sys.executable, "-c", script, *paths], text=True)
 
@@ -198,7 +198,7 @@ def identity_with(*paths):
 def test_an_upgrade_inside_a_zip_changes_the_identity_of_the_code(tmp_path):
     package = shutil.copytree(Path(benday.__file__).parent, tmp_path / "source" / "benday")
     old = shutil.make_archive(tmp_path / "old", "zip", package.parent)
-    with (package / "cpu" / "maths.py").open("a") as file:
+    with (package / "cpu" / "codegen" / "maths.py").open("a") as file:
         file.write("UPGRADED = True\n")
     new = shutil.make_archive(tmp_path / "new", "zip", package.parent)
     assert identity_with(old) == identity_with(old) != identity_with(new)
@@ -230,3 +230,12 @@ def test_threads_that_start_together_compile_or_load_once(folder, tmp_path, plan
     finally:
         sys.setswitchinterval(interval)
     assert len(planned) == 2
+
+
+def test_reordered_words_do_not_pass_the_checksum(folder):
+    entry = entries.Entry("programs", "words")
+    entry.write(np.arange(1 << 18).tobytes())
+    data = entry.path.read_bytes()
+    at = entries.HEADER_BYTES
+    entry.path.write_bytes(data[:at] + data[at + 8 : at + 16] + data[at : at + 8] + data[at + 16 :])
+    assert entry.read() is None

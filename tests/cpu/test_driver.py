@@ -17,7 +17,7 @@ from benday.cpu.codegen.builder import Routine
 from benday.cpu.codegen.values import POINTER
 from benday.cpu.driver.assemble import assemble
 from benday.cpu.driver.driver import DRIVE
-from benday.cpu.kernel import PARAMETERS, Kernel
+from benday.cpu.kernel import PARAMETERS, NativeKernel
 from benday.cpu.target import CpuTarget
 from benday.ir.types import INT64
 from benday.memory.placement import KernelSummary, Placement
@@ -50,7 +50,7 @@ def counting_program(threads, steps, work=100_000, store=None):
 
     def generate(group):
         summary = KernelSummary("test", 0, 0, [])
-        return Kernel(ADD_ONE, [(next(sources), 0), (y, 0)], [], x.size, work, 8, summary)
+        return NativeKernel(ADD_ONE, [(next(sources), 0), (y, 0)], [], x.size, work, 8, summary)
 
     placement = Placement(ir, Plan(ir, launches, buffers, {}, steps), False)
     code, kernels = assemble(placement, generate)

@@ -350,7 +350,7 @@ def test_calls_that_multiply_or_nest_without_bound_are_refused():
 
 def test_an_unknown_rewrite_is_named_beside_the_known_ones():
     with pytest.raises(benday.InputError, match=r"(?s)'inline'.*inline_calls.*remove_identity"):
-        simplified(benday.Ir(), ["inline"])
+        benday.InferenceSession(benday.Ir(), options=benday.Options(rewrites=["inline"])).compile()
 
 
 def test_the_verifier_notices_order_types_and_uses():

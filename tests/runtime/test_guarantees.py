@@ -273,7 +273,10 @@ def test_the_limits_of_a_nested_control_group_and_its_ancestors_count(tmp_path, 
     assert machine_memory(tmp_path, tmp_path / "membership") == 4096
 
 
-def test_compiling_leaves_the_collector_as_it_was():
+def test_compiling_leaves_the_collector_as_it_was(monkeypatch):
+    # Other threads would see a change even if it were undone afterwards.
+    for name in ("set_threshold", "collect", "disable", "freeze"):
+        monkeypatch.delattr(gc, name)
     before = gc.get_threshold()
     session = session_of("g (float[n] x, float[m] y) => (float[n] z) { z = Add(x, y) }")
     with pytest.raises(benday.InputError):

@@ -39,6 +39,8 @@ def loop_gradients(op: Op, given: dict[int, Tensor], wrt: int, bodies: Bodies) -
 
 
 class _Reversal:
+    """Builds the backward loop of one Loop, from the gradients `given` for its results."""
+
     def __init__(self, op: Op, given: dict[int, Tensor], wrt: int, bodies: Bodies) -> None:
         ((body, positions),) = op.calls
         assert positions == tuple(range(len(op.inputs)))

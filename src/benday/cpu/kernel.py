@@ -21,7 +21,7 @@ PARAMETERS = (POINTER, INT64, INT64, POINTER, POINTER)
 
 
 @dataclass(frozen=True)
-class Kernel:
+class NativeKernel:
     """Units are independent, and any way of sharing them out gives the same bits."""
 
     routine: Routine

@@ -74,6 +74,8 @@ class LayoutChooser:
         """The Concat whose result each of these tensors is written into."""
 
     def choose(self, ir: Ir) -> Layouts:
+        # A copy of a constant must stay an op from here on.
+        ir.folding = False
         for tensor in (*ir.main.inputs, *ir.main.variables.values()):
             give_storage(tensor)
         self.lay_out(ir.main)

@@ -39,7 +39,7 @@ class Region:
     """The op whose request the layout follows. None for the linear fallback."""
 
 
-class _Value(NamedTuple):
+class _Traced(NamedTuple):
     """A tensor, or a constant that another was folded from."""
 
     held: Tensor | Constant
@@ -70,9 +70,9 @@ def regions(
     ]
 
 
-def _value(tensor: Tensor) -> _Value:
+def _value(tensor: Tensor) -> _Traced:
     shape = tuple(map(example, tensor.shape))
-    return _Value(tensor.data if tensor.role == "constant" and tensor.data else tensor, shape)
+    return _Traced(tensor.data if tensor.role == "constant" and tensor.data else tensor, shape)
 
 
 def _whole(shape: Sizes) -> Box:
@@ -127,7 +127,7 @@ def _unwind(operand: Tensor, target: Tensor, outer: Mapping[Tensor, Tensor]) -> 
         elif isinstance(held, Constant):
             if isinstance(held.read, Folded):
                 origin = held.read
-                operands = list(map(_Value, origin.data, origin.shapes))
+                operands = list(map(_Traced, origin.data, origin.shapes))
                 pending += _back(origin.op, origin.attributes, operands, value.shape, box)
         elif held in outer:
             pending.append((_value(outer[held]), box))
@@ -139,8 +139,8 @@ def _unwind(operand: Tensor, target: Tensor, outer: Mapping[Tensor, Tensor]) -> 
 
 
 def _back(
-    primitive: Primitive, given: dict[str, Any], operands: list[_Value], shape: Sizes, box: Box
-) -> list[tuple[_Value, Box]]:
+    primitive: Primitive, given: dict[str, Any], operands: list[_Traced], shape: Sizes, box: Box
+) -> list[tuple[_Traced, Box]]:
     """The parts of the operands that a box of the result comes from."""
     x = operands[0]
     if primitive is CONCAT:

@@ -62,7 +62,7 @@ class Rewriter:
         for _ in range(_MOST_SWEEPS):
             if graph is graph.ir.main:
                 self.sensitivity.analyze(graph)
-            changed = _Sweep(self, graph).run()
+            changed = _Round(self, graph).run()
             prune(graph)
             if not changed:
                 break
@@ -79,7 +79,9 @@ class Rewriter:
             heir.nodes = tuple(dict.fromkeys(nodes))
 
 
-class _Sweep:
+class _Round:
+    """One visit to each op of a graph: fold it, merge it with an equal one, or rewrite it."""
+
     def __init__(self, rewriter: Rewriter, graph: Graph) -> None:
         self.rewriter, self.graph = rewriter, graph
         self.pending = graph.ops[::-1]

@@ -36,6 +36,8 @@ def _bytes(tensor: Tensor) -> int:
 
 
 class _Scheduler:
+    """A list scheduler. `updates` pairs each value with the one that will overwrite it."""
+
     def __init__(
         self, graph: Graph, groups: list[Group], updates: list[tuple[Tensor, Tensor]]
     ) -> None:

@@ -94,6 +94,8 @@ def _to_widen(ops: list[Op], outputs: list[Tensor]) -> set[Tensor]:
 
 
 class _Widener:
+    """Retypes tensors as float32, and adds a Cast wherever a reader needs the declared type."""
+
     def __init__(self, ops: list[Op], outputs: list[Tensor]) -> None:
         self._declared = {tensor: tensor.dtype for tensor in _to_widen(ops, outputs)}
         self._converted: dict[tuple[Tensor, DType], Tensor] = {}

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryInfo:
     """In bytes. Each buffer counts as a whole number of cache lines."""
 
     arena_bytes: int
@@ -21,7 +21,7 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelInfo:
     kind: str
     nodes: tuple[str, ...]
     """The names of the model's nodes that it covers."""
@@ -36,7 +36,7 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Buffer:
+class BufferInfo:
     """A part of the arena, live from kernel `first` to kernel `last`, both included."""
 
     offset: int
@@ -51,7 +51,7 @@ class Buffer:
 class Timing:
     """A kernel's share of one run. `seconds`, `flops` and `bytes` are summed over its launches."""
 
-    kernel: Kernel
+    kernel: KernelInfo
     launches: int
     seconds: float
     program: Program | None = field(default=None, repr=False, compare=False)

@@ -13,7 +13,7 @@ from benday.memory.arena import lower_bound
 from benday.memory.checker import check_placement
 from benday.memory.executable import Executable, Footprint
 from benday.runtime.feeds import Port, require_fed
-from benday.runtime.inspection import Buffer, Kernel, Memory, Timing
+from benday.runtime.inspection import BufferInfo, KernelInfo, MemoryInfo, Timing
 from benday.runtime.session_memory import SessionMemory, Weight
 
 if TYPE_CHECKING:
@@ -126,25 +126,25 @@ class Program:
         return self._plan().ir
 
     @property
-    def memory(self) -> Memory:
+    def memory(self) -> MemoryInfo:
         footprint = self._footprint
         bound = lower_bound(self._executable.lifetimes, footprint.sizes)
-        return Memory(footprint.arena_bytes, bound, self._weight_bytes)
+        return MemoryInfo(footprint.arena_bytes, bound, self._weight_bytes)
 
     @property
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list[KernelInfo]:
         values = self._footprint.values
         return [
-            Kernel(x.kind, x.nodes, x.ops, values[x.operations], values[x.traffic], x.reason)
+            KernelInfo(x.kind, x.nodes, x.ops, values[x.operations], values[x.traffic], x.reason)
             for x in self._executable.kernels
         ]
 
     @property
-    def buffers(self) -> list[Buffer]:
+    def buffers(self) -> list[BufferInfo]:
         """The parts of the arena."""
         footprint = self._footprint
         return [
-            Buffer(offset, size, *record.kernels, record.tensors)
+            BufferInfo(offset, size, *record.kernels, record.tensors)
             for offset, size, record in zip(
                 footprint.offsets, footprint.sizes, self._executable.buffers
             )

@@ -17,7 +17,7 @@ from benday.onnx_io.importer import control, unrounded
 from benday.onnx_io.importer.resolver import Resolver, blamed
 from benday.ops.apply import normalize_axis
 from benday.runtime.feeds import Port, dense
-from benday.runtime.inspection import Kernel, Timing
+from benday.runtime.inspection import KernelInfo, Timing
 from benday.segments.partition import (
     BoundaryInfo,
     BoundaryValue,
@@ -96,7 +96,7 @@ class HostInterpreter:
                 operands = unrounded.rounded(operands)
             results = unrounded.call(cut.host_function, operands)
         if self._timings is not None:
-            kernel = Kernel("host", (node.name,), (node.operator,), 0, 0, None)
+            kernel = KernelInfo("host", (node.name,), (node.operator,), 0, 0, None)
             self._timings.append(Timing(kernel, 1, time.perf_counter() - start))
         return results if type(results) is tuple else [results]
 

@@ -17,7 +17,7 @@ from benday.ir.types import FLOAT32, Array, DType, TensorType, is_half
 from benday.onnx_io.file.structure import ModelGraph
 from benday.onnx_io.importer import unrounded
 from benday.onnx_io.importer.control import CONTROL
-from benday.onnx_io.importer.importer import Importer, Value
+from benday.onnx_io.importer.importer import Importer, Operand
 from benday.onnx_io.importer.main_scope import Labels, MainScope
 from benday.onnx_io.importer.registry import NeedsPython
 from benday.onnx_io.importer.resolver import Resolver
@@ -108,7 +108,7 @@ def lower_segment(
     importer = Importer(operators, CONTROL)
     main = importer.ir.main
 
-    def enter(name: str) -> Value:
+    def enter(name: str) -> Operand:
         known, value = boundary.of.get(name), values.get(name)
         if known is None and name in boundary.of:
             return None
@@ -174,7 +174,7 @@ def lower_segment(
 class _SegmentScope(MainScope):
     given: Mapping[str, Any]
 
-    def find(self, name: str) -> Value:
+    def find(self, name: str) -> Operand:
         # A feed comes before the initializer of the same name.
         is_fed = name not in self.values and name in self.given
         value, array = self.outer(name) if is_fed else super().find(name), self.given.get(name)

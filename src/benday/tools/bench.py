@@ -17,7 +17,7 @@ import benday
 from benday.tools import terminal
 from benday.tools.comparing import differs
 from benday.tools.feeds import Array, describe, make_feeds
-from benday.tools.parameters import Inputs, Json, Model, Shapes, Threads
+from benday.tools.parameters import Inputs, Json, ModelPath, Shapes, Threads
 
 _PEER = "ONNX Runtime"
 _TURNS = 4
@@ -26,7 +26,7 @@ _PAUSE = 0.1
 
 
 def bench(
-    model: Model,
+    model: ModelPath,
     shapes: Shapes = None,
     inputs: Inputs = None,
     seconds: Annotated[float, typer.Option(min=0, max=86400, help="Time for each engine.")] = 2,

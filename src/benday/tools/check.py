@@ -13,7 +13,7 @@ import benday
 from benday.tools import terminal
 from benday.tools.comparing import SEED, Finding, compare_with_plain, read_graph
 from benday.tools.feeds import Array, describe, make_feeds
-from benday.tools.parameters import Inputs, Json, Model, Shapes, Threads
+from benday.tools.parameters import Inputs, Json, ModelPath, Shapes, Threads
 
 
 @dataclasses.dataclass
@@ -35,7 +35,7 @@ class _Verdict:
 
 
 def check(
-    model: Model,
+    model: ModelPath,
     run: Annotated[
         bool, typer.Option("--run", help="Compare the optimized program with the plain one.")
     ] = False,

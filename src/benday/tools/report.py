@@ -21,7 +21,7 @@ from benday.destinations import check_destination
 from benday.files import replaced
 from benday.tools import terminal
 from benday.tools.feeds import describe, make_feeds
-from benday.tools.parameters import Inputs, Json, Model, Shapes, Threads, input_paths
+from benday.tools.parameters import Inputs, Json, ModelPath, Shapes, Threads, input_paths
 
 _EPILOGUE = "the other ops work on each tile of the result before it leaves the registers"
 _WHY_FUSED = {
@@ -32,7 +32,7 @@ _WHY_FUSED = {
 
 
 def report(
-    model: Model,
+    model: ModelPath,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE.html", help="The page to write.")
     ] = Path("report.html"),

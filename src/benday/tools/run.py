@@ -14,13 +14,13 @@ from benday.destinations import check_destination
 from benday.files import replaced
 from benday.tools import terminal
 from benday.tools.feeds import Array, read_feeds, storable
-from benday.tools.parameters import Inputs, Json, Model, Threads, input_paths
+from benday.tools.parameters import Inputs, Json, ModelPath, Threads, input_paths
 
 _VALUES_SHOWN = 6
 
 
 def run(
-    model: Model,
+    model: ModelPath,
     inputs: Inputs = None,
     output: Annotated[
         Path | None,

@@ -18,7 +18,7 @@ from benday.launchers import parallel_job
 from benday.tools import terminal
 from benday.tools.checkpointing import Checkpoints, protect_unfinished
 from benday.tools.feeds import Array, read_arrays, with_small_types
-from benday.tools.parameters import Json, Model, Threads
+from benday.tools.parameters import Json, ModelPath, Threads
 
 _LOSSES = {
     "cross-entropy": "CrossEntropy",
@@ -27,7 +27,9 @@ _LOSSES = {
     "l1": "L1",
 }
 
-Optimizer = enum.StrEnum("Optimizer", ["AdamW", "Adam", "SGD", "RMSprop", "Adagrad", "Lamb"])
+OptimizerName = enum.StrEnum(
+    "OptimizerName", ["AdamW", "Adam", "SGD", "RMSprop", "Adagrad", "Lamb"]
+)
 
 
 class BatchNorm(enum.StrEnum):
@@ -41,7 +43,7 @@ def _option(panel: str, help: str, *names: str, **settings: Any) -> Any:
 
 def train(
     context: typer.Context,
-    model: Model,
+    model: ModelPath,
     data: Annotated[
         Path, _option("Task", "A row for each example, by input name.", metavar="DATA.npz")
     ],
@@ -70,10 +72,10 @@ def train(
         int | None, _option("Steps", "Default: the model's own, or 32.", min=1, metavar="N")
     ] = None,
     optimizer: Annotated[
-        Optimizer | None,
+        OptimizerName | None,
         _option(
             "Steps",
-            f"{', '.join(Optimizer)}. Default: adamw.",
+            f"{', '.join(OptimizerName)}. Default: adamw.",
             case_sensitive=False,
             metavar="NAME",
         ),
@@ -262,8 +264,10 @@ def _loss(name: str, predictions: list[str], targets: list[str]) -> Any:
     return getattr(benday, spellings[plain(name)])(*predictions, *targets)
 
 
-def _optimizer(choice: Optimizer | None, recorded: str | None, given: Mapping[str, float]) -> Any:
-    choice = choice or Optimizer.__members__.get(recorded or "", Optimizer.AdamW)
+def _optimizer(
+    choice: OptimizerName | None, recorded: str | None, given: Mapping[str, float]
+) -> Any:
+    choice = choice or OptimizerName.__members__.get(recorded or "", OptimizerName.AdamW)
     kind = getattr(benday, choice.name)
     for name in given.keys() - {field.name for field in dataclasses.fields(kind)}:
         raise benday.InputError(f"{choice.name} has no {name}", hint="choose another --optimizer")

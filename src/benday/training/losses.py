@@ -23,6 +23,8 @@ from benday.training.logits import before_sigmoid, before_softmax, is_from_softm
 
 @dataclass(frozen=True)
 class Loss(abc.ABC):
+    """Adds the ops from a prediction and its target to a scalar, and explains bad targets."""
+
     prediction: str
     """The name of a tensor of the model."""
     target: str

@@ -52,6 +52,8 @@ class StepCall(NamedTuple):
 
 @dataclass
 class Programs:
+    """Finds or compiles the program for a `Request`. `memory_limit` bounds its arena."""
+
     builder: StepBuilder
     program_cache: ProgramCache
     memory_limit: int | None

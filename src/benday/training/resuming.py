@@ -23,7 +23,7 @@ Types = Mapping[str, TensorType]
 _WEIGHTS = "weights/"
 
 
-class Loaded(NamedTuple):
+class Restored(NamedTuple):
     builder: StepBuilder
     """With the checkpoint's settings, in an optimizer of its own."""
     values: dict[str, Array]
@@ -163,7 +163,7 @@ def _first_arrays(builder: StepBuilder, name: str, ranks: int) -> dict[str, Arra
     return {_WEIGHTS + name: value, **{key: np.full_like(value, x) for key, x in firsts.items()}}
 
 
-def load(path: Path, given: StepBuilder, replicas: Replicas | None) -> Loaded:
+def load(path: Path, given: StepBuilder, replicas: Replicas | None) -> Restored:
     """This changes nothing. With replicas only rank 0 reads the file: others need not see it."""
     arrays: dict[str, Array] = {}
 
@@ -195,4 +195,4 @@ def load(path: Path, given: StepBuilder, replicas: Replicas | None) -> Loaded:
         if replicas:
             replicas.scatter(saved, own)
         values[state.slot(state.PENDING, name)] = own
-    return Loaded(builder, values, facts)
+    return Restored(builder, values, facts)

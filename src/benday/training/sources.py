@@ -51,6 +51,8 @@ class _Source(abc.ABC):
 
 
 class OnnxSource(_Source):
+    """An ONNX model, lowered anew for each kind of call, with its weights as variables."""
+
     def __init__(self, model: Any, lowerings: Custom | None) -> None:
         super().__init__()
         self.model, self.lowerings = Model(model), lowerings

@@ -62,6 +62,8 @@ class Built(NamedTuple):
 
 @dataclass
 class StepBuilder:
+    """A session's settings, and the `Ir` that they give for each `Task`."""
+
     source: OnnxSource | IrSource
     loss: Loss | str
     optimizer: Optimizer | None

@@ -1,7 +1,7 @@
 """The words that Python and the native driver share. Every word is an int64.
 
 A program's table is a list of entries (value, slot), each of which stands for `value` plus the
-address in that slot. It starts with a `Header`; each step then has its `Action`, its length in
+address in that slot. It starts with a `Header`; each step then has its `Opcode`, its length in
 entries, and its operands.
 """
 
@@ -32,7 +32,7 @@ class Header(IntEnum):
     """Zero, or the address of (nanoseconds, launches) for each kernel."""
 
 
-class Action(IntEnum):
+class Opcode(IntEnum):
     LAUNCH = 0
     """kernel's number, function, units, work, *arguments"""
     NEXT = 1

@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from benday.cpu.driver.abi import DEAD_BYTE, GUARD_BYTE, Action, Header, Slot
+from benday.cpu.driver.abi import DEAD_BYTE, GUARD_BYTE, Header, Opcode, Slot
 from benday.cpu.driver.loaded import NativeCode
-from benday.cpu.kernel import Kernel
+from benday.cpu.kernel import NativeKernel
 from benday.ir.dimensions import Dim
 from benday.ir.strides import Strided
 from benday.memory.arena import GUARD_BYTES
@@ -44,7 +44,7 @@ class _Assembler:
         self.arrays = len(plan.ir.main.inputs) + len(plan.ir.main.outputs)
         self.rows = {row: Slot.ARRAYS + self.arrays + n for n, (row, _) in enumerate(rows)}
         self.routines: dict[str, int] = {}
-        self.kernels: list[Kernel] = []
+        self.kernels: list[NativeKernel] = []
         self.entries: list[_Entry | _Label] = [_Entry()] * len(Header)
         self.entries[Header.ARRAYS] = _Entry(self.arrays)
         self.entries[Header.COMMIT] = ("before", min(plan.commit, len(plan.steps)))
@@ -69,13 +69,13 @@ class _Assembler:
     def scalar(self, place: Strided) -> _Entry:
         return self.pointer(self.plan.buffers[place.root], place.offset * place.root.dtype.itemsize)
 
-    def emit(self, action: Action, *operands: _Entry | _Label) -> None:
+    def emit(self, action: Opcode, *operands: _Entry | _Label) -> None:
         self.entries += [_Entry(action), _Entry(2 + len(operands)), *operands]
 
     def fill(self, buffer: Buffer, offset: Dim, size: Dim, byte: int) -> None:
-        self.emit(Action.FILL, self.pointer(buffer, offset), self.number(size), _Entry(byte))
+        self.emit(Opcode.FILL, self.pointer(buffer, offset), self.number(size), _Entry(byte))
 
-    def write_steps(self, generate: Callable[[Group], Kernel]) -> None:
+    def write_steps(self, generate: Callable[[Group], NativeKernel]) -> None:
         steps = self.plan.steps
         born, dying = defaultdict(list), defaultdict(list)
         for buffer in self.arena if self.placement.poison else ():
@@ -96,16 +96,16 @@ class _Assembler:
                 # A guard zone that one branch of an If wrote may not be there after it.
                 if index < scope_ends[buffer.first]:
                     guard = self.pointer(buffer, buffer.size)
-                    self.emit(Action.CHECK, _Entry(self.arena[buffer]), guard)
+                    self.emit(Opcode.CHECK, _Entry(self.arena[buffer]), guard)
             for buffer in dying[index]:
                 self.fill(buffer, 0, buffer.size, DEAD_BYTE)
         self.labels["before", len(steps)] = len(self.entries)
-        self.emit(Action.STOP)
+        self.emit(Opcode.STOP)
 
-    def launch(self, kernel: Kernel) -> None:
+    def launch(self, kernel: NativeKernel) -> None:
         routine = self.routines.setdefault(kernel.routine.name, len(self.routines))
         self.emit(
-            Action.LAUNCH,
+            Opcode.LAUNCH,
             _Entry(len(self.kernels)),
             _Entry(address=("routine", routine)),
             self.number(kernel.units),
@@ -127,13 +127,13 @@ class _Assembler:
                 for row, stack in step.rows
                 for entry in (_Entry(self.rows[row]), self.pointer(stack), self.number(row.size))
             ]
-            self.emit(Action.NEXT, ("after", step.end), *tested, limit, *rows)
+            self.emit(Opcode.NEXT, ("after", step.end), *tested, limit, *rows)
         elif isinstance(step, LoopEnd):
-            self.emit(Action.JUMP, ("at", step.start))
+            self.emit(Opcode.JUMP, ("at", step.start))
         elif isinstance(step, Branch):
-            self.emit(Action.BRANCH, ("before", step.otherwise), self.scalar(step.condition))
+            self.emit(Opcode.BRANCH, ("before", step.otherwise), self.scalar(step.condition))
         else:
-            self.emit(Action.JUMP, ("before", step.to))
+            self.emit(Opcode.JUMP, ("before", step.to))
 
 
 def _scope_ends(steps: Sequence[Step]) -> list[int]:
@@ -150,8 +150,8 @@ def _scope_ends(steps: Sequence[Step]) -> list[int]:
 
 
 def assemble(
-    placement: Placement, generate: Callable[[Group], Kernel]
-) -> tuple[NativeCode, list[Kernel]]:
+    placement: Placement, generate: Callable[[Group], NativeKernel]
+) -> tuple[NativeCode, list[NativeKernel]]:
     """The program, still without object files, and the kernel of each of its launches."""
     assembler = _Assembler(placement)
     assembler.write_steps(generate)

@@ -9,8 +9,8 @@ from benday.cpu.codegen.values import POINTER, Value
 from benday.cpu.driver.abi import (
     GUARD_BYTE,
     PARALLEL_WORK,
-    Action,
     Header,
+    Opcode,
     Shared,
     Slot,
     Status,
@@ -72,7 +72,7 @@ class _Driver:
             step = self.position.get()
             action, end = self[step], step + self[step + 1]
             self.position.set(end)
-            for each in Action:
+            for each in Opcode:
                 with code.when(action.equals(each)):
                     getattr(self, each.name.lower())(step + 2, end)
             self.spent.set(self.spent.get() + _STEP_WORK)

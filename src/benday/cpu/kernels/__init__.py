@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from benday.cpu.kernel import Kernel
+from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels import outliers, winograd
 from benday.cpu.kernels.attention import Attention
 from benday.cpu.kernels.convolution import Conv, FilterGradient
@@ -16,7 +16,7 @@ from benday.cpu.kernels.serial import generate_running_total, generate_top_indic
 from benday.cpu.target import CpuTarget
 from benday.ops.groups import Form, Group
 
-_BY_PRIMITIVE: dict[str, Callable[[Group, CpuTarget], Kernel]] = {
+_BY_PRIMITIVE: dict[str, Callable[[Group, CpuTarget], NativeKernel]] = {
     "MatMul": lambda group, target: MatMul(group, target).kernel(),
     "PackedInt8MatMul": lambda group, target: MatMul(group, target).kernel(),
     "PanelMatMul": lambda group, target: MatMul(group, target).kernel(),
@@ -36,7 +36,7 @@ _BY_PRIMITIVE: dict[str, Callable[[Group, CpuTarget], Kernel]] = {
 }
 
 
-def generate(group: Group, target: CpuTarget) -> Kernel:
+def generate(group: Group, target: CpuTarget) -> NativeKernel:
     if group.form is Form.ATTENTION:
         return Attention(group, target).kernel()
     for op in group.ops:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import Value
-from benday.cpu.kernel import Kernel
+from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.blocked import Scratch, even_blocks, pack_panels
 from benday.cpu.kernels.matmul import runs_down
 from benday.cpu.kernels.nest import Nest
@@ -23,7 +23,7 @@ from benday.cpu.kernels.signature import (
     unravel,
 )
 from benday.cpu.kernels.sums import Summation
-from benday.cpu.kernels.tile import Block, tile_routine
+from benday.cpu.kernels.tile import TileArguments, tile_routine
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, minimum, product
 from benday.ir.graph import Tensor
@@ -55,6 +55,8 @@ class _ScoreRow(Row):
 
 
 class Attention:
+    """Generates the kernel for a group of the form ATTENTION."""
+
     def __init__(self, group: Group, target: CpuTarget) -> None:
         self.group, self.target, self.width = group, target, target.panel
         self.first, self.second = (op for op in group.ops if op.kind is Kind.PRODUCT)
@@ -104,7 +106,7 @@ class Attention:
     def _multiply(self, access: TensorAccess, name: str, right: Tensor, rows: Dim) -> Value:
         depth, columns = right.shape[-2:]
         packed, sums = (self.scratch.at(access, f"{name} {part}") for part in ("right", "sums"))
-        block = Block(
+        block = TileArguments(
             table=self.scratch.at(access, "table"),
             table_stride=0,
             taps=1,
@@ -164,7 +166,7 @@ class Attention:
                 count = code.symbol(minimum(rows - step * _ROWS_AT_ONCE, _ROWS_AT_ONCE))
                 self._rows(access, batch, block * block_rows + step * _ROWS_AT_ONCE, count)
 
-    def kernel(self) -> Kernel:
+    def kernel(self) -> NativeKernel:
         depths = self.first.inputs[0].shape[-1] + self.second.result.shape[-1]
         heads, lanes = product(self.batch), self.target.lanes
         padded = heads * (self.queries + 8) * self.keys

@@ -16,12 +16,12 @@ from typing import NamedTuple
 from benday.cpu.codegen import formats
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import BYTE, Value
-from benday.cpu.kernel import Kernel
+from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.matrices import Read, copy_rows, copy_transposing
 from benday.cpu.kernels.point import Point, cost
 from benday.cpu.kernels.signature import Index, KernelSignature, Lanes, TensorAccess, unravel
 from benday.cpu.kernels.sums import Summation
-from benday.cpu.kernels.tile import Block, right_dtype, tile_height, tile_routine
+from benday.cpu.kernels.tile import TileArguments, right_dtype, tile_height, tile_routine
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum
 from benday.ir.primitive import Kind
@@ -189,7 +189,7 @@ class Blocked(abc.ABC):
             "out_stride": self.out_stride,
             "halves": (unit.panel + unit.panels) // self.panels if self.narrow else 0,
         }
-        block = Block(**{**given, **arguments})  # type: ignore[arg-type]
+        block = TileArguments(**{**given, **arguments})  # type: ignore[arg-type]
         self.summation.run(access.code, block, self.scratch.at(access, "totals"))
 
     def each_row(self, access: TensorAccess, unit: Unit, body: Callable[[Dim, Dim], None]) -> None:
@@ -267,7 +267,7 @@ class Blocked(abc.ABC):
                 unit.columns, self.width, step, tail=tail if isinstance(tail, int) else None
             )
 
-    def kernel(self) -> Kernel:
+    def kernel(self) -> NativeKernel:
         size = self.batches * self.rows * self.columns
         lanes = self.target.lanes
         # A product of few rows waits for its right operand, as if it had a whole tile of them.

@@ -16,7 +16,7 @@ from llvmlite import ir as llvm
 from benday.cpu.codegen import formats
 from benday.cpu.codegen.values import Value
 from benday.cpu.driver import callbacks
-from benday.cpu.kernel import Kernel
+from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess, dot
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, Shape, ceiling_divide, product
@@ -52,7 +52,7 @@ def _each_element(access: TensorAccess, tensor: Tensor) -> Iterator[tuple[list[D
         yield index, dot(index, dense_strides(tensor.shape))
 
 
-def generate_host(group: Group, target: CpuTarget) -> Kernel:
+def generate_host(group: Group, target: CpuTarget) -> NativeKernel:
     (op,) = group.ops
     tensors = [*op.inputs, op.result]
     dtypes = [tensor.dtype for tensor in tensors]

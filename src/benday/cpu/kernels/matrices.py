@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from benday.cpu.codegen.values import Value
-from benday.cpu.kernel import Kernel
+from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.signature import Index, KernelSignature, Lanes, TensorAccess, unravel
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, minimum, nominal, product
@@ -72,7 +72,7 @@ def copy_transposing(
                 write(row, column, Lanes(), read(row, column, Lanes()))
 
 
-def generate_transposition(group: Group, target: CpuTarget) -> Kernel | None:
+def generate_transposition(group: Group, target: CpuTarget) -> NativeKernel | None:
     """A lone copy between two layouts whose contiguous axes differ."""
     op = group.ops[0]
     if len(group.ops) > 1 or op.primitive.name != "Copy":

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from benday.cpu.codegen.builder import Code, Routine, Variable
 from benday.cpu.codegen.values import POINTER, Value
-from benday.cpu.kernel import Kernel
+from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.blocked import Scratch
 from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
 from benday.cpu.kernels.squares import Square, Tile
@@ -51,7 +51,7 @@ def _stands_out(peak: Value, least: Value) -> Value:
     return ~(peak.view(FLOAT32) <= limit)
 
 
-def generate_search(group: Group, target: CpuTarget) -> Kernel:
+def generate_search(group: Group, target: CpuTarget) -> NativeKernel:
     (op,) = group.ops
     x, size, extents = op.inputs[0], op.attributes["tile"], op.attributes["extents"]
     # Every window holds one of these pixels, so they clear nearly all tiles.
@@ -105,7 +105,7 @@ def direct_routine(size: int) -> Routine:
     return Routine(f"direct_tile_{size}", (*[POINTER] * 3, *[INT64] * 3), body)
 
 
-def generate_direct_gradient(group: Group, target: CpuTarget) -> Kernel:
+def generate_direct_gradient(group: Group, target: CpuTarget) -> NativeKernel:
     """A unit is some input channels. It adds up their taps over the tiles, in float64."""
     (op,) = group.ops
     (x, direct, gradient), size, lanes = op.inputs, op.attributes["tile"], target.lanes

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from benday.cpu.codegen import elements, formats
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import Value
-from benday.cpu.kernel import Kernel
+from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.nest import Nest
 from benday.cpu.kernels.point import Point, cost
 from benday.cpu.kernels.signature import Index, KernelSignature, Lanes, TensorAccess
@@ -192,7 +192,7 @@ def vector_widths(
     return target.lanes * (1 if short else 2), target.lanes * (4 if cycles <= _LIGHT else 2)
 
 
-def generate_rows(group: Group, target: CpuTarget) -> Kernel:
+def generate_rows(group: Group, target: CpuTarget) -> NativeKernel:
     signature, shape = KernelSignature(group), group.shape
     strides = (
         None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from benday.cpu.codegen import elements
 from benday.cpu.codegen.builder import Code, Variable
 from benday.cpu.codegen.values import Value
-from benday.cpu.kernel import Kernel
+from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.nest import Nest
 from benday.cpu.kernels.point import chosen_index
 from benday.cpu.kernels.signature import Index, KernelSignature, Lanes, TensorAccess
@@ -30,7 +30,7 @@ def _serial(
     *,
     cycles: int = 4,
     scratch: Dim = 0,
-) -> Kernel:
+) -> NativeKernel:
     nest = Nest(over.shape, axis_order(apparent_strides(over)), axes, None, serial=True)
     nest.choose_width(width, 2 * width if width > 1 else 1)
 
@@ -42,7 +42,7 @@ def _serial(
     return KernelSignature(group).kernel(kind, body, units=units, work=work, scratch=scratch)
 
 
-def generate_update(group: Group, target: CpuTarget) -> Kernel:
+def generate_update(group: Group, target: CpuTarget) -> NativeKernel:
     """The result already holds the first operand. Updates that may meet are made in order."""
     (op,) = group.ops
     result, updates, given = op.result, op.inputs[1], op.attributes
@@ -76,7 +76,7 @@ def generate_update(group: Group, target: CpuTarget) -> Kernel:
     return _serial(group, "update", updates, meeting, target.lanes, row)
 
 
-def generate_running_total(group: Group, target: CpuTarget) -> Kernel:
+def generate_running_total(group: Group, target: CpuTarget) -> NativeKernel:
     (op,) = group.ops
     x, name = op.inputs[0], "Add" if op.primitive.name == "CumSum" else "Mul"
 
@@ -136,7 +136,7 @@ class _Heap:
         self.put(hole.get(), pair)
 
 
-def generate_top_indices(group: Group, target: CpuTarget) -> Kernel:
+def generate_top_indices(group: Group, target: CpuTarget) -> NativeKernel:
     (op,) = group.ops
     x, count = op.inputs[0], op.attributes["count"]
 

@@ -10,7 +10,7 @@ from benday.cpu.codegen import formats
 from benday.cpu.codegen.builder import Code, Routine, Variable
 from benday.cpu.codegen.maths import any_lane
 from benday.cpu.codegen.values import POINTER, Value
-from benday.cpu.kernel import PARAMETERS, Kernel
+from benday.cpu.kernel import PARAMETERS, NativeKernel
 from benday.ir.constants import digest
 from benday.ir.dimensions import (
     LARGEST_SYMBOL,
@@ -168,7 +168,7 @@ class KernelSignature:
         scratch: Dim = 0,
         operations: Dim = 0,
         needs: Sequence[Routine] = (),
-    ) -> Kernel:
+    ) -> NativeKernel:
         """`body(memory, first, last)` writes the code for a range of units."""
 
         def emit(code: Code, arguments: Value, *rest: Value) -> None:
@@ -181,7 +181,7 @@ class KernelSignature:
         ]
         routine = Routine(f"{kind}_{digest(self._key)}", PARAMETERS, emit, tuple(needs))
         summary = KernelSummary(kind, operations, self._traffic(), self.checks)
-        return Kernel(routine, pointers, list(self.symbols), units, work, scratch, summary)
+        return NativeKernel(routine, pointers, list(self.symbols), units, work, scratch, summary)
 
 
 class TensorAccess:

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from benday.cpu.codegen.builder import Code, Routine, Variable
 from benday.cpu.codegen.values import POINTER, Value
-from benday.cpu.kernels.tile import Block
+from benday.cpu.kernels.tile import TileArguments
 from benday.ir.dimensions import Dim, bounds, ceiling_divide, maximum, minimum
 from benday.ir.types import FLOAT64, DType
 
@@ -69,7 +69,7 @@ class Summation:
         """The bytes of `totals` for an `out` of that many elements."""
         return 0 if self.long is None else elements * FLOAT64.itemsize
 
-    def run(self, code: Code, block: Block, totals: Value) -> None:
+    def run(self, code: Code, block: TileArguments, totals: Value) -> None:
         """`totals` must last from one call to the next that accumulates."""
         if self.long is None:
             assert self.short is not None
@@ -89,7 +89,7 @@ def _in_blocks(tile: Routine, dtype: DType) -> Routine:
     """A block is some whole taps, or a part of one. Every few are added to totals in float64."""
 
     def body(code: Code, totals: Value, *arguments: Value) -> None:
-        given, width = Block.of(code, arguments), code.target.panel
+        given, width = TileArguments.of(code, arguments), code.target.panel
         taps = code.symbol(maximum(_TERMS_IN_A_BLOCK // maximum(given.depth, 1), 1), 1)
         parts = code.symbol(ceiling_divide(given.depth, _TERMS_IN_A_BLOCK), 1)
         depth = code.symbol(ceiling_divide(given.depth, parts))

@@ -31,7 +31,7 @@ _COLUMNS_FOR_ONE_ROW = 64
 
 
 @dataclass
-class Block:
+class TileArguments:
     """The arguments of the tile routine. Distances are in elements."""
 
     table: Value
@@ -60,10 +60,10 @@ class Block:
     """1 if only the first half of the last panel is wanted, and the routine is `narrow`."""
 
     @staticmethod
-    def of(code: Code, arguments: Sequence[Value]) -> Block:
+    def of(code: Code, arguments: Sequence[Value]) -> TileArguments:
         """The block as a routine sees it."""
         given = [x if x.dtype == POINTER else code.symbol(x, -(2**62)) for x in arguments]
-        return Block(*given)  # type: ignore[arg-type]
+        return TileArguments(*given)  # type: ignore[arg-type]
 
     def run(self, code: Code, routine: Routine, *further: Value) -> None:
         code.call(routine.name, *further, *vars(self).values())
@@ -95,7 +95,7 @@ def tile_routine(
     """With several `terms`, each k is a word of that many small integers: see `multiply_words`."""
 
     def body(code: Code, *arguments: Value) -> None:
-        block = Block.of(code, arguments)
+        block = TileArguments.of(code, arguments)
         if not tapped:
             block.taps = 1
         if not strided:
@@ -104,12 +104,16 @@ def tile_routine(
             block.halves = 0
         _Tiles(code, dtype, block, terms).emit()
 
-    parameters = tuple(POINTER if name in _POINTERS else INT64 for name in Block.__annotations__)
+    parameters = tuple(
+        POINTER if name in _POINTERS else INT64 for name in TileArguments.__annotations__
+    )
     return Routine(f"tile_{dtype.name}_{tapped:d}{strided:d}{narrow:d}{terms}", parameters, body)
 
 
 class _Tiles:
-    def __init__(self, code: Code, dtype: DType, block: Block, terms: int) -> None:
+    """Emits the loops of one tile routine, for one element type."""
+
+    def __init__(self, code: Code, dtype: DType, block: TileArguments, terms: int) -> None:
         self.code, self.dtype, self.block, self.panel = code, dtype, block, code.target.panel
         self.terms, self.right_dtype = terms, right_dtype(dtype, terms)
         self.fetches = max(1, self.panel * _UNROLL * self.right_dtype.itemsize // (2 * _LINE))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from benday.cpu.codegen.values import Value
-from benday.cpu.kernel import Kernel
+from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.outliers import direct_routine
 from benday.cpu.kernels.point import Point, cost
 from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
@@ -45,7 +45,7 @@ def _applied(matrix: Matrix, values: Sequence[Value]) -> list[Value]:
     return [results[n] for n in range(len(matrix))]
 
 
-def generate_input(group: Group, target: CpuTarget) -> Kernel:
+def generate_input(group: Group, target: CpuTarget) -> NativeKernel:
     (op,) = group.ops
     (x, direct), given, matrix = op.inputs, op.attributes, op.attributes["matrix"]
     points, side, channels = len(matrix), len(matrix[0]), x.shape[1]
@@ -74,7 +74,7 @@ def generate_input(group: Group, target: CpuTarget) -> Kernel:
     return KernelSignature(group).kernel("winograd", body, units=units, work=work, scratch=scratch)
 
 
-def generate_output(group: Group, target: CpuTarget) -> Kernel:
+def generate_output(group: Group, target: CpuTarget) -> NativeKernel:
     op = next(op for op in group.ops if op.primitive is WINOGRAD_OUTPUT)
     (x, direct, products, taps), matrix = op.inputs, op.attributes["matrix"]
     (images, channels, *_), size, points = op.result.shape, len(matrix), len(matrix[0])

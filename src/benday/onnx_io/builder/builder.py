@@ -159,9 +159,9 @@ class Builder:
         return model
 
     @property
-    def op(self) -> Operators:
+    def op(self) -> Opset:
         """Every operator of the model's opset, as a function of tensor names."""
-        return Operators(self)
+        return Opset(self)
 
     def __contains__(self, name: object) -> bool:
         return name in self._types
@@ -356,7 +356,7 @@ class Builder:
         return name
 
 
-class Operators:
+class Opset:
     """`builder.op`. Inputs are positional and attributes are keywords.
 
     An input may also go by its keyword in the schema, be None if it is left out, or be a number or

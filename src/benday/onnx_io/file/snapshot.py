@@ -174,7 +174,7 @@ class Snapshot:
         self._may_spill = self.from_file
 
     @contextlib.contextmanager
-    def _mapped(self) -> Iterator[wire.Buffer]:
+    def _mapped(self) -> Iterator[wire.Contents]:
         if isinstance(self._file, io.BytesIO):
             yield self._file.getvalue()
         else:
@@ -246,7 +246,7 @@ class Snapshot:
         self._start()
         self._append(_pieces_of_proto(model))
 
-    def _rewritten(self, data: wire.Buffer, start: int, end: int, kind: str, depth: int) -> bytes:
+    def _rewritten(self, data: wire.Contents, start: int, end: int, kind: str, depth: int) -> bytes:
         if kind == "tensor":
             return self._tensor(data, start, end)
         if depth > _DEEPEST_MESSAGE:
@@ -261,7 +261,7 @@ class Snapshot:
                 kept = field.end
         return b"".join([*pieces, data[kept:end]])
 
-    def _tensor(self, data: wire.Buffer, start: int, end: int) -> bytes:
+    def _tensor(self, data: wire.Contents, start: int, end: int) -> bytes:
         pieces = []
         entries: dict[str, str] = {}
         name, external, place = "", False, None
@@ -337,7 +337,7 @@ class Snapshot:
         return path
 
 
-def locations_in(data: wire.Buffer) -> set[str]:
+def locations_in(data: wire.Contents) -> set[str]:
     """The external data that a serialized model names."""
     found, pending = set(), [("model", 0, len(data))]
     for kind, start, end in pending:
@@ -352,7 +352,7 @@ def locations_in(data: wire.Buffer) -> set[str]:
     return {value for key, value in found if key == "location"}
 
 
-def _entry(data: wire.Buffer, field: wire.Field) -> tuple[str, str]:
+def _entry(data: wire.Contents, field: wire.Field) -> tuple[str, str]:
     pair = {x.number: _text(data, x) for x in wire.fields(data, field.value, field.end)}
     return pair.get(1, ""), pair.get(2, "")
 
@@ -368,12 +368,12 @@ def _write_all(file: BinaryIO, piece: bytes) -> None:
         rest = rest[file.write(rest) :]
 
 
-def _may_hold_data(data: wire.Buffer, field: wire.Field) -> bool:
+def _may_hold_data(data: wire.Contents, field: wire.Field) -> bool:
     large = field.end - field.value >= _SMALLEST_SET_ASIDE
     return large or data.find(b"location", field.value, field.end) >= 0
 
 
-def _length_by_type(data: wire.Buffer, start: int, end: int) -> int | None:
+def _length_by_type(data: wire.Contents, start: int, end: int) -> int | None:
     """The bytes that a tensor's shape and type call for, unless either is unknown or absurd."""
     shape: list[int] = []
     bits = None
@@ -385,7 +385,7 @@ def _length_by_type(data: wire.Buffer, start: int, end: int) -> int | None:
     return None if bits is None or len(shape) > LARGEST_RANK else (math.prod(shape) * bits + 7) // 8
 
 
-def _text(data: wire.Buffer, field: wire.Field) -> str:
+def _text(data: wire.Contents, field: wire.Field) -> str:
     return data[field.value : field.end].decode(errors="replace") if field.is_message else ""
 
 

@@ -6,7 +6,7 @@ import mmap
 from collections.abc import Iterator
 from typing import NamedTuple
 
-Buffer = bytes | mmap.mmap
+Contents = bytes | mmap.mmap
 
 _VARINT, _BYTES = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -26,7 +26,7 @@ class Field(NamedTuple):
     end: int
 
 
-def _varint(data: Buffer, position: int, end: int) -> tuple[int, int]:
+def _varint(data: Contents, position: int, end: int) -> tuple[int, int]:
     value = shift = 0
     while position < end and shift < 70:
         byte = data[position]
@@ -38,7 +38,7 @@ def _varint(data: Buffer, position: int, end: int) -> tuple[int, int]:
     raise Malformed
 
 
-def fields(data: Buffer, position: int, end: int) -> Iterator[Field]:
+def fields(data: Contents, position: int, end: int) -> Iterator[Field]:
     while position < end:
         start = position
         tag, position = _varint(data, position, end)
@@ -57,7 +57,7 @@ def fields(data: Buffer, position: int, end: int) -> Iterator[Field]:
         yield Field(tag >> 3, kind == _BYTES, start, value, position)
 
 
-def numbers(data: Buffer, field: Field) -> Iterator[int]:
+def numbers(data: Contents, field: Field) -> Iterator[int]:
     """The numbers in a repeated field, which holds one, or any count of them packed."""
     if not field.is_message:
         yield field.value

@@ -24,7 +24,7 @@ _SMALLEST_EXTERNAL = 1024
 _CHARACTERS_PER_BYTE = 8
 """More than any text format spends on a weight."""
 
-Data = tuple[onnx.TensorProto, int, Callable[[], Any]]
+ExternalTensor = tuple[onnx.TensorProto, int, Callable[[], Any]]
 
 
 def save(
@@ -77,11 +77,13 @@ def require_format(model: Path, target: Path) -> None:
         _serialized(proto, _divided(proto, data, target)[0], target)
 
 
-def _emptied(parsed: Model, weights: Mapping[str, Array]) -> tuple[onnx.ModelProto, list[Data]]:
+def _emptied(
+    parsed: Model, weights: Mapping[str, Array]
+) -> tuple[onnx.ModelProto, list[ExternalTensor]]:
     """A copy of the model, and the data that its new and its large tensors lack."""
     proto = onnx.ModelProto.FromString(parsed.snapshot.skeleton)
     writable = constants.writable(proto.graph, set(weights))
-    data: list[Data] = []
+    data: list[ExternalTensor] = []
     for name, array in weights.items():
         tensor = writable.get(name)
         if tensor is None or tensors.type_of(tensor) != (array.dtype, array.shape):
@@ -97,8 +99,8 @@ def _emptied(parsed: Model, weights: Mapping[str, Array]) -> tuple[onnx.ModelPro
 
 
 def _divided(
-    proto: onnx.ModelProto, data: list[Data], target: Path
-) -> tuple[list[Data], list[Data]]:
+    proto: onnx.ModelProto, data: list[ExternalTensor], target: Path
+) -> tuple[list[ExternalTensor], list[ExternalTensor]]:
     """The data for the model's own file, and that for a second."""
     size = proto.ByteSize() + sum(length for _, length, _ in data)
     if size * (_CHARACTERS_PER_BYTE if text.format_named(target) else 1) <= LARGEST_SINGLE_FILE:
@@ -107,7 +109,7 @@ def _divided(
     return inside, [each for each in data if each[1] >= _SMALLEST_EXTERNAL]
 
 
-def _serialized(proto: onnx.ModelProto, data: list[Data], target: Path) -> bytes:
+def _serialized(proto: onnx.ModelProto, data: list[ExternalTensor], target: Path) -> bytes:
     for tensor, _, read in data:
         tensors.fill(tensor, bytes(read()))
     format = text.format_named(target) or "protobuf"
@@ -139,7 +141,7 @@ def _raw(array: Array) -> bytes:
     return numpy_helper.from_array(array).raw_data
 
 
-def _write_data(file: BinaryIO, data: list[Data]) -> None:
+def _write_data(file: BinaryIO, data: list[ExternalTensor]) -> None:
     name = Path(file.name).name
     for tensor, _, read in data:
         file.write(bytes(-file.tell() % _ALIGNMENT))

@@ -17,7 +17,7 @@ from benday.ir.dimensions import Dim, guard, maximum, minimum
 from benday.ir.graph import Graph, Tensor
 from benday.ir.types import BOOL, INT64, is_integer
 from benday.onnx_io.file.structure import ModelGraph, ModelNode
-from benday.onnx_io.importer.importer import ControlLowerings, Scope, Value, mixed, only_tensors
+from benday.onnx_io.importer.importer import ControlLowerings, Operand, Scope, mixed, only_tensors
 from benday.onnx_io.importer.registry import NeedsPython, fixed, sizes
 from benday.onnx_io.importer.trip_counts import conjuncts, counted_trips
 from benday.ops.apply import normalize_axis
@@ -62,7 +62,7 @@ def _is_known(tensor: Tensor) -> bool:
     return tensor.role == "constant" or tensor.dims is not None
 
 
-def lower_call(scope: Scope, node: ModelNode, function: ModelGraph) -> Sequence[Value]:
+def lower_call(scope: Scope, node: ModelNode, function: ModelGraph) -> Sequence[Operand]:
     """Known operands become part of the body, and known results stay known to the caller."""
     importer = scope.importer
     given = [scope.operand(name) for name in node.inputs]
@@ -105,7 +105,7 @@ def branches_of(node: ModelNode) -> list[ModelGraph]:
     return [body_of(node, name, 0, len(node.outputs)) for name in ("then_branch", "else_branch")]
 
 
-def _if(scope: Scope, node: ModelNode) -> Sequence[Value]:
+def _if(scope: Scope, node: ModelNode) -> Sequence[Operand]:
     condition = _single(scope.tensor(node.inputs[0]), "the condition", boolean=True)
     branches = branches_of(node)
     if (known := constant_value(condition)) is not None:
@@ -164,7 +164,7 @@ def _known_trips(count: Tensor | None, first: Tensor | None, counted: Dim | None
     return counted if count is None else minimum(maximum(sizes(count)[0], 0), counted)
 
 
-def _loop(scope: Scope, node: ModelNode) -> Sequence[Value]:
+def _loop(scope: Scope, node: ModelNode) -> Sequence[Operand]:
     """With a trip count and no condition input, the specification ignores the body's condition.
 
     But ONNX Script writes `for ... break` so, and ONNX Runtime stops.
@@ -215,7 +215,7 @@ def loop_chunk(loop: ModelNode) -> ModelGraph:
     return ModelGraph(loop.name, inputs, outputs, [node])
 
 
-def _loop_chunk(scope: Scope, node: ModelNode) -> Sequence[Value]:
+def _loop_chunk(scope: Scope, node: ModelNode) -> Sequence[Operand]:
     start, count, condition, *carried = map(scope.tensor, node.inputs)
     body = _Body(scope, node.bodies["body"].name or node.name, carried)
     body.graph.input(None, INT64, ())
@@ -307,7 +307,7 @@ def _scan_loop(
         return ops.loop(body.graph, states, trips, max_trips=length)
 
 
-def _scan(scope: Scope, node: ModelNode) -> Sequence[Value]:
+def _scan(scope: Scope, node: ModelNode) -> Sequence[Operand]:
     form, operands = scan_form(node), list(map(scope.tensor, node.inputs))
     length = _common_length(operands[form.states :], [axis for axis, _ in form.inputs])
     outputs = _scan_loop(scope, node, form, operands, length, length)
@@ -318,7 +318,7 @@ def _scan(scope: Scope, node: ModelNode) -> Sequence[Value]:
     return [*outputs[: form.states], *stacks]
 
 
-def _batched_scan(scope: Scope, node: ModelNode) -> Sequence[Value]:
+def _batched_scan(scope: Scope, node: ModelNode) -> Sequence[Operand]:
     """In opset 8, axis 0 of everything is a batch whose members have lengths of their own."""
     form, operands = scan_form(node), list(map(scope.tensor, node.inputs[1:]))
     lengths = [scope.tensor(node.inputs[0])] if node.inputs[0] else []
@@ -337,7 +337,7 @@ def _batched_scan(scope: Scope, node: ModelNode) -> Sequence[Value]:
     return ops.loop(member.graph, [], batch)
 
 
-def _sequence_map(scope: Scope, node: ModelNode) -> Sequence[Value]:
+def _sequence_map(scope: Scope, node: ModelNode) -> Sequence[Operand]:
     raise NeedsPython("it runs once for each element of a sequence")
 
 

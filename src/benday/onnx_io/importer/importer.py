@@ -21,7 +21,7 @@ from benday.onnx_io.importer.resolver import Resolver, blamed, check_signature
 
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 
-Value: TypeAlias = Tensor | list[Tensor] | None
+Operand: TypeAlias = Tensor | list[Tensor] | None
 """A tensor, a sequence whose elements are known, or an input that is left out."""
 
 
@@ -32,8 +32,8 @@ def mixed(key: Tensor, number: Tensor | str) -> Tensor:
 class ControlLowerings(NamedTuple):
     """The lowerings that enter a node's graphs, and so are themselves built on `Scope`."""
 
-    call: Callable[[Scope, ModelNode, ModelGraph], Sequence[Value]]
-    by_operator: Mapping[str, Callable[[Scope, ModelNode], Sequence[Value]]]
+    call: Callable[[Scope, ModelNode, ModelGraph], Sequence[Operand]]
+    by_operator: Mapping[str, Callable[[Scope, ModelNode], Sequence[Operand]]]
 
 
 class Importer:
@@ -89,19 +89,19 @@ class Scope:
         importer: Importer,
         source: ModelGraph,
         graph: Graph,
-        outer: Callable[[str], Value],
+        outer: Callable[[str], Operand],
         random_key: Callable[[], Tensor],
         inlined: bool = False,
     ) -> None:
         self.importer, self.source, self.graph = importer, source, graph
         self.outer, self.random_key, self.inlined = outer, random_key, inlined
-        self.values: dict[str, Value] = {"": None}
+        self.values: dict[str, Operand] = {"": None}
         self.used: Collection[str] = ()
         """The names that something will read."""
         self.origin: tuple[str, ...] = ()
         """The node that all ops are credited to, in place of their own."""
 
-    def find(self, name: str) -> Value:
+    def find(self, name: str) -> Operand:
         """The value of that name, in whichever graph holds it."""
         if name not in self.values:
             if name not in self.source.initializers:
@@ -110,10 +110,10 @@ class Scope:
             self.define(name, self.graph.stored(*stored))
         return self.values[name]
 
-    def operand(self, name: str) -> Value:
+    def operand(self, name: str) -> Operand:
         return self._captured(self.find(name))
 
-    def _captured(self, value: Value) -> Value:
+    def _captured(self, value: Operand) -> Operand:
         if isinstance(value, list):
             return [self.graph.capture(tensor) for tensor in value]
         return None if value is None else self.graph.capture(value)
@@ -122,7 +122,7 @@ class Scope:
         """An operand that native control flow can take."""
         return only_tensors([self.operand(name)])[0]
 
-    def define(self, name: str, value: Value) -> None:
+    def define(self, name: str, value: Operand) -> None:
         if isinstance(value, Tensor) and not self.inlined:
             value = self.graph.capture(value)
             first = value.name
@@ -141,7 +141,7 @@ class Scope:
     def _unseeded_key_of(self, node: ModelNode) -> Tensor:
         return self.importer.with_session_seed(self._key_of(node))
 
-    def lower_all(self, inputs: Sequence[Value]) -> list[Value]:
+    def lower_all(self, inputs: Sequence[Operand]) -> list[Operand]:
         """The outputs of the whole graph, for these inputs."""
         source = self.source
         nodes = source.needed(source.outputs)
@@ -165,7 +165,7 @@ class Scope:
                 elif name and (name in self.used or not node.bodies):
                     raise ModelError(f"it has no output {position} to call {name!r}")
 
-    def _results(self, node: ModelNode) -> Sequence[Value]:
+    def _results(self, node: ModelNode) -> Sequence[Operand]:
         importer, operators = self.importer, self.importer.operators
         lowering, host_op = operators.lowering(node), operators.host_op(node)
         if not operators.is_replaced(node):
@@ -191,13 +191,13 @@ class Scope:
         inner.origin = self.origin or (node.name,)
         return without_rounding(lambda *given: inner.lower_all(given))(*operands)
 
-    def _plain_operand(self, name: str) -> Value:
+    def _plain_operand(self, name: str) -> Operand:
         with contextlib.suppress(NeedsPython):
             if not isinstance(value := self.operand(name), list):
                 return value
         raise ModelError(f"it takes tensors, but {name!r} is a sequence or an absent optional")
 
-    def _apply(self, node: ModelNode, lowering: Lowering, operands: list[Value]) -> list[Value]:
+    def _apply(self, node: ModelNode, lowering: Lowering, operands: list[Operand]) -> list[Operand]:
         importer = self.importer
         attributes = importer.model.attributes(node)
         if lowering.takes_node:
@@ -217,8 +217,8 @@ class Scope:
         return [results] if isinstance(results, Tensor) else list(results)
 
     def _folded(
-        self, node: ModelNode, function: Callable[..., Any], operands: list[Value]
-    ) -> list[Value]:
+        self, node: ModelNode, function: Callable[..., Any], operands: list[Operand]
+    ) -> list[Operand]:
         """The results of a host op whose operands are all constants."""
         known = all(x is None or (isinstance(x, Tensor) and x.role == "constant") for x in operands)
         if known and "Optional" not in node.operator:
@@ -235,7 +235,7 @@ class Scope:
         raise NeedsPython("NumPy computes it between two native programs")
 
 
-def only_tensors(values: Sequence[Value]) -> list[Tensor]:
+def only_tensors(values: Sequence[Operand]) -> list[Tensor]:
     tensors = [value for value in values if isinstance(value, Tensor)]
     if len(tensors) < len(values):
         raise NeedsPython("it passes on a sequence or an optional")

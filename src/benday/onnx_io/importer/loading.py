@@ -17,7 +17,7 @@ from benday.onnx_io.file.model import Model
 from benday.onnx_io.file.structure import ModelNode
 from benday.onnx_io.file.tensors import declared_shape, element_type
 from benday.onnx_io.importer.control import CONTROL
-from benday.onnx_io.importer.importer import Importer, Value, only_tensors
+from benday.onnx_io.importer.importer import Importer, Operand, only_tensors
 from benday.onnx_io.importer.main_scope import MainScope
 from benday.onnx_io.importer.registry import NeedsPython, NeedsValue
 from benday.onnx_io.importer.resolver import Custom, Resolver
@@ -116,7 +116,7 @@ class _NamedScope(MainScope):
     results: frozenset[str]
     """The names that a tensor must bear as its own, not only answer to."""
 
-    def define(self, name: str, value: Value) -> None:
+    def define(self, name: str, value: Operand) -> None:
         if name in self.results and isinstance(value, Tensor) and not value.name.startswith("%"):
             value = ops.identity(value)
         super().define(name, value)

@@ -14,7 +14,7 @@ from benday.ir.graph import Tensor
 from benday.ir.types import Array, is_float
 from benday.onnx_io import RANDOM_VARIABLES
 from benday.onnx_io.file.structure import ModelGraph, ModelNode
-from benday.onnx_io.importer.importer import Importer, Scope, Value
+from benday.onnx_io.importer.importer import Importer, Operand, Scope
 from benday.onnx_io.importer.registry import NeedsPython, NeedsValue
 
 Labels = tuple[int | str | None, ...]
@@ -22,8 +22,10 @@ Labels = tuple[int | str | None, ...]
 
 
 class MainScope(Scope):
+    """The scope that knows the feeds, so that a node may make a symbol or a constant of one."""
+
     def __init__(
-        self, importer: Importer, source: ModelGraph, outer: Callable[[str], Value]
+        self, importer: Importer, source: ModelGraph, outer: Callable[[str], Operand]
     ) -> None:
         super().__init__(importer, source, importer.ir.main, outer, importer.random_key)
         self.examples: dict[Tensor, Array] = {}
@@ -52,7 +54,7 @@ class MainScope(Scope):
 
     def advance(self, node: ModelNode) -> NeedsPython | NeedsValue | None:
         """Lower the node; or leave no trace of it, and return what it needs."""
-        constants: dict[str, Value] = {}
+        constants: dict[str, Operand] = {}
         while True:
             attempt = _Attempt(self.importer)
             try:
@@ -77,7 +79,7 @@ class MainScope(Scope):
                 for tensor in sources:
                     self._learn(tensor, need.exact, constants)
 
-    def _learn(self, tensor: Tensor, exact: bool, hidden: dict[str, Value]) -> None:
+    def _learn(self, tensor: Tensor, exact: bool, hidden: dict[str, Operand]) -> None:
         if tensor.role == "variable" and tensor.data is not None:
             # A float initializer that sets a shape, such as Resize's scales, cannot be trained.
             constant = self.graph.stored(tensor.type, tensor.data)

@@ -17,7 +17,7 @@ from benday.onnx_io.lowerings.common import check_length
 from benday.ops.apply import broadcast_shapes, common_dtype
 from benday.ops.elementwise import to_compute_type
 
-Labels = Sequence[str]
+Subscripts = Sequence[str]
 """Letters, and for the axes of an ellipsis their positions counted from its end, such as "-2"."""
 
 _PARTNERS_TRIED = 16
@@ -26,9 +26,9 @@ _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
 class _Factor(NamedTuple):
     tensor: Tensor
-    labels: Labels
+    labels: Subscripts
 
-    def arranged(self, *groups: Labels) -> Tensor:
+    def arranged(self, *groups: Subscripts) -> Tensor:
         """The tensor with its axes in the order of `groups`, and one axis for each group."""
         axes = [[self.labels.index(a) for a in group if a in self.labels] for group in groups]
         ordered = ops.transpose(self.tensor, [axis for group in axes for axis in group])
@@ -47,7 +47,7 @@ def _parse(term: str) -> tuple[str, bool, str]:
     return match[1], bool(match[2]), match[3]
 
 
-def _labels(term: str, x: Tensor) -> Labels:
+def _labels(term: str, x: Tensor) -> Subscripts:
     head, ellipsis, tail = _parse(term)
     unnamed = x.rank - len(head) - len(tail)
     if unnamed < 0 or (unnamed and not ellipsis):
@@ -55,7 +55,7 @@ def _labels(term: str, x: Tensor) -> Labels:
     return [*head, *map(str, range(-unnamed, 0)), *tail]
 
 
-def _result_labels(term: str | None, operands: Sequence[Labels]) -> Labels:
+def _result_labels(term: str | None, operands: Sequence[Subscripts]) -> Subscripts:
     counts = Counter(label for labels in operands for label in labels)
     unnamed = sorted((label for label in counts if not label.isalpha()), key=int)
     if term is None:
@@ -67,7 +67,7 @@ def _result_labels(term: str | None, operands: Sequence[Labels]) -> Labels:
     return labels
 
 
-def _factor(x: Tensor, labels: Labels, extents: dict[str, Dim]) -> _Factor:
+def _factor(x: Tensor, labels: Subscripts, extents: dict[str, Dim]) -> _Factor:
     """The operand without the axes that broadcast, and with one axis for a repeated letter."""
     full = [axis for axis, a in enumerate(labels) if guard(x.shape[axis], "==", extents[a])]
     x, labels = ops.reshape(x, [x.shape[axis] for axis in full]), [labels[axis] for axis in full]

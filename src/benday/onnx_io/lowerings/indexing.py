@@ -22,7 +22,7 @@ from benday.ops.apply import common_dtype, normalize_axes, normalize_axis
 from benday.ops.folding import known_dims
 from benday.ops.indexing import Combine, Follows
 
-Reduction = Combine | typing.Literal["mean"]
+ScatterMode = Combine | typing.Literal["mean"]
 
 
 @lowers("Gather")
@@ -64,7 +64,7 @@ def gather_tuples(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
 
 
 def _scatter(
-    x: Tensor, updates: Tensor, indices: list[Tensor], follows: Follows, reduction: Reduction
+    x: Tensor, updates: Tensor, indices: list[Tensor], follows: Follows, reduction: ScatterMode
 ) -> Tensor:
     check_choice("reduction", reduction, (*typing.get_args(Combine), "mean"))
     if reduction != "mean":
@@ -81,7 +81,7 @@ def _scatter(
 
 @lowers("ScatterND", since=11)
 def scatter_tuples(
-    x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none"
+    x: Tensor, indices: Tensor, updates: Tensor, *, reduction: ScatterMode = "none"
 ) -> Tensor:
     spread, follows, shape = _tuples(x, indices, 0)
     check_shape("the updates", updates, shape)
@@ -91,7 +91,7 @@ def scatter_tuples(
 @lowers("Scatter", since=9)
 @lowers("ScatterElements", since=11)
 def scatter_elements(
-    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: Reduction = "none"
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: ScatterMode = "none"
 ) -> Tensor:
     check_rank(indices, x.rank, x.rank)
     check_shape("the updates", updates, indices.shape)

@@ -23,7 +23,7 @@ from benday.onnx_io.lowerings.indexing import checked_lengths
 from benday.ops.elementwise import to_compute_type
 
 Activation = Callable[[Tensor], Tensor]
-Step = Callable[..., list[Tensor]]
+Timestep = Callable[..., list[Tensor]]
 """From one step's input products and the states, to the new states. The first is the output."""
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
@@ -53,7 +53,7 @@ class _Direction(NamedTuple):
     clip: Activation
 
 
-Cell = Callable[[_Direction], tuple[Tensor, Step]]
+Cell = Callable[[_Direction], tuple[Tensor, Timestep]]
 """Gives the bias to add to the input products, and the step."""
 
 
@@ -149,7 +149,7 @@ def _layer(
 
 
 def _run(
-    step: Step, products: Tensor, states: list[Tensor], lengths: Tensor | None, backward: bool
+    step: Timestep, products: Tensor, states: list[Tensor], lengths: Tensor | None, backward: bool
 ) -> list[Tensor]:
     """The output of every step, then the last states."""
     steps = products.shape[0]
@@ -182,7 +182,7 @@ def rnn(
     initial: Tensor | None = None,
     **attributes: Any,
 ) -> list[Tensor]:
-    def cell(direction: _Direction) -> tuple[Tensor, Step]:
+    def cell(direction: _Direction) -> tuple[Tensor, Timestep]:
         def step(products: Tensor, hidden: Tensor) -> list[Tensor]:
             sums = hidden @ direction.recurrence + products
             return [direction.activations[0](direction.clip(sums))]
@@ -204,7 +204,7 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> list[Tensor]:
-    def cell(direction: _Direction) -> tuple[Tensor, Step]:
+    def cell(direction: _Direction) -> tuple[Tensor, Timestep]:
         gate, squash = direction.activations
         size, clip = direction.recurrence.shape[0], direction.clip
         of_gates, of_candidate = ops.split(direction.recurrence, [2 * size, size], 1)
@@ -240,7 +240,7 @@ def lstm(
     input_forget: int = 0,
     **attributes: Any,
 ) -> list[Tensor]:
-    def cell(direction: _Direction) -> tuple[Tensor, Step]:
+    def cell(direction: _Direction) -> tuple[Tensor, Timestep]:
         gate, squash, emit = direction.activations
         views = []
         if peepholes is not None:

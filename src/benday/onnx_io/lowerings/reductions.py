@@ -17,8 +17,8 @@ from benday.ops.apply import normalize_axes, normalize_axis
 from benday.ops.elementwise import to_compute_type
 from benday.ops.reductions import first_position
 
-Axes = tuple[int, ...]
-Reducer = Callable[[Tensor, Axes], Tensor]
+ReducedAxes = tuple[int, ...]
+Reducer = Callable[[Tensor, ReducedAxes], Tensor]
 
 
 def _reduction(operator: str, axes_input_since: int = 18) -> Callable[[Reducer], Reducer]:
@@ -55,7 +55,7 @@ def _reduction(operator: str, axes_input_since: int = 18) -> Callable[[Reducer],
 
 
 @_reduction("ReduceSum", axes_input_since=13)
-def _sum(x: Tensor, axes: Axes) -> Tensor:
+def _sum(x: Tensor, axes: ReducedAxes) -> Tensor:
     return ops.reduce_sum(x, axes, keepdims=True)
 
 
@@ -71,7 +71,7 @@ _reduction("ReduceLogSum")(in_floats(lambda x, axes: ops.log(_sum(x, axes))))
 
 @_reduction("ReduceLogSumExp")
 @in_floats
-def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
+def _log_sum_exp(x: Tensor, axes: ReducedAxes) -> Tensor:
     peak = ops.stop_gradient(ops.reduce_max(x, axes, keepdims=True))
     shift = ops.where(abs(peak) < np.inf, peak, 0)
     return ops.log(_sum(ops.exp(x - shift), axes)) + shift

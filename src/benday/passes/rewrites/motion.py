@@ -19,10 +19,10 @@ from benday.passes.rewrites.table import padded_shape, remake, reshaped, rewrite
 _LARGEST_EXPRESSION = 48
 _FUSING = (Kind.ELEMENTWISE, Kind.REDUCTION, Kind.PRODUCT)
 
-Axes = tuple[int, ...]
+AxisTuple = tuple[int, ...]
 
 
-def matching_axes(old: Shape, new: Shape) -> list[tuple[Axes, Axes]]:
+def matching_axes(old: Shape, new: Shape) -> list[tuple[AxisTuple, AxisTuple]]:
     """The shortest runs of axes, those of extent 1 aside, with one size in both shapes."""
     sides = [[axis for axis, n in enumerate(shape) if n != 1] for shape in (old, new)]
     starts: dict[Dim, int] = {}
@@ -45,7 +45,7 @@ class _Move:
 
     old: Shape
     new: Shape
-    order: Axes | None = None
+    order: AxisTuple | None = None
 
     def __post_init__(self) -> None:
         if self.order is None:
@@ -75,7 +75,7 @@ class _Move:
                 result[axis] = self.new[axis]
         return tuple(result)
 
-    def axes(self, reduced: Axes) -> Axes:
+    def axes(self, reduced: AxisTuple) -> AxisTuple:
         return tuple(sorted(a for old, new in self.runs if set(old) & set(reduced) for a in new))
 
     def __call__(self, x: Tensor) -> Tensor:

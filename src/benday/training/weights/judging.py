@@ -59,6 +59,8 @@ def _statistics(node: ModelNode, flow: Dataflow, usage: WeightUsage) -> list[str
 
 
 class _Judge:
+    """Gives each constant of one model its verdict, with the reason."""
+
     def __init__(self, operators: Resolver, held: Mapping[str, Any], flow: Dataflow) -> None:
         self.model, self.held, self.flow = operators.model, held, flow
         self.roles, self.provenance = Roles(flow), provenance.Provenance(self.model.proto)

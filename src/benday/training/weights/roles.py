@@ -25,6 +25,8 @@ _SCATTERS = {"Scatter", "ScatterElements", "ScatterND", "TensorScatter"}
 
 
 class Roles:
+    """Tells settings, masks and statistics from weights by how a node uses them."""
+
     def __init__(self, flow: Dataflow) -> None:
         self.flow = flow
 
