@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import benday
-from benday.runtime import blocks
+from benday import machine
 from hunting import TimeIsUp, fenced, hunt, outcomes
 from mutations import mutated, standard_models, valid_models
 
@@ -35,7 +35,7 @@ def limit_memory():
 
     most = psutil.Process().memory_info().vms + ADDRESS_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (most, most))
-    blocks.machine_memory = lambda: MACHINE_BYTES
+    machine.machine_memory = lambda: MACHINE_BYTES
 
 
 def damaged(makers, seed):

@@ -271,8 +271,8 @@ def kill_a_save(limit):
     """It dies when all is written, as the model is about to take its place."""
     script = f"""
 import os, signal, benday
-from benday.onnx_io import saving
-saving.LARGEST_SINGLE_FILE = {limit}
+from benday.onnx_io.file import writer
+writer.LARGEST_SINGLE_FILE = {limit}
 def die(draft, target, replace=os.replace):
     os.kill(os.getpid(), signal.SIGKILL) if str(target) == "m.onnx" else replace(draft, target)
 os.replace = die

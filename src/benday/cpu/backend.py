@@ -6,13 +6,13 @@ import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from benday import machine
 from benday.cpu import jit
 from benday.cpu.blocks import HostBlock, Recycler, allocate
 from benday.cpu.driver.abi import MOST_THREADS
 from benday.cpu.driver.loaded import LoadedProgram, NativeCode
 from benday.cpu.target import CpuTarget
 from benday.device import Generated
-from benday.machine import machine_memory
 
 if TYPE_CHECKING:
     from benday.ir.types import Bytes
@@ -33,7 +33,7 @@ class CpuBackend:
 
     @property
     def capacity(self) -> int:
-        return machine_memory()
+        return machine.machine_memory()
 
     def compile(self, placement: Placement, options: Options) -> Generated:
         # A program from the cache runs without these.

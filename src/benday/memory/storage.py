@@ -247,8 +247,15 @@ class _Frame:
         if op is not None and not op.reason and dying.get(chosen) in op.inputs:
             op.inplace = True
 
-    def _copy(self, tensor: Tensor, buffer: Buffer | None, strides: Shape, reason: str) -> Tensor:
-        copy = Tensor(self.graph, tensor.type)
+    def _copy(
+        self,
+        tensor: Tensor,
+        buffer: Buffer | None,
+        strides: Shape,
+        reason: str,
+        copy: Tensor | None = None,
+    ) -> Tensor:
+        copy = copy or Tensor(self.graph, tensor.type)
         op = Op(COPY, [tensor], [copy], {}, tensor.producer.nodes if tensor.producer else ())
         op.reason, copy.strided = reason, Strided(copy, 0, strides)
         self._fresh(copy) if buffer is None else self.timeline.house(copy, buffer)
@@ -290,14 +297,16 @@ class _Frame:
         _Frame(timeline, loop.body, carried_in, deliveries, direct=self.sharing).plan()
         start.end = timeline.append(LoopEnd(index), held)
         self.graph.ops.append(op)
-        for result, inner in zip(loop.final, loop.current, strict=True):
+        for position, (result, inner) in enumerate(zip(loop.final, loop.current, strict=True)):
             buffer, strides = timeline.buffer(inner), placement(inner).strides
-            if not self.sharing:
-                final = Tensor(self.graph, inner.type)
-                final.strided = Strided(final, 0, strides)
-                timeline.house(final, buffer)
-                buffer = timeline.buffer(self._copy(final, None, strides, "zero_copy is off"))
-            timeline.house(result, buffer)
+            if self.sharing:
+                timeline.house(result, buffer)
+                continue
+            # The loop now yields a new tensor, and a copy of that yields the old result.
+            op.outputs[position] = final = Tensor(self.graph, inner.type)
+            final.producer, final.strided = op, Strided(final, 0, strides)
+            timeline.house(final, buffer)
+            self._copy(final, None, strides, "zero_copy is off", result)
 
     def _call(self, op: Op) -> None:
         timeline = self.timeline

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from benday import machine
 from benday.cpu import jit
 from benday.cpu.blocks import LARGE, HostBlock, Recycler, allocate
 from benday.cpu.driver import callbacks
 from benday.cpu.driver.abi import DEAD_BYTE, GUARD_BYTE, PARALLEL_WORK, Header, Status, Workspace
 from benday.cpu.driver.pool import the_pool
-from benday.machine import machine_memory
 from benday.memory.arena import GUARD_BYTES, aligned
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class BoundTable:
         arguments = aligned(8 * (Workspace.SLOTS + code.slots))
         first_scratch = arguments + aligned(8 * code.most_arguments)
         arena = first_scratch + scratch * self.threads
-        footprint.require_room(machine_memory(), arena)
+        footprint.require_room(machine.machine_memory(), arena)
         self.workspace_bytes = arena + footprint.arena_bytes
         self.has_large_output = any(size >= LARGE for _, _, size in self.outputs)
 
