@@ -60,7 +60,7 @@ def serve(checkout, row, threads, pipe):
 
 
 def measure(checkouts, row, threads, rounds):
-    """The median seconds of a call in each checkout."""
+    """The median seconds of a call in each checkout, and whether their outputs have the same bits."""
     context, pipes, outputs = multiprocessing.get_context("fork"), [], []
     for checkout in checkouts:
         ours, theirs = context.Pipe()
@@ -80,7 +80,8 @@ def measure(checkouts, row, threads, rounds):
             times += pipe.recv()
     for pipe in pipes:
         pipe.send(False)
-    return [statistics.median(times) for times in samples]
+    bits = [[np.asarray(output).tobytes() for output in each] for each in outputs]
+    return *(statistics.median(times) for times in samples), bits[0] == bits[1]
 
 
 def main():
@@ -94,16 +95,18 @@ def main():
         parser.error(f"{arguments.other} holds no src/benday")
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.threads])
     checkouts, ratios = [models.REPOSITORY, arguments.other], {}
-    print("| Row | This checkout | The other | Ratio |\n|---|---|---|---|")
+    print("| Row | This checkout | The other | Ratio | Same bits |\n|---|---|---|---|---|")
     for row in ROWS:
         if any(fnmatch.fnmatch(row, pattern) for pattern in arguments.patterns):
-            ours, theirs = measure(checkouts, row, arguments.threads, arguments.rounds)
+            ours, theirs, same = measure(checkouts, row, arguments.threads, arguments.rounds)
             kind = "training" if row.startswith("train-") else "inference"
             ratios.setdefault(kind, []).append(ours / theirs)
             times = f"{ours * 1e3:.4g} ms | {theirs * 1e3:.4g} ms"
-            print(f"| {row} | {times} | {ours / theirs:.3f} |", flush=True)
+            print(
+                f"| {row} | {times} | {ours / theirs:.3f} | {'yes' if same else 'no'} |", flush=True
+            )
     for kind, each in ratios.items():
-        print(f"| mean of {kind} | | | {statistics.geometric_mean(each):.3f} |")
+        print(f"| mean of {kind} | | | {statistics.geometric_mean(each):.3f} | |")
 
 
 if __name__ == "__main__":
