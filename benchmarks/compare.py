@@ -60,7 +60,7 @@ def serve(checkout, row, threads, pipe):
 
 
 def measure(checkouts, row, threads, rounds):
-    """The median seconds of a call in each checkout, and whether their outputs have the same bits."""
+    """The median seconds of a call in each checkout, and whether they give the same bits."""
     context, pipes, outputs = multiprocessing.get_context("fork"), [], []
     for checkout in checkouts:
         ours, theirs = context.Pipe()

@@ -211,7 +211,7 @@ def test_rewrite(function, rewrite, left, shapes, dtype, special):
 
 def test_every_rewrite_has_a_case():
     tested_below = {"unchecked_indices", "unchecked_trip_indices"}
-    covered = {each.values[1] for each in CASES} | tested_below | {"split_reductions"}
+    covered = {each.values[1] for each in CASES} | tested_below
     assert covered == set(names())
 
 

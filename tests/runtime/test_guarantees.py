@@ -275,7 +275,7 @@ def test_the_limits_of_a_nested_control_group_and_its_ancestors_count(tmp_path, 
 
 def test_compiling_leaves_the_collector_as_it_was(monkeypatch):
     # Other threads would see a change even if it were undone afterwards.
-    for name in ("set_threshold", "collect", "disable", "freeze"):
+    for name in ("set_threshold", "disable", "freeze"):
         monkeypatch.delattr(gc, name)
     before = gc.get_threshold()
     session = session_of("g (float[n] x, float[m] y) => (float[n] z) { z = Add(x, y) }")
@@ -284,3 +284,37 @@ def test_compiling_leaves_the_collector_as_it_was(monkeypatch):
     assert gc.get_threshold() == before
     session.run(None, {"x": floats(1, 2), "y": floats(1, 2)})
     assert gc.get_threshold() == before
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_compiling_frees_dead_graphs_unless_the_collector_is_off(is_enabled):
+    def compiled(size):
+        ir = benday.Ir()
+        constant = ir.main.constant(np.ones(size, np.float32))
+        ir.main.outputs = [ir.main.input("x", "float32", [size]) + constant]
+        benday.InferenceSession(ir).compile()
+        return weakref.ref(constant.data.read())
+
+    before = gc.get_threshold()
+    gc.set_threshold(10**9)
+    try:
+        weight = compiled(1 << 20)
+        gc.enable() if is_enabled else gc.disable()
+        compiled(1)
+        assert (weight() is None) == is_enabled
+    finally:
+        gc.enable()
+        gc.set_threshold(*before)
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile():
+    script = """
+import threading, numpy as np, benday
+def work():
+    threading.main_thread().join()
+    ir = benday.Ir()
+    ir.main.outputs = [ir.main.input("x", "float32", [1, 2048]) @ np.ones((2048, 2048), "float32")]
+    print(benday.InferenceSession(ir, threads=2).run(None, {"x": np.ones((1, 2048), "f")})[0].max())
+threading.Thread(target=work).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "2048.0\n"

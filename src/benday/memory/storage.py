@@ -21,7 +21,7 @@ from benday.memory.plan import Branch, Buffer, Jump, Launch, LoopEnd, LoopStart,
 from benday.ops.control import LOOP
 from benday.ops.elementwise import COPY
 from benday.ops.groups import Form, Group, roots_read
-from benday.ops.prepared import PACK
+from benday.ops.prepared import PACKINGS
 from benday.options import Options
 
 
@@ -97,7 +97,7 @@ class _Timeline:
 
     def buffer(self, root: Tensor) -> Buffer:
         if root not in self.buffers:
-            assert root.role == "constant" or root.produced_by(PACK), root
+            assert root.role == "constant" or root.produced_by(*PACKINGS), root
             self.new("weight", root)
         return self._resolve(self.buffers[root])
 

@@ -45,6 +45,10 @@ def _(x: Array, *, panel: int, dtype: DType) -> Array:
     return packed
 
 
+PACKINGS = (PACK,)
+"""The primitives that run once, when the weights are loaded, and need no kernel."""
+
+
 def _unpacked(panels: Array, columns: int) -> Array:
     *batch, count, depth, panel = panels.shape
     return panels.swapaxes(-2, -3).reshape(*batch, depth, count * panel)[..., :columns]

@@ -14,7 +14,7 @@ from benday.ir.primitive import Kind
 from benday.ir.strides import apparent_strides, innermost_axis, placement
 from benday.ir.types import FLOAT32
 from benday.ops.groups import Form, Group
-from benday.ops.prepared import PACK
+from benday.ops.prepared import PACKINGS
 from benday.ops.products import MATMUL
 from benday.ops.views import CONCAT
 from benday.options import Options
@@ -64,12 +64,12 @@ def fuse(graph: Graph, options: Options, widest_heads: int | None = None) -> lis
 
 
 def _alone(op: Op) -> Group:
-    if op.primitive is PACK or op.kind is Kind.VIEW:
+    if op.primitive in PACKINGS or op.kind is Kind.VIEW:
         stored = op.result.strided is not None and op.result.strided.root is op.result
         slotted = op.primitive is CONCAT and all(
             piece.strided is not None and piece.strided.root is op.result for piece in op.inputs
         )
-        if op.primitive is PACK or op.inplace or slotted or not stored:
+        if op.primitive in PACKINGS or op.inplace or slotted or not stored:
             return Group(Form.FREE, [op])
         return Group(Form.ALONE, [op], op.result.shape)
     if op.kind in (Kind.ELEMENTWISE, Kind.INDEXED):

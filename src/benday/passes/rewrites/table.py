@@ -40,7 +40,6 @@ class Rewrite(NamedTuple):
 RULES: list[Rewrite] = []
 GRAPH_RULES: list[tuple[str, GraphRule]] = []
 COMMON_SUBEXPRESSIONS = "common_subexpressions"
-_OF_LATER_STAGES = ("split_reductions",)
 
 
 def rewrites(*subjects: Primitive | Kind, changes_rounding: bool = False) -> Callable[[Rule], Rule]:
@@ -61,7 +60,7 @@ def rewrites_graph(rule: GraphRule) -> GraphRule:
 
 def names() -> list[str]:
     registered = [rewrite.name for rewrite in RULES] + [name for name, _ in GRAPH_RULES]
-    return sorted([COMMON_SUBEXPRESSIONS, *registered, *_OF_LATER_STAGES])
+    return sorted([COMMON_SUBEXPRESSIONS, *registered])
 
 
 def sole(tensor: Tensor, *primitives: Primitive) -> Op | None:

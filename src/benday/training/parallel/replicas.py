@@ -181,8 +181,10 @@ class _Channel:
         return next((rank for rank, x in zip(self._others, self._farewells) if x.Test()), None)
 
     def _leave(self) -> None:
-        # Python sets `last_value` when a script dies of an exception. At a prompt, it dies of none.
-        if self._others and hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+        # Python keeps the traceback of the exception that ended the script. Test runners and
+        # consoles keep those that they caught in the same place, but theirs have a caller.
+        trace = getattr(sys, "last_traceback", None)
+        if self._others and trace is not None and trace.tb_frame.f_back is None:
             from mpi4py.run import set_abort_status
 
             # Otherwise this rank would wait for the others, while they wait for it.
