@@ -290,7 +290,7 @@ def test_compiling_leaves_the_collector_as_it_was(monkeypatch):
 def test_compiling_frees_dead_graphs_unless_the_collector_is_off(is_enabled):
     def compiled(size):
         ir = benday.Ir()
-        constant = ir.main.constant(np.ones(size, np.float32))
+        constant = ir.main.constant(np.arange(size, dtype=np.float32))
         ir.main.outputs = [ir.main.input("x", "float32", [size]) + constant]
         benday.InferenceSession(ir).compile()
         return weakref.ref(constant.data.read())
