@@ -156,7 +156,9 @@ class InferenceSession(Session):
         if names or overridable:
             fetch = Fetch(names, tuple(port.name for port in overridable if port.name in values))
         segments = program_cache.keep(fetch, SegmentCache)
-        segment, call = program_cache.select(
+        # Most calls fit the segment that was used last, and a small model's time is all overhead.
+        kept = segments.first.items
+        segment, call = (kept and kept[0].fit(values)) or program_cache.select(
             segments.first,
             lambda segment: segment.fit(values),
             lambda: self._model.first_segment(program_cache, segments, fetch, values, shapes_only),

@@ -23,7 +23,7 @@ LARGEST_SYMBOL = 2**31 - 2
 """With this bound, the huge ends that exporters give to Slice are clamped without a guard."""
 
 _NOMINAL_SYMBOL = 128
-_RELATIONS: dict[str, Callable[[int, int], bool]] = {
+RELATIONS: dict[str, Callable[[int, int], bool]] = {
     "==": operator.eq,
     "!=": operator.ne,
     "<": operator.lt,
@@ -422,11 +422,11 @@ def prove(left: Dim, relation: Relation, right: Dim) -> bool:
     if isinstance(difference, Symbolic):
         difference = canonical(difference)
     if not isinstance(difference, Symbolic):
-        return _RELATIONS[relation](difference, 0)
+        return RELATIONS[relation](difference, 0)
     low, high = bounds(difference)
     if relation == "!=" and (low > 0 or high < 0):
         return True
-    if relation != "!=" and _RELATIONS[relation](low, 0) and _RELATIONS[relation](high, 0):
+    if relation != "!=" and RELATIONS[relation](low, 0) and RELATIONS[relation](high, 0):
         return True
     owner = _owner(difference)
     return owner is not None and Guard(difference, relation) in owner.guards
@@ -434,7 +434,7 @@ def prove(left: Dim, relation: Relation, right: Dim) -> bool:
 
 def guard(left: Dim, relation: Relation, right: Dim) -> bool:
     """Answer from the example, and restrict the program to shapes that give the same answer."""
-    answer = bool(_RELATIONS[relation](example(left), example(right)))
+    answer = bool(RELATIONS[relation](example(left), example(right)))
     held = relation if answer else _OPPOSITE[relation]
     if not prove(left, held, right):
         difference = canonical(left - right)

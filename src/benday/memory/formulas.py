@@ -7,7 +7,16 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from benday.errors import ModelError
-from benday.ir.dimensions import Atom, Compound, Dim, Symbol, example, symbols_of, terms_of
+from benday.ir.dimensions import (
+    RELATIONS,
+    Atom,
+    Compound,
+    Dim,
+    Symbol,
+    example,
+    symbols_of,
+    terms_of,
+)
 
 if TYPE_CHECKING:
     from benday.ir.graph import Ir
@@ -23,12 +32,7 @@ _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "*": operator.mul,
     "floor": lambda numerator, divisor: numerator // divisor if divisor else 0,
     "max": max,
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
+    **RELATIONS,
 }
 
 
