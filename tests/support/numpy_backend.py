@@ -126,7 +126,7 @@ class Translator:
                 ]
                 trip = Stored(self.buffer(step.trip), np.dtype(np.int64), (), 0, ())
                 tested = trip, self.stored(step.trips), self.stored(step.condition)
-                return "loop", tested, self.numbers(step.limit), rows, step.end
+                return "loop", tested, self.numbers(step.limit), rows, step.reverse, step.end
             case steps.LoopEnd():
                 return "again", step.start
             case steps.Branch():
@@ -173,14 +173,16 @@ class NumpyProgram:
             return np.ndarray(shape, dtype, buffers[buffer], offset * dtype.itemsize, strides)
 
         def next_trip(start, is_first):
-            _, tested, limit, rows, end = code[start]
+            _, tested, limit, rows, reverse, end = code[start]
             trip, trips, condition = map(array, tested)
-            trip[...] = 0 if is_first else trip + 1
-            going = condition and trip < trips and (limit is None or trip < limit)
+            trips = max(trips if limit is None else min(trips, limit), 0)
+            first, step = (trips - 1, -1) if reverse else (0, 1)
+            trip[...] = first if is_first else trip + step
+            going = condition and 0 <= trip < trips
             for row, stack, size in rows:
-                buffers[row] = buffers[stack][trip * size : limit * size]
+                buffers[row] = buffers[stack][(trip if going or not reverse else trips) * size :]
                 if not going:
-                    buffers[row][:] = 0
+                    buffers[row][: (limit - (trips if reverse else trip)) * size] = 0
             return start + 1 if going else end + 1
 
         position = 0

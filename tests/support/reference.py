@@ -65,7 +65,7 @@ def _control(op, operands, attributes, size_of):
     count = attributes["carried"]
     stacks = [np.zeros(tuple(map(size_of, x.shape)), x.dtype) for x in op.outputs[count:]]
     trips = min(int(inputs[0]), attributes["length"]) if stacks else int(inputs[0])
-    for trip in range(trips):
+    for trip in range(trips)[:: -1 if attributes["reverse"] else 1]:
         if not inputs[1]:
             break
         results = _graph(graph, [np.array(trip, np.int64), *inputs[1:]], size_of)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from benday.errors import Error
+from benday.ir.editing import prune_tail
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ops.control import LOOP
 
@@ -60,6 +61,30 @@ class BwdGraphInfo:
         object.__setattr__(self, "expected_outputs", tuple(self.expected_outputs))
 
 
+def record(
+    backward: Graph,
+    values: Mapping[Tensor, Tensor],
+    gradients: Mapping[Tensor, Tensor],
+    results: Sequence[Tensor],
+) -> BwdGraphInfo:
+    """Finish a backward graph, which keeps only the inputs that it reads.
+
+    The mappings give the forward tensor whose value or gradient each input is. `results` has the
+    forward input for each output.
+    """
+    prune_tail(backward, 0, backward.outputs)
+    backward.inputs = [x for x in backward.inputs if x.uses or x in backward.outputs]
+    value, gradient = ExpectedConnectionType.Fwd, ExpectedConnectionType.FwdGrad
+    inputs = [
+        ExpectedConnection(values[x].name, value)
+        if x in values
+        else ExpectedConnection(gradients[x].name, gradient)
+        for x in backward.inputs
+    ]
+    outputs = [ExpectedConnection(tensor.name, gradient) for tensor in results]
+    return BwdGraphInfo(backward.name, inputs, outputs)
+
+
 @dataclass(frozen=True)
 class GradInOutMapper:
     """Where one input of a gradient op comes from."""
@@ -93,7 +118,7 @@ class CallSite:
     called_graphs: Sequence[Graph]
 
     def input_index(self, position: int, index: int) -> int:
-        return self.op.calls[position][1][index]
+        return index if self.op.primitive is LOOP else self.op.calls[position][1][index]
 
     def output_index(self, position: int, index: int) -> int:
         # A Loop's body gives its condition first, which is no result of the op.

@@ -70,7 +70,7 @@ def grad(
         first = len(graph.ops)
         found = backward_pass(graph, pairs, starts, Bodies(), wide)
         # Each result is a tensor of its own, which the caller may name or write to.
-        results = [ops.identity(ops.cast(g, x.dtype)) for g, x in zip(found, starts, strict=True)]
+        results = [ops.identity(ops.cast(g.full(), g.like.dtype)) for g in found]
     prune_tail(graph, first, results)
     if recompute:
         recompute_nodes(graph, first, pairs[-1][0], frozenset(recompute))

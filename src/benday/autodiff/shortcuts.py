@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
-from typing import TypeAlias
+from collections.abc import Container
 
 from benday import ops
+from benday.autodiff.sums import Terms
 from benday.ir.graph import Op, Tensor
 from benday.ops.elementwise import to_compute_type
 from benday.ops.folding import constant_value
 from benday.ops.products import MATMUL, swap_last
 from benday.ops.reductions import REDUCE_SUM
-
-Terms: TypeAlias = Sequence[tuple[Tensor, Tensor | None]]
-"""Tensors, each with a part of its gradient."""
 
 
 def shortcut(op: Op, gradient: Tensor, wrt: Container[Tensor]) -> Terms:

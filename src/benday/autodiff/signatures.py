@@ -24,5 +24,9 @@ def gradient_dtype(tensor: Tensor) -> DType:
     return FLOAT32 if is_integer(tensor.dtype) else compute_dtype(tensor.dtype)
 
 
+def gradient_inputs(graph: Graph, tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [graph.input(None, gradient_dtype(tensor), tensor.shape) for tensor in tensors]
+
+
 def zero_gradient(graph: Graph, tensor: Tensor) -> Tensor:
     return graph.zeros(gradient_dtype(tensor), tensor.shape)

@@ -110,7 +110,7 @@ class Packer(LayoutChooser):
         panel = self.target.panel
         packed = give_storage(apply(PACK, matrix, panel=panel, dtype=compute_dtype(matrix.dtype)))
         self.layouts.requests.append((op, weight, f"panels of {panel} columns"))
-        _read_panels(op, packed, matrix.shape[-1])
+        read_panels(op, packed, matrix.shape[-1])
 
     def _prepare_image(self, op: Op) -> None:
         x, attributes = op.inputs[0], op.attributes
@@ -161,9 +161,9 @@ class Packer(LayoutChooser):
         start, depth = len(graph.ops), product(sizes) * channels
         matrix = ops.reshape(ops.transpose(stored, order), (groups, panels, depth, panel))
         self._viewed(graph, start)
-        _read_panels(op, matrix, outputs)
+        read_panels(op, matrix, outputs)
 
 
-def _read_panels(op: Op, panels: Tensor, columns: Dim) -> None:
+def read_panels(op: Op, panels: Tensor, columns: Dim) -> None:
     op.replace_input(1, panels)
     op.primitive, op.attributes = IN_PANELS[op.primitive], {**op.attributes, "columns": columns}

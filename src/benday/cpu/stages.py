@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
+from benday.cpu.loop_packing import pack_before_loops
 from benday.cpu.lower import lower
 from benday.cpu.packing import Packer, ProductRequests
 from benday.cpu.target import CpuTarget
@@ -28,6 +29,9 @@ class CpuStages:
             # Where each op rounds, it is the store of its result that does.
             fusing = state.options.fuse and state.source.wide
             state.options = dataclasses.replace(state.options, fuse=fusing)
+
+    def pack_before_loops(self, state: Compilation) -> None:
+        pack_before_loops(state.ir, self.target)
 
     def choose_layouts(self, state: Compilation) -> None:
         packer = Packer(ProductRequests(state.ir), state.options, self.target)

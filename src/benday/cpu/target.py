@@ -33,7 +33,13 @@ class CpuTarget:
         from benday.cpu.stages import CpuStages
 
         stages = CpuStages(self)
-        return stages.lower, stages.widen_on_load, stages.choose_layouts, stages.fuse
+        return (
+            stages.lower,
+            stages.widen_on_load,
+            stages.pack_before_loops,
+            stages.choose_layouts,
+            stages.fuse,
+        )
 
     def has(self, feature: str) -> bool:
         """Whether the processor has the extension, by LLVM's name for it."""

@@ -19,6 +19,8 @@ class Loop:
         self.carried: int = op.attributes["carried"]
         """How many values each trip hands to the next, besides the condition."""
         self.length: Dim = op.attributes["length"]
+        """The rows of a stack. If there is none: 0, or a bound on the number of trips."""
+        self.reverse: bool = op.attributes["reverse"]
         self.first_invariant = 2 + self.carried
 
     @property

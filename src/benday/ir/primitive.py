@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from benday.ir.types import TensorType
-
-if TYPE_CHECKING:
-    from benday.ir.graph import Tensor
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 TypeRule: TypeAlias = Callable[..., TensorType | list[TensorType]]
@@ -42,7 +39,8 @@ class Primitive:
 
     - `type_rule(*tensors)` checks the operands and gives the result's `TensorType`.
     - `meaning_rule(*arrays)` computes it in NumPy, with every dimension an `int`.
-    - `gradient_rule(gradient, result, *tensors)` gives a tensor, or None, for each operand.
+    - `gradient_rule(gradient, result, *tensors)` gives a term for each operand: a tensor, one of
+      `ops/sparse.py`, or None.
     - `strides_rule(strided, source)`, for a view, gives its `Strided`, or None if there is none.
     """
 
@@ -54,7 +52,7 @@ class Primitive:
         self.shown_as = shown_as or name
         """The `Op.type` of its ops, which several forms of one operation may share."""
         self.meaning_rule: Callable[..., Any] | None = None
-        self.gradient_rule: Callable[..., Sequence[Tensor | None]] | None = None
+        self.gradient_rule: Callable[..., Sequence[Any]] | None = None
         self.strides_rule: Callable[..., Any] | None = None
         PRIMITIVES[name] = self
 

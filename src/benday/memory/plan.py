@@ -48,7 +48,8 @@ class LoopStart:
 
     The test goes on with the step after this one if `trip` is below both `trips` and `limit` and
     the boolean `condition` is true. Otherwise it zeroes the rows from `trip` up to `limit` of each
-    stack, and goes on with the step after `end`.
+    stack, and goes on with the step after `end`. With `reverse`, `trip` takes the same values from
+    the last to the first.
     """
 
     op: Op
@@ -58,6 +59,7 @@ class LoopStart:
     limit: Dim | None
     rows: list[tuple[Buffer, Buffer]]
     """Pairs (row, stack): during a trip, `row` lies `trip * row.size` bytes into `stack`."""
+    reverse: bool
     end: int = -1
 
 

@@ -290,7 +290,8 @@ class _Frame:
             deliveries.append(_Delivery(row, rows[-1][0], strides, "a row of a stacked output"))
         trip = timeline.new("arena", loop.trip)
         limit = loop.length if rows else None
-        start = LoopStart(op, placement(loop.trips), placement(carried_in[0]), trip, limit, rows)
+        tested = placement(loop.trips), placement(carried_in[0])
+        start = LoopStart(op, *tested, trip, limit, rows, loop.reverse)
         read = [root for root in roots_read(op.inputs) if root in timeline.buffers]
         held = [trip, *map(timeline.buffer, [start.trips.root, *read]), *(x for _, x in rows)]
         index = timeline.append(start, held)

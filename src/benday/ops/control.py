@@ -10,19 +10,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from benday.errors import ModelError, ShapeError
-from benday.ir.dimensions import Dim, maximum
+from benday.ir.dimensions import Dim, maximum, prove
 from benday.ir.editing import Copier
 from benday.ir.graph import Graph, Op, Tensor
+from benday.ir.loops import Loop
 from benday.ir.primitive import Kind, primitive
 from benday.ir.types import BOOL, INT64, TensorType, is_integer
 from benday.ops import views
 from benday.ops.apply import apply_in, as_tensor, graph_of, same_shape
 from benday.ops.elementwise import cast
-from benday.ops.folding import known_dims
+from benday.ops.folding import constant_value, known_dims
 
 Positions = tuple[tuple[int, ...], ...]
 
 _FOREVER = 2**63 - 1
+_MOST_INLINED_OPS, _MOST_INLINED_CALLS = 4096, 64
+"""For one Call. Calls of calls multiply, and only `simplify` sets a limit to that."""
 
 
 def _check_types(what: str, given: Sequence[Tensor], wanted: Sequence[Tensor]) -> None:
@@ -55,13 +58,19 @@ def IF(*operands: Tensor, graphs: Sequence[Graph], positions: Positions) -> list
 
 @primitive("Loop", Kind.CONTROL)
 def LOOP(
-    *operands: Tensor, graphs: Sequence[Graph], positions: Positions, carried: int, length: Dim
+    *operands: Tensor,
+    graphs: Sequence[Graph],
+    positions: Positions,
+    carried: int,
+    length: Dim,
+    reverse: bool,
 ) -> list[TensorType]:
     """(trips, condition, *carried, *invariants) to (*carried, *stacked).
 
     The body takes (trip, condition, *carried, *invariants) and gives (condition, *carried,
     *stacked). If anything is stacked there are at most `length` trips, and each stacked result has
-    `length` rows, of which those that no trip wrote are zero.
+    `length` rows, of which those that no trip wrote are zero. With `reverse` the trips count down
+    to 0, each still writing the row of its number, and the condition must stay true.
     """
     (body,) = graphs
     _check_calls(operands, graphs, positions)
@@ -155,10 +164,55 @@ def loop(
                 hint="give max_trips, or a number for trips",
             )
         length = maximum(limit, 0)
-    operands, attributes = _bind([], [count, going, *carried, *invariants], [body])
-    return tuple(
-        apply_in(caller, LOOP, operands, {**attributes, "carried": len(carried), "length": length})
-    )
+    return tuple(_loop(caller, body, [count, going, *carried, *invariants], len(carried), length))
+
+
+def bounded_loop(
+    body: Graph, carried: Sequence[Tensor], trips: Tensor | Dim, length: Dim, reverse: bool
+) -> list[Tensor]:
+    """A Loop whose body never stops it. `length` is as `Loop.length` has it."""
+    caller = _caller([body], [trips, *carried])
+    leading = [_scalar(trips, caller, INT64, "the trip count"), caller.constant(True)]
+    return _loop(caller, body, [*leading, *carried], len(carried), length, reverse)
+
+
+def _loop(
+    caller: Graph,
+    body: Graph,
+    inputs: Sequence[Tensor],
+    carried: int,
+    length: Dim,
+    reverse: bool = False,
+) -> list[Tensor]:
+    operands, attributes = _bind([], inputs, [body])
+    attributes |= {"carried": carried, "length": length, "reverse": reverse}
+    return apply_in(caller, LOOP, operands, attributes)
+
+
+def most_trips(loop: Loop) -> list[Dim]:
+    """Numbers that the count of trips does not exceed."""
+    trips = known_dims(loop.trips)
+    return ([] if trips is None else [trips.item()]) + ([loop.length] if loop.stacks else [])
+
+
+def _starts(loop: Loop) -> bool:
+    return known_dims(loop.trips) is not None and bool(constant_value(loop.condition))
+
+
+def surely_runs(loop: Loop) -> bool:
+    """Whether there is at least one trip."""
+    return _starts(loop) and all(prove(limit, ">", 0) for limit in most_trips(loop))
+
+
+def trip_count(loop: Loop) -> Dim | None:
+    """The number of trips, if sizes alone decide it and every row of a stack is written."""
+    going = views.without_identities(loop.body.outputs[0])
+    if not (_starts(loop) and (going is loop.body.inputs[1] or constant_value(going))):
+        return None
+    trips, *length = most_trips(loop)
+    if not length:
+        return maximum(trips, 0)
+    return length[0] if length[0] == maximum(trips, 0) or prove(trips, ">=", length[0]) else None
 
 
 def reapply(op: Op, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -167,7 +221,7 @@ def reapply(op: Op, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
         return apply_in(graph, op.primitive, inputs, op.attributes)
 
 
-class _Replayer(Copier):
+class Replayer(Copier):
     """Applies each op anew, so that it takes its types from its new operands and may fold."""
 
     def copy_op(self, op: Op, inputs: list[Tensor]) -> Sequence[Tensor]:
@@ -177,9 +231,31 @@ class _Replayer(Copier):
         return self.graph.capture(tensor)
 
 
-def replay(source: Graph, graph: Graph, inputs: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+class _Inliner(Replayer):
+    def copy_op(self, op: Op, inputs: list[Tensor]) -> Sequence[Tensor]:
+        if op.primitive is not CALL or not _expands_little(op):
+            return super().copy_op(op, inputs)
+        ((callee, positions),) = op.calls
+        mapped = replay(callee, self.graph, [inputs[at] for at in positions], inline=True)
+        return [mapped[tensor] for tensor in callee.outputs]
+
+
+def _expands_little(call: Op) -> bool:
+    calls, size = [call], 0
+    for op in calls:
+        inner = op.calls[0][0].ops
+        calls += [each for each in inner if each.primitive is CALL]
+        size += len(inner)
+        if size > _MOST_INLINED_OPS or len(calls) > _MOST_INLINED_CALLS:
+            return False
+    return True
+
+
+def replay(
+    source: Graph, graph: Graph, inputs: Sequence[Tensor], inline: bool = False
+) -> dict[Tensor, Tensor]:
     """Copy the ops of `source` into `graph`, on `inputs`. The result maps old tensors to new."""
     outputs = source.outputs
-    copy = _Replayer(graph, dict(zip(source.inputs, inputs, strict=True)))
+    copy = (_Inliner if inline else Replayer)(graph, dict(zip(source.inputs, inputs, strict=True)))
     copy.copy_ops(list(source.ops))
     return copy.copies | {tensor: copy(tensor) for tensor in outputs}

@@ -279,6 +279,11 @@ def cast(x: Tensor, dtype: Any) -> Tensor:
     return _cast(x, as_dtype(dtype), rounds=x.graph.ir.casts_round)
 
 
+def converted(x: Tensor, dtype: DType) -> Tensor:
+    """`x` itself, if it has that type."""
+    return x if x.dtype == dtype else cast(x, dtype)
+
+
 def retype(x: Tensor, dtype: DType) -> Tensor:
     """`x` as a tensor of `dtype`. If that is half precision, its readers still see float32."""
     return _cast(x, dtype, rounds=False)

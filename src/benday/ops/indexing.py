@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from benday.errors import InputError, ModelError, ShapeError
-from benday.ir.dimensions import Dim, Shape, guard
+from benday.ir.dimensions import Dim, Shape, guard, product
 from benday.ir.graph import Graph, Tensor
 from benday.ir.primitive import Kind, primitive
 from benday.ir.types import INT64, Array, DType, TensorType, as_dtype, is_integer
@@ -30,8 +30,9 @@ from benday.ops.apply import (
     normalize_axis,
     same_shape,
 )
-from benday.ops.elementwise import cast, equal, where
+from benday.ops.elementwise import bitcast, cast, equal, where
 from benday.ops.folding import from_dims
+from benday.ops.sparse import Gathered
 
 Follows: TypeAlias = tuple[int | None, ...]
 Combine: TypeAlias = Literal["none", "add", "mul", "max", "min"]
@@ -113,11 +114,8 @@ def _(x: Array, *indices: Array, follows: Follows, shape: Any, checked: bool) ->
 @GATHER.gradient
 def _(
     gradient: Tensor, result: Tensor, x: Tensor, *indices: Tensor, follows: Follows, **_: Any
-) -> list[Tensor | None]:
-    # The forward pass has checked these indices.
-    zeros = gradient.graph.zeros(x.dtype, x.shape)
-    total = scatter(zeros, gradient, indices, follows, reduction="add", checked=False)
-    return [total, *[None] * len(indices)]
+) -> list[Gathered | None]:
+    return [Gathered(gradient, indices, follows), *[None] * len(indices)]
 
 
 def _settled(index: Tensor, shape: Shape) -> Tensor:
@@ -206,11 +204,20 @@ def _(
     if reduction == "add":
         pair = gradient, at_updates(gradient)
     elif reduction == "none":
-        # Of several updates to one element, only the last has an effect.
-        turn = views.reshape(iota(graph, updates.size), updates.shape)
-        last = at_updates(merged(graph.zeros(INT64, x.shape), turn, "none"))
-        kept = merged(gradient, graph.zeros(x.dtype, updates.shape), "none")
-        pair = kept, where(equal(last, turn), at_updates(gradient), 0)
+        reaching, meeting = at_updates(gradient), [*updates.shape]
+        for axis in follows:
+            if axis is not None:
+                meeting[axis] = 1
+        if any(extent != 1 for extent in meeting):
+            # Of several updates to one element, only the last has an effect. To find it, each
+            # leaves its number in the gradient, in the places that are about to be cleared.
+            counting = np.dtype(f"int{8 * gradient.dtype.itemsize}")
+            turn = views.reshape(iota(graph, product(meeting), counting), meeting)
+            marks = views.broadcast(bitcast(turn, gradient.dtype), updates.shape)
+            gradient = merged(gradient, marks, "none")
+            last = equal(bitcast(at_updates(gradient), counting), turn)
+            reaching = where(last, views.after(reaching, gradient), 0)
+        pair = merged(gradient, graph.zeros(x.dtype, updates.shape), "none"), reaching
     elif reduction == "mul":
         zero = equal(updates, 0)
         safe, counted = where(zero, 1, updates), cast(zero, INT64)
@@ -289,3 +296,17 @@ def _(
 
 def update_slice(x: Tensor, update: Tensor, starts: Shape, steps: Shape) -> Tensor:
     return apply(UPDATE_SLICE, x, update, starts=starts, steps=steps)
+
+
+@primitive("FirstEqual", Kind.OPAQUE, differentiable=False)
+def FIRST_EQUAL(x: Tensor) -> TensorType:
+    """For each element of a vector of int64, the first position that holds the same number."""
+    if x.rank != 1 or x.dtype != INT64:
+        raise ShapeError(f"{x.describe()} is no vector of int64")
+    return x.type
+
+
+@FIRST_EQUAL.meaning
+def _(x: Array) -> Array:
+    _, first, groups = np.unique(x, return_index=True, return_inverse=True)
+    return np.asarray(first[groups], np.int64)

@@ -28,6 +28,7 @@ from benday.ops.apply import (
     normalize_axis,
     same_shape,
 )
+from benday.ops.sparse import Sliced
 
 
 def sources(op: Op) -> list[Tensor]:
@@ -82,6 +83,12 @@ def identity(x: Tensor, *, inplace: bool = False) -> Tensor:
 def unchanged(x: Tensor) -> Tensor:
     """The result of an op with nothing to do. Where users write in place, it cannot be `x`."""
     return x if x.graph.ir.folding else identity(x)
+
+
+def without_identities(x: Tensor) -> Tensor:
+    while same := x.produced_by(IDENTITY):
+        x = same.inputs[0]
+    return x
 
 
 def stop_gradient(x: Tensor) -> Tensor:
@@ -233,18 +240,9 @@ def _(strided: Strided, x: Tensor, *, starts: Shape, steps: Shape, shape: Shape)
 
 @SLICE.gradient
 def _(
-    gradient: Tensor, result: Tensor, x: Tensor, *, starts: Shape, steps: Sequence[int], **_: Any
-) -> tuple[Tensor]:
-    if not guard(result.size, ">", 0):
-        return (gradient.graph.zeros(x.dtype, x.shape),)
-    backwards = [axis for axis, step in enumerate(steps) if step < 0]
-    low, high = [], []
-    for start, step, count, extent in zip(starts, steps, result.shape, x.shape, strict=True):
-        span = (count - 1) * abs(step)
-        low.append(start - span if step < 0 else start)
-        high.append(extent - low[-1] - span - 1)
-    forwards = flip(gradient, backwards) if backwards else gradient
-    return (pad(forwards, low, high, interior=[abs(step) - 1 for step in steps]),)
+    gradient: Tensor, result: Tensor, x: Tensor, *, starts: Shape, steps: tuple[int, ...], **_: Any
+) -> tuple[Sliced | None]:
+    return (Sliced(gradient, starts, steps) if guard(result.size, ">", 0) else None,)
 
 
 def slice(

@@ -77,6 +77,8 @@ class _Scheduler:
                 for root in roots_read(taken):
                     if root.role == "result":
                         self.waits[group] |= self.readers[root]
+                    elif root.name in graph.updates and not op.calls:
+                        self.waits[group] |= self.readers[root] | risky
         self.followers: dict[Group, list[Group]] = defaultdict(list)
         for group in groups:
             self.waits[group].discard(group)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from benday import ops
 from benday.autodiff.backward import backward_pass
 from benday.autodiff.bodies import Bodies
 from benday.autodiff.recompute import recompute_cheap, recompute_segments, stored_bytes
+from benday.autodiff.sums import Gradient
 from benday.errors import InputError
 from benday.ir.dimensions import example, product
 from benday.ir.editing import prune_tail
@@ -19,6 +21,7 @@ from benday.onnx_io.importer.importer import mixed
 from benday.ops.aliases import original
 from benday.ops.elementwise import to_compute_type
 from benday.training import state
+from benday.training.tables import Lookups
 
 NUMBERS = f"{state.PREFIX}numbers"
 """The input that holds a step's scalars: the updater's own, then the optimizer's."""
@@ -30,7 +33,7 @@ COUNTED = f"{state.PREFIX}counted"
 
 
 def variable(main: Graph, name: str, type: TensorType) -> Tensor:
-    """A variable whose value the session has already put in its store."""
+    """A variable whose value the session has already declared."""
     if name in main:
         return main[name]
     return main.stored(type, state.filled(type, 0), name)
@@ -91,20 +94,35 @@ def checked(loss: Tensor) -> Tensor:
     )
 
 
+class Backward(NamedTuple):
+    gradients: list[Tensor]
+    """As float32 at least."""
+    lookups: dict[int, Lookups]
+    """By position, for the gradients that hold only the rows that were read."""
+    stored_bytes: int
+    """How much of the forward pass they would read, without any segments."""
+
+
 def backward(
-    loss: Tensor, wrt: Sequence[Tensor], segment_bytes: int | None, seed: Tensor | None = None
-) -> tuple[list[Tensor], int]:
-    """The gradients, as float32 at least, and how many bytes they read without any segments."""
+    loss: Tensor,
+    wrt: Sequence[Tensor],
+    segment_bytes: int | None,
+    seed: Tensor | None = None,
+    as_rows: Callable[[Gradient], tuple[Tensor, Lookups] | None] = lambda _: None,
+) -> Backward:
     main = loss.graph
     seed = seed or main.constant(1, loss.dtype)
     sources = [original(tensor) for tensor in wrt]
     first = len(main.ops)
-    found = backward_pass(main, [(loss, seed)], sources, Bodies())
-    # A gradient may be a forward value itself; a reader keeps it in view of the recomputation.
-    gradients = [ops.identity(gradient) for gradient in found]
-    prune_tail(main, first, gradients)
+    gradients, lookups = [], {}
+    for position, found in enumerate(backward_pass(main, [(loss, seed)], sources, Bodies())):
+        if rows := as_rows(found):
+            lookups[position] = rows[1]
+        # A gradient may be a forward value itself; a reader keeps it in view of the recomputation.
+        gradients.append(ops.identity(rows[0] if rows else found.full()))
+    prune_tail(main, first, [*gradients, *(x for each in lookups.values() for x in each.tensors)])
     recompute_cheap(main, first, loss)
     stored = sum(stored_bytes(main, first))
     if segment_bytes is not None:
         recompute_segments(main, first, loss, segment_bytes)
-    return gradients, stored
+    return Backward(gradients, lookups, stored)

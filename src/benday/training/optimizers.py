@@ -20,7 +20,7 @@ from benday.ir.graph import Tensor
 Numbers: TypeAlias = Mapping[str, Tensor]
 State: TypeAlias = dict[str, Tensor]
 
-_SWITCHES = ("nesterov", "amsgrad", "centered", "maximize")
+_SWITCHES = ("nesterov", "amsgrad", "centered", "maximize", "lazy")
 
 
 @dataclass
@@ -50,10 +50,22 @@ class Optimizer(abc.ABC):
         """The state that each weight has, with its first value."""
         return {}
 
+    def _is_lazy(self) -> bool:
+        """Whether it leaves a table's unread rows alone, though its formula would change them."""
+        return False
+
+    def _skips_rows(self) -> bool:
+        """Whether a table's rows, and their state, stay as they are unless a batch reads them."""
+        return self._is_lazy()
+
+    def _for_tables(self, given: Numbers) -> Numbers:
+        """The scalars for such a table."""
+        return given
+
     def _form(self) -> tuple[Any, ...]:
         """Everything that the update's ops depend on."""
         switches = (getattr(self, name, False) for name in _SWITCHES)
-        return (type(self).__name__, *self._slots(), *switches)
+        return (type(self).__name__, *self._slots(), *switches, self._skips_rows())
 
     @abc.abstractmethod
     def _numbers(self, update: int) -> dict[str, float]:
@@ -94,6 +106,9 @@ class SGD(Optimizer):
     def _slots(self) -> dict[str, float]:
         return {"momentum_buffer": 0} if self.momentum else {}
 
+    def _skips_rows(self) -> bool:
+        return not (self.momentum or self.weight_decay)
+
     def _numbers(self, update: int) -> dict[str, float]:
         kept, fresh = (0, 1) if update == 1 else (self.momentum, 1 - self.dampening)
         return {
@@ -132,6 +147,7 @@ class _Moments(Optimizer):
             "first": 1 - first,
             "second": 1 - second,
             "eps": self.eps * root,
+            "plain eps": self.eps,
             "correction": correction,
             "step": self.lr * correction,
             "decay": self.weight_decay,
@@ -149,9 +165,19 @@ class _Moments(Optimizer):
 @dataclass
 class Adam(_Moments):
     amsgrad: bool = False
+    _: KW_ONLY
+    lazy: bool = False
+    """A table that is only looked up changes in the rows that a batch read."""
 
     def _slots(self) -> dict[str, float]:
         return super()._slots() | ({"max_exp_avg_sq": 0} if self.amsgrad else {})
+
+    def _is_lazy(self) -> bool:
+        return self.lazy
+
+    def _for_tables(self, given: Numbers) -> Numbers:
+        # SparseAdam adds eps before the bias correction, and Adam after it.
+        return {**given, "eps": given["plain eps"]}
 
     def _update(self, weight: Tensor, gradient: Tensor, state: State, given: Numbers) -> Tensor:
         decayed = gradient + weight * given["decay"]
@@ -224,6 +250,9 @@ class Adagrad(Optimizer):
 
     def _slots(self) -> dict[str, float]:
         return {"sum": self.initial_accumulator_value}
+
+    def _skips_rows(self) -> bool:
+        return not self.weight_decay
 
     def _numbers(self, update: int) -> dict[str, float]:
         rate = self.lr / (1 + (update - 1) * self.lr_decay)

@@ -27,7 +27,7 @@ class Restored(NamedTuple):
     builder: StepBuilder
     """With the checkpoint's settings, in an optimizer of its own."""
     values: dict[str, Array]
-    """For the store's variables."""
+    """For the session's variables."""
     facts: dict[str, Any]
 
 

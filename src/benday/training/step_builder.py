@@ -146,19 +146,20 @@ class StepBuilder:
             for tensor in named:
                 if not is_float(tensor.dtype):
                     raise InputError(f"{tensor.describe()} has no gradient", "only floats have one")
-            found, stored = graphs.backward(loss, named, segment_bytes)
+            found, _, stored = graphs.backward(loss, named, segment_bytes)
             main.outputs = [ops.cast(x, like.dtype) for x, like in zip(found, named, strict=True)]
             main.updates.clear()
             main.volatile.update(self.weights)
             return Built(ir, stored)
 
-        updater, loss = self._updater(ir, averages=accumulates), graphs.checked(loss)
+        at_once = task is Task.STEP and not accumulates
+        updater, loss = self._updater(ir, accumulates, at_once), graphs.checked(loss)
         main.outputs = [loss, *named]
         main.volatile.update(self.weights)
         stages = task in (Task.STAGE, Task.STAGE_PENDING)
         seed = updater.share(loss) if stages else None
         wrt = [main.variables[name] for name in self.weights]
-        found, stored = graphs.backward(loss, wrt, segment_bytes, seed)
+        found, lookups, stored = graphs.backward(loss, wrt, segment_bytes, seed, updater.as_rows)
         gradients: Gradients = dict(zip(self.weights, found, strict=True))
         if self.live_statistics:
             updater.check_statistics(list(self.statistics))
@@ -172,23 +173,24 @@ class StepBuilder:
             updater.keep(state.PENDING, updater.checked(gradients))
             updater.count(updated=False)
         else:
-            updater.update(gradients)
+            updater.update(gradients, {x: lookups.get(at) for at, x in enumerate(gradients)})
             updater.count(updated=True)
         return Built(ir, stored)
 
     def _update_alone(self, task: Task) -> Ir:
-        updater = self._updater(Ir(), averages=True)
+        updater = self._updater(Ir(), averages=True, at_once=False)
         kind = state.STAGED if task is Task.APPLY else state.PENDING
-        updater.update({name: updater.slot(kind, name) for name in self.weights})
+        updater.update({name: updater.slot(kind, name) for name in self.weights}, {})
         updater.count(updated=True, stepped=task is Task.APPLY)
         if task is Task.PREVIEW:
             updater.main.outputs = [updater.main.updates[name] for name in self.weights]
             updater.main.updates.clear()
         return updater.ir
 
-    def _updater(self, ir: Ir, *, averages: bool) -> Updater:
+    def _updater(self, ir: Ir, averages: bool, at_once: bool) -> Updater:
         assert self.optimizer is not None
-        return Updater(ir, self.weights, self.optimizer, bool(self.clip_norm), averages)
+        clips, tables = bool(self.clip_norm), set[str]()
+        return Updater(ir, self.weights, tables, self.optimizer, clips, averages, at_once)
 
     def _forward(
         self, request: Request, values: Mapping[str, Array]

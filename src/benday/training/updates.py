@@ -8,19 +8,21 @@ place. Those cannot fail: where their arithmetic overflows, an element keeps the
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 import ml_dtypes
 
 from benday import ops
+from benday.autodiff.sums import Gradient
 from benday.ir.graph import Ir, Tensor
 from benday.ir.types import FLOAT64, DType, TensorType, compute_dtype
 from benday.ops.views import after
 from benday.training import state
 from benday.training.graphs import NUMBERS, counter, is_finite, variable
-from benday.training.optimizers import Optimizer
+from benday.training.optimizers import Numbers, Optimizer
+from benday.training.tables import Lookups, by_rows
 
 OWN_NUMBERS = ("share", "mean", "clip_norm")
 """The factor on this rank's loss, 1 / the number of accumulated steps, and the largest norm."""
@@ -34,10 +36,14 @@ class Updater:
 
     ir: Ir
     weights: Mapping[str, TensorType]
+    tables: Container[str]
+    """The weights whose rows are only looked up."""
     optimizer: Optimizer
     clips: bool
     averages: bool
     """Whether the gradients are sums over several steps."""
+    at_once: bool
+    """Whether the gradients go straight to the update, with no sum over steps or ranks."""
 
     def __post_init__(self) -> None:
         self.main = self.ir.main
@@ -58,6 +64,12 @@ class Updater:
 
     def slot(self, kind: str, name: str) -> Tensor:
         return variable(self.main, state.slot(kind, name), state.wide(self.weights[name]))
+
+    def as_rows(self, gradient: Gradient) -> tuple[Tensor, Lookups] | None:
+        """The gradient by the rows that were read, if the update needs no others."""
+        if not (self.at_once and self.optimizer._skips_rows()):
+            return None
+        return by_rows(gradient, always=self.optimizer._is_lazy())
 
     def with_pending(self, gradients: Gradients) -> Gradients:
         begun = counter(self.main, state.PHASE) > 0
@@ -122,42 +134,51 @@ class Updater:
             stateful = counter(self.main, state.STATEFUL_UPDATES)
             ops.assign(stateful, stateful + 1)
 
-    def update(self, gradients: Gradients) -> None:
+    def update(self, gradients: Gradients, lookups: Mapping[str, Lookups | None]) -> None:
         # Fused into the kernel that checks its gradient, an update could not be in place.
         numbers = self.main[NUMBERS]
         gradients = {name: after(x, numbers) for name, x in self.checked(gradients).items()}
         factor = self._clip_factor(gradients) if self.clips and gradients else None
         for name, gradient in gradients.items():
             with self.ir.origin(f"update of {name}"):
-                gradient = self._averaged(gradient)
+                rows = lookups.get(name)
+                gradient = self._averaged(rows.spread(gradient) if rows else gradient)
                 if factor is not None:
                     gradient = gradient * ops.cast(factor, gradient.dtype)
-                self._update(name, gradient)
+                self._update(name, gradient, rows)
 
-    def _update(self, name: str, gradient: Tensor) -> None:
+    def _update(self, name: str, gradient: Tensor, rows: Lookups | None) -> None:
         weight = variable(self.main, name, self.weights[name])
         master = weight if weight.dtype == gradient.dtype else self.slot(state.MASTER, name)
         storages = {kind: self.slot(kind, name) for kind in self.optimizer._slots()}
-        slots, usual = dict(storages), self.main.constant(True)
+        old = {x: rows.take(x) if rows else x for x in (master, *storages.values())}
+        write = rows.put if rows else ops.assign
+        numbers: Numbers = self.numbers[master.dtype]
+        read = self.main.constant(True)
+        if rows:
+            numbers, read = self.optimizer._for_tables(numbers), rows.read or read
+        elif self.optimizer._is_lazy() and name in self.tables:
+            # A sum over steps or ranks no longer says which rows were read, but by its zeros.
+            largest = ops.reduce_max(abs(gradient), range(1, gradient.rank), keepdims=True)
+            numbers, read = self.optimizer._for_tables(numbers), largest > 0
+        slots, usual = {kind: old[storage] for kind, storage in storages.items()}, read
         if self.optimizer.maximize:
             gradient = -gradient
         if self.optimizer._normalizes:
             # Its step is the same for any huge gradient. One whose square overflows stays out of
             # the running averages, which it would swamp for good.
             root = math.sqrt(_largest(gradient.dtype)) / 2
-            usual = abs(gradient) < root
-            gradient = ops.where(usual, gradient, ops.sign(gradient) * root)
+            modest = abs(gradient) < root
+            usual, gradient = usual & modest, ops.where(modest, gradient, ops.sign(gradient) * root)
         # A bias may hold minus infinity as a mask. That stays, with no part in a decay or a norm.
-        finite = is_finite(master)
-        new = self.optimizer._update(
-            ops.where(finite, master, 0), gradient, slots, self.numbers[master.dtype]
-        )
+        finite = is_finite(old[master])
+        new = self.optimizer._update(ops.where(finite, old[master], 0), gradient, slots, numbers)
         for kind, storage in storages.items():
-            ops.assign(storage, ops.where(usual & is_finite(slots[kind]), slots[kind], storage))
-        new = ops.where(finite & _fits(new, weight.dtype), new, master)
-        ops.assign(master, new)
+            write(storage, ops.where(usual & is_finite(slots[kind]), slots[kind], old[storage]))
+        new = ops.where(read & finite & _fits(new, weight.dtype), new, old[master])
+        write(master, new)
         if master is not weight:
-            ops.assign(weight, ops.cast(new, weight.dtype))
+            write(weight, ops.cast(new, weight.dtype))
 
     def _averaged(self, total: Tensor) -> Tensor:
         return total * self.numbers[total.dtype]["mean"] if self.averages else total

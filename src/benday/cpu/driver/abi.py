@@ -36,7 +36,7 @@ class Opcode(IntEnum):
     LAUNCH = 0
     """kernel's number, function, units, work, *arguments"""
     NEXT = 1
-    """exit, trip, trips, condition, limit, *(row's slot, stack, row's size)"""
+    """exit, trip, trips, condition, limit, reverse, *(row's slot, stack, row's size)"""
     BRANCH = 2
     """otherwise, condition"""
     JUMP = 3

@@ -117,7 +117,7 @@ class _Assembler:
 
     def control(self, index: int, step: LoopStart | LoopEnd | Branch | Jump) -> None:
         if isinstance(step, LoopStart):
-            # The count starts at -1, and NEXT adds 1 before every trip.
+            # The count starts at -1, and NEXT moves it on before every trip.
             self.fill(step.trip, 0, 8, 0xFF)
             self.labels["at", index] = len(self.entries)
             limit = self.number(_NO_LIMIT if step.limit is None else step.limit)
@@ -127,7 +127,7 @@ class _Assembler:
                 for row, stack in step.rows
                 for entry in (_Entry(self.rows[row]), self.pointer(stack), self.number(row.size))
             ]
-            self.emit(Opcode.NEXT, ("after", step.end), *tested, limit, *rows)
+            self.emit(Opcode.NEXT, ("after", step.end), *tested, limit, _Entry(step.reverse), *rows)
         elif isinstance(step, LoopEnd):
             self.emit(Opcode.JUMP, ("at", step.start))
         elif isinstance(step, Branch):

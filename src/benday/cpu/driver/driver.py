@@ -138,16 +138,17 @@ class _Driver:
 
     def next(self, at: Value, end: Value) -> None:
         code, count = self.code, Words(self.address(at + 1))
-        count[0] = trip = count[0] + 1
-        trips, limit = read(self.address(at + 2), INT64), self[at + 4]
-        going = (trip < trips) & (trip < limit) & read(self.address(at + 3), _BYTE).differs(0)
+        limit, reverse, before = self[at + 4], self[at + 5].differs(0), count[0]
+        trips = read(self.address(at + 2), INT64).minimum(limit).maximum(0)
+        count[0] = trip = reverse.select((before < 0).select(trips, before) - 1, before + 1)
+        going = (trip >= 0) & (trip < trips) & read(self.address(at + 3), _BYTE).differs(0)
         self.position.set(going.select(end, self[at]))
-        row = counter(code, at + 5)
+        row, unwritten = counter(code, at + 6), reverse.select(trips, trip)
         with code.repeat(lambda: row.get() < end):
-            size = self[row.get() + 2]
-            self.slots[self[row.get()]] = start = self.address(row.get() + 1) + trip * size
+            stack, size = self.address(row.get() + 1), self[row.get() + 2]
+            self.slots[self[row.get()]] = stack + trip * size
             with code.when(~going):
-                self.set_bytes(start, (limit - trip) * size, word(code, 0))
+                self.set_bytes(stack + unwritten * size, (limit - unwritten) * size, word(code, 0))
             row.set(row.get() + 3)
 
     def branch(self, at: Value, end: Value) -> None:

@@ -12,7 +12,12 @@ from benday.cpu.kernels.host import generate_host
 from benday.cpu.kernels.matmul import MatMul
 from benday.cpu.kernels.matrices import generate_transposition
 from benday.cpu.kernels.rows import generate_rows
-from benday.cpu.kernels.serial import generate_running_total, generate_top_indices, generate_update
+from benday.cpu.kernels.serial import (
+    generate_first_equal,
+    generate_running_total,
+    generate_top_indices,
+    generate_update,
+)
 from benday.cpu.target import CpuTarget
 from benday.ops.groups import Form, Group
 
@@ -31,6 +36,7 @@ _BY_PRIMITIVE: dict[str, Callable[[Group, CpuTarget], NativeKernel]] = {
     "UpdateSlice": generate_update,
     "CumSum": generate_running_total,
     "CumProd": generate_running_total,
+    "FirstEqual": generate_first_equal,
     "TopIndices": generate_top_indices,
     "Host": generate_host,
 }

@@ -1,4 +1,4 @@
-"""Kernels whose order matters along some axes: updates, running totals and sorting."""
+"""Kernels whose order matters along some axes: updates, running totals, sorting, hashing."""
 
 from __future__ import annotations
 
@@ -18,6 +18,10 @@ from benday.ir.strides import apparent_strides, axis_order
 from benday.ir.types import BOOL, INT64
 from benday.ops.groups import Group
 from benday.ops.indexing import UPDATE_SLICE
+
+_SLOTS_PER_KEY = 4
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15 - 2**64
+"""Of 2⁶⁴. Its multiples spread any arithmetic progression of keys evenly."""
 
 
 def _serial(
@@ -157,3 +161,31 @@ def generate_top_indices(group: Group, target: CpuTarget) -> NativeKernel:
                 heap.replace_top(heap.get(code.index(last)), code.index(last))
 
     return _serial(group, "top", x, [x.rank - 1], 1, row, cycles=12, scratch=16 * count)
+
+
+def generate_first_equal(group: Group, target: CpuTarget) -> NativeKernel:
+    """A hash table of positions, in scratch memory, with linear probing."""
+    (op,) = group.ops
+    x = op.inputs[0]
+    slots = _SLOTS_PER_KEY * x.size
+
+    def row(access: TensorAccess, nest: Nest, outer: Index, lanes: Lanes) -> None:
+        code, table, size = access.code, access.scratch, access.code.index(slots)
+        with code.loop(slots) as slot:
+            code.store(table, code.index(-1), slot)
+        with code.loop(x.size) as position:
+            key, own = access.read(x, [position], lanes), code.index(position)
+            fraction = (key * _GOLDEN_RATIO >> 36) & (1 << 28) - 1
+            place, first = Variable(fraction * size >> 28), Variable(own)
+
+            def holds_another() -> Value:
+                held = code.load(table, INT64, place.get())
+                first.set((held < 0).select(own, held))
+                return access.read(x, [code.symbol(first.get())], lanes).differs(key)
+
+            with code.repeat(holds_another):
+                place.set((place.get() + 1 < size).select(place.get() + 1, 0))
+            code.store(table, first.get(), place.get())
+            access.write(op.result, [position], lanes, first.get())
+
+    return _serial(group, "hash", x, [0], 1, row, cycles=16, scratch=INT64.itemsize * slots)

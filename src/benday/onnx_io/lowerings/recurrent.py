@@ -20,6 +20,7 @@ from benday.onnx_io.lowerings.common import (
     clamp,
 )
 from benday.onnx_io.lowerings.indexing import checked_lengths
+from benday.ops.control import bounded_loop
 from benday.ops.elementwise import to_compute_type
 
 Activation = Callable[[Tensor], Tensor]
@@ -156,20 +157,19 @@ def _run(
     with products.graph.ir.create_graph("recurrence") as body:
         trip, going = body.input(None, INT64, ()), body.input(None, BOOL, ())
         old = [body.input(None, state.dtype, state.shape) for state in states]
-        time = ops.sub(steps - 1, trip) if backward else trip
-        new = step(ops.take(products, time, checked=False), *old)
+        new = step(ops.take(products, trip, checked=False), *old)
         output = new[0]
         if lengths is not None:
             # Beyond a sequence's end its states stand still, so going backward needs no reversal.
-            active = time < lengths
+            active = trip < lengths
             output = ops.where(active, output, 0)
             new = [ops.where(active, after, before) for after, before in zip(new, old)]
         body.outputs = [going, *new, output]
-    *states, outputs = ops.loop(body, states, steps)
+    *states, outputs = bounded_loop(body, states, steps, steps, reverse=backward)
     if lengths is not None:
         # An empty sequence has no last output.
         states = [ops.where(lengths > 0, state, 0) for state in states]
-    return [ops.flip(outputs, 0) if backward else outputs, *states]
+    return [outputs, *states]
 
 
 @lowers("RNN")

@@ -9,11 +9,11 @@ from benday.ir.editing import substitute
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.loops import Loop
 from benday.ir.primitive import Kind
-from benday.ops.control import CALL, IF, LOOP
+from benday.ops.control import CALL, IF, LOOP, most_trips, surely_runs
 from benday.ops.elementwise import CAST
-from benday.ops.folding import known_dims, may_fail
+from benday.ops.folding import may_fail
 from benday.ops.indexing import GATHER, SCATTER
-from benday.ops.views import AFTER, BROADCAST, IDENTITY, RESHAPE
+from benday.ops.views import AFTER, BROADCAST, IDENTITY, RESHAPE, without_identities
 from benday.passes.copying import copy_ops
 from benday.passes.rewrites.arithmetic import ADD, SUB
 from benday.passes.rewrites.indexing import Range, known_range, stays_in_range
@@ -41,22 +41,15 @@ def known_branches(op: Op) -> list[Tensor] | None:
     return None if chosen is None else _inlined(op, 0 if chosen else 1)
 
 
-def _most_trips(op: Op) -> list[Dim]:
-    """Numbers that the count of trips does not exceed."""
-    loop = Loop(op)
-    trips = known_dims(loop.trips)
-    return ([] if trips is None else [trips.item()]) + ([loop.length] if loop.stacks else [])
-
-
 @rewrites(LOOP)
 def loops_without_trips(op: Op) -> list[Tensor] | None:
     loop = Loop(op)
-    if number(loop.condition) != 0 and not any(prove(n, "<=", 0) for n in _most_trips(op)):
+    if number(loop.condition) != 0 and not any(prove(n, "<=", 0) for n in most_trips(Loop(op))):
         return None
     return [*loop.initial, *(filled(stack, 0) for stack in loop.stacks)]
 
 
-def _loop(
+def remake_loop(
     op: Op, operands: Sequence[Tensor], results: Sequence[Tensor], count: int
 ) -> list[Tensor]:
     """A new Loop over the body of `op`, which has been changed to fit."""
@@ -68,17 +61,12 @@ def _loop(
     return outputs
 
 
-def _is_passed_on(result: Tensor, given: Tensor) -> bool:
-    same = result.produced_by(IDENTITY)
-    return (same.inputs[0] if same else result) is given
-
-
 @rewrites(LOOP)
 def unchanged_carried_values(op: Op) -> list[Tensor] | None:
     """A value that every trip passes on as it came is an invariant."""
     loop = Loop(op)
     body, count = loop.body, loop.carried
-    fixed = [i for i, pair in enumerate(zip(loop.next, loop.current)) if _is_passed_on(*pair)]
+    fixed = [i for i, x in enumerate(loop.current) if without_identities(loop.next[i]) is x]
     if not fixed:
         return None
     moving = sorted(set(range(count)) - set(fixed))
@@ -87,13 +75,13 @@ def unchanged_carried_values(op: Op) -> list[Tensor] | None:
     body.inputs = [body.inputs[position] for position in order]
     body.outputs = [body.outputs[0], *(body.outputs[1 + i] for i in kept)]
     operands = [op.inputs[position] for position in order]
-    results = dict(zip(kept, _loop(op, operands, [op.outputs[i] for i in kept], len(moving))))
+    results = dict(zip(kept, remake_loop(op, operands, [op.outputs[i] for i in kept], len(moving))))
     return [results.get(i) or op.inputs[2 + i] for i in range(len(op.outputs))]
 
 
-def _trip_ranges(body: Graph, most_trips: Dim) -> dict[Tensor, Range]:
+def _trip_ranges(body: Graph, trips: Dim) -> dict[Tensor, Range]:
     """Bounds on the trip counter, and on what is a fixed distance from it or from its negative."""
-    ranges: dict[Tensor, Range] = {body.inputs[0]: (0, most_trips - 1)}
+    ranges: dict[Tensor, Range] = {body.inputs[0]: (0, trips - 1)}
     for op in body.ops:
         if not any(tensor in ranges for tensor in op.inputs):
             continue
@@ -119,13 +107,13 @@ def unchecked_trip_indices(op: Op) -> list[Tensor] | None:
     body = Loop(op).body
     checks = [x for x in body.ops if x.primitive in (GATHER, SCATTER) and x.attributes["checked"]]
     changed = False
-    for limit in _most_trips(op) if checks else ():
+    for limit in most_trips(Loop(op)) if checks else ():
         ranges = _trip_ranges(body, limit)
         for check in checks:
             if stays_in_range(check, lambda x, ranges=ranges: ranges.get(x) or known_range(x)):  # type: ignore[misc]
                 check.attributes = {**check.attributes, "checked": False}
                 changed = True
-    return _loop(op, op.inputs, op.outputs, Loop(op).carried) if changed else None
+    return remake_loop(op, op.inputs, op.outputs, Loop(op).carried) if changed else None
 
 
 def _is_free(op: Op) -> bool:
@@ -138,8 +126,7 @@ def hoist_invariants(op: Op) -> list[Tensor] | None:
     """Work that is the same on every trip is done once, before the first."""
     loop = Loop(op)
     body = loop.body
-    known = known_dims(loop.trips) is not None and number(loop.condition) == 1
-    runs = known and all(prove(limit, ">", 0) for limit in _most_trips(op))
+    runs = surely_runs(loop)
     varying = set(body.inputs[: loop.first_invariant])
     hoisted: set[Op] = set()
     for inner in body.ops:
@@ -166,4 +153,4 @@ def hoist_invariants(op: Op) -> list[Tensor] | None:
     inputs = [Tensor(body, tensor.type, "input") for tensor in wanted]
     body.inputs += inputs
     substitute(body, dict(zip(wanted, inputs, strict=True)))
-    return _loop(op, [*op.inputs, *values], op.outputs, loop.carried)
+    return remake_loop(op, [*op.inputs, *values], op.outputs, loop.carried)

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from benday.ir.dimensions import Dim, Symbolic, prove
+from benday.ir.dimensions import Dim, Shape, Symbolic, prove
 from benday.ir.graph import Op, Tensor
+from benday.ir.primitive import Kind
+from benday.ir.types import BOOL, INT32, INT64
 from benday.ops.apply import apply
-from benday.ops.folding import constant_value
-from benday.ops.indexing import GATHER, IOTA, SCATTER, UPDATE_SLICE
-from benday.ops.views import BROADCAST, RESHAPE, SLICE
+from benday.ops.elementwise import CAST
+from benday.ops.folding import constant_value, known_dims
+from benday.ops.indexing import GATHER, IOTA, SCATTER, UPDATE_SLICE, take
+from benday.ops.views import BROADCAST, RESHAPE, SLICE, flip
+from benday.passes.rewrites.arithmetic import ADD, SUB
 from benday.passes.rewrites.table import padded_shape, remake, reshaped, rewrites, transposed
 
 Range = tuple[Dim, Dim]
+
+_LONGEST_LINE = 6
+_MOST_WRITES = 64
 
 
 def _unviewed(index: Tensor) -> Tensor:
@@ -22,6 +30,31 @@ def _unviewed(index: Tensor) -> Tensor:
         view = index.produced_by(primitive)
         index = view.inputs[0] if view else index
     return index
+
+
+def _line(index: Tensor, depth: int = _LONGEST_LINE) -> tuple[Dim, int] | None:
+    """(start, step) if the elements count evenly, as arithmetic on the trips' numbers does."""
+    op, known = index.producer, known_dims(index) if index.size == 1 else None
+    if index.dtype not in (INT32, INT64):
+        return None
+    if known is not None:
+        return known.item(), 0
+    if op is None or not depth:
+        return None
+    if op.primitive is IOTA:
+        return 0, 1
+    if op.primitive not in (RESHAPE, CAST, ADD, SUB):
+        return None
+    lines = [
+        _line(x, depth - 1) if x.size == 1 or x.size == index.size else None for x in op.inputs
+    ]
+    if lines[0] is None or lines[-1] is None:
+        return None
+    (start, step), sign = lines[0], {ADD: 1, SUB: -1}.get(op.primitive, 0)
+    start, step = start + sign * lines[-1][0], step + sign * lines[-1][1]
+    limit, ends = 1 << 8 * index.dtype.itemsize - 1, (start, start + step * (index.size - 1))
+    fits = all(prove(end, ">=", -limit) and prove(end, "<", limit) for end in ends)
+    return (start, step) if fits else None
 
 
 def known_range(index: Tensor) -> Range | None:
@@ -32,8 +65,11 @@ def known_range(index: Tensor) -> Range | None:
         return int(value.min()), int(value.max())
     if index.dims is not None and index.dims.size == 1:
         return index.dims.item(), index.dims.item()
-    counts = index.produced_by(IOTA) and index.dtype.itemsize >= 4
-    return (0, index.size - 1) if counts else None
+    line = _line(index)
+    if line is None:
+        return None
+    start, last = line[0], line[0] + line[1] * (index.size - 1)
+    return (start, last) if line[1] >= 0 else (last, start)
 
 
 def stays_in_range(op: Op, range_of: Callable[[Tensor], Range | None]) -> bool:
@@ -64,7 +100,10 @@ def _progression(index: Tensor, extent: Dim) -> tuple[Dim, int] | None:
     if source.size != index.size:
         return None
     if value is None:
-        return (ends[0], 1) if prove(ends[0], ">=", 0) else None
+        line = _line(source)
+        if line is None or not prove(ends[0], ">=", 0) or (line[1] == 0 and source.size != 1):
+            return None
+        return line[0], line[1] or 1
     places = value.astype(np.int64).ravel()
     if not isinstance(extent, Symbolic):
         places = np.where(places < 0, places + extent, places)
@@ -74,10 +113,20 @@ def _progression(index: Tensor, extent: Dim) -> tuple[Dim, int] | None:
     return int(places[0]) + (extent if places[0] < 0 else 0), step
 
 
-@rewrites(GATHER)
-def gather_as_slice(op: Op) -> Tensor | None:
-    """Evenly spaced indices are a slice, which is not copied."""
-    x, shape, indices = op.inputs[0], op.result.shape, iter(op.inputs[1:])
+class _Region(NamedTuple):
+    """A Slice, and the order of its axes in the gathered tensor."""
+
+    starts: Shape
+    steps: tuple[int, ...]
+    shape: Shape
+    order: list[int]
+
+
+def _region(op: Op) -> _Region | None:
+    """What a Gather reads or a Scatter writes, if its indices are evenly spaced."""
+    gathers = op.primitive is GATHER
+    x, shape = op.inputs[0], (op.result if gathers else op.inputs[1]).shape
+    indices = iter(op.inputs[1 if gathers else 2 :])
     cuts: list[tuple[Dim, int, Dim]] = []
     goes_to: list[int] = []
     for extent, axis in zip(x.shape, op.attributes["follows"]):
@@ -94,9 +143,69 @@ def gather_as_slice(op: Op) -> Tensor | None:
         goes_to.append(varying[0] if varying else -1)
     if sorted(axis for axis in goes_to if axis >= 0) != [a for a, n in enumerate(shape) if n != 1]:
         return None
-    starts, steps, extents = (tuple(cut[part] for cut in cuts) for part in range(3))
-    part = apply(SLICE, x, starts=starts, steps=steps, shape=extents)
-    return reshaped(transposed(part, sorted(range(x.rank), key=goes_to.__getitem__)), shape)
+    starts, steps, extents = zip(*cuts, strict=True) if cuts else ((), (), ())
+    return _Region(starts, steps, extents, sorted(range(x.rank), key=goes_to.__getitem__))
+
+
+@rewrites(GATHER)
+def gather_as_slice(op: Op) -> Tensor | None:
+    """Evenly spaced indices are a slice, which is not copied."""
+    region = _region(op)
+    if region is None:
+        return None
+    part = apply(SLICE, op.inputs[0], starts=region.starts, steps=region.steps, shape=region.shape)
+    return reshaped(transposed(part, region.order), op.result.shape)
+
+
+@rewrites(SCATTER)
+def scatter_as_sum(op: Op) -> Tensor | None:
+    """Adding once to every element, as the gradient of a scanned input does."""
+    x, updates = op.inputs[:2]
+    adds = op.attributes["reduction"] == "add" and x.dtype != BOOL
+    region = _region(op) if adds and updates.size == x.size else None
+    if region is None:
+        return None
+    ordered = reshaped(updates, tuple(x.shape[axis] for axis in region.order))
+    placed = transposed(ordered, [region.order.index(axis) for axis in range(x.rank)])
+    return x + flip(placed, [axis for axis, step in enumerate(region.steps) if step < 0])
+
+
+@rewrites(SLICE)
+def slice_before_gather(op: Op) -> Tensor | None:
+    """Each part of a row, such as a gate, is gathered in the kernel that reads it."""
+    inner, given = op.inputs[0].produced_by(GATHER), op.attributes
+    if inner is None or any(index.size != 1 for index in inner.inputs[1:]):
+        return None
+    x, follows = inner.inputs[0], inner.attributes["follows"]
+    if any(n != 1 and follows.count(axis) != 1 for axis, n in enumerate(inner.result.shape)):
+        return None
+    cuts = [
+        (0, 1, n) if a is None else (given["starts"][a], given["steps"][a], op.result.shape[a])
+        for a, n in zip(follows, x.shape)
+    ]
+    starts, steps, shape = zip(*cuts, strict=True)
+    part = apply(SLICE, x, starts=starts, steps=steps, shape=shape)
+    return remake(inner, [part, *inner.inputs[1:]], shape=op.result.shape)
+
+
+@rewrites(SCATTER)
+def check_before_writing(op: Op) -> Tensor | None:
+    """A write that cannot fail may go straight into a variable, which needs no copy then."""
+    x, updates, *indices = op.inputs
+    if not (op.attributes["checked"] and prove(updates.size, ">", 0) and _is_variable(x)):
+        return None
+    extents = [n for n, axis in zip(x.shape, op.attributes["follows"]) if axis is None]
+    # Gathering from zeros fails with the same message, and leaves the indices as they are.
+    checked = [i + take(x.graph.zeros(i.dtype, [n]), i) for i, n in zip(indices, extents)]
+    return remake(op, [x, updates, *checked], checked=False)
+
+
+def _is_variable(x: Tensor) -> bool:
+    for _ in range(_MOST_WRITES):
+        if x.producer is None or x.producer.kind is not Kind.UPDATE:
+            break
+        x = x.producer.inputs[0]
+    return x.role == "variable" and x.name in x.graph.updates
 
 
 @rewrites(UPDATE_SLICE)
