@@ -98,9 +98,13 @@ def export_distilgpt2(name, file):
 
 
 def main(name, file):
-    if name in networks.NETWORKS:
+    if name in networks.RECURRENT:
+        # Only the older exporter writes a scripted loop, and a recurrence of any length.
+        feeds, axes = {"x": models.feeds(name, batch=8)["x"]}, {"x": {0: "batch", 1: "length"}}
+        export(networks.build(name), feeds, ["logits"], file, dynamo=False, dynamic_axes=axes)
+    elif name in networks.NETWORKS:
         feeds = {"x": models.feeds(name, batch=8)["x"]}
-        axes = {0: "batch", 1: "length"} if name == "train-bert" else {0: "batch"}
+        axes = {0: "batch", 1: "length"} if name in ("train-bert", "train-table") else {0: "batch"}
         # The optimizer would fold weights into constants, and so change what is trained.
         export(networks.build(name), feeds, ["logits"], file, (axes,), optimize=False)
     elif name.startswith("distilgpt2"):

@@ -98,6 +98,10 @@ def feeds(name, batch=1, length=64, seed=0):
             return {"x": normal(batch, 3, 32, 32), "labels": random.integers(0, 10, batch)}
         case "train-bert":
             return {"x": tokens(30000), "labels": random.integers(0, 2, batch)}
+        case "train-lstm" | "train-gru" | "train-bidirectional" | "train-cell":
+            return {"x": normal(batch, length, 64), "labels": random.integers(0, 10, batch)}
+        case "train-table":
+            return {"x": tokens(1_000_000), "labels": random.integers(0, 10, batch)}
     raise KeyError(name)
 
 

@@ -38,7 +38,59 @@ class Bert(nn.Module):
         return self.model(input_ids=x).logits
 
 
-NETWORKS = {"train-mlp": mlp, "train-cnn": cnn, "train-bert": Bert}
+class Recurrent(nn.Module):
+    """Classifies sequences of 64 features, from all the outputs of a layer of 128 units."""
+
+    def __init__(self, kind, **settings):
+        super().__init__()
+        self.layer = kind(64, 128, batch_first=True, **settings)
+        self.head = nn.Linear(128 * (1 + self.layer.bidirectional), 10)
+
+    def forward(self, x):
+        return self.head(self.layer(x)[0].mean(1))
+
+
+class Cell(nn.Module):
+    """The same with an LSTM's cell written out. Scripted, it is exported as a Loop."""
+
+    def __init__(self):
+        super().__init__()
+        self.gates, self.head = nn.Linear(64 + 128, 4 * 128), nn.Linear(128, 10)
+
+    def forward(self, x):
+        hidden = memory = total = x.new_zeros(x.shape[0], 128)
+        for time in range(x.shape[1]):
+            admit, keep, new, emit = self.gates(torch.cat([x[:, time], hidden], 1)).chunk(4, 1)
+            memory = keep.sigmoid() * memory + admit.sigmoid() * new.tanh()
+            hidden = emit.sigmoid() * memory.tanh()
+            total = total + hidden
+        return self.head(total / x.shape[1])
+
+
+class Table(nn.Module):
+    """Classifies bags of ids by the mean of their rows."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(1_000_000, 32, sparse=True), nn.Linear(32, 10)
+
+    def forward(self, x):
+        return self.head(self.table(x).mean(1))
+
+
+RECURRENT = {
+    "train-lstm": lambda: Recurrent(nn.LSTM),
+    "train-gru": lambda: Recurrent(nn.GRU),
+    "train-bidirectional": lambda: Recurrent(nn.LSTM, num_layers=2, bidirectional=True),
+    "train-cell": lambda: torch.jit.script(Cell()),
+}
+NETWORKS = {
+    "train-mlp": mlp,
+    "train-cnn": cnn,
+    "train-bert": Bert,
+    "train-table": Table,
+    **RECURRENT,
+}
 
 
 def build(name):

@@ -54,8 +54,10 @@ def run_rank(folder, rounds):
     steps = {
         "Benday together": benday_trainer(world),
         "Benday apart": benday_trainer(None),
-        "PyTorch together": trainers.torch_trainer("train-bert", feeds, 1, distribute),
-        "PyTorch apart": trainers.torch_trainer("train-bert", feeds, 1),
+        "PyTorch together": functools.partial(
+            trainers.torch_trainer("train-bert", 1, distribute), feeds
+        ),
+        "PyTorch apart": trainers.open_trainer("PyTorch", "train-bert", feeds, 1),
     }
     for mode in ("together", "apart"):
         trainers.check_losses(

@@ -7,6 +7,7 @@ from benchmarks.rows import Figure
 SMALL_INFERENCE = ["minilm-1x16", "minilm-1x128", "resnet50"]
 INFERENCE = [*SMALL_INFERENCE, "minilm-8x256", "distilgpt2-1x64"]
 TRAINING = ["train-mlp", "train-cnn", "train-bert"]
+RECURRENT = [f"train-{x}" for x in ("lstm-200", "lstm-1000", "gru", "bidirectional", "cell")]
 
 HEADER = "| Figure | Measured | Score | Target | Met |\n|---|---|---|---|---|"
 
@@ -26,6 +27,7 @@ def means(figures):
         ("mean of those, MiniLM 8x256 and distilgpt2", INFERENCE, score, 1.25),
         ("mean of training, over PyTorch eager", TRAINING, over_eager, 1.2),
         ("mean of training, over the faster peer", TRAINING, score, 1.6),
+        ("mean of recurrent training", RECURRENT, score, 1.5),
     ]:
         if found.keys() >= set(names):
             mean = statistics.geometric_mean(measure(found[name]) for name in names)

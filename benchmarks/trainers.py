@@ -8,6 +8,12 @@ import numpy as np
 from benchmarks import models
 
 RATE = 1e-4
+PLAIN_RATE = 0.1
+"""For the problems that take plain SGD."""
+
+
+def takes_plain_steps(model):
+    return model not in ("train-mlp", "train-cnn", "train-bert")
 
 
 def benday_session(model, threads, **settings):
@@ -16,13 +22,13 @@ def benday_session(model, threads, **settings):
     return benday.TrainingSession(
         models.path(model),
         loss=benday.CrossEntropy("logits", "labels"),
-        optimizer=benday.AdamW(lr=RATE),
+        optimizer=benday.SGD(PLAIN_RATE) if takes_plain_steps(model) else benday.AdamW(RATE),
         threads=threads,
         **settings,
     )
 
 
-def torch_trainer(model, feeds, threads, wrap=lambda network: network):
+def torch_trainer(model, threads, wrap=lambda network: network):
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(models.FOLDER / "inductor"))
     import torch
 
@@ -30,10 +36,13 @@ def torch_trainer(model, feeds, threads, wrap=lambda network: network):
 
     torch.set_num_threads(threads)
     network = wrap(networks.build(model))
-    optimizer = torch.optim.AdamW(network.parameters(), lr=RATE, fused=True)
-    x, labels = torch.from_numpy(feeds["x"]), torch.from_numpy(feeds["labels"])
+    if takes_plain_steps(model):
+        optimizer = torch.optim.SGD(network.parameters(), PLAIN_RATE)
+    else:
+        optimizer = torch.optim.AdamW(network.parameters(), RATE, fused=True)
 
-    def step():
+    def step(feeds):
+        x, labels = torch.from_numpy(feeds["x"]), torch.from_numpy(feeds["labels"])
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(network(x), labels)
         loss.backward()
@@ -47,10 +56,10 @@ def open_trainer(engine, model, feeds, threads):
     if engine == "Benday":
         return functools.partial(benday_session(model, threads).step, feeds)
     if engine == "PyTorch":
-        return torch_trainer(model, feeds, threads)
+        return functools.partial(torch_trainer(model, threads), feeds)
     import torch
 
-    return torch_trainer(model, feeds, threads, torch.compile)
+    return functools.partial(torch_trainer(model, threads, torch.compile), feeds)
 
 
 def check_losses(losses):

@@ -1,12 +1,13 @@
-"""Training steps beside PyTorch, eager and compiled, with fused AdamW."""
+"""Training steps beside PyTorch, eager and compiled, with fused AdamW or plain SGD."""
 
 import functools
+import itertools
 
 import numpy as np
 
 from benchmarks import models, trainers
 from benchmarks.probes import in_new_process, three_steps
-from benchmarks.rows import Figure, cost, row, speedup
+from benchmarks.rows import Figure, amount, cost, row, speedup
 from benchmarks.timing import take_turns
 
 
@@ -21,6 +22,33 @@ def step(name, settings, **shape):
     }
     trainers.check_losses({engine: [step() for _ in range(3)] for engine, step in steps.items()})
     yield speedup(name, take_turns(steps, settings), at_least=1.1)
+
+
+@row("train-cell", "train-cell", 200)
+@row("train-bidirectional", "train-bidirectional", 200)
+@row("train-gru", "train-gru", 200)
+@row("train-lstm-1000", "train-lstm", 1000)
+@row("train-lstm-200", "train-lstm", 200)
+def recurrent_step(name, settings, model, length):
+    """`torch.compile` leaves recurrent layers as they are, and would unroll the cell."""
+    feeds = models.feeds(model, batch=32, length=length)
+    steps = {
+        x: trainers.open_trainer(x, model, feeds, settings.threads) for x in ("Benday", "PyTorch")
+    }
+    trainers.check_losses({engine: [step() for _ in range(3)] for engine, step in steps.items()})
+    yield speedup(name, take_turns(steps, settings), at_least=1.0)
+
+
+@row("train-table")
+def table_step(name, settings):
+    """PyTorch has sparse gradients. Each step reads other rows, which no cache holds."""
+    batches = [models.feeds(name, batch=256, length=20, seed=seed) for seed in range(200)]
+    session = trainers.benday_session(name, settings.threads)
+    engines = {"Benday": session.step, "PyTorch": trainers.torch_trainer(name, settings.threads)}
+    trainers.check_losses({x: [step(batches[0]) for _ in range(3)] for x, step in engines.items()})
+    steps = {x: map(step, itertools.cycle(batches)).__next__ for x, step in engines.items()}
+    yield speedup(name, take_turns(steps, settings), at_least=1.5)
+    yield amount(f"{name} arena", "MB", session.program.memory.arena_bytes / 1e6, at_most=4)
 
 
 @row("train-peak-memory")

@@ -6,22 +6,9 @@ from benday import ops
 from benday.autodiff import loops
 from differences import by_numpy, check_gradients, natively
 from reference import interpret
+from small_graphs import graph, repeat
 
 X, W = np.array([0.3, -0.7, 0.5]), np.array([0.9, 0.4, -1.1])
-
-
-def graph(name, like, function):
-    """A graph with inputs like those tensors, and the outputs that `function` gives for them."""
-    with like[0].graph.ir.create_graph(name) as body:
-        body.outputs = function(*(body.input(None, x.dtype, x.shape) for x in like))
-    return body
-
-
-def repeat(function, carried, trips=None, **more):
-    """`function(trip, going, *carried)` gives (going, *carried, *stacked)."""
-    constant = carried[0].graph.constant
-    body = graph("body", [constant(0, "int64"), constant(True), *carried], function)
-    return ops.loop(body, carried, trips, **more)
 
 
 def called_twice(x, w, n):
