@@ -93,6 +93,23 @@ def test_other_uses_of_the_lists_keep_their_meaning(changes):
     assert_agrees(benday.InferenceSession(model, options=POISONED), model, feeds_of(4))
 
 
+def test_the_elements_of_a_list_that_is_not_stacked_may_differ_in_shape():
+    model = parse("""g (float[1] x, int64 n) => (float[] y, float[] last, seq(float[]) list)
+        <bool yes = {1}, int64 end = {-1}> {
+      empty = SequenceEmpty()
+      longest, list = Loop(n, yes, x, empty) <body = step (
+          int64 trip, bool going, float[N] h, seq(float[]) a
+      ) => (bool going, float[M] next, seq(float[]) b) {
+        next = Concat <axis = 0> (h, x)
+        b = SequenceInsert(a, next)
+      }>
+      y = ConcatFromSequence <axis = 0> (list)
+      last = SequenceAt(list, end)
+    }""")
+    results = benday.InferenceSession(model).run(None, {"x": np.float32([7]), "n": np.array(2)})
+    assert listed(results) == [[7] * 5, [7] * 3, [[7] * 2, [7] * 3]]
+
+
 @pytest.mark.parametrize("rows", ["2", "N"])
 @pytest.mark.parametrize(
     ("split", "shape"), [("int64 s = {1}", (3,)), ("int64[2] s = {1, 1}", (1, 3))]

@@ -75,6 +75,22 @@ def test_a_loop_that_only_counts_trains_at_every_length(case):
         np.testing.assert_allclose(session.gradients(feeds)["w"], gradient, atol=1e-5)
 
 
+def test_a_bias_of_zeros_that_is_carried_unchanged_is_a_weight_and_a_first_state_is_none():
+    model = parse("""
+    g (float[T, 2] x) => (float[T, 2] y)
+        <int64 three = {3}, bool yes = {1}, float[2] h0 = {0, 0}, float[2] b = {0, 0},
+         float[2, 2] w = {1, 0, 0, 1}> {
+      h1, w1, b1, y = Loop(three, yes, h0, w, b) <body = trip (
+          int64 i, bool c, float[2] h, float[2, 2] v, float[2] a)
+          => (bool c, float[2] s, float[2, 2] v, float[2] same, float[2] out) {
+        row = Gather(x, i)  m = MatMul(h, v)  biased = Add(m, a)  s = Add(biased, row)
+        same = Identity(a)  out = Identity(s)
+      }>
+    }""")
+    gradients = benday.TrainingSession(model, "y").gradients({"x": np.ones((3, 2), np.float32)})
+    assert {name: x.tolist() for name, x in gradients.items()} == {"b": [6, 6], "w": [[4, 4]] * 2}
+
+
 def test_a_counting_loop_that_never_starts_stacks_nothing():
     (y,) = benday.InferenceSession(recurrence(first="no")).run(None, {"x": normal(3, 2)})
     assert y.shape == (0, 2)

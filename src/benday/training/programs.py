@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from benday.ir.dimensions import example
 from benday.ir.graph import Ir
 from benday.ir.types import Array
 from benday.memory import arena
+from benday.onnx_io.importer.registry import Unmeasured
 from benday.runtime.feeds import clash
-from benday.runtime.program import Call
+from benday.runtime.program import Call, Program
 from benday.runtime.program_cache import (
     ProgramCache,
     Specialization,
@@ -26,6 +27,7 @@ from benday.runtime.program_cache import (
 from benday.training import graphs, state
 from benday.training.losses import Loss
 from benday.training.step_builder import Built, Request, StepBuilder, Task, loss_reads
+from benday.training.weights import ties
 
 _SHRINK = 0.75
 """Each attempt's segments are at most this share of the last one's."""
@@ -34,6 +36,17 @@ _PATIENCE = 3
 """How many attempts in a row may find no smaller arena."""
 
 _FIRST = np.zeros((), np.int64)
+
+
+class _Stage(NamedTuple):
+    """The program for a request, or a probe: one that finds a size which that program needs."""
+
+    specialization: Specialization
+    measures: str | None
+
+
+_Fitted: TypeAlias = tuple[Call, str | None]
+"""A stage's call, and the name of the size that it measures."""
 
 
 class StepCall(NamedTuple):
@@ -59,20 +72,46 @@ class Programs:
     memory_limit: int | None
 
     def call(self, request: Request, values: Mapping[str, Array]) -> StepCall:
-        """A program for `request` that serves `values`, compiled if need be."""
+        """A program for `request` that serves `values`, compiled if need be.
+
+        If sizes depend on data, this runs their probes, so the call holds for the current weights
+        and random key only.
+        """
+        sizes: dict[str, Array] = {}
+        while True:
+            call, measures = self._select(request, {**values, **sizes}, tuple(sizes))
+            if measures is None:
+                self.program_cache.latest.program = call.program
+                return StepCall(call, functools.partial(self._misfit, values))
+            (sizes[measures],) = call.run()
+
+    def for_shapes(self, request: Request, stand_ins: Mapping[str, Array]) -> Program:
+        """The program for `request`, where there is no data to run a probe on."""
+        call, measures = self._select(request, stand_ins, ())
+        if measures is not None:
+            raise InputError(
+                "some of this model's sizes depend on its data, so shapes alone give no program",
+                hint="call step or gradients, and then read session.program",
+            )
+        self.program_cache.latest.program = call.program
+        return call.program
+
+    def _select(
+        self, request: Request, values: Mapping[str, Array], measured: tuple[str, ...]
+    ) -> _Fitted:
         builder, program_cache = self.builder, self.program_cache
         form = builder.optimizer._form() if builder.optimizer else None
         overridden = tuple(x.name for x in builder.source.interface.overridable if x.name in values)
         key = request, form, overridden, graphs.COUNTED in values
-        kept: Specializations[Specialization] = program_cache.keep(key, Specializations)
+        stages: dict[tuple[str, ...], Specializations[_Stage]] = program_cache.keep(key, dict)
+        kept = stages.get(measured) or stages.setdefault(measured, Specializations())
 
-        def fit(specialization: Specialization) -> Call | None:
-            call = specialization.fit(values)
-            return call if call and self._allows(call.binding.footprint.arena_bytes) else None
+        def fit(stage: _Stage) -> _Fitted | None:
+            call = stage.specialization.fit(values)
+            allowed = call and self._allows(call.binding.footprint.arena_bytes)
+            return (call, stage.measures) if call and allowed else None
 
-        call = program_cache.select(kept, fit, lambda: self._compile(request, values, kept))
-        program_cache.latest.program = call.program
-        return StepCall(call, functools.partial(self._misfit, values))
+        return program_cache.select(kept, fit, lambda: self._compile(request, values, kept))
 
     def run_aside(self, task: Task, numbers: Mapping[str, Array]) -> list[Array]:
         """Run a program that only updates. The session's `program` stays that of the step."""
@@ -96,11 +135,13 @@ class Programs:
         self,
         request: Request,
         values: Mapping[str, Array],
-        specializations: Specializations[Specialization],
-    ) -> Call:
-        def attempt(segment_bytes: int | None) -> tuple[Call | None, int, Built]:
+        specializations: Specializations[_Stage],
+    ) -> _Fitted:
+        def attempt(segment_bytes: int | None) -> tuple[_Fitted | None, int, Built]:
             try:
-                built = self.builder.build(request, values, segment_bytes)
+                built, measures = self.builder.build(request, values, segment_bytes), None
+            except Unmeasured as need:
+                built, measures = Built(self._probe(need.tensor.graph.ir, values)), need.name
             except ShapeError as error:
                 fed = {name: x for name, x in values.items() if not name.startswith(state.PREFIX)}
                 raise clash(error, fed) from None
@@ -112,12 +153,23 @@ class Programs:
             assert call is not None
             if not self._allows(size := call.binding.footprint.arena_bytes):
                 return None, size, built
-            specializations.add(specialization, pinning_nodes(ir))
-            return call, size, built
+            specializations.add(_Stage(specialization, measures), pinning_nodes(ir))
+            return (call, measures), size, built
 
         return self._search(attempt)
 
-    def _search(self, attempt: Callable[[int | None], tuple[Call | None, int, Built]]) -> Call:
+    def _probe(self, ir: Ir, values: Mapping[str, Array]) -> Ir:
+        """It reads the weights as the step does, and writes nothing."""
+        main = ir.main
+        main.inputs = [tensor for tensor in main.inputs if tensor.name in values]
+        ties.apply(main, self.builder.ties)
+        main.updates.clear()
+        main.volatile.update(self.builder.weights)
+        return ir
+
+    def _search(
+        self, attempt: Callable[[int | None], tuple[_Fitted | None, int, Built]]
+    ) -> _Fitted:
         """Shorter segments keep less and recompute more, until their borders are what is kept."""
         call, size, built = attempt(None)
         segment, smallest, misses = built.stored_bytes, size, 0

@@ -252,10 +252,10 @@ class TrainingSession(Session):
             values |= Interface([port], []).stand_ins({target: shapes[target]})
         if self.optimizer is None:
             request = Request(Task.GRADIENTS, tuple(self._builder.weights))
-            return self._programs.call(request, values).call.program
+            return self._programs.for_shapes(request, values)
         with self._program_cache.lock:
             request = self._request(self._fetched(outputs), last=True)
-            return self._programs.call(request, values | self._numbers(1)).call.program
+            return self._programs.for_shapes(request, values | self._numbers(1))
 
     def profile(self, feeds: Feeds, runs: int = 5) -> list[Timing]:
         """The time of each kernel of a step that updates. Nothing changes."""

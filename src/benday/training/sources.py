@@ -108,9 +108,11 @@ class OnnxSource(_Source):
         return f"{zlib.crc32(json.dumps(nodes).encode()):08x}"
 
     def lower(
-        self, results: Sequence[str], examples: Mapping[str, Array], variables: set[str], **how: Any
+        self, results: Sequence[str], values: Mapping[str, Array], variables: set[str], **how: Any
     ) -> Ir:
-        """`how` holds the arguments of `load` that switch training on."""
+        """`values` are the feeds and measured sizes. `how` holds the arguments of `load` that
+        switch training on."""
+        examples = {name: values[name] for name in self.interface.ports if name in values}
         # Inputs that the results do not need may be absent, and may have no declared shape.
         absent = {port.name: () for port in self.interface.inputs if port.name not in examples}
         ir = load(
@@ -120,6 +122,7 @@ class OnnxSource(_Source):
             outputs=results,
             examples=examples,
             variables=variables,
+            measured=values,
             # The session decides on dropout. But a BatchNormalization in training mode uses the
             # batch's statistics in the saved file, and so it must here.
             **{"dropout": False, **how, "live_statistics": how.get("live_statistics") or None},

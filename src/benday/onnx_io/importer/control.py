@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -17,9 +18,12 @@ from benday.ir.dimensions import Dim, guard, maximum, minimum
 from benday.ir.graph import Graph, Tensor
 from benday.ir.types import BOOL, INT64, is_integer
 from benday.onnx_io.file.structure import ModelGraph, ModelNode
+from benday.onnx_io.importer import all_trips, loop_forms
+from benday.onnx_io.importer.eliminate_sequences import ListingLoop
 from benday.onnx_io.importer.importer import ControlLowerings, Operand, Scope, mixed, only_tensors
-from benday.onnx_io.importer.registry import NeedsPython, fixed, sizes
-from benday.onnx_io.importer.trip_counts import conjuncts, counted_trips
+from benday.onnx_io.importer.measuring import outermost
+from benday.onnx_io.importer.registry import NeedsPython, NeedsValue, fixed, sizes
+from benday.onnx_io.importer.trip_counts import conjuncts, counted_trips, steps
 from benday.ops.apply import normalize_axis
 from benday.ops.folding import constant_value, from_dims
 
@@ -31,8 +35,16 @@ def _if_it_runs() -> Iterator[None]:
         yield
     except Error as error:
         raise NeedsPython(
-            f"its shapes may change from run to run: {error.message}", error
+            f"its shapes may change from run to run: {error.message}",
+            error,
+            "pad the values that change their shape to a fixed one",
         ) from None
+
+
+def _inlining_may_help(scope: Scope, need: NeedsPython | NeedsValue) -> bool:
+    """Sizes can be measured only in the main graph. The value of an operand needs no inlining."""
+    is_operand = isinstance(need, NeedsValue) and outermost(need.tensor).graph is scope.graph
+    return scope.measurements is not None and not is_operand
 
 
 def body_of(node: ModelNode, name: str, inputs: int, outputs: int) -> ModelGraph:
@@ -63,12 +75,23 @@ def _is_known(tensor: Tensor) -> bool:
 
 
 def lower_call(scope: Scope, node: ModelNode, function: ModelGraph) -> Sequence[Operand]:
+    given = [scope.operand(name) for name in node.inputs]
+    if not any(isinstance(value, list) for value in given):
+        try:
+            return _call(
+                scope, node, function, [x if isinstance(x, Tensor) else None for x in given]
+            )
+        except (NeedsPython, NeedsValue) as need:
+            if not _inlining_may_help(scope, need):
+                raise
+    return scope.inner(node, function).lower_all(given)
+
+
+def _call(
+    scope: Scope, node: ModelNode, function: ModelGraph, tensors: Sequence[Tensor | None]
+) -> list[Tensor]:
     """Known operands become part of the body, and known results stay known to the caller."""
     importer = scope.importer
-    given = [scope.operand(name) for name in node.inputs]
-    if any(isinstance(value, list) for value in given):
-        return scope.inner(node, function).lower_all(given)
-    tensors = [value if isinstance(value, Tensor) else None for value in given]
     key = (function, *map(_signature, tensors))
     graph = importer.called.get(key)
     if graph is None:
@@ -110,6 +133,18 @@ def _if(scope: Scope, node: ModelNode) -> Sequence[Operand]:
     branches = branches_of(node)
     if (known := constant_value(condition)) is not None:
         return scope.inner(node, branches[0 if known else 1]).lower_all([])
+    try:
+        return _both_branches(scope, node, condition, branches)
+    except (NeedsPython, NeedsValue) as need:
+        if not (scope.measurements and _inlining_may_help(scope, need)):
+            raise
+        holds = scope.measurements.holds(node.outputs, condition)
+    return scope.inner(node, branches[0 if holds else 1]).lower_all([])
+
+
+def _both_branches(
+    scope: Scope, node: ModelNode, condition: Tensor, branches: Sequence[ModelGraph]
+) -> Sequence[Tensor]:
     graphs = [scope.importer.ir.create_graph(branch.name or node.name) for branch in branches]
     with _if_it_runs():
         for branch, graph in zip(branches, graphs):
@@ -147,55 +182,151 @@ def loop_body(node: ModelNode) -> ModelGraph:
     return body_of(node, "body", 2 + carried, 1 + max(carried, len(node.outputs)))
 
 
-def _lower_trip(scope: Scope, node: ModelNode, body: _Body, trip: Tensor) -> list[Tensor]:
+def _lower_trip(
+    scope: Scope, node: ModelNode, body: _Body, trip: Tensor, carried: Sequence[Tensor]
+) -> list[Tensor]:
     source = node.bodies["body"]
     pairs = zip((trip, body.condition), counter_shapes(source))
     counters = [ops.reshape(tensor, shape) if shape else tensor for tensor, shape in pairs]
-    condition, *others = body.lower(scope, node, [*counters, *body.carried], trip)
+    condition, *others = body.lower(scope, node, [*counters, *carried], trip)
     return [_single(condition, "the body's condition", boolean=True), *others]
 
 
-def _known_trips(count: Tensor | None, first: Tensor | None, counted: Dim | None) -> Dim | None:
-    """`counted` is the number of trips after which the body says stop."""
-    if counted is None or not all(x is None or _is_known(x) for x in (count, first)):
-        return None
-    if first is not None and not fixed(first).all():
-        return 0
-    return counted if count is None else minimum(maximum(sizes(count)[0], 0), counted)
+class _Loop:
+    """A Loop node whose body has been lowered.
+
+    With a trip count and no condition input, the specification ignores the body's condition. But
+    ONNX Script writes `for ... break` so, and ONNX Runtime stops.
+    """
+
+    def __init__(self, scope: Scope, node: ModelNode) -> None:
+        source, self._scope, self._node = loop_body(node), scope, node
+        count, first = [scope.tensor(x) if x else None for x in (*node.inputs, "", "")[:2]]
+        self._count, self._first = count, first
+        self._limit = None if count is None else _single(count, "the trip count", boolean=False)
+        self._starts = True if first is None else _single(first, "the condition", boolean=True)
+        self._given = [scope.tensor(name) for name in node.inputs[2:]]
+        # The body reads the others from outside, where they may be weights or known sizes.
+        self._changing = sorted({*range(len(self._given))} - {*loop_forms.unchanged(node)})
+        self._initial = [self._given[n] for n in self._changing]
+        self._body = body = _Body(scope, source.name or node.name, self._initial)
+        with _if_it_runs(), body.graph:
+            inputs = self._with_unchanged(body.carried)
+            going, *results = _lower_trip(scope, node, body, body.trip, inputs)
+            self._tests = conjuncts(going, body.graph)
+        self._going = going if self._tests else body.condition
+        self._next = [results[n] for n in self._changing]
+        self._rows = results[len(self._given) :]
+
+    def _with_unchanged(self, changing: Sequence[Tensor]) -> list[Tensor]:
+        found = dict(zip(self._changing, changing))
+        return [found.get(n, tensor) for n, tensor in enumerate(self._given)]
+
+    def results(self, stacked: Sequence[int]) -> list[Tensor]:
+        """The carried values, then the stacks of these rows."""
+        body, rows = self._body, [self._rows[n] for n in stacked]
+        with _if_it_runs():
+            if rows:
+                trips = self.known_trips()
+                trips = self._measured_trips() if trips is None else trips
+                body.graph.outputs = [body.condition, *self._next, *rows]
+                outputs = ops.loop(body.graph, self._initial, trips, max_trips=trips)
+            else:
+                body.graph.outputs = [self._going, *self._next]
+                outputs = ops.loop(body.graph, self._initial, self._limit, self._starts)
+        final = self._with_unchanged(outputs)
+        return [*final, *outputs[len(self._initial) :]]
+
+    def known_trips(self) -> Dim | None:
+        """How often the body runs, if that follows from sizes."""
+        count, first, bounds = self._count, self._first, []
+        if self._tests:
+            counted = counted_trips(self._body.graph, self._tests, self._initial, self._next)
+            if counted is None or not all(x is None or _is_known(x) for x in (count, first)):
+                return None
+            bounds.append(counted)
+        elif count is None:
+            return None
+        if first is not None and not fixed(first).all():
+            return 0
+        if count is not None:
+            bounds.append(maximum(sizes(count)[0], 0))
+        return functools.reduce(minimum, bounds)
+
+    def _measured_trips(self) -> Dim:
+        if self._scope.measurements is None:
+            raise NeedsPython(
+                f"{self._node.describe()} may stop early, so the length of its stacks is unknown",
+                mend="let it run a fixed number of trips and mask the rest; a TrainingSession "
+                "takes it as it is, unless it lies in another Loop or a Scan",
+            )
+        return self._scope.measurements.size(self._node, self._count_trips)
+
+    def _count_trips(self) -> Tensor:
+        body = self._body
+        with body.graph:
+            body.graph.input(None, INT64, ())
+            body.graph.outputs = [self._going, *self._next, body.trip + 1]
+        initial = [*self._initial, self._scope.graph.constant(0, INT64)]
+        return ops.loop(body.graph, initial, self._limit, self._starts)[-1]
+
+    def counters(self) -> list[all_trips.Counter] | None:
+        """The body's inputs, if they only count."""
+        found = steps(self._body.graph, self._initial, self._next)
+        if found is None:
+            return None
+        constant, added = self._scope.graph.constant, dict(zip(self._changing, found))
+        trip, condition = counter_shapes(self._node.bodies["body"])
+        return [
+            all_trips.Counter(ops.reshape(constant(0, INT64), trip), 1),
+            all_trips.Counter(ops.reshape(constant(True), condition), 0),
+            *(all_trips.Counter(x, added.get(n, 0)) for n, x in enumerate(self._given)),
+        ]
 
 
 def _loop(scope: Scope, node: ModelNode) -> Sequence[Operand]:
-    """With a trip count and no condition input, the specification ignores the body's condition.
+    carried = len(node.inputs[2:])
+    stacked = [n for n, name in enumerate(node.outputs[carried:]) if name in scope.used]
+    try:
+        loop = _Loop(scope, node)
+    except (NeedsPython, NeedsValue):
+        if not stacked or (results := _at_once(scope, node, stacked)) is None:
+            raise
+    else:
+        results = loop.results(stacked)
+    stacks = dict(zip(stacked, results[carried:]))
+    return [*results[:carried], *map(stacks.get, range(len(node.outputs) - carried))]
 
-    But ONNX Script writes `for ... break` so, and ONNX Runtime stops.
-    """
-    source = loop_body(node)
-    count, first = [scope.tensor(name) if name else None for name in (*node.inputs, "", "")[:2]]
-    trips: Tensor | Dim | None
-    trips = None if count is None else _single(count, "the trip count", boolean=False)
-    condition = True if first is None else _single(first, "the condition", boolean=True)
-    carried = [scope.tensor(name) for name in node.inputs[2:]]
-    stacked = [n for n, name in enumerate(node.outputs) if n >= len(carried) and name in scope.used]
-    body = _Body(scope, source.name or node.name, carried)
-    with _if_it_runs():
-        with body.graph:
-            going, *results = _lower_trip(scope, node, body, body.trip)
-            tests, known = conjuncts(going, body.graph), None
-            if tests and stacked:
-                counted = counted_trips(body.graph, tests, carried, results)
-                known = _known_trips(count, first, counted)
-            going = body.condition if not tests or known is not None else going
-            body.graph.outputs = [going, *results[: len(carried)], *(results[n] for n in stacked)]
-        length: Dim | None = None
-        if known is not None:
-            trips = length = known
-        elif stacked and (count is None or going is not body.condition):
-            raise NeedsPython("it may stop early, so the length of its stacked outputs is unknown")
-        elif stacked and count is not None:
-            length = maximum(sizes(count)[0], 0) if first is None or fixed(first).all() else 0
-        outputs = ops.loop(body.graph, carried, trips, condition, max_trips=length)
-    stacks = dict(zip(stacked, outputs[len(carried) :]))
-    return [outputs[n] if n < len(carried) else stacks.get(n) for n in range(len(node.outputs))]
+
+def _at_once(scope: Scope, node: ModelNode, stacked: Sequence[int]) -> list[Tensor] | None:
+    """The results of a Loop that only counts, and whose rows can be found for all trips at once."""
+    body, carried = node.bodies["body"], len(node.inputs[2:])
+    outputs = body.outputs[: 1 + carried]
+    counting = ModelGraph(
+        body.name, body.inputs, outputs, body.nodes, body.initializers, body.declared
+    )
+    loop = _Loop(
+        scope, dataclasses.replace(node, outputs=node.outputs[:carried], bodies={"body": counting})
+    )
+    if (counters := loop.counters()) is None or (trips := loop.known_trips()) is None:
+        return None
+    rows = [body.outputs[1 + carried + n] for n in stacked]
+    stacks = all_trips.stacks_of(scope, node, counters, trips, rows)
+    final = [start + step * trips if step else start for start, step in counters[2:]]
+    return None if stacks is None else [*final, *stacks]
+
+
+def _listing_loop(scope: Scope, node: ListingLoop) -> Sequence[Operand]:
+    """A native body's rows have one shape, so here the lists are stacks."""
+    results = dict(zip(node.stacking.outputs, _loop(scope, node.stacking)))
+    for name, start in node.starts.items():
+        heads, stack = scope.operand(start), results[name]
+        if not isinstance(heads, list):
+            raise ModelError(f"its body appends to {start!r}, which is no sequence")
+        if heads and isinstance(stack, Tensor):
+            with _if_it_runs():
+                results[name] = ops.concat([*(ops.unsqueeze(x, 0) for x in heads), stack], 0)
+    return [results.get(name) for name in node.outputs]
 
 
 def loop_chunk(loop: ModelNode) -> ModelGraph:
@@ -223,7 +354,7 @@ def _loop_chunk(scope: Scope, node: ModelNode) -> Sequence[Operand]:
     kept = len(node.outputs) - 2
     with _if_it_runs():
         with body.graph:
-            going, *results = _lower_trip(scope, node, body, body.trip + start)
+            going, *results = _lower_trip(scope, node, body, body.trip + start, body.carried)
             body.graph.outputs = [
                 going,
                 *results[: len(carried)],
@@ -337,6 +468,12 @@ def _batched_scan(scope: Scope, node: ModelNode) -> Sequence[Operand]:
     return ops.loop(member.graph, [], batch)
 
 
+def _any_loop(scope: Scope, node: ModelNode) -> Sequence[Operand]:
+    if node.chunk_of:
+        return _loop_chunk(scope, node)
+    return _listing_loop(scope, node) if isinstance(node, ListingLoop) else _loop(scope, node)
+
+
 def _sequence_map(scope: Scope, node: ModelNode) -> Sequence[Operand]:
     raise NeedsPython("it runs once for each element of a sequence")
 
@@ -345,7 +482,7 @@ CONTROL = ControlLowerings(
     lower_call,
     {
         "If": _if,
-        "Loop": lambda scope, node: (_loop_chunk if node.chunk_of else _loop)(scope, node),
+        "Loop": _any_loop,
         "Scan": lambda scope, node: (_scan if node.opset > 8 else _batched_scan)(scope, node),
         "SequenceMap": _sequence_map,
     },

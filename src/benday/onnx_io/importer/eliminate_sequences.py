@@ -8,16 +8,17 @@ Every sequence keeps a node that makes it, which runs only if something still as
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx
-from onnx import helper
 
 from benday import ops
 from benday.ir.graph import Tensor
-from benday.ir.types import INT64
+from benday.ir.types import INT64, Array
 from benday.onnx_io.file.structure import ModelGraph, ModelNode, reads_of
+from benday.onnx_io.importer import loop_forms
+from benday.onnx_io.lowerings.sequences import split_to_sequence, split_to_sequence_on_host
 from benday.ops.apply import normalize_axis
 
 _Rows = Mapping[str, tuple[str, int]]
@@ -33,16 +34,45 @@ def _length(along: int, x: Tensor) -> Tensor:
     return ops.cast(ops.reshape(ops.dimensions(x.graph, [count]), ()), INT64)
 
 
-def _stack(along: int, x: Tensor, *, axis: int, new_axis: int) -> Tensor:
-    return ops.move_axis(x, along, axis)
+def _join(along: int, x: Tensor, *, axis: int, new_axis: int = 0) -> Tensor:
+    if new_axis:
+        return ops.move_axis(x, along, axis)
+    axis = normalize_axis(axis, x.rank - 1)
+    moved = ops.move_axis(x, along, axis)
+    shape = moved.shape
+    return ops.reshape(moved, (*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]))
 
 
-READERS: dict[str, Callable[..., Tensor]] = {
+def _listed(along: int, x: Tensor) -> tuple[list[Tensor]]:
+    return split_to_sequence(x, axis=along, keepdims=0)
+
+
+def listed_on_host(x: Array | list[Array]) -> list[Array]:
+    """The result of a `ListingLoop` as a list, which it is already if Python ran the Loop."""
+    return x if isinstance(x, list) else split_to_sequence_on_host(x, keepdims=0)
+
+
+READERS: dict[str, Callable[..., Any]] = {
     "SequenceAt": _at,
     "SequenceLength": _length,
-    "ConcatFromSequence": _stack,
+    "ConcatFromSequence": _join,
+    "SplitToSequence": _listed,
 }
 """The lowerings of nodes that have `rows_along`, which they take first."""
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class ListingLoop(ModelNode):
+    """A Loop that appends to lists whose elements may differ in shape.
+
+    If it is lowered, they do not, and it yields each list as a stack. If Python runs it, it yields
+    the lists, and their readers are the host ops that they were.
+    """
+
+    stacking: ModelNode
+    """The same Loop with stacked outputs, under the lists' names."""
+    starts: Mapping[str, str]
+    """For each list that may not start empty, the list that it starts as."""
 
 
 def with_stacks(graph: ModelGraph, outer: _Rows | None = None) -> ModelGraph:
@@ -56,7 +86,7 @@ def with_stacks(graph: ModelGraph, outer: _Rows | None = None) -> ModelGraph:
         if _reads_rows(node) and node.inputs[0] in rows:
             tensor, axis = rows[node.inputs[0]]
             node = _changed(node, inputs=(tensor, *node.inputs[1:]), rows_along=axis)
-        for each in _with_stacked_lists(node, graph) if node.kind == ("", "Loop") else [node]:
+        for each in _with_stacked_lists(node, graph):
             nodes.append(each)
             if _unbinds(each, graph):
                 rows[each.outputs[0]] = each.inputs[0], _number(each, "axis", 0)
@@ -82,11 +112,13 @@ def _stacks(node: ModelNode) -> bool:
 
 
 def _reads_rows(node: ModelNode) -> bool:
-    indexes = node.kind in (("", "SequenceAt"), ("", "SequenceLength"))
-    return bool(node.inputs) and (indexes or _stacks(node))
+    reads = node.operator in ("ConcatFromSequence", "SequenceAt", "SequenceLength")
+    return reads and not node.domain and bool(node.inputs)
 
 
 def _unbinds(node: ModelNode, graph: ModelGraph) -> bool:
+    if node.kind == ("", "SplitToSequence") and node.rows_along is not None:
+        return True
     if node.kind != ("", "SplitToSequence") or _number(node, "keepdims", 1):
         return False
     x, split = (*node.inputs, "", "")[:2]
@@ -104,58 +136,64 @@ def _is_one(name: str, graph: ModelGraph) -> bool:
     return is_one and stored.data_type == onnx.TensorProto.INT64
 
 
-def _readers(graph: ModelGraph, name: str) -> list[ModelNode]:
-    return [node for node in graph.nodes if name in node.reads]
-
-
-def _appended(loop: ModelNode, position: int, graph: ModelGraph) -> ModelNode | None:
-    """The node that appends to this carried list, if the list is good for nothing but a stack."""
-    body, start = loop.bodies["body"], graph.producers.get(loop.inputs[2 + position])
-    if start is None or start.kind != ("", "SequenceEmpty"):
-        return None
-    before, after = body.inputs[2 + position], body.outputs[1 + position]
-    append, result = body.producers.get(after), loop.outputs[position]
-    if append is None or append.kind != ("", "SequenceInsert") or len(append.inputs) != 2:
-        return None
-    only_appended = (
-        append.inputs[0] == before != append.inputs[1]
-        and _readers(body, before) == [append]
-        and not _readers(body, after)
-        and (body.outputs.count(before), body.outputs.count(after)) == (0, 1)
-    )
-    # Stacking proves that the elements have one shape, as a Loop's stacked output must.
-    readers = _readers(graph, result)
-    only_stacked = readers and all(map(_stacks, readers)) and result not in graph.outputs
-    return append if only_appended and only_stacked else None
-
-
 def _with_stacked_lists(loop: ModelNode, graph: ModelGraph) -> list[ModelNode]:
-    """The Loop with stacked outputs in place of such lists, and nodes that split them again."""
-    body, splits = loop.bodies.get("body"), []
-    if body is None or len(body.inputs) < len(loop.inputs):
+    """A Loop that yields stacks in place of its lists, and nodes that split them again."""
+    elements = loop_forms.appended(loop)
+    if not elements:
         return [loop]
-    carried = len(loop.inputs) - 2
-    for position in reversed(range(carried if len(body.outputs) > carried else 0)):
-        append = _appended(loop, position, graph) if position < len(loop.outputs) else None
-        if append is None:
-            continue
-        inputs, body_inputs, body_outputs = map(list, (loop.inputs, body.inputs, body.outputs))
-        outputs = [*loop.outputs, *[""] * (carried - len(loop.outputs))]
-        del inputs[2 + position], body_inputs[2 + position], body_outputs[1 + position]
-        sequence, element, carried = outputs.pop(position), append.inputs[1], carried - 1
-        stack = f"{sequence}:stacked"
-        while any(
-            stack in x for x in (graph.producers, graph.inputs, graph.initializers, graph.free)
-        ):
-            stack += "_"
-        outputs.insert(carried, stack)
-        body_outputs.insert(1 + carried, element)
-        others = [node for node in body.nodes if node is not append]
-        declared = {element: onnx.TypeProto(), **body.declared}
-        body = ModelGraph(body.name, body_inputs, body_outputs, others, body.initializers, declared)
-        loop = _changed(loop, inputs=tuple(inputs), outputs=tuple(outputs), bodies={"body": body})
-        split = ModelNode(loop.name, "", "SplitToSequence", (stack,), (sequence,), loop.opsets)
-        splits.append(
-            _changed(split, attributes={"keepdims": helper.make_attribute("keepdims", 0)})
-        )
-    return [loop, *splits]
+    outputs = [*loop.outputs, *[""] * (len(loop.inputs) - 2 - len(loop.outputs))]
+    splits, starts, have_one_shape = [], {}, True
+    for position in elements:
+        if sequence := outputs[position]:
+            stack = outputs[position] = _fresh(f"{sequence}:stacked", graph)
+            split = ModelNode(loop.name, "", "SplitToSequence", (stack,), (sequence,), loop.opsets)
+            splits.append(_changed(split, rows_along=0))
+            if not _is_empty(start := loop.inputs[2 + position], graph):
+                starts[stack] = start
+            have_one_shape &= _is_only_stacked(sequence, graph)
+    loop = _changed(loop, outputs=tuple(outputs))
+    stacking = _stacking(loop, elements)
+    if have_one_shape and not starts:
+        return [stacking, *splits]
+    return [ListingLoop(**vars(loop), stacking=stacking, starts=starts), *splits]
+
+
+def _fresh(name: str, graph: ModelGraph) -> str:
+    while any(name in x for x in (graph.producers, graph.inputs, graph.initializers, graph.free)):
+        name += "_"
+    return name
+
+
+def _is_empty(name: str, graph: ModelGraph) -> bool:
+    source = graph.producers.get(loop_forms.original(graph, name))
+    return source is not None and source.kind == ("", "SequenceEmpty")
+
+
+def _is_only_stacked(name: str, graph: ModelGraph) -> bool:
+    """This proves that the elements have one shape, as a Loop's stacked output must."""
+    readers = [node for node in graph.nodes if name in node.reads]
+    return bool(readers) and all(map(_stacks, readers)) and name not in graph.outputs
+
+
+def _stacking(loop: ModelNode, elements: Mapping[int, str]) -> ModelNode:
+    """The Loop with a stacked output in place of each of these carried lists."""
+    body, carried = loop.bodies["body"], len(loop.inputs) - 2
+
+    def without(names: Sequence[str], first: int) -> list[str]:
+        return [name for n, name in enumerate(names) if n - first not in elements]
+
+    results = without(body.outputs[: 1 + carried], 1)
+    results += [*elements.values(), *body.outputs[1 + carried :]]
+    outputs = without(loop.outputs[:carried], 0)
+    outputs += [*(loop.outputs[n] for n in elements), *loop.outputs[carried:]]
+    declared = {**dict.fromkeys(elements.values(), onnx.TypeProto()), **body.declared}
+    body = ModelGraph(
+        body.name,
+        without(body.inputs, 2),
+        results,
+        body.needed(results),
+        body.initializers,
+        declared,
+    )
+    inputs = tuple(without(loop.inputs, 2))
+    return _changed(loop, inputs=inputs, outputs=tuple(outputs), bodies={"body": body})

@@ -15,11 +15,19 @@ from benday.errors import ModelError
 from benday.ir.graph import Graph, Ir, Tensor
 from benday.onnx_io import RANDOM_COUNTER, RANDOM_SEED
 from benday.onnx_io.file.structure import ModelGraph, ModelNode
-from benday.onnx_io.importer import unrounded
-from benday.onnx_io.importer.registry import Lowering, NeedsPython, Node, without_rounding
+from benday.onnx_io.importer import measuring, unrounded
+from benday.onnx_io.importer.registry import (
+    Lowering,
+    NeedsPython,
+    NeedsValue,
+    Node,
+    without_rounding,
+)
 from benday.onnx_io.importer.resolver import Resolver, blamed, check_signature
 
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
+
+BY_NUMPY = "NumPy computes it between two native programs"
 
 Operand: TypeAlias = Tensor | list[Tensor] | None
 """A tensor, a sequence whose elements are known, or an input that is left out."""
@@ -100,6 +108,8 @@ class Scope:
         """The names that something will read."""
         self.origin: tuple[str, ...] = ()
         """The node that all ops are credited to, in place of their own."""
+        self.measurements: measuring.Measurements | None = None
+        """Set if the nodes here may ask for sizes that depend on data."""
 
     def find(self, name: str) -> Operand:
         """The value of that name, in whichever graph holds it."""
@@ -133,7 +143,10 @@ class Scope:
     def inner(self, node: ModelNode, source: ModelGraph, graph: Graph | None = None) -> Scope:
         """The scope of a body of `node`, which is inlined unless it has a `graph` of its own."""
         key = functools.partial(self._key_of, node)
-        return Scope(self.importer, source, graph or self.graph, self.find, key, graph is None)
+        inner = Scope(self.importer, source, graph or self.graph, self.find, key, graph is None)
+        if self.measurements and inner.inlined:
+            inner.measurements = self.measurements.within(node)
+        return inner
 
     def _key_of(self, node: ModelNode) -> Tensor:
         return mixed(self.random_key(), "\0".join(node.outputs))
@@ -158,12 +171,28 @@ class Scope:
 
     def lower(self, node: ModelNode) -> None:
         with self.graph, self.importer.ir.origin(*self.origin or [node.name]), blamed(node):
-            results = self._results(node)
+            results = self._measured_results(node)
             for position, name in enumerate(node.outputs):
                 if name and position < len(results) and results[position] is not None:
                     self.define(name, self._captured(results[position]))
                 elif name and (name in self.used or not node.bodies):
                     raise ModelError(f"it has no output {position} to call {name!r}")
+
+    def _measured_results(self, node: ModelNode) -> Sequence[Operand]:
+        while self.measurements:
+            try:
+                return self._results(node)
+            except NeedsValue as need:
+                tensor = measuring.outermost(need.tensor)
+                name = next((name for name in node.reads if self.find(name) is tensor), None)
+                if name is None or (known := self.measurements.known(name, tensor)) is None:
+                    raise
+                self.values[name] = known
+            except NeedsPython:
+                if node.kind != ("", "NonZero") or self.importer.operators.is_replaced(node):
+                    raise
+                return [measuring.non_zero(self.measurements, node, self.tensor(node.inputs[0]))]
+        return self._results(node)
 
     def _results(self, node: ModelNode) -> Sequence[Operand]:
         importer, operators = self.importer, self.importer.operators
@@ -232,11 +261,14 @@ class Scope:
             results = unrounded.call(functools.partial(function, **attributes), arrays)
             listed = results if type(results) is tuple else [results]
             return [unrounded.constant_of(self.graph, x) for x in listed]
-        raise NeedsPython("NumPy computes it between two native programs")
+        raise NeedsPython(BY_NUMPY)
 
 
 def only_tensors(values: Sequence[Operand]) -> list[Tensor]:
     tensors = [value for value in values if isinstance(value, Tensor)]
     if len(tensors) < len(values):
-        raise NeedsPython("it passes on a sequence or an optional")
+        raise NeedsPython(
+            "it passes on a sequence or an optional",
+            mend="pass tensors instead; a Loop may carry a list only to append to it",
+        )
     return tensors

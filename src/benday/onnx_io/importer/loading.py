@@ -17,13 +17,15 @@ from benday.onnx_io.file.model import Model
 from benday.onnx_io.file.structure import ModelNode
 from benday.onnx_io.file.tensors import declared_shape, element_type
 from benday.onnx_io.importer.control import CONTROL
-from benday.onnx_io.importer.importer import Importer, Operand, only_tensors
+from benday.onnx_io.importer.importer import BY_NUMPY, Importer, Operand, only_tensors
 from benday.onnx_io.importer.main_scope import MainScope
-from benday.onnx_io.importer.registry import NeedsPython, NeedsValue
+from benday.onnx_io.importer.measuring import Measurements
+from benday.onnx_io.importer.registry import NeedsPython, NeedsValue, Unmeasured
 from benday.onnx_io.importer.resolver import Custom, Resolver
 from benday.onnx_io.lowerings.sequences import OpenLength
 
 _ONLY_IN_A_SESSION = "an InferenceSession runs such a model, but it cannot be loaded or trained"
+_MEND = "end the graph before this node, or restate the node with fixed shapes and a mask"
 
 
 def load(
@@ -39,6 +41,7 @@ def load(
     live_statistics: bool | None = None,
     random_key: Callable[[Graph], Tensor] | None = None,
     wide: bool = True,
+    measured: Mapping[str, Array] | None = None,
 ) -> Ir:
     """An ONNX model as an `Ir`, in whose main graph every tensor keeps its name.
 
@@ -54,6 +57,8 @@ def load(
     gives the int64 scalar that random operators draw from; by default it counts the runs, and
     follows the seed of the session that runs the `Ir`.
     Half-precision values stay float32 between nodes; without `wide`, each op rounds its result.
+    With `measured`, sizes may depend on data. One that it lacks raises `Unmeasured`, whose tensor
+    is the output of an `Ir` that finds it.
     """
     parsed = model if isinstance(model, Model) else Model(model)
     source, shapes, examples = parsed.graph, shapes or {}, examples or {}
@@ -74,6 +79,7 @@ def load(
     ir = importer.ir
     scope = _NamedScope(importer, source, _missing)
     scope.results = frozenset(wanted)
+    scope.measurements = None if measured is None else Measurements(ir.main, measured)
     read = {*wanted, *(name for node in nodes for name in node.reads)}
     scope.used = source.producers if outputs is None else read
     for name in shapes.keys() - set(source.inputs):
@@ -97,19 +103,18 @@ def load(
             type, data = parsed.stored(proto)
             varies = training and is_float(type.dtype) if variables is None else name in variables
             scope.values[name] = ir.main.stored(type, data, name if varies else None).named(name)
-    for node in nodes:
-        if isinstance(need := scope.advance(node), OpenLength):
-            substitute(need.size, lambda symbol: pin(symbol.dim))
-            need = scope.advance(node)
-        if need:
-            raise _no_single_graph(node, need)
-    for name, value in scope.exact.items():
-        ir.main[name].dims = value.astype(np.int64).astype(object)
+    for position, node in enumerate(nodes):
+        try:
+            scope.require(node)
+        except Unmeasured as need:
+            _refuse_host_ops(operators, nodes[position:])
+            scope.finish([need.tensor])
+            raise
     results = [scope.find(name) for name in wanted]
     for name, result in zip(wanted, results):
         if not isinstance(result, Tensor):
             raise UnsupportedError(f"output {name!r} is a sequence", _ONLY_IN_A_SESSION)
-    return importer.finish(only_tensors(results))
+    return scope.finish(only_tensors(results))
 
 
 class _NamedScope(MainScope):
@@ -121,6 +126,29 @@ class _NamedScope(MainScope):
             value = ops.identity(value)
         super().define(name, value)
 
+    def require(self, node: ModelNode) -> None:
+        """Lower the node, or say why no single graph can hold it."""
+        if isinstance(need := self.advance(node), OpenLength):
+            substitute(need.size, lambda symbol: pin(symbol.dim))
+            need = self.advance(node)
+        if need:
+            raise _no_single_graph(node, need)
+
+    def finish(self, outputs: Sequence[Tensor]) -> Ir:
+        for name, value in self.exact.items():
+            self.graph[name].dims = value.astype(np.int64).astype(object)
+        return self.importer.finish(outputs)
+
+
+def _refuse_host_ops(operators: Resolver, nodes: Sequence[ModelNode]) -> None:
+    """A probe for the first of `nodes` would be in vain if its results go to NumPy later."""
+    reached = set(nodes[0].outputs)
+    for node in nodes[1:]:
+        if not reached.isdisjoint(node.reads):
+            if operators.host_op(node) and not operators.lowering(node):
+                raise _no_single_graph(node, NeedsPython(BY_NUMPY))
+            reached.update(node.outputs)
+
 
 def _no_single_graph(node: ModelNode, need: NeedsPython | NeedsValue) -> Error:
     if isinstance(need, NeedsValue):
@@ -129,8 +157,10 @@ def _no_single_graph(node: ModelNode, need: NeedsPython | NeedsValue) -> Error:
         return type(need.cause)(f"{node.describe()}: {need.cause.message}", need.cause.hint)
     else:
         reason = need.reason
+    mend = need.mend if isinstance(need, NeedsPython) else None
     return UnsupportedError(
-        f"{node.describe()} cannot be part of a single graph: {reason}", _ONLY_IN_A_SESSION
+        f"{node.describe()} cannot be part of a single graph: {reason}",
+        f"{mend or _MEND}; an InferenceSession runs the model as it is",
     )
 
 

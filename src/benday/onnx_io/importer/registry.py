@@ -122,11 +122,14 @@ def runs_on_host(
 
 
 class NeedsPython(Exception):
-    """A node cannot be part of a native program. `cause` is what a single graph would report."""
+    """A node cannot be part of a native program. `cause` is what a single graph would report.
 
-    def __init__(self, reason: str, cause: Error | None = None) -> None:
+    `mend` says how the model could be written to be one graph.
+    """
+
+    def __init__(self, reason: str, cause: Error | None = None, mend: str | None = None) -> None:
         super().__init__(reason)
-        self.reason, self.cause = reason, cause
+        self.reason, self.cause, self.mend = reason, cause, mend
 
 
 class NeedsValue(Exception):
@@ -139,6 +142,14 @@ class NeedsValue(Exception):
     def __init__(self, tensor: Tensor, exact: bool) -> None:
         super().__init__(tensor.name)
         self.tensor, self.exact = tensor, exact
+
+
+class Unmeasured(Exception):
+    """Loading has ended with a probe, whose result `tensor` must be measured under this `name`."""
+
+    def __init__(self, name: str, tensor: Tensor) -> None:
+        super().__init__(name)
+        self.name, self.tensor = name, tensor
 
 
 def sizes(tensor: Tensor) -> list[Dim]:

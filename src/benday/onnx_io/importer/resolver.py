@@ -29,6 +29,7 @@ from benday.onnx_io.importer.registry import (
     Lowering,
     NeedsPython,
     NeedsValue,
+    Unmeasured,
 )
 from benday.ops.host import NumpyOperator
 
@@ -45,7 +46,7 @@ def blamed(node: ModelNode) -> Iterator[None]:
     """Errors name the node. A lowering meets malformed attributes as whatever Python raises."""
     try:
         yield
-    except (NeedsValue, NeedsPython):
+    except (NeedsValue, NeedsPython, Unmeasured):
         raise
     except Error as error:
         error.message = f"{node.describe()}: {error.message}"
@@ -114,6 +115,8 @@ class Resolver:
         return function or node.qualified_operator in self._custom or node.operator in self._custom
 
     def host_op(self, node: ModelNode) -> HostOp | None:
+        if node.rows_along is not None and node.operator == "SplitToSequence":
+            return HostOp(eliminate_sequences.listed_on_host)
         if not self.is_replaced(node):
             return HOST_OPS.get(node.kind)
         custom = self._custom.get(node.qualified_operator) or self._custom.get(node.operator)
@@ -142,7 +145,8 @@ class Resolver:
         given = [(key, value.SerializeToString()) for key, value in node.attributes.items()]
         key = (name, len(node.inputs), len(node.outputs), *given)
         if key not in self._bodies:
-            self._bodies[key] = read_function(proto, node, proto.attribute_proto)
+            body = read_function(proto, node, proto.attribute_proto)
+            self._bodies[key] = eliminate_sequences.with_stacks(body)
         return self._bodies[key]
 
     def expansion(self, node: ModelNode, operands: Sequence[Any]) -> ModelGraph:

@@ -58,6 +58,12 @@ def counted_trips(
     return last + 1 if counters.are_exact(last) else None
 
 
+def steps(body: Graph, initial: Sequence[Tensor], results: Sequence[Tensor]) -> list[int] | None:
+    """What a trip adds to each carried value, if all of them only count."""
+    lines = list(map(_Counters(body, initial, results).line, body.inputs[2 : 2 + len(initial)]))
+    return [line.step for line in lines if line] if all(lines) else None
+
+
 def _number(tensor: Tensor) -> Dim | None:
     dims = known_dims(tensor) if tensor.dtype in _EXACT_UP_TO else None
     return None if dims is None or dims.size != 1 else dims.item()
@@ -97,7 +103,7 @@ class _Counters:
             return _Sum(right.input, left.number + right.number)
         return None
 
-    def _line(self, tensor: Tensor) -> _Line | None:
+    def line(self, tensor: Tensor) -> _Line | None:
         found = self._sum(tensor)
         line = self._lines.get(found.input) if found else None
         return _Line(line.start + found.number, line.step) if found and line else None
@@ -105,7 +111,7 @@ class _Counters:
     def last_trip(self, test: Tensor) -> Dim | None:
         """The first trip in which a comparison is false."""
         op = test.produced_by(PRIMITIVES["Less"], PRIMITIVES["LessEqual"])
-        low, high = map(self._line, op.inputs) if op else (None, None)
+        low, high = map(self.line, op.inputs) if op else (None, None)
         if not (op and low and high) or low.step <= high.step:
             return None
         gap = high.start - low.start + int(op.primitive.name == "LessEqual")
@@ -117,7 +123,7 @@ class _Counters:
         return all(
             guard(value, "<=", limit) and guard(value, ">=", -limit)
             for tensor in self._sums
-            if (line := self._line(tensor))
+            if (line := self.line(tensor))
             for limit in [_EXACT_UP_TO[tensor.dtype]]
             for value in (line.start, line.start + line.step * last)
         )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from benday.onnx_io.file.structure import ModelGraph, ModelNode
+from benday.onnx_io.importer import loop_forms
 from benday.onnx_io.importer.resolver import Resolver
 from benday.training.weights.operands import VIEWS
 
@@ -64,20 +65,27 @@ class Dataflow:
             serial, own = next(self._serials), [*body.inputs, *body.initializers, *body.producers]
             inner = {name: outer.get(name, name) for name in body.free}
             inner |= {name: f"{name}\0{serial}" for name in own}
-            for actual, formal in zip(inputs, body.inputs):
-                emit(BORDER if node.bodies else "Identity", [actual], [inner[formal]])
+            for position, (actual, formal) in enumerate(zip(inputs, body.inputs), -2):
+                is_same = not node.bodies or position in unchanged
+                emit("Identity" if is_same else BORDER, [actual], [inner[formal]])
             for each in body.needed(body.outputs):
                 self._add(each, inner, (*callers, node))
             return [inner.get(name, name) for name in body.outputs]
 
         inputs, outputs = ([names.get(x, x) for x in side] for side in (node.inputs, node.outputs))
-        operators = self._operators
+        operators, unchanged = self._operators, loop_forms.unchanged(node)
         is_lowered = operators.lowering(node) or operators.host_op(node)
         if not is_lowered and (function := operators.function(node)):
             for result, output in zip(inline(function, {}), outputs):
                 emit("Identity", [result], [output])
             return
         results = [x for body in node.bodies.values() for x in inline(body, names)]
+        # The body's nodes alone say what a value that is carried unchanged is for.
+        for position in unchanged:
+            if position < len(outputs):
+                emit("Identity", [inputs[2 + position]], [outputs[position]])
+                outputs[position] = ""
+            inputs[2 + position] = results[1 + position] = ""
         if is_lowered and operators.is_replaced(node):
             # The user's meaning may have gradients that the standard one lacks.
             node = dataclasses.replace(node, domain=node.domain or "custom")
