@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-exporters lint benchmark clean
+.PHONY: demo test test-exporters test-keras lint benchmark clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -14,6 +14,19 @@ test: .venv/has-test
 # ARGS=--whole adds the cases that are not in CI's sample.
 test-exporters: .venv/has-test .venv/has-exporters
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 -q tests/exporters $(ARGS)
+
+# TensorFlow is large, and so has an environment of its own.
+test-keras: .venv/has-test build/keras/written
+	$(BIN)/python -m pytest -n 2 -q tests/exporters/test_keras_recurrences.py $(ARGS)
+
+build/keras/written: tests/exporters/keras_cases.py | build/tensorflow/installed
+	build/tensorflow/bin/python $< $(@D)
+	@touch $@
+
+build/tensorflow/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet tensorflow-cpu tf_keras tf2onnx
+	@touch $@
 
 lint: .venv/has-test .venv/has-dev
 	$(BIN)/ruff check .
