@@ -256,9 +256,9 @@ class _Loop:
     def _measured_trips(self) -> Dim:
         if self._scope.measurements is None:
             raise NeedsPython(
-                f"{self._node.describe()} may stop early, so the length of its stacks is unknown",
-                mend="let it run a fixed number of trips and mask the rest; a TrainingSession "
-                "takes it as it is, unless it lies in another Loop or a Scan",
+                "it may stop early, so the length of its stacked outputs is unknown",
+                mend="let it run a fixed number of trips and mask the rest, or train it outside "
+                "any other Loop or Scan",
             )
         return self._scope.measurements.size(self._node, self._count_trips)
 

@@ -155,8 +155,10 @@ def _no_single_graph(node: ModelNode, need: NeedsPython | NeedsValue) -> Error:
         reason = f"a shape depends on the value of {need.tensor.describe()}"
     elif need.cause is not None and not isinstance(need.cause, ShapeError):
         return type(need.cause)(f"{node.describe()}: {need.cause.message}", need.cause.hint)
-    else:
+    elif need.culprit in (None, node.describe()):
         reason = need.reason
+    else:
+        reason = f"{need.culprit}: {need.reason}"
     mend = need.mend if isinstance(need, NeedsPython) else None
     return UnsupportedError(
         f"{node.describe()} cannot be part of a single graph: {reason}",

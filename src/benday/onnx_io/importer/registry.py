@@ -130,6 +130,8 @@ class NeedsPython(Exception):
     def __init__(self, reason: str, cause: Error | None = None, mend: str | None = None) -> None:
         super().__init__(reason)
         self.reason, self.cause, self.mend = reason, cause, mend
+        self.culprit: str | None = None
+        """The innermost node that was being lowered."""
 
 
 class NeedsValue(Exception):

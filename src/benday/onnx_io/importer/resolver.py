@@ -46,7 +46,10 @@ def blamed(node: ModelNode) -> Iterator[None]:
     """Errors name the node. A lowering meets malformed attributes as whatever Python raises."""
     try:
         yield
-    except (NeedsValue, NeedsPython, Unmeasured):
+    except (NeedsValue, Unmeasured):
+        raise
+    except NeedsPython as need:
+        need.culprit = need.culprit or node.describe()
         raise
     except Error as error:
         error.message = f"{node.describe()}: {error.message}"
