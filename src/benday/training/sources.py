@@ -22,7 +22,9 @@ from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.types import Array, TensorType
 from benday.onnx_io.file import constants, tensors, writer
 from benday.onnx_io.file.model import Model
-from benday.onnx_io.importer.loading import load
+from benday.onnx_io.importer.control import CONTROL
+from benday.onnx_io.importer.importer import Importer
+from benday.onnx_io.importer.loading import lower_model
 from benday.onnx_io.importer.resolver import Custom, Resolver
 from benday.runtime.feeds import Interface, Port
 from benday.training.checksums import checksum
@@ -110,23 +112,15 @@ class OnnxSource(_Source):
     def lower(
         self, results: Sequence[str], values: Mapping[str, Array], variables: set[str], **how: Any
     ) -> Ir:
-        """`values` are the feeds and measured sizes. `how` holds the arguments of `load` that
-        switch training on."""
+        """`values` are the feeds and measured sizes. `how` holds the settings of the `Importer`."""
         examples = {name: values[name] for name in self.interface.ports if name in values}
         # Inputs that the results do not need may be absent, and may have no declared shape.
         absent = {port.name: () for port in self.interface.inputs if port.name not in examples}
-        ir = load(
-            self.model,
-            absent,
-            self.lowerings,
-            outputs=results,
-            examples=examples,
-            variables=variables,
-            measured=values,
-            # The session decides on dropout. But a BatchNormalization in training mode uses the
-            # batch's statistics in the saved file, and so it must here.
-            **{"dropout": False, **how, "live_statistics": how.get("live_statistics") or None},
-        )
+        # The session decides on dropout. But a BatchNormalization in training mode uses the
+        # batch's statistics in the saved file, and so it must here.
+        how = {"dropout": False, **how, "live_statistics": how.get("live_statistics") or None}
+        importer = Importer(Resolver(self.model, self.lowerings), CONTROL, **how)
+        ir = lower_model(importer, absent, results, examples, variables, measured=values)
         ir.main.inputs = [tensor for tensor in ir.main.inputs if tensor.name not in absent]
         return ir
 

@@ -41,7 +41,6 @@ def load(
     live_statistics: bool | None = None,
     random_key: Callable[[Graph], Tensor] | None = None,
     wide: bool = True,
-    measured: Mapping[str, Array] | None = None,
 ) -> Ir:
     """An ONNX model as an `Ir`, in whose main graph every tensor keeps its name.
 
@@ -57,25 +56,37 @@ def load(
     gives the int64 scalar that random operators draw from; by default it counts the runs, and
     follows the seed of the session that runs the `Ir`.
     Half-precision values stay float32 between nodes; without `wide`, each op rounds its result.
-    With `measured`, sizes may depend on data. One that it lacks raises `Unmeasured`, whose tensor
-    is the output of an `Ir` that finds it.
     """
-    parsed = model if isinstance(model, Model) else Model(model)
-    source, shapes, examples = parsed.graph, shapes or {}, examples or {}
-    wanted = source.outputs if outputs is None else tuple(outputs)
-    # A sequence is no tensor, and one whose rows are read in place could not be lowered.
-    named = [name for name, x in source.producers.items() if x.operator != "SplitToSequence"]
-    nodes = source.needed([*wanted, *named] if outputs is None else wanted)
-    operators = Resolver(parsed, lowerings)
-    operators.check(nodes)
     importer = Importer(
-        operators,
+        Resolver(model if isinstance(model, Model) else Model(model), lowerings),
         CONTROL,
         dropout=dropout,
         live_statistics=live_statistics,
         random_key=random_key,
         wide=wide,
     )
+    return lower_model(importer, shapes or {}, outputs, examples or {}, variables, training)
+
+
+def lower_model(
+    importer: Importer,
+    shapes: Mapping[str, Sequence[Dim | str]],
+    outputs: Sequence[str] | None,
+    examples: Mapping[str, Array],
+    variables: Collection[str] | None,
+    training: bool = False,
+    measured: Mapping[str, Array] | None = None,
+) -> Ir:
+    """As `load`. With `measured`, sizes may depend on data.
+
+    A size that it lacks raises `Unmeasured`, and the importer's `Ir` is then the probe for it.
+    """
+    operators, model, source = importer.operators, importer.model, importer.model.graph
+    wanted = source.outputs if outputs is None else tuple(outputs)
+    # A sequence is no tensor, and one whose rows are read in place could not be lowered.
+    named = [name for name, x in source.producers.items() if x.operator != "SplitToSequence"]
+    nodes = source.needed([*wanted, *named] if outputs is None else wanted)
+    operators.check(nodes)
     ir = importer.ir
     scope = _NamedScope(importer, source, _missing)
     scope.results = frozenset(wanted)
@@ -86,7 +97,7 @@ def load(
         raise InputError(f"the model has no input {name!r}", f"it has {list(source.inputs)}")
     held = dict(source.initializers)
     if others := [name for name in variables or () if name not in held]:
-        in_nodes = held_in(parsed.proto.graph)
+        in_nodes = held_in(model.proto.graph)
         for name in sorted(others):
             if name not in in_nodes:
                 raise InputError(f"the model has no initializer or float Constant node {name!r}")
@@ -100,7 +111,7 @@ def load(
                 scope.examples[tensor] = examples[name]
     for name, proto in held.items():
         if name not in scope.values:
-            type, data = parsed.stored(proto)
+            type, data = model.stored(proto)
             varies = training and is_float(type.dtype) if variables is None else name in variables
             scope.values[name] = ir.main.stored(type, data, name if varies else None).named(name)
     for position, node in enumerate(nodes):
