@@ -154,3 +154,9 @@ def test_batch_normalization_of_an_input_is_no_preprocessing():
 def test_the_factor_of_a_batch_normalization_without_a_gain_is_a_statistic():
     model = model_of(ROWS, "h = MatMul(x, w) y = Mul(h, c)", w=W, c=normal(4))
     assert trained(named(model, {}, "model/batch_normalization/batchnorm/Rsqrt:0")) == {"w"}
+
+
+def test_the_filter_of_zeros_that_makes_a_first_state_is_no_weight():
+    """Keras 2 finds the shape of a ConvLSTM2D's state so."""
+    model = model_of(IMAGE, "a = Conv(x, w) b = Conv(x, c) y = Add(a, b)", w=FILTERS, c=0 * FILTERS)
+    assert trained(named(model, {}, "model/conv_lstm2d/zeros:0")) == {"w"}

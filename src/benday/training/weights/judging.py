@@ -136,6 +136,9 @@ class _Judge:
             return reason
         if roles.is_padded_scalar(name, value, use):
             return SCALAR
+        # tf2onnx merges equal constants, so a fresh bias may bear this name too.
+        if provenance.is_named_as_zeros(name) and not provenance.applies_a_keras_weight(use.node):
+            return _LITERAL
         # A module's state is seldom a filler or a plain number, except for what hides a score.
         if self.provenance.is_state(name) and (value.size > 1 or use.node.operator != "Where"):
             return None

@@ -24,6 +24,7 @@ _PARAMETER = re.compile(r".*[._](weight|bias)|weight|bias|.*\.[wb]_\d+")
 _STATISTIC = re.compile(r"(.*\.)?running_(mean|var)|.*/batchnorm/Rsqrt:0")
 _GAIN_OR_BIAS_NODE = re.compile(r"/(BiasAdd|batchnorm/(add|mul))(_\d+)?$")
 _FOLDED_BY_TF2ONNX = re.compile(r"const_fold_opt__\d+")
+_ZEROS = re.compile(r".*/zeros(_like)?(_\d+)?:0")
 _PREPROCESSING = re.compile(r"(^|/)(rescaling|normalization)(_\d+)*/")
 
 
@@ -114,6 +115,11 @@ def is_named_as_parameter(name: str) -> bool:
 
 def is_named_as_statistic(name: str) -> bool:
     return bool(_STATISTIC.fullmatch(name))
+
+
+def is_named_as_zeros(name: str) -> bool:
+    """After TensorFlow's operation. A variable is named after the operation that reads it."""
+    return bool(_ZEROS.fullmatch(name))
 
 
 def is_named_as_preprocessing(name: str) -> bool:
