@@ -16,6 +16,7 @@ from benday.ir.primitive import PRIMITIVES, Kind
 from benday.memory.plan import Launch
 from benday.ops import indexing, sliding, views
 from benday.ops.apply import apply
+from benday.ops.indexing import FIRST_EQUAL
 from benday.ops.integers import byte_matmul
 from benday.runtime.compile import compile_program
 from cpu_targets import memory_for
@@ -140,7 +141,13 @@ def scans_and_sorts(d):
     x = d.input(d.size(1, 20), d.size(5, 40))
     ties = ops.round(x * 2)
     scans = [ops.cumsum(x, 0), ops.cumsum(x, 1), ops.cumprod(x * 0.1 + 1, d.number(0, 1))]
-    return [*scans, ops.top_indices(ties, 3), ops.top_indices(ties, x.shape[1], largest=False)]
+    repeats = apply(FIRST_EQUAL, ops.cast(ops.reshape(x, [-1]) * 3, "int64") << 40)
+    return [
+        *scans,
+        repeats,
+        ops.top_indices(ties, 3),
+        ops.top_indices(ties, x.shape[1], largest=False),
+    ]
 
 
 @case

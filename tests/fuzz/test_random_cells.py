@@ -88,7 +88,8 @@ class Cell:
         return repeat(step, [self.any()], self.chance.choice([2, self.trip % 3]))[0]
 
 
-MOVES = "scanned scanned_batch_first looked_up projected projected joint gated mixed mixed write called branch nested"
+MOVES = ["scanned", "scanned_batch_first", "looked_up", "joint", "gated", "write"]
+MOVES += ["called", "branch", "nested", *["projected", "mixed"] * 2]
 
 
 def recurrence(seed):
@@ -98,7 +99,7 @@ def recurrence(seed):
 
         def step(trip, going, counter, written, products, *states):
             cell = Cell(chance, (x, w, table, ids), trip, counter, states, written)
-            for move in chance.choices(MOVES.split(), k=chance.randint(3, 8)):
+            for move in chance.choices(MOVES, k=chance.randint(3, 8)):
                 cell.values.append(getattr(cell, move)())
             products = products + ops.transpose(cell.any()) @ cell.any()
             rows = [] if ending == "unbounded" else [cell.any(), cell.projected()]

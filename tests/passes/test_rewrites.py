@@ -170,6 +170,60 @@ def _(x):
     return dense(ops.tanh(dense(x, 5) + weight(x, 5)), 4) + x
 
 
+@case("scatter_as_sum", "Slice Transpose Add", ("n", 3), (3, "n"))
+def _(x, rows):
+    backwards = ops.sub(x.shape[0] - 1, ops.iota(x.graph, x.shape[0]))
+    return ops.scatter(x, rows, [backwards], [None, 0], reduction="add")
+
+
+@case("slice_before_gather", "Cast Slice Gather", (5, 4), ())
+def _(x, place):
+    return narrow(ops.take(x, ops.cast(place, "int64")), 0, 1, 3)
+
+
+@case("counters_from_trips", "Loop Gather Add Tanh", (3, 2), (2,))
+def _(x, h):
+    def step(_, counter, h):
+        return [counter + 1, ops.tanh(ops.take(x, counter) + h)]
+
+    return looped(x, step, x.graph.constant(0), h)[1]
+
+
+@case("hoist_products", "Dimensions MatMul Loop Gather Mul", ("n", 2, 3), (3, 3), M)
+def _(x, w, h):
+    return looped(x, lambda trip, h: [(ops.take(x, trip) @ w) * h], h, trips=x.shape[0])
+
+
+@case("split_joint_products", "Slice MatMul Loop Slice MatMul Gather Add", (3, 2, 3), (6, 3), M)
+def _(x, w, h):
+    return looped(x, lambda trip, h: [ops.concat([ops.take(x, trip), h], 1) @ w], h)
+
+
+@case("split_joint_products", "Loop Slice MatMul Slice MatMul", M, (3, 5))
+def _(h, w):
+    return looped(h, lambda _, h: ops.split(h @ w, [3, 2], 1), h)
+
+
+@case("sink_rows", "Loop Sin MatMul Tanh", M, (3, 4))
+def _(h, w):
+    return looped(h, lambda _, h: [ops.sin(h), ops.tanh(h @ w)], h)
+
+
+@case("sink_rows", "Sin", ("n", 3))
+def _(x):
+    return looped(x, lambda trip: [ops.sin(ops.take(x, trip))], trips=x.shape[0])
+
+
+@case(
+    "sink_sums_of_products", "Loop Sin Reshape Reshape Transpose MatMul Add", (3, 2, 3), M, (3, 3)
+)
+def _(x, h, total):
+    def step(trip, h, total):
+        return [ops.sin(h), total + ops.transpose(ops.take(x, trip)) @ h]
+
+    return looped(x, step, h, total)
+
+
 def built(function, shapes, dtype="float32", special=False):
     ir, chance, feeds = benday.Ir(), np.random.default_rng(0), {}
     for index, shape in enumerate(shapes):
@@ -210,7 +264,7 @@ def test_rewrite(function, rewrite, left, shapes, dtype, special):
 
 
 def test_every_rewrite_has_a_case():
-    tested_below = {"unchecked_indices", "unchecked_trip_indices"}
+    tested_below = {"check_before_writing", "unchecked_indices", "unchecked_trip_indices"}
     covered = {each.values[1] for each in CASES} | tested_below
     assert covered == set(names())
 
@@ -268,8 +322,32 @@ def test_only_indices_that_may_be_wrong_are_checked(places, checked):
     ],
 )
 def test_a_trip_counter_is_checked_only_if_it_may_leave_the_range(index, trips, checked):
-    ir, _ = built(lambda x: looped(x, lambda trip: [ops.take(x, index(trip))], trips=trips), [(4,)])
-    assert checks(simplified(ir)) == [checked]
+    def function(x, y):
+        return looped(x, lambda trip, y: [y * ops.take(x, index(trip))], y, trips=trips)
+
+    assert checks(simplified(built(function, [(4,), ()])[0])) == [checked]
+
+
+def test_a_write_to_a_variable_is_checked_first_and_copies_nothing():
+    ir = benday.Ir()
+    table, ids = ir.main.variable("table", np.zeros((1000, 4))), ir.main.input("ids", "int32", [2])
+    for places in (ids, ids + 1):
+        ops.put(table, places, ir.main.constant(1.0), reduction="add", inplace=True)
+    ir.main.outputs = [ops.take(table, ir.main.constant([1, 2, 3, 5]))]
+    session = benday.InferenceSession(ir)
+    assert sum(kernel.bytes for kernel in session.compile().kernels) < 1000
+    with pytest.raises(benday.InputError, match=r"index 1000 .*999"):
+        session.run(None, {"ids": np.int32([1, 999])})
+    assert session.run(None, {"ids": np.int32([1, 2])})[0][:, 0].tolist() == [1, 2, 1, 0]
+
+
+@pytest.mark.parametrize(("width", "moved"), [(64, True), (4096, False)])
+def test_a_product_leaves_its_loop_only_if_its_stack_is_not_much_larger_than_the_data(width, moved):
+    def function(x, w, h):
+        return looped(x, lambda trip, h: [(ops.take(x, trip) @ w) * h], h, trips=x.shape[0])
+
+    ir, _ = built(function, [("n", 1, 8), (8, width), (1, width)])
+    assert ("MatMul" in [op.type for op in simplified(ir).main.ops]) == moved
 
 
 def test_what_can_fail_or_is_large_stays_in_a_loop_that_may_not_run():

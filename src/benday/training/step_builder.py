@@ -189,7 +189,8 @@ class StepBuilder:
 
     def _updater(self, ir: Ir, averages: bool, at_once: bool) -> Updater:
         assert self.optimizer is not None
-        clips, tables = bool(self.clip_norm), set[str]()
+        clips, tied = bool(self.clip_norm), {tie.table for tie in self.ties.values()}
+        tables = {x for x in self.weights if self.usage.verdicts[x].is_table and x not in tied}
         return Updater(ir, self.weights, tables, self.optimizer, clips, averages, at_once)
 
     def _forward(
@@ -208,8 +209,7 @@ class StepBuilder:
         if task not in (Task.RUN, Task.EVALUATE):
             how = {"dropout": self.dropout, "live_statistics": self.live_statistics}
             how["random_key"] = functools.partial(graphs.random_key, rank=self.rank)
-        examples = {name: values[name] for name in source.interface.ports if name in values}
-        ir = source.lower(results, examples, variables, **how)
+        ir = source.lower(results, values, variables, **how)
         main = ir.main
         tensors = dict(zip(results, main.outputs, strict=True))
         own = {**main.variables, **{tensor.name: tensor for tensor in main.inputs}}

@@ -226,8 +226,8 @@ class _Loop:
         """The carried values, then the stacks of these rows."""
         body, rows = self._body, [self._rows[n] for n in stacked]
         with _if_it_runs():
-            if rows:
-                trips = self.known_trips()
+            trips = self.known_trips() if rows or self._tests else None
+            if rows or trips is not None:
                 trips = self._measured_trips() if trips is None else trips
                 body.graph.outputs = [body.condition, *self._next, *rows]
                 outputs = ops.loop(body.graph, self._initial, trips, max_trips=trips)

@@ -82,7 +82,7 @@ class _Judge:
             return Verdict(f"it holds {dtype.name}, not floats", False, labels)
         if reason := self.no_gradient[name]:
             return Verdict(reason, False, labels)
-        return Verdict(self._why_not(name), True, labels)
+        return Verdict(self._why_not(name), True, labels, self._is_table(name))
 
     def ties(self, weights: Sequence[str]) -> dict[str, ties.Tie]:
         tables = [x for x in weights if any(map(self.roles.is_table, self._uses(x)))]
@@ -94,6 +94,14 @@ class _Judge:
         matrices += [x for x, type in others.items() if math.prod(type.shape) in sizes]
         found = ties.find(tables, matrices, self._value) if matrices else {}
         return {name: tie for name, tie in found.items() if not self._are_apart(name, tie.table)}
+
+    def _is_table(self, name: str) -> bool:
+        def reads_rows(use: Use) -> bool:
+            axis = use.node.attributes.get("axis")
+            return (use.node.operator, use.position) == ("Gather", 0) and not (axis and axis.i)
+
+        views = {use.node.operator for use in self.flow.uses_of_views(name) if use.is_view}
+        return views <= {"Identity", "Cast"} and all(map(reads_rows, self._uses(name)))
 
     def _are_apart(self, first: str, second: str) -> bool:
         """Whether the exporter says that they come from different parameters."""

@@ -10,7 +10,11 @@ from typing import NamedTuple
 
 from benday.errors import InputError
 from benday.ir.graph import Ir, Tensor
+from benday.ir.loops import invariant_inputs
 from benday.ir.types import is_float
+from benday.ops.elementwise import CAST
+from benday.ops.indexing import GATHER
+from benday.ops.views import IDENTITY
 from benday.training.weights.ties import Tie
 
 UNUSED = "the loss does not depend on it"
@@ -27,6 +31,8 @@ class Verdict(NamedTuple):
     """Whether it can be trained all the same, by its full name."""
     labels: tuple[str, ...] = ()
     """What patterns match besides its name: its nodes, modules and parameters."""
+    is_table: bool = False
+    """Whether its rows are looked up, and it is read in no other way."""
 
 
 @dataclass
@@ -118,5 +124,19 @@ def usage_in_ir(ir: Ir, ends: Sequence[Tensor], targets: Sequence[Tensor]) -> We
         else:
             verdict = Verdict(None if variable.shape else SCALAR)
         nodes = tuple(node for op in readers for node in op.nodes)
-        usage.verdicts[name] = verdict._replace(labels=nodes)
+        usage.verdicts[name] = verdict._replace(labels=nodes, is_table=_is_table(variable))
     return usage
+
+
+def _is_table(variable: Tensor) -> bool:
+    pending = [variable]
+    for tensor in pending:
+        if tensor in tensor.graph.outputs:
+            return False
+        for op in dict.fromkeys(tensor.uses):
+            inner = [x for x, at in invariant_inputs(op) if op.inputs[at] is tensor]
+            if op.primitive in (IDENTITY, CAST) or len(inner) >= op.inputs.count(tensor):
+                pending += [x for x in inner or op.outputs if x not in pending]
+            elif op.primitive is not GATHER or op.attributes["follows"][:1] != (None,):
+                return False
+    return bool(variable.uses)
