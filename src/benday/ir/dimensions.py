@@ -3,6 +3,9 @@
 A dimension is an `int` or a `Symbolic`: a polynomial over symbols, floor divisions and maxima.
 Arithmetic builds expressions and `==` compares their structure. A question that structure cannot
 answer goes through `prove`, `guard` or `pin`.
+
+What outlives an op, such as a tensor's extent, is `abbreviated`. So no expression grows with the
+graph, and whatever walks one may take time in proportion to its text.
 """
 
 from __future__ import annotations
@@ -10,9 +13,11 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, TypeAlias
+
+from benday.errors import ShapeError
 
 Dim: TypeAlias = "int | Symbolic"
 Shape: TypeAlias = "tuple[Dim, ...]"
@@ -22,7 +27,11 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 LARGEST_SYMBOL = 2**31 - 2
 """With this bound, the huge ends that exporters give to Slice are clamped without a guard."""
 
+LARGEST_NUMBER = 2**63 - 1
+
 _NOMINAL_SYMBOL = 128
+_LONGEST = 32
+"""The atoms that a kept expression may have. An abbreviation hides what could cancel."""
 RELATIONS: dict[str, Callable[[int, int], bool]] = {
     "==": operator.eq,
     "!=": operator.ne,
@@ -42,16 +51,20 @@ _OPPOSITE: dict[str, Relation] = {
 _serials = itertools.count()
 
 
+class Uncountable(ShapeError):
+    """A size does not fit 64 bits."""
+
+
 class Atom:
     """A factor of a monomial, known to lie in [low, high]."""
 
-    __slots__ = ("_hash", "example", "high", "key", "low", "symbols")
+    __slots__ = ("_hash", "example", "high", "key", "length", "low", "symbols")
 
     def __init__(
         self, key: tuple[Any, ...], low: int, high: int, example: int, symbols: frozenset[Symbol]
     ) -> None:
         self.key, self.low, self.high, self.example = key, low, high, example
-        self.symbols = symbols
+        self.symbols, self.length = symbols, 1
         self._hash = hash(key)
 
     def __hash__(self) -> int:
@@ -64,18 +77,35 @@ class Atom:
 class Symbol(Atom):
     """An unknown: a size of some input or, with no `owner`, an index inside a kernel."""
 
-    __slots__ = ("name", "owner")
+    __slots__ = ("name", "nominal", "owner")
 
     def __init__(
         self, name: str, low: int, high: int, example: int = 0, owner: Symbols | None = None
     ) -> None:
         super().__init__((0, next(_serials)), low, high, example, frozenset())
         self.symbols = frozenset([self])
-        self.name, self.owner = name, owner
+        self.name, self.owner, self.nominal = name, owner, _NOMINAL_SYMBOL
 
     @property
     def dim(self) -> Symbolic:
         return Symbolic({(self,): 1})
+
+
+class Abbreviation(Symbol):
+    """A symbol whose value is that of a long expression over older ones.
+
+    A program serves only shapes for which it fits 64 bits, or else bounds could square each time.
+    """
+
+    __slots__ = ("definition",)
+
+    def __init__(self, name: str, definition: Symbolic, owner: Symbols) -> None:
+        low, high, typical = (
+            min(max(number, -LARGEST_NUMBER), LARGEST_NUMBER)
+            for number in (*bounds(definition), _signed_nominal(definition))
+        )
+        super().__init__(name, low, high, example(definition), owner)
+        self.definition, self.nominal = definition, typical
 
 
 class Compound(Atom):
@@ -99,6 +129,7 @@ class Compound(Atom):
         key = (1, function, _key(left), _key(right))
         value = self.combine(example(left), example(right))
         super().__init__(key, low, high, int(value), symbols_of(left) | symbols_of(right))
+        self.length += _length(left) + _length(right)
 
     def combine(self, left: Dim, right: Dim) -> Dim:
         return maximum(left, right) if self.function == "max" else _floor_divide(left, right)
@@ -179,6 +210,12 @@ def _key(dim: Dim) -> tuple[Any, ...]:
             sorted((tuple(map(_atom_key, monomial)), n) for monomial, n in dim.terms.items())
         )
     return dim._key
+
+
+def _length(dim: Dim) -> int:
+    if not isinstance(dim, Symbolic):
+        return 0
+    return sum([atom.length for monomial in dim.terms for atom in monomial])
 
 
 def terms_of(dim: Dim) -> dict[Monomial, int]:
@@ -315,22 +352,77 @@ def product(dims: Iterable[Dim]) -> Dim:
     return result
 
 
+def is_long(dim: Dim) -> bool:
+    return _length(dim) > _LONGEST
+
+
+def abbreviated(dim: Dim) -> Dim:
+    """The size itself or, if it is a long expression, the one symbol that stands for it."""
+    if not isinstance(dim, Symbolic) or not is_long(dim):
+        return dim
+    owner = _owner(dim)
+    assert owner is not None
+    return owner.abbreviation(dim).dim
+
+
+def running_totals(dims: Iterable[Dim]) -> list[Dim]:
+    """Where each of these sizes starts if they lie side by side, and where the last one ends."""
+    totals: list[Dim] = [0]
+    for dim in dims:
+        totals.append(abbreviated(totals[-1] + dim))
+    return totals
+
+
 def substitute(dim: Dim, value_of: Callable[[Symbol], Dim]) -> Dim:
-    """The expression with each symbol replaced."""
+    """The expression with each symbol replaced, inside abbreviations too."""
+    values: dict[Symbol, Dim] = {}
+    for symbol, definition in _bottom_up(dim, _definition, values):
+        if definition is None:
+            values[symbol] = value_of(symbol)
+        else:
+            values[symbol] = abbreviated(_replace(definition, values.__getitem__))
+    return _replace(dim, values.__getitem__)
+
+
+def _definition(symbol: Symbol) -> Dim | None:
+    return symbol.definition if isinstance(symbol, Abbreviation) else None
+
+
+def _bottom_up(
+    dim: Dim, meaning_of: Callable[[Symbol], Dim | None], done: Container[Symbol]
+) -> Iterator[tuple[Symbol, Dim | None]]:
+    """Each symbol that `dim` depends on, with its meaning, after the symbols of that meaning.
+
+    The caller adds each to `done`. Chains are as long as graphs are deep, so this cannot recurse.
+    """
+    pending = sorted(symbols_of(dim), key=_atom_key, reverse=True)
+    while pending:
+        if (symbol := pending.pop()) in done:
+            continue
+        meaning = meaning_of(symbol)
+        needed = () if meaning is None else symbols_of(meaning)
+        if missing := [each for each in needed if each not in done]:
+            pending += [symbol, *sorted(missing, key=_atom_key, reverse=True)]
+        else:
+            yield symbol, meaning
+
+
+def _replace(dim: Dim, value_of: Callable[[Symbol], Dim]) -> Dim:
     if not isinstance(dim, Symbolic):
         return dim
-    total: Dim = 0
+    terms: dict[Monomial, int] = {}
     for monomial, coefficient in dim.terms.items():
         term: Dim = coefficient
         for atom in monomial:
             if isinstance(atom, Compound):
-                left, right = substitute(atom.left, value_of), substitute(atom.right, value_of)
+                left, right = _replace(atom.left, value_of), _replace(atom.right, value_of)
                 term = term * atom.combine(left, right)
             else:
                 assert isinstance(atom, Symbol)
                 term = term * value_of(atom)
-        total = total + term
-    return total
+        for part, factor in terms_of(term).items():
+            terms[part] = terms.get(part, 0) + factor
+    return from_terms(terms)
 
 
 def source(dim: Dim, name_of: Callable[[Symbol], str]) -> str:
@@ -360,7 +452,11 @@ def nominal(dim: Dim) -> int:
     """A typical size for tuning, the same whichever shape came first."""
     if not isinstance(dim, Symbolic):
         return dim
-    return max(2, abs(int(substitute(dim, lambda _: _NOMINAL_SYMBOL))))
+    return max(2, abs(_signed_nominal(dim)))
+
+
+def _signed_nominal(dim: Symbolic) -> int:
+    return int(_replace(dim, lambda symbol: symbol.nominal))
 
 
 @dataclass(frozen=True)
@@ -376,11 +472,15 @@ class Symbols:
 
     def __init__(self) -> None:
         self.symbols: list[Symbol] = []
+        self.abbreviations: dict[Symbolic, Abbreviation] = {}
+        """By their definitions, oldest first."""
         self.guards: dict[Guard, None] = {}
         self.replacements: dict[Symbol, Dim] = {}
         self.pinned_by: list[str] = []
         self.asker = ""
         """The node being lowered, which `pinned_by` blames."""
+        self._canonical: dict[Symbol, Dim] = {}
+        """Each symbol after all of `replacements`, for as long as those stay the same."""
 
     def new(self, name: str, value: int) -> Dim:
         """A size whose example is `value`. Symbols are positive: other values stay as they are."""
@@ -388,6 +488,39 @@ class Symbols:
             return value
         self.symbols.append(Symbol(name, 1, LARGEST_SYMBOL, value, self))
         return self.symbols[-1].dim
+
+    def abbreviation(self, definition: Symbolic) -> Abbreviation:
+        if definition not in self.abbreviations:
+            if abs(example(definition)) > LARGEST_NUMBER:
+                raise Uncountable(
+                    "a size is more than 64 bits can count",
+                    hint="use smaller inputs, or check the model's shapes",
+                )
+            name = f"size#{len(self.abbreviations)}"
+            self.abbreviations.setdefault(definition, Abbreviation(name, definition, self))
+        return self.abbreviations[definition]
+
+    def canonical(self, dim: Dim) -> Dim:
+        known = self._canonical
+        for symbol, solution in _bottom_up(dim, self.replacements.get, known):
+            if solution is None:
+                known[symbol] = symbol.dim
+            else:
+                known[symbol] = _replace(solution, known.__getitem__)
+        return _replace(dim, known.__getitem__)
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that takes back whatever is assumed or abbreviated from now on."""
+        logs: list[Any] = [self.abbreviations, self.guards, self.replacements, self.pinned_by]
+        lengths = list(map(len, logs))
+
+        def roll_back() -> None:
+            for log, length in zip(logs, lengths):
+                while len(log) > length:
+                    log.popitem() if isinstance(log, dict) else log.pop()
+            self._canonical = {}
+
+        return roll_back
 
     def assume(self, expression: Symbolic, relation: Relation) -> None:
         self.guards[Guard(expression, relation)] = None
@@ -400,16 +533,16 @@ class Symbols:
                 solution = -rest // coefficient
                 if solution * coefficient + rest == 0 and bounds(solution)[0] >= 0:
                     self.replacements[symbol] = solution
+                    self._canonical = {}
                     return
 
 
 def canonical(dim: Dim) -> Dim:
     """The expression after every equality that has been guarded so far."""
-    if not any(s.owner and s in s.owner.replacements for s in symbols_of(dim)):
-        return dim
-    return substitute(
-        dim, lambda s: canonical(s.owner.replacements.get(s, s.dim)) if s.owner else s.dim
-    )
+    for symbol in symbols_of(dim):
+        if symbol.owner and symbol in symbol.owner.replacements:
+            return symbol.owner.canonical(dim)
+    return dim
 
 
 def _owner(dim: Dim) -> Symbols | None:
@@ -419,8 +552,30 @@ def _owner(dim: Dim) -> Symbols | None:
 def prove(left: Dim, relation: Relation, right: Dim) -> bool:
     """Whether the relation certainly holds for every shape that the program will serve."""
     difference = left - right
-    if isinstance(difference, Symbolic):
-        difference = canonical(difference)
+    if not isinstance(difference, Symbolic):
+        return RELATIONS[relation](difference, 0)
+    difference = canonical(difference)
+    if _is_certain(difference, relation):
+        return True
+    unfolded = _unfolded(difference)
+    return unfolded is not None and _is_certain(canonical(unfolded), relation)
+
+
+def _unfolded(dim: Dim) -> Dim | None:
+    """With its newest abbreviation spelled out, unless it has none or that would raise a power."""
+    owner = _owner(dim)
+    if owner is None or not owner.abbreviations:
+        return None
+    newest = max(symbols_of(dim), key=lambda symbol: (isinstance(symbol, Abbreviation), symbol.key))
+    if not isinstance(newest, Abbreviation) or any(m.count(newest) > 1 for m in terms_of(dim)):
+        return None
+    factor = from_terms(
+        {tuple(a for a in m if a is not newest): n for m, n in terms_of(dim).items() if newest in m}
+    )
+    return dim + factor * (newest.definition - newest.dim)
+
+
+def _is_certain(difference: Dim, relation: Relation) -> bool:
     if not isinstance(difference, Symbolic):
         return RELATIONS[relation](difference, 0)
     low, high = bounds(difference)

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from benday.errors import InputError
+from benday.ir.dimensions import LARGEST_NUMBER
 from benday.machine import require_memory
 from benday.memory import arena
 from benday.memory.formulas import Formula, Formulas
 
 if TYPE_CHECKING:
     from benday.ir.types import Array, DType
-
-_LARGEST = 2**63 - 1
 
 
 class InputRecord(NamedTuple):
@@ -121,7 +120,7 @@ class Footprint:
     def check(self, capacity: int) -> None:
         self.require_room(capacity)
         spans = (math.prod(filter(None, shape)) * 8 for shape, _, _ in self.outputs)
-        if max(*map(abs, self.values), *spans, 0) > _LARGEST:
+        if max(*map(abs, self.values), *spans, 0) > LARGEST_NUMBER:
             raise InputError(
                 "a tensor has more elements than 64 bits can count",
                 hint="use smaller inputs, or check the model's shapes",

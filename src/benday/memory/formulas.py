@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from benday.errors import ModelError
 from benday.ir.dimensions import (
     RELATIONS,
+    Abbreviation,
     Atom,
     Compound,
     Dim,
@@ -71,7 +72,7 @@ class FormulaTable:
     """Numbers each distinct dimension that a program asks for."""
 
     def __init__(self, ir: Ir) -> None:
-        self._guards = ir.symbols.guards
+        self._guards, self._abbreviations = ir.symbols.guards, ir.symbols.abbreviations
         self._given = [
             dim
             for tensor in ir.main.inputs
@@ -87,9 +88,12 @@ class FormulaTable:
         code, given = _Emitter(len(self._given)), self._given
         zero = code.constant(0)
         equal_to_zero = [(x.expression, zero) for x in self._guards if x.relation == "=="]
-        code.solve([*((dim, register) for register, dim in enumerate(given)), *equal_to_zero])
+        equations = [*((dim, register) for register, dim in enumerate(given)), *equal_to_zero]
+        code.solve(equations, list(self._abbreviations.values()))
         for dim in (*given, *self._numbers):
             if unknown := code.unknowns(dim):
+                while isinstance(unknown[0], Abbreviation):
+                    unknown = code.unknowns(unknown[0].definition)
                 raise ModelError(
                     f"no input's shape says how large the dimension {unknown[0].name!r} is",
                     hint="give that name to a dimension of an input, or use a number",
@@ -155,21 +159,27 @@ class _Emitter:
     def unknowns(self, dim: Dim) -> list[Symbol]:
         return [symbol for symbol in symbols_of(dim) if symbol not in self._atoms]
 
-    def solve(self, equations: Sequence[tuple[Dim, Register]]) -> None:
+    def solve(
+        self, equations: Sequence[tuple[Dim, Register]], abbreviations: Sequence[Abbreviation]
+    ) -> None:
         """Find each symbol from an equation that is linear in it and has no other unknown."""
         known = -1
         while known < len(self._atoms):
             known = len(self._atoms)
             for dim, value in equations:
-                if len(unknown := self.unknowns(dim)) != 1:
+                unknown = self.unknowns(dim)
+                if len(unknown) != 1 or isinstance(symbol := unknown[0], Abbreviation):
                     continue
-                (symbol,) = unknown
                 factor = terms_of(dim).get((symbol,), 0)
                 rest = dim - factor * symbol.dim
                 if not self.unknowns(rest):
                     multiple = self.emit("-", value, self.value(rest))
-                    self._atoms[symbol] = found = self.emit(
-                        "floor", multiple, self.constant(factor)
-                    )
-                    self.emit(">=", found, self.constant(symbol.low))
-                    self.emit("<=", found, self.constant(symbol.high))
+                    self._define(symbol, self.emit("floor", multiple, self.constant(factor)))
+            for each in abbreviations:
+                if each not in self._atoms and not self.unknowns(each.definition):
+                    self._define(each, self.value(each.definition))
+
+    def _define(self, symbol: Symbol, value: Register) -> None:
+        self._atoms[symbol] = value
+        self.emit(">=", value, self.constant(symbol.low))
+        self.emit("<=", value, self.constant(symbol.high))

@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 
 from benday.errors import ModelError, ShapeError
-from benday.ir.dimensions import Dim, Shape, Symbolic, canonical, guard, map_dimensions
+from benday.ir.dimensions import (
+    Dim,
+    Shape,
+    Symbolic,
+    abbreviated,
+    canonical,
+    guard,
+    is_long,
+    map_dimensions,
+)
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import Primitive
 from benday.ir.types import DType, TensorType, is_float
@@ -42,6 +51,8 @@ def apply_in(
     types = typed if isinstance(typed, list) else [typed]
     if graph.ir.symbols.replacements:
         types = [TensorType(dtype, tuple(map(canonical, shape))) for dtype, shape in types]
+    if graph.ir.symbols.symbols:
+        types = [_shortened(type, inputs) for type in types]
     if graph.ir.folding and not isinstance(typed, list):
         folded = folding.fold(graph, primitive, inputs, attributes, types[0])
         if folded is not None:
@@ -49,6 +60,14 @@ def apply_in(
     outputs = [Tensor(graph, type) for type in types]
     graph.ops.append(Op(primitive, inputs, outputs, attributes, graph.ir.origin_nodes))
     return outputs
+
+
+def _shortened(type: TensorType, inputs: Sequence[Tensor]) -> TensorType:
+    """An extent that is an operand's keeps its spelling, by which passes see that they agree."""
+    if not any(map(is_long, type.shape)):
+        return type
+    given = {canonical(extent) for tensor in inputs for extent in tensor.shape}
+    return TensorType(type.dtype, tuple(n if n in given else abbreviated(n) for n in type.shape))
 
 
 def as_tensor(value: Any, graph: Graph, dtype: DType) -> Tensor:

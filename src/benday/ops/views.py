@@ -6,14 +6,22 @@ With `inplace=True` the result is an alias, which sees and passes on later write
 from __future__ import annotations
 
 import builtins
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from benday.errors import ShapeError
-from benday.ir.dimensions import Dim, Shape, canonical, ceiling_divide, guard, product, prove
+from benday.ir.dimensions import (
+    Dim,
+    Shape,
+    canonical,
+    ceiling_divide,
+    guard,
+    product,
+    prove,
+    running_totals,
+)
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind, primitive
 from benday.ir.strides import Strided
@@ -294,17 +302,21 @@ def narrow(x: Tensor, axis: int, start: Dim, size: Dim) -> Tensor:
     axis, (start, size) = normalize_axis(axis, x.rank), as_dims([start, size])
     if not all(guard(room, ">=", 0) for room in (start, size, x.shape[axis] - start - size)):
         raise ShapeError(f"axis {axis} of {x.describe()} has no {size} element(s) from {start} on")
+    return _narrowed(x, axis, start, size)
+
+
+def _narrowed(x: Tensor, axis: int, start: Dim, size: Dim) -> Tensor:
     starts = tuple(start if each == axis else 0 for each in range(x.rank))
     shape = tuple(size if each == axis else n for each, n in enumerate(x.shape))
     return apply(SLICE, x, starts=starts, steps=(1,) * x.rank, shape=shape)
 
 
 def split(x: Tensor, sizes: Sequence[Dim], axis: int = 0) -> list[Tensor]:
-    sizes, extent = as_dims(sizes), x.shape[normalize_axis(axis, x.rank)]
-    if not (guard(sum(sizes), "==", extent) and all(guard(size, ">=", 0) for size in sizes)):
+    sizes, axis = as_dims(sizes), normalize_axis(axis, x.rank)
+    *starts, total = running_totals(sizes)
+    if not (guard(total, "==", x.shape[axis]) and all(guard(size, ">=", 0) for size in sizes)):
         raise ShapeError(f"cannot split axis {axis} of {x.describe()} into {list(sizes)}")
-    starts = itertools.accumulate(sizes, initial=0)
-    return [narrow(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+    return [_narrowed(x, axis, start, size) for start, size in zip(starts, sizes, strict=True)]
 
 
 def flip(x: Tensor, axes: int | Sequence[int]) -> Tensor:
@@ -360,7 +372,7 @@ def CONCAT(*pieces: Tensor, axis: int) -> TensorType:
                 f"cannot join {pieces[0].describe()} and {piece.describe()} on axis {axis}",
                 hint="all other axes must have equal sizes",
             )
-    total = sum(piece.shape[axis] for piece in pieces)
+    total = running_totals(piece.shape[axis] for piece in pieces)[-1]
     return TensorType(common_dtype(*pieces), (*head, total, *tail))
 
 

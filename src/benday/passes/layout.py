@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from benday.ir.dimensions import nominal, product
+from benday.ir.dimensions import Dim, nominal, product, running_totals
 from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.loops import Loop, invariant_inputs
 from benday.ir.primitive import Kind
@@ -45,6 +48,24 @@ class Layouts:
     requests: list[tuple[Op, Tensor, str]] = field(default_factory=list)
 
 
+class _Slot(NamedTuple):
+    """A piece's place in the result of a Concat."""
+
+    concat: Op
+    start: Dim
+
+    def put(self, tensor: Tensor) -> None:
+        result, axis = self.concat.result, self.concat.attributes["axis"]
+        strides = placement(result).strides
+        own = tuple(0 if n == 1 else stride for n, stride in zip(tensor.shape, strides))
+        tensor.strided = Strided(result, self.start * strides[axis], own)
+
+
+def _slots_of(concat: Op) -> list[_Slot]:
+    starts = running_totals(piece.shape[concat.attributes["axis"]] for piece in concat.inputs)
+    return [_Slot(concat, start) for start in starts[:-1]]
+
+
 def give_storage(tensor: Tensor, order: Order | None = None) -> Tensor:
     tensor.strided = Strided(tensor, 0, dense_strides(tensor.shape, order))
     return tensor
@@ -70,8 +91,8 @@ class LayoutChooser:
         self.layouts = Layouts()
         self._depths: dict[Tensor, int] = {}
         self._copies: dict[tuple[Tensor, Order], Tensor] = {}
-        self._slots: dict[Tensor, Op] = {}
-        """The Concat whose result each of these tensors is written into."""
+        self._slots: dict[Tensor, _Slot] = {}
+        """Where in a Concat's result each of these tensors is written."""
 
     def choose(self, ir: Ir) -> Layouts:
         # A copy of a constant must stay an op from here on.
@@ -83,11 +104,12 @@ class LayoutChooser:
 
     def lay_out(self, graph: Graph) -> None:
         before, graph.ops = graph.ops, []
-        for tensor in (*graph.outputs, *graph.updates.values()):
+        returned = {*graph.outputs, *graph.updates.values()}
+        for tensor in returned:
             self._own_constant(tensor)
         for op in before:
             if op.primitive is CONCAT and op.result in self.requests.live:
-                self._reserve_slots(op)
+                self._reserve_slots(op, returned)
         for op in before:
             with graph, graph.ir.origin(*op.nodes):
                 self._place(op)
@@ -138,7 +160,7 @@ class LayoutChooser:
     def _granted(self, tensor: Tensor, natural: list[Order]) -> Order:
         """The consumers' request if the producer can meet it with vector stores, else its own."""
         request = self.requests.orders.get(tensor)
-        vectors = [_innermost(tensor, order) for order in natural]
+        vectors = {_innermost(tensor, order) for order in set(natural)}
         return (
             request
             if request is not None and _innermost(tensor, request) in vectors
@@ -146,12 +168,13 @@ class LayoutChooser:
         )
 
     def _store(self, tensor: Tensor, order: Order) -> None:
-        concat = self._slots.get(tensor)
-        if concat is not None:
-            if concat.result.strided is None:
-                give_storage(concat.result, self._granted(concat.result, [order]))
-            if innermost_axis(placement(concat.result).strides) == _innermost(tensor, order):
-                self._put_in_slot(tensor, concat, concat.inputs.index(tensor))
+        slot = self._slots.get(tensor)
+        if slot is not None:
+            whole = slot.concat.result
+            if whole.strided is None:
+                give_storage(whole, self._granted(whole, [order]))
+            if innermost_axis(placement(whole).strides) == _innermost(tensor, order):
+                slot.put(tensor)
                 return
         give_storage(tensor, order)
 
@@ -213,41 +236,34 @@ class LayoutChooser:
                 result.strided = RESHAPE.strides_rule(placement(copy), copy, **op.attributes)
                 return
 
-    def _reserve_slots(self, op: Op) -> None:
-        graph = op.result.graph
+    def _reserve_slots(self, op: Op, returned: Container[Tensor]) -> None:
         if not self.options._in_place(op.nodes):
             return
-        for piece in op.inputs:
+        counts, free = Counter(op.inputs), {}
+        for piece, slot in zip(op.inputs, _slots_of(op), strict=True):
             computed = piece.producer is not None and piece.producer.kind in _COMPUTED_IN_PLACE
-            once = piece.uses.count(op) == 1
-            if computed and once and piece not in (*graph.outputs, *graph.updates.values()):
-                self._slots.setdefault(piece, op)
-        if not self._is_stored(op) and not all(self._slots.get(x) is op for x in op.inputs):
-            for piece in op.inputs:
-                if self._slots.get(piece) is op:
-                    del self._slots[piece]
+            taken = piece in returned or piece in self._slots
+            if computed and counts[piece] == 1 and not taken:
+                free[piece] = slot
+        if self._is_stored(op) or len(free) == len(op.inputs):
+            self._slots.update(free)
 
     def _is_stored(self, concat: Op) -> bool:
         result = concat.result
         wanted = result in self.requests.needs_strides or len(concat.inputs) > 4
         return wanted or not self.options._in_place(concat.nodes) or result.strided is not None
 
-    def _put_in_slot(self, tensor: Tensor, concat: Op, position: int) -> None:
-        axis, strides = concat.attributes["axis"], placement(concat.result).strides
-        start = sum(piece.shape[axis] for piece in concat.inputs[:position])
-        own = tuple(0 if n == 1 else stride for n, stride in zip(tensor.shape, strides))
-        tensor.strided = Strided(concat.result, start * strides[axis], own)
-
     def _fill_slots(self, op: Op) -> None:
         result = op.result
         if result.strided is None:
             give_storage(result, self._granted(result, [order_of(piece) for piece in op.inputs]))
-        for position, piece in enumerate(op.inputs):
+        for position, (piece, slot) in enumerate(zip(op.inputs, _slots_of(op), strict=True)):
+            reserved = piece in self._slots and self._slots[piece].concat is op
             # A view of another piece also lies in the result, but not in its own slot.
-            if self._slots.get(piece) is not op or placement(piece).root is not result:
+            if not reserved or placement(piece).root is not result:
                 copy = self._copy(piece, linear(piece.rank), "a piece of a Concat", shared=False)
                 op.replace_input(position, copy)
-                self._put_in_slot(copy, op, position)
+                slot.put(copy)
 
     # Control flow
 

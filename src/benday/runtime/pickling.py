@@ -16,7 +16,7 @@ import numpy as np
 
 import benday.ops.host  # noqa: F401  Defines the primitives.
 from benday.ir.constants import Constant, Unrounded
-from benday.ir.dimensions import Compound, Symbol, Symbolic, Symbols
+from benday.ir.dimensions import Abbreviation, Compound, Symbol, Symbolic, Symbols
 from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.primitive import PRIMITIVES, Primitive
 
@@ -32,6 +32,8 @@ class PickledIr:
     def __reduce__(self) -> tuple[Any, ...]:
         file = io.BytesIO()
         writer = _Writer(file, self.ir)
+        # Oldest first, they keep their order, and each finds those before it already written.
+        writer.dump(list(self.ir.symbols.abbreviations.values()))
         # The list grows while it is written.
         for each in writer.objects:
             state = dict(vars(each))
@@ -50,7 +52,7 @@ class _Writer(pickle.Pickler):
         self._symbols = {symbol: position for position, symbol in enumerate(ir.symbols.symbols)}
 
     def persistent_id(self, value: Any) -> tuple[str, Any] | None:
-        if isinstance(value, Symbol):
+        if isinstance(value, Symbol) and not isinstance(value, Abbreviation):
             return "symbol", self._symbols[value]
         if isinstance(value, Primitive):
             return "primitive", value.name
@@ -65,6 +67,8 @@ class _Writer(pickle.Pickler):
             return Unrounded, (value.wide, value.dtype)
         if isinstance(value, Constant):
             return Constant, (value.key, functools.partial(np.asarray, value.read()))
+        if isinstance(value, Abbreviation):
+            return Abbreviation, (value.name, value.definition, value.owner)
         if isinstance(value, Compound):
             return Compound, (value.function, value.left, value.right)
         if isinstance(value, Symbolic):
@@ -82,6 +86,7 @@ def _restore(types: list[type], listed: list[tuple[str, int, int, int]], states:
             return tables[name[0]][name[1]]
 
     reader = Reader(io.BytesIO(states))
+    reader.load()
     for each in objects:
         vars(each).update(reader.load())
     ir: Ir = objects[0]

@@ -32,6 +32,7 @@ class MainScope(Scope):
         """The inputs whose values may be looked at."""
         self.exact: dict[str, Array] = {}
         """The inputs that were taken as constants: the graph holds for these values only."""
+        self._labelled: dict[tuple[str, int], Dim] = {}
 
     def open_sizes(self, name: str, sizes: Sequence[int], labels: Labels = ()) -> list[Dim]:
         """Symbols for the sizes that `labels` leaves open. Equal sizes of one label share one."""
@@ -42,8 +43,10 @@ class MainScope(Scope):
             if isinstance(label, int):
                 dims.append(size)
                 continue
-            twins = [x.dim for x in symbols.symbols if x.name == label and x.example == size]
-            dims.append(twins[0] if twins else symbols.new(label or f"{name}[{position}]", size))
+            key = label or f"{name}[{position}]", size
+            if not label or key not in self._labelled:
+                self._labelled[key] = symbols.new(*key)
+            dims.append(self._labelled[key])
         return dims
 
     def give_dims(self, tensor: Tensor, labels: Labels = ()) -> None:
@@ -112,21 +115,16 @@ class _Attempt:
 
     def __init__(self, importer: Importer) -> None:
         self._importer, self._ir = importer, importer.ir
-        symbols = self._ir.symbols
-        self._growing: list[Any] = [
-            self._ir.graphs,
-            importer.called,
-            symbols.guards,
-            symbols.replacements,
-            symbols.pinned_by,
-        ]
+        self._roll_back_symbols = self._ir.symbols.checkpoint()
+        self._growing: list[dict[Any, Any]] = [self._ir.graphs, importer.called]
         self._lengths = [len(each) for each in self._growing]
         self._ops = len(self._ir.main.ops)
 
     def undo(self) -> None:
+        self._roll_back_symbols()
         for each, length in zip(self._growing, self._lengths):
             while len(each) > length:
-                each.popitem() if isinstance(each, dict) else each.pop()
+                each.popitem()
         while len(self._ir.main.ops) > self._ops:
             op = self._ir.main.ops.pop()
             for tensor in op.inputs:
