@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -21,10 +21,12 @@ class Constant:
     hashing it again. Nobody writes to the array that `read` returns.
     """
 
-    __slots__ = ("key", "read")
+    __slots__ = ("key", "origins", "read")
 
     def __init__(self, key: str, read: Callable[[], Array]) -> None:
         self.key, self.read = key, read
+        self.origins: Mapping[str, int] = {}
+        """If it was folded from no more elements than it has: the sizes of its sources, by key."""
 
     @staticmethod
     def of(array: Array, key: str | None = None) -> Constant:
@@ -46,7 +48,7 @@ class Unrounded(Constant):
                 return wide.read().astype(dtype)
 
         super().__init__(digest(wide.key, dtype.name), rounded)
-        self.wide, self.dtype = wide, dtype
+        self.wide, self.dtype, self.origins = wide, dtype, wide.origins
 
 
 def digest(*parts: object) -> str:

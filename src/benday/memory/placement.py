@@ -8,8 +8,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from benday.ir.dimensions import Dim, example, nominal
+from benday.ir.dimensions import Dim, bounds, example, nominal
 from benday.ir.graph import Ir, Op, Tensor
+from benday.machine import require_memory
 from benday.memory import arena
 from benday.memory.checker import check_placement
 from benday.memory.executable import (
@@ -57,6 +58,14 @@ class Placement:
         self.variables: dict[str, int] = {}
         self._by_buffer: dict[Buffer, int] = {}
         self._by_key: dict[str, int] = {}
+
+    def require_room(self, capacity: int) -> None:
+        """Refuse the first tensor that is too large for the device, whichever shapes are fed."""
+        for tensor, buffer in self.plan.buffers.items():
+            if (least := bounds(buffer.size)[0]) > capacity and buffer.place != "input":
+                nodes = tensor.producer.nodes if tensor.producer else ()
+                place = f"node {nodes[0]!r}: " if nodes else ""
+                require_memory(least, place + tensor.describe(), capacity=capacity)
 
     def weight(self, buffer: Buffer) -> int:
         """Its position among the weights. Buffers with equal contents share one."""

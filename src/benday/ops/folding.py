@@ -11,7 +11,17 @@ import numpy as np
 
 from benday.errors import Error
 from benday.ir.constants import SMALL, Constant, Unrounded, digest
-from benday.ir.dimensions import Dim, Shape, Symbolic, canonical, guard, maximum, minimum, product
+from benday.ir.dimensions import (
+    Dim,
+    Shape,
+    Symbolic,
+    Uncountable,
+    abbreviated,
+    canonical,
+    guard,
+    maximum,
+    minimum,
+)
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import PRIMITIVES, Kind, Primitive, primitive
 from benday.ir.types import (
@@ -24,9 +34,15 @@ from benday.ir.types import (
     is_half,
     is_small_float,
 )
+from benday.machine import machine_memory
 from benday.ops.precision import Effect, effect_of, for_float32
 
 _DEEPEST_LAZY_CHAIN = 6
+_GROWTH_IN_ONE_OP = 4
+_GROWTH_IN_ALL = 64
+"""Over the elements that a constant comes from. Unpacking bits and padding them stays under it."""
+_MOST_ORIGINS = 64
+"""More count as one, or else a chain of ops would take memory as the square of its length."""
 
 
 @primitive("Dimensions", Kind.INDEXED, differentiable=False)
@@ -92,7 +108,8 @@ class Folded:
         self.depth: int = 1 + max((getattr(each.read, "depth", 0) for each in data), default=0)
 
     def __call__(self) -> Array:
-        return evaluate(self.op, [each.read() for each in self.data], self.attributes)
+        arrays = {each: each.read() for each in set(self.data)}
+        return evaluate(self.op, [arrays[each] for each in self.data], self.attributes)
 
 
 def fold(
@@ -102,7 +119,7 @@ def fold(
     attributes: dict[str, Any],
     type: TensorType,
 ) -> Tensor | None:
-    """The op's result without the op, if it is known and no larger than its operands."""
+    """The op's result without the op, if it is known and not much larger than its operands."""
     if primitive is DIMENSIONS:
         values = np.array(attributes["values"], dtype=object)
         return from_dims(graph, values.reshape(attributes["shape"]), type.dtype)
@@ -112,12 +129,32 @@ def fold(
         return None
     size = int(type.size)
     if any(tensor.dims is not None for tensor in inputs):
-        return _fold_dims(graph, primitive, inputs, attributes, type) if size <= SMALL else None
-    if size > max(SMALL, 4 * sum(int(tensor.size) for tensor in inputs)):
+        try:
+            return _fold_dims(graph, primitive, inputs, attributes, type) if size <= SMALL else None
+        except Uncountable:
+            # The op itself wraps around, as dimensions do not.
+            return None
+    if size > SMALL and not _is_affordable(type, inputs):
         return None
     if graph.ir.wide and _needs_float32(primitive, inputs, attributes, type):
         return _fold_in_float32(graph, primitive, inputs, attributes, type)
     return _fold_constants(graph, primitive, inputs, attributes, type)
+
+
+def _is_affordable(type: TensorType, inputs: Sequence[Tensor]) -> bool:
+    size, given = int(type.size), [int(tensor.size) for tensor in inputs]
+    if size > _GROWTH_IN_ONE_OP * sum(given) or size * type.dtype.itemsize > machine_memory():
+        return False
+    return size <= max(given) or size <= _GROWTH_IN_ALL * sum(_origins(inputs).values())
+
+
+def _origins(constants: Sequence[Tensor]) -> dict[str, int]:
+    """The sizes of the constants that these were folded from, by their keys."""
+    origins: dict[str, int] = {}
+    for tensor in constants:
+        assert tensor.data is not None
+        origins.update(tensor.data.origins or {tensor.data.key: int(tensor.size)})
+    return origins
 
 
 def _fold_constants(
@@ -134,12 +171,16 @@ def _fold_constants(
     traced = views and is_float(type.dtype) and len(type.shape) > 1
     shallow = lazy.depth <= _DEEPEST_LAZY_CHAIN
     if (size > SMALL or traced) and shallow and not may_fail(primitive, attributes):
-        return graph.stored(type, Constant(key, lazy))
-    try:
-        return graph.stored(type, Constant.of(np.array(lazy()), key))
-    except Error:
-        # It fails when it runs, with its node's name; an If may never let it run.
-        return None
+        data = Constant(key, lazy)
+    else:
+        try:
+            data = Constant.of(np.array(lazy()), key)
+        except Error:
+            # It fails when it runs, with its node's name; an If may never let it run.
+            return None
+    if size > SMALL and (total := sum((origins := _origins(inputs)).values())) <= size:
+        data.origins = origins if len(origins) <= _MOST_ORIGINS else {key: total}
+    return graph.stored(type, data)
 
 
 def _needs_float32(
@@ -213,11 +254,15 @@ _ON_INTEGER_DIMS: dict[str, Callable[..., Any]] = {
     "Fmod": lambda a, b: 0 if guard(b, "==", 0) else a - b * _truncating_divide(a, b),
 }
 _REDUCING_DIMS: dict[str, Callable[..., Any]] = {
-    "ReduceSum": sum,
-    "ReduceProd": product,
-    "ReduceMax": lambda row: functools.reduce(maximum, row),
-    "ReduceMin": lambda row: functools.reduce(minimum, row),
+    "ReduceSum": operator.add,
+    "ReduceProd": operator.mul,
+    "ReduceMax": maximum,
+    "ReduceMin": minimum,
 }
+
+
+def _abbreviating(function: Callable[..., Dim]) -> Callable[..., Dim]:
+    return lambda *dims: abbreviated(function(*dims))
 
 
 def _fold_dims(
@@ -236,11 +281,11 @@ def _fold_dims(
     function = _ON_ANY_DIMS.get(name) or (type.dtype.kind == "i" and _ON_INTEGER_DIMS.get(name))
     result: Any
     if function:
-        result = np.frompyfunc(function, len(operands), 1)(*operands)
+        result = np.frompyfunc(_abbreviating(function), len(operands), 1)(*operands)
     elif name == "Cast" and holds_sizes:
         result = operands[0]
     elif name in _REDUCING_DIMS and type.size == 1 and operands[0].size:
-        result = _REDUCING_DIMS[name](operands[0].flat)
+        result = functools.reduce(_abbreviating(_REDUCING_DIMS[name]), operands[0].flat)
     elif primitive.kind is Kind.VIEW and name != "Pad":
         result = evaluate(primitive, operands, attributes)
     elif name in ("Gather", "Scatter") and attributes.get("reduction", "none") == "none":

@@ -38,6 +38,7 @@ def compile_program(
     backend = memory.backend
     plan = prepare(ir, options, backend.target, outputs)
     placement = Placement(ir, plan, options.poison)
+    placement.require_room(backend.capacity)
     generated = backend.compile(placement, options)
     executable = placement.executable(generated.kernels)
     if not ir.symbols.symbols:

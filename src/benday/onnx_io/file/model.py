@@ -37,6 +37,7 @@ class Model:
                 f"{self.snapshot.label} does not say which opset it uses",
                 hint="it may be truncated; export or download it again",
             )
+        _count_nodes(self.snapshot, self.proto)
         self.graph = with_masked_writes(with_stacks(read_graph(self.proto.graph, opsets, {})))
         self.graph.require_closed()
         self.functions = {
@@ -115,6 +116,14 @@ def _parsed(snapshot: Snapshot) -> onnx.ModelProto:
     if not proto.HasField("graph"):
         raise snapshot.refusal()
     return proto
+
+
+def _count_nodes(snapshot: Snapshot, proto: onnx.ModelProto) -> None:
+    """Refuse too many before any is read, which costs far more than parsing it."""
+    count, lists = 0, [proto.graph.node, *(function.node for function in proto.functions)]
+    for nodes in lists:
+        snapshot.check_node_count(count := count + len(nodes))
+        lists += [x.g.node for node in nodes for x in node.attribute if x.HasField("g")]
 
 
 def _place(snapshot: Snapshot, proto: onnx.TensorProto) -> tuple[int, int] | None:

@@ -29,6 +29,8 @@ from benday.ir.types import LARGEST_RANK, Array
 from benday.onnx_io.file import text, wire
 from benday.onnx_io.file.locations import data_path
 
+MOST_NODES = 1_000_000
+
 _LARGEST_IN_MEMORY = 4 << 20
 _LARGEST_MESSAGE = 2**31 - 1
 _SMALLEST_SET_ASIDE = 16 << 10
@@ -44,6 +46,7 @@ _HOLDS = {
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
     "sparse": {1: "tensor", 2: "tensor"},
 }
+_NODES = {"graph": 1, "function": 7}
 _GRAPH, _INITIALIZER = 7, 5
 _DIMS, _DATA_TYPE, _NAME, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 8, 9, 13, 14
 # The bits of an element in a file, by its number in `TensorProto.DataType`.
@@ -123,6 +126,13 @@ class Snapshot:
         """A fresh array of bytes."""
         with self._mapped() as data:
             return np.frombuffer(data, np.uint8, length, offset).copy()
+
+    def check_node_count(self, count: int) -> None:
+        if count > MOST_NODES:
+            raise ModelError(
+                f"{self.label} has more than {MOST_NODES:,} nodes",
+                hint="express repetition as a Loop",
+            )
 
     def refusal(self) -> ModelError:
         """Why these bytes are no model."""
@@ -251,6 +261,9 @@ class Snapshot:
             return self._tensor(data, start, end)
         if depth > _DEEPEST_MESSAGE:
             raise ModelError(f"{self.label} has subgraphs nested too deeply", "flatten the model")
+        if kind in _NODES:
+            # Counting is far quicker than the walk below, and takes none of parsing's memory.
+            self.check_node_count(wire.count(data, start, end, _NODES[kind], MOST_NODES + 1))
         holds, pieces, kept = _HOLDS[kind], [], start
         for field in wire.fields(data, start, end):
             if field.is_message and field.number in holds and _may_hold_data(data, field):

@@ -57,6 +57,20 @@ def fields(data: Contents, position: int, end: int) -> Iterator[Field]:
         yield Field(tag >> 3, kind == _BYTES, start, value, position)
 
 
+def count(data: Contents, position: int, end: int, number: int, most: int) -> int:
+    """How many messages the repeated field `number`, which is below 16, holds, up to `most`."""
+    tag, found = number << 3 | _BYTES, 0
+    while position + 1 < end and found < most:
+        if data[position] != tag:
+            position = next(fields(data, position, end)).end
+            continue
+        length, position = data[position + 1], position + 2
+        if length > 127:
+            length, position = _varint(data, position - 1, end)
+        position, found = position + length, found + 1
+    return found
+
+
 def numbers(data: Contents, field: Field) -> Iterator[int]:
     """The numbers in a repeated field, which holds one, or any count of them packed."""
     if not field.is_message:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from benday.ir.dimensions import Dim, prove
+from benday.ir.dimensions import Dim, abbreviated, maximum, minimum, prove, running_totals
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ops.apply import apply
+from benday.ops.folding import is_symbolic
 from benday.ops.indexing import GATHER
 from benday.ops.reductions import neutral
 from benday.ops.views import BROADCAST, CONCAT, IDENTITY, PAD, RESHAPE, SLICE, TRANSPOSE
@@ -22,6 +23,8 @@ from benday.passes.rewrites.table import (
 
 _MOST_MERGED_PIECES = 64
 """Keeps a long chain of concatenations from being rebuilt at ever greater widths."""
+_HUGE = 1 << 24
+"""Elements. A smaller Concat may as well be made whole for the sake of a part."""
 
 
 @rewrites(IDENTITY)
@@ -150,7 +153,25 @@ def slice_of_pieces(op: Op) -> Tensor | None:
         if _lies_within(starts[axis], steps[axis], shape[axis], piece.shape[axis]):
             return remake(op, [piece], starts=tuple(starts))
         starts[axis] -= piece.shape[axis]
-    return None
+    size = inner.result.size
+    spares = prove(size, ">=", _HUGE) and prove(size, ">=", 2 * op.result.size)
+    return _sliced_pieces(op, inner) if spares and sole(op.inputs[0], CONCAT) else None
+
+
+def _sliced_pieces(op: Op, concat: Op) -> Tensor | None:
+    """A slice that reaches over several pieces, as a Concat of its part of each."""
+    axis, starts, shape = concat.attributes["axis"], op.attributes["starts"], op.result.shape
+    first, edges = starts[axis], running_totals(piece.shape[axis] for piece in concat.inputs)
+    if op.attributes["steps"][axis] != 1 or is_symbolic((first, shape[axis], edges[-1])):
+        return None
+    parts = []
+    for piece, low, high in zip(concat.inputs, edges, edges[1:]):
+        start, end = maximum(first, low), minimum(first + shape[axis], high)
+        if prove(start, "<", end):
+            own = (*starts[:axis], start - low, *starts[axis + 1 :])
+            kept = (*shape[:axis], end - start, *shape[axis + 1 :])
+            parts.append(remake(op, [piece], starts=own, shape=kept))
+    return remake(concat, parts) if parts else None
 
 
 @rewrites(CONCAT)
@@ -176,7 +197,7 @@ def rejoin_slices(op: Op) -> Tensor | None:
             return None
         if cut.attributes["steps"] != first.attributes["steps"]:
             return None
-        starts[axis] += piece.shape[axis]
+        starts[axis] = abbreviated(starts[axis] + piece.shape[axis])
     return remake(first, first.inputs, shape=op.result.shape)
 
 
