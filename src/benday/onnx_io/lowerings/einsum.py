@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -14,13 +13,13 @@ from benday.ir.dimensions import Dim, guard, nominal, product
 from benday.ir.graph import Tensor
 from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.common import check_length
+from benday.onnx_io.lowerings.contraction_order import contraction_order
 from benday.ops.apply import broadcast_shapes, common_dtype
 from benday.ops.elementwise import to_compute_type
 
 Subscripts = Sequence[str]
 """Letters, and for the axes of an ellipsis their positions counted from its end, such as "-2"."""
 
-_PARTNERS_TRIED = 16
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
 
@@ -105,18 +104,8 @@ def einsum(*operands: Tensor, equation: str) -> Tensor:
     for x, labels in zip(operands, named):
         for label, extent in zip(labels, x.shape):
             (extents[label],) = broadcast_shapes((extents.get(label, 1),), (extent,))
-    result, *rest = (
-        _factor(to_compute_type(x), labels, extents) for x, labels in zip(operands, named)
-    )
-    uses = Counter([*wanted, *(label for factor in rest for label in factor.labels)])
-    while rest:
-        # Greedily, the partner that leaves the smallest result.
-        kept = [
-            {a for a in (*result.labels, *other.labels) if uses[a] > (a in other.labels)}
-            for other in rest[:_PARTNERS_TRIED]
-        ]
-        costs = [math.prod(nominal(extents[label]) for label in labels) for labels in kept]
-        best = costs.index(min(costs))
-        uses.subtract(rest[best].labels)
-        result = _contract(result, rest.pop(best), kept[best], extents)
-    return ops.cast(result.summed_to(wanted).arranged(*zip(wanted)), common_dtype(*operands))
+    factors = [_factor(to_compute_type(x), labels, extents) for x, labels in zip(operands, named)]
+    sizes = {label: nominal(extent) for label, extent in extents.items()}
+    for left, right, kept in contraction_order([x.labels for x in factors], wanted, sizes):
+        factors.append(_contract(factors[left], factors[right], kept, extents))
+    return ops.cast(factors[-1].summed_to(wanted).arranged(*zip(wanted)), common_dtype(*operands))
