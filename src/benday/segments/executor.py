@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from benday.ir.types import Array
 from benday.onnx_io.importer.resolver import Resolver
 from benday.onnx_io.importer.unrounded import rounded
+from benday.onnx_io.ropes import Rope
 from benday.runtime.inspection import Timing
 from benday.runtime.program import Call
 from benday.runtime.program_cache import (
@@ -47,7 +48,7 @@ class SegmentExecutor:
         return [self._own(value) for value in values]
 
     def _own(self, value: Any) -> Any:
-        if isinstance(value, list):
+        if isinstance(value, list | Rope):
             return [self._own(element) for element in value]
         if value is not None and value.dtype.names:
             return rounded(value)

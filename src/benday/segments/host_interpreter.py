@@ -15,6 +15,8 @@ from benday.machine import require_memory
 from benday.onnx_io.file.structure import ModelGraph, ModelNode
 from benday.onnx_io.importer import control, unrounded
 from benday.onnx_io.importer.resolver import Resolver, blamed
+from benday.onnx_io.lowerings.sequences import TAKE_ROPES
+from benday.onnx_io.ropes import Rope, listed
 from benday.ops.apply import normalize_axis
 from benday.runtime.feeds import Port, dense
 from benday.runtime.inspection import KernelInfo, Timing
@@ -80,7 +82,7 @@ class HostInterpreter:
                 raise ModelError(f"{node.describe()}: it has no output {position} to call {name!r}")
             if name:
                 value = results[position]
-                self._values[name] = value if value is None or type(value) is list else dense(value)
+                self._values[name] = value if _is_no_tensor(value) else dense(value)
 
     def _host_op(self, node: ModelNode) -> Sequence[Any]:
         host_op, cut = self._operators.host_op(node), self._cut
@@ -93,8 +95,11 @@ class HostInterpreter:
                     host_op.function, **self._model.attributes(node)
                 )
             if self._operators.is_replaced(node):
-                operands = unrounded.rounded(operands)
-            results = unrounded.call(cut.host_function, operands)
+                results = cut.host_function(*unrounded.rounded(list(map(listed, operands))))
+            elif node.operator in TAKE_ROPES:
+                results = cut.host_function(*operands)
+            else:
+                results = unrounded.call(cut.host_function, list(map(listed, operands)))
         if self._timings is not None:
             kernel = KernelInfo("host", (node.name,), (node.operator,), 0, 0, None)
             self._timings.append(Timing(kernel, 1, time.perf_counter() - start))
@@ -216,7 +221,7 @@ class HostInterpreter:
             ]
 
     def _map(self, node: ModelNode) -> Sequence[Any]:
-        operands = [self.value(name) for name in node.inputs]
+        operands = [listed(self.value(name)) for name in node.inputs]
         with blamed(node):
             body = control.body_of(node, "body", len(operands), len(node.outputs))
             lengths = {len(x) for x in operands if isinstance(x, list)}
@@ -227,6 +232,10 @@ class HostInterpreter:
             for n in range(lengths.pop())
         ]
         return [unrounded.alike([row[n] for row in rows]) for n in range(len(node.outputs))]
+
+
+def _is_no_tensor(value: Any) -> bool:
+    return value is None or type(value) is list or type(value) is Rope
 
 
 def _condition(value: Any) -> bool:

@@ -1,7 +1,8 @@
 """Sequences and optionals.
 
 A sequence that a graph builds from a known number of tensors is a list of them while the graph is
-lowered, and costs nothing. Any other is a list of arrays, between two segments.
+lowered, and costs nothing. Any other is a list of arrays between two segments, or a `Rope` of them
+once it has been edited.
 """
 
 from __future__ import annotations
@@ -14,14 +15,24 @@ import numpy as np
 
 from benday import ops
 from benday.errors import InputError, ModelError, ShapeError
-from benday.ir.dimensions import Dim, canonical
+from benday.ir.dimensions import Dim, canonical, substitute
 from benday.ir.graph import Tensor
-from benday.ir.types import INT64, Array
+from benday.ir.types import INT64, Array, DType
+from benday.onnx_io.importer import unrounded
 from benday.onnx_io.importer.registry import NeedsPython, Node, fixed, lowers, runs_on_host, sizes
+from benday.onnx_io.ropes import Rope
 from benday.ops.apply import normalize_axis
 
 _MOST_PIECES = 256
 """A tensor is split into more pieces than this on the host, to keep the graph small."""
+
+TAKE_ROPES = frozenset(
+    [
+        *("SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength"),
+        *("Identity", "Optional", "OptionalGetElement", "OptionalHasElement"),
+    ]
+)
+"""The host ops that take ropes and unrounded arrays as they are, and visit no other elements."""
 
 
 class OpenLength(NeedsPython):
@@ -33,7 +44,7 @@ class OpenLength(NeedsPython):
 
 
 def _check_count(size: Dim, most: int) -> int:
-    known = canonical(size)
+    known = substitute(canonical(size), lambda symbol: canonical(symbol.dim))
     if not isinstance(known, int):
         raise OpenLength(known)
     if known > most:
@@ -41,8 +52,8 @@ def _check_count(size: Dim, most: int) -> int:
     return known
 
 
-def _sequence(value: Any) -> list[Any]:
-    if not isinstance(value, list):
+def _sequence(value: Any) -> list[Any] | Rope:
+    if not isinstance(value, list | Rope):
         raise ModelError("its first input must be a sequence")
     return value
 
@@ -82,20 +93,42 @@ def sequence_construct(*elements: Any) -> tuple[list[Any]]:
     return (list(map(_element, elements)),)
 
 
+def _check_types(first: DType, added: DType) -> None:
+    if first != added:
+        raise ModelError(f"cannot add {added} to a sequence of {first}")
+
+
 @lowers("SequenceInsert", since=11)
-@runs_on_host("SequenceInsert")
 def sequence_insert(sequence: Any, element: Any, position: Any = None) -> tuple[list[Any]]:
     at = _position(position, len(_sequence(sequence)), len(sequence))
-    if sequence and sequence[0].dtype != _element(element).dtype:
-        raise ModelError(f"cannot add {element.dtype} to a sequence of {sequence[0].dtype}")
+    if sequence:
+        _check_types(sequence[0].dtype, _element(element).dtype)
     return ([*sequence[:at], _element(element), *sequence[at:]],)
 
 
+@runs_on_host("SequenceInsert")
+def sequence_insert_on_host(sequence: Any, element: Any, position: Any = None) -> Rope:
+    rope, element = Rope.of(_sequence(sequence)), _element(element)
+    at = _position(position, len(rope), len(rope))
+    if rope and (first := rope[0]).dtype != element.dtype:
+        _check_types(unrounded.declared(first.dtype), unrounded.declared(element.dtype))
+        if first.dtype.names:
+            _, element = unrounded.alike([first, element])
+        else:
+            rope = Rope.of(unrounded.alike([element, *rope])[1:])
+    return rope.inserted(at, element)
+
+
 @lowers("SequenceErase", since=11)
-@runs_on_host("SequenceErase")
 def sequence_erase(sequence: Any, position: Any = None) -> tuple[list[Any]]:
     at = _position(position, len(_sequence(sequence)), len(sequence) - 1)
     return ([*sequence[:at], *sequence[at + 1 :]],)
+
+
+@runs_on_host("SequenceErase")
+def sequence_erase_on_host(sequence: Any, position: Any = None) -> Rope:
+    rope = Rope.of(_sequence(sequence))
+    return rope.erased(_position(position, len(rope), len(rope) - 1))
 
 
 @lowers("SequenceAt", since=11)
@@ -165,7 +198,7 @@ def concat_from_sequence(sequence: Any, *, axis: int, new_axis: int = 0) -> Tens
 @runs_on_host("ConcatFromSequence")
 def concat_from_sequence_on_host(sequence: Any, *, axis: int, new_axis: int = 0) -> Array:
     try:
-        return (np.stack if new_axis else np.concatenate)(_sequence(sequence), axis)
+        return (np.stack if new_axis else np.concatenate)(list(_sequence(sequence)), axis)
     except ValueError as error:
         raise InputError(f"cannot join the sequence's elements: {error}") from None
 
