@@ -9,19 +9,18 @@ import dataclasses
 import fnmatch
 import importlib
 import json
-import multiprocessing
 import os
 import re
 import sys
 import traceback
-from concurrent.futures import ProcessPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
 from benchmarks import results
+from benchmarks.isolation import isolated
 from benchmarks.rows import ROWS, Settings
 
-FAMILIES = ["inference", "loops", "overheads", "training", "replicas"]
+FAMILIES = ["inference", "loops", "overheads", "training", "replicas", "growth"]
 PEERS = ["onnxruntime", "openvino", "torch"]
 
 
@@ -33,12 +32,6 @@ def fma_limit(threads):
     import benday
 
     return benday.measure_limits(threads).flops / 1e9
-
-
-def isolated(job, *arguments):
-    """In a process of its own, no row inherits another's threads or heap, or dies of its crash."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-        return child.submit(job, *arguments).result()
 
 
 def parse_arguments():
