@@ -78,14 +78,15 @@ def refusing(model, feeds, words):
     return job, check
 
 
-@axis("einsum-elements", 4_000_000)
+# Both sizes lie beyond the caches, or else the ratio would be that of two bandwidths.
+@axis("einsum-elements", 12_000_000)
 def einsum_elements(elements, settings):
     n = math.isqrt(elements)
     text = """chain (float[i, j] a, float[j, k] b, float[k] c) => (float[i] y) {
         y = Einsum <equation = "ij,jk,k->i"> (a, b, c)
     }"""
-    a, c = floats(n, n) / n, floats(n)
-    return running(text, {"a": a, "b": a, "c": c}, [a @ (a @ c)], settings)
+    (a, b), c = floats(2, n, n), floats(n) / n
+    return running(text, {"a": a, "b": b, "c": c}, [a @ (b @ c)], settings)
 
 
 @axis("einsum-operands", 30, repeatable=False)

@@ -1,6 +1,7 @@
 """Rows that hold a job ten times the usual size to fifteen times the time and the memory."""
 
 import statistics
+import tracemalloc
 from pathlib import Path
 
 from benchmarks.isolation import isolated
@@ -29,25 +30,38 @@ def axis(name, usual, repeatable=True):
 
 
 def _figures(name, settings, prepare, usual, repeatable):
-    # The samples are forked from this process, which thus pays for their imports.
-    job, check = prepare(max(usual // FACTOR, 1), settings)
-    check(job())
-    seconds, memory = {}, {}
+    times, memory = {}, {}
     for size in (FACTOR * usual, usual):
-        turns = range(1 if settings.quick else 3)
-        samples = [isolated(_sample, prepare, size, settings, repeatable) for _ in turns]
-        seconds[f"{size:,}"], memory[f"{size:,}"] = map(statistics.median, zip(*samples))
-    times = {size: 1e3 * time for size, time in seconds.items()}
+        case, turns = (prepare, usual, size, settings), range(1 if settings.quick else 3)
+        samples = [isolated(_sample, case, repeatable) for _ in turns]
+        seconds, resident = map(statistics.median, zip(*samples))
+        times[f"{size:,}"] = 1e3 * seconds
+        # The resident size misses what reuses freed memory, and tracing what native code takes.
+        memory[f"{size:,}"] = max(resident, isolated(_traced_mebibytes, case), LEAST_MEBIBYTES)
     yield cost(f"{name} time", "ms", times, at_most=MOST_GROWTH)
     yield cost(f"{name} peak memory", "MiB", memory, at_most=MOST_GROWTH)
 
 
-def _sample(prepare, size, settings, repeatable):
-    """The job's seconds, and how far its first call raises the memory that the process holds."""
-    job, check = prepare(size, settings)
+def _prepared(prepare, usual, size, settings):
+    # A small job pays for the imports, which would otherwise hide the growth.
+    warm_up, _ = prepare(max(usual // FACTOR, 1), settings)
+    warm_up()
+    return prepare(size, settings)
+
+
+def _sample(case, repeatable):
+    """The job's seconds, and the MiB by which its first call raises the resident size."""
+    job, check = _prepared(*case)
     Path("/proc/self/clear_refs").write_text("5")
     before, results = peak_mebibytes(), []
     seconds = seconds_of(lambda: results.append(job()))
-    memory = max(peak_mebibytes() - before, LEAST_MEBIBYTES)
+    resident = peak_mebibytes() - before
     check(results.pop())
-    return statistics.median(one_turn(job)) if repeatable else seconds, memory
+    return statistics.median(one_turn(job)) if repeatable else seconds, resident
+
+
+def _traced_mebibytes(case):
+    job, _ = _prepared(*case)
+    tracemalloc.start()
+    job()
+    return tracemalloc.get_traced_memory()[1] / 2**20
