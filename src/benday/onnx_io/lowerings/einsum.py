@@ -79,6 +79,9 @@ def _factor(x: Tensor, labels: Subscripts, extents: dict[str, Dim]) -> _Factor:
 def _contract(
     left: _Factor, right: _Factor, needed: Collection[str], extents: dict[str, Dim]
 ) -> _Factor:
+    if len(left.labels) > len(right.labels) == 1 and right.labels[0] not in needed:
+        # A single row fills the tile's vectors, as a single column does not.
+        left, right = right, left
     if left.tensor.role == "constant" and right.tensor.role != "constant":
         # Only a right operand is packed beforehand.
         left, right = right, left
