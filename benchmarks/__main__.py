@@ -20,7 +20,7 @@ from benchmarks import results
 from benchmarks.isolation import isolated
 from benchmarks.rows import ROWS, Settings
 
-FAMILIES = ["inference", "loops", "overheads", "training", "replicas", "growth"]
+FAMILIES = ["inference", "loops", "overheads", "training", "replicas", "growth", "training_growth"]
 PEERS = ["onnxruntime", "openvino", "torch"]
 
 

@@ -125,6 +125,9 @@ class Scope:
 
     def _captured(self, value: Operand) -> Operand:
         if isinstance(value, list):
+            # The elements of a sequence all belong to one graph.
+            if value and value[0].graph is self.graph:
+                return value
             return [self.graph.capture(tensor) for tensor in value]
         return None if value is None else self.graph.capture(value)
 

@@ -14,6 +14,7 @@ import benday.onnx_io.lowerings  # noqa: F401  Fills the tables.
 from benday.errors import Error, InputError, ModelError, UnsupportedError
 from benday.onnx_io.builder import signatures
 from benday.onnx_io.file.model import Model
+from benday.onnx_io.file.snapshot import MOST_NODES
 from benday.onnx_io.file.structure import (
     DEEPEST_NESTING,
     ModelGraph,
@@ -34,8 +35,6 @@ from benday.onnx_io.importer.registry import (
 from benday.ops.host import NumpyOperator
 
 Custom = Mapping[str | tuple[str, str], Callable[..., Any]]
-
-MOST_NODES = 1_000_000
 
 _CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
 _LISTED_KINDS, _LISTED_NODES = 40, 5
