@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from benday import ops
 from benday.autodiff.backward import backward_pass
 from benday.autodiff.called import CalledGraphGradOpHelper, CallSite, record
@@ -17,7 +19,7 @@ from benday.ir.loops import Loop
 from benday.ir.primitive import Kind
 from benday.ops.control import Replayer, replay, surely_runs
 from benday.ops.elementwise import CAST
-from benday.ops.views import BROADCAST, without_identities
+from benday.ops.views import BROADCAST, straight_through, without_identities
 
 if TYPE_CHECKING:
     from benday.autodiff.bodies import Bodies
@@ -87,10 +89,12 @@ class TripGradient:
             repeated = list(graph.ops)
             pairs = zip([copies[forward.outputs[at]] for at in given], seeds, strict=True)
             found = backward_pass(graph, pairs, [inputs[at] for at in wrt], bodies)
-            for at, gradient in zip(wrt, found, strict=True):
-                self.gradients[at] = (
-                    Gradient(inputs[at], gradient.full()) if at < first else gradient
-                )
+            multiplies = any(op.kind is Kind.PRODUCT for op in repeated)
+            self.gradients = dict(zip(wrt, found, strict=True))
+            for at in (at for at in wrt if at < first):
+                whole = self.gradients[at].full()
+                fades = multiplies and _is_dense(whole)
+                self.gradients[at] = Gradient(inputs[at], _flushed(whole) if fades else whole)
             returned = {at: gradient.tensors for at, gradient in self.gradients.items()}
             graph.outputs = [ops.identity(x) for tensors in returned.values() for x in tensors]
         prune_tail(graph, len(repeated), graph.outputs)
@@ -116,3 +120,20 @@ class TripGradient:
         )
         self.helper.set_bwd_graph_infos([info])
         return [originals[tensor] for tensor in added]
+
+
+def _is_dense(gradient: Tensor) -> bool:
+    """Whether the trip computes all of it, and does not merely hand it on or change a few rows."""
+    op = without_identities(gradient).producer
+    return op is not None and op.kind is not Kind.UPDATE and not op.calls
+
+
+def _flushed(gradient: Tensor) -> Tensor:
+    """Zero where even its rounding error would be subnormal: below 2⁻¹⁰³ for float32.
+
+    A recurrence's gradient fades with every trip. Products of subnormal numbers take some
+    processors a hundred times as long, and so the trips in which it vanishes would be most of a step.
+    """
+    limits = np.finfo(gradient.dtype)
+    kept = ops.where(abs(gradient) < limits.tiny / limits.eps, 0, gradient)
+    return straight_through(kept, gradient)

@@ -47,7 +47,7 @@ def _limits(target: CpuTarget, packed: bool) -> BlockLimits:
     return BlockLimits(rows=264, slab=512 if roomy else 256, columns=128)
 
 
-_WANTED_UNITS = 12
+_WANTED_UNITS, _WANTED_WIDE_UNITS = 12, 4
 _ROWS_FETCHED_AHEAD = 4
 _ROWS_WORTH_HALVING = 84
 
@@ -117,6 +117,8 @@ class Blocked(abc.ABC):
 
     kind: str
     tapped = strided = False
+    wide = False
+    """Whether each unit copies its own rows, so that a narrow one is mostly copying."""
 
     def __init__(
         self, group: Group, target: CpuTarget, batches: Dim, rows: Dim, inner: Dim, columns: Dim
@@ -139,14 +141,19 @@ class Blocked(abc.ABC):
             # Two threads that each take half of the rows keep them in their own caches.
             even = ceiling_divide(rows, 2 * self.most_rows) * 2
             blocks = maximum(blocks, minimum(even, ceiling_divide(rows, _ROWS_WORTH_HALVING)))
+        self.out_stride, self.most_panels = self.limits.columns, self.limits.columns // self.width
+        if self.wide:
+            across = maximum(batches * ceiling_divide(self.panels, self.most_panels), 1)
+            blocks = maximum(blocks, ceiling_divide(_WANTED_WIDE_UNITS, across))
         tiles = ceiling_divide(rows, maximum(blocks, 1) * self.height)
         self.block_rows = maximum(tiles, 1) * self.height
         self.row_blocks = ceiling_divide(rows, self.block_rows)
         # Narrow blocks give the threads enough units; few rows need wide ones to be worth a call.
         balanced = batches * self.row_blocks * self.panels // _WANTED_UNITS
         worthwhile = ceiling_divide(self.height, maximum(rows, 1))
-        self.out_stride, self.most_panels = self.limits.columns, self.limits.columns // self.width
         self.block_panels = minimum(maximum(balanced, worthwhile), self.most_panels)
+        if self.wide:
+            self.block_panels = even_blocks(self.panels, self.most_panels)
         self.scratch = Scratch()
         self.reserve("out", self.most_rows * self.out_stride)
 

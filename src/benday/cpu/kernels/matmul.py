@@ -9,13 +9,16 @@ from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels
 from benday.cpu.kernels.matrices import copy_rows, copy_transposing
 from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, broadcast_index, unravel
 from benday.cpu.target import CpuTarget
-from benday.ir.dimensions import Dim, ceiling_divide, maximum, product
+from benday.ir.dimensions import Dim, ceiling_divide, maximum, nominal, product
 from benday.ir.graph import Tensor
 from benday.ir.primitive import Kind
 from benday.ir.strides import placement
 from benday.ir.types import INT64
 from benday.ops.groups import Group
 from benday.ops.prepared import IN_PANELS
+
+_LONG = 512
+"""Terms of a product. Those of a longer one come in several slabs."""
 
 
 def runs_down(tensor: Tensor) -> bool:
@@ -42,6 +45,7 @@ class MatMul(Blocked):
         self.row_axes = [a for a in range(len(self.shape) - 1) if a not in self.batch_axes]
         batches, rows = (product(self._extents(axes)) for axes in (self.batch_axes, self.row_axes))
         inner = self.left.shape[-1] // op.attributes.get("terms", 1)
+        self.wide = self.transposes_left and nominal(inner) > _LONG
         super().__init__(group, target, batches, rows, inner, self.shape[-1])
         self.copies_left = not direct or (self.terms == 1 and self.left.dtype != self.dtype)
         self.slab = even_blocks(self.inner, self.limits.slab, 8)
