@@ -31,7 +31,7 @@ class Cell:
     def time(self):
         last = self.x.shape[0] - 1
         return self.chance.choice(
-            [self.trip, self.counter, ops.sub(last, self.trip), -1 - self.trip]
+            [self.trip, self.counter, last - self.trip, -1 - self.trip]
         )
 
     def weight(self):

@@ -145,12 +145,16 @@ class Symbolic:
         self._key: tuple[Any, ...] | None = None
 
     def __add__(self, other: Dim) -> Dim:
+        if not _is_dim(other):
+            return NotImplemented
         terms = dict(self.terms)
         for monomial, coefficient in terms_of(other).items():
             terms[monomial] = terms.get(monomial, 0) + coefficient
         return from_terms(terms)
 
     def __mul__(self, other: Dim) -> Dim:
+        if not _is_dim(other):
+            return NotImplemented
         terms: dict[Monomial, int] = {}
         for right, factor in terms_of(other).items():
             for left, coefficient in self.terms.items():
@@ -165,7 +169,7 @@ class Symbolic:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other
+        return self + -other if _is_dim(other) else NotImplemented
 
     def __rsub__(self, other: Dim) -> Dim:
         return -self + other
@@ -177,7 +181,7 @@ class Symbolic:
         return _floor_divide(other, self)
 
     def __mod__(self, other: Dim) -> Dim:
-        return self - other * (self // other)
+        return self - other * (self // other) if _is_dim(other) else NotImplemented
 
     def __rmod__(self, other: Dim) -> Dim:
         return other - self * (other // self)
@@ -196,6 +200,11 @@ class Symbolic:
 
     def __repr__(self) -> str:
         return source(self, lambda symbol: symbol.name)
+
+
+def _is_dim(value: object) -> bool:
+    """With anything else, such as a tensor, arithmetic is left to the other operand."""
+    return hasattr(value, "__index__")
 
 
 def _atom_key(atom: Atom) -> tuple[Any, ...]:
