@@ -120,9 +120,12 @@ def check_gradients(model, feeds, session):
 
     weights, gradients, losses = session.weights(), session.gradients(feeds), []
     length = np.sqrt(sum(np.square(x, dtype=np.float64).sum() for x in gradients.values()))
-    for step in (0.01, -0.01):
+    # A long recurrence curves sharply, so the step is one that barely changes the loss.
+    stride, options = 3e-4 / length, onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    for step in (stride, -stride):
         for tensor in (x for x in model.graph.initializer if x.name in gradients):
             moved = weights[tensor.name] + np.float32(step / length) * gradients[tensor.name]
             tensor.raw_data = moved.tobytes()
-        losses += onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
-    np.testing.assert_allclose((losses[0] - losses[1]) / 0.02, length, rtol=0.02)
+        losses += onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+    np.testing.assert_allclose((losses[0] - losses[1]) / (2 * stride), length, rtol=0.02)
