@@ -8,10 +8,10 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
 
+# Here and for the exporters, ARGS=--whole adds the cases that are not in CI's sample.
 test: .venv/has-test
 	$(BIN)/python -m pytest -n 2 -q $(ARGS)
 
-# ARGS=--whole adds the cases that are not in CI's sample.
 test-exporters: .venv/has-test .venv/has-exporters
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 -q tests/exporters $(ARGS)
 

@@ -30,11 +30,14 @@ def axis(name, usual, repeatable=True):
 
 
 def _figures(name, settings, prepare, usual, repeatable):
+    cases = {size: (prepare, usual, size, settings) for size in (FACTOR * usual, usual)}
+    turns = [
+        {size: isolated(_sample, case, repeatable) for size, case in cases.items()}
+        for _ in range(1 if settings.quick else 5 if repeatable else 3)
+    ]
     times, memory = {}, {}
-    for size in (FACTOR * usual, usual):
-        case, turns = (prepare, usual, size, settings), range(1 if settings.quick else 3)
-        samples = [isolated(_sample, case, repeatable) for _ in turns]
-        seconds, resident = map(statistics.median, zip(*samples))
+    for size, case in cases.items():
+        seconds, resident = map(statistics.median, zip(*(turn[size] for turn in turns)))
         times[f"{size:,}"] = 1e3 * seconds
         # The resident size misses what reuses freed memory, and tracing what native code takes.
         memory[f"{size:,}"] = max(resident, isolated(_traced_mebibytes, case), LEAST_MEBIBYTES)

@@ -26,6 +26,17 @@ if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--whole", action="store_true", help="run every case, not only CI's sample")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--whole"):
+        left_out = [item for item in items if item.get_closest_marker("whole")]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_code_cache(tmp_path_factory):
     """Tests neither read nor fill the user's cache; child processes inherit this one."""

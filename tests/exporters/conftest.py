@@ -7,17 +7,6 @@ import pytest
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--whole", action="store_true", help="run every case, not only CI's sample")
-
-
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--whole", False):
-        left_out = [item for item in items if item.get_closest_marker("whole")]
-        config.hook.pytest_deselected(items=left_out)
-        items[:] = [item for item in items if item not in left_out]
-
-
 @pytest.fixture
 def figure(request):
     """Records a measured figure. The run ends with the least and the greatest of each kind."""

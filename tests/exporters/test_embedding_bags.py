@@ -121,3 +121,32 @@ def test_bags_have_pytorchs_results_and_gradients(case, tmp_path):
     assert inference.compilations == training.compilations == 1
     assert not training.program.ir.ops_of_type("Loop")
     assert training.step(feeds) > training.step(feeds)
+
+
+def test_lazy_adam_takes_the_steps_of_sparse_adam(tmp_path):
+    torch.manual_seed(0)
+    table = torch.nn.Embedding(50_000, WIDTH, sparse=True)
+    batches = torch.tensor([[3, 9, 3, 49_999], [9, 4, 4, 0], [3, 7, 8, 9]])
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            table,
+            (batches[0],),
+            tmp_path / "table.onnx",
+            input_names=["ids"],
+            output_names=["y"],
+            dynamo=False,
+        )
+    loss = benday.MeanSquaredError("y", "wanted")
+    session = benday.TrainingSession(
+        tmp_path / "table.onnx", loss, benday.Adam(0.1, eps=0.01, lazy=True)
+    )
+    optimizer, wanted = (
+        torch.optim.SparseAdam(table.parameters(), 0.1, eps=0.01),
+        torch.ones(4, WIDTH),
+    )
+    for ids in batches:
+        session.step({"ids": ids, "wanted": wanted})
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(table(ids), wanted).backward()
+        optimizer.step()
+    np.testing.assert_allclose(session.weights()["weight"], table.weight.detach(), atol=1e-6)

@@ -76,11 +76,14 @@ def attempt(makers, seed):
     return "ran"
 
 
-def test_damaged_models_run_or_are_refused():
-    found = dict(outcomes(functools.partial(attempt, valid_models()), range(1000), SECONDS))
+@pytest.mark.parametrize(
+    "seeds", [range(400), pytest.param(range(400, 1000), marks=pytest.mark.whole)]
+)
+def test_damaged_models_run_or_are_refused(seeds):
+    found = dict(outcomes(functools.partial(attempt, valid_models()), seeds, SECONDS))
     assert {seed: text for seed, text in found.items() if text.startswith("FAULT")} == {}
     counts = collections.Counter(found.values())
-    assert min(counts["ran"], counts["refused"]) > 200
+    assert min(counts["ran"], counts["refused"]) > len(seeds) / 5
 
 
 def test_the_hunt_reports_an_exception_a_hang_and_a_stray_read_and_goes_on():

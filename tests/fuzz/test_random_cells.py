@@ -30,9 +30,7 @@ class Cell:
 
     def time(self):
         last = self.x.shape[0] - 1
-        return self.chance.choice(
-            [self.trip, self.counter, last - self.trip, -1 - self.trip]
-        )
+        return self.chance.choice([self.trip, self.counter, last - self.trip, -1 - self.trip])
 
     def weight(self):
         square = ops.narrow(self.w, 0, self.chance.choice([0, WIDTH]), WIDTH)

@@ -9,7 +9,7 @@ from training_models import assert_close, batch, mpiexec, trainer
 SCRIPT = Path(__file__).parents[1] / "support" / "ranks.py"
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.whole)])
 def test_the_scenarios_pass(ranks, tmp_path):
     job = mpiexec(ranks, SCRIPT, tmp_path)
     assert job.returncode == 0, job.stdout + job.stderr
