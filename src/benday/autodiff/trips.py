@@ -132,7 +132,7 @@ def _flushed(gradient: Tensor) -> Tensor:
     """Zero where even its rounding error would be subnormal: below 2⁻¹⁰³ for float32.
 
     A recurrence's gradient fades with every trip. Products of subnormal numbers take some
-    processors a hundred times as long, and so the trips in which it vanishes would be most of a step.
+    processors a hundred times as long, so the trips in which it vanishes would be most of a step.
     """
     limits = np.finfo(gradient.dtype)
     kept = ops.where(abs(gradient) < limits.tiny / limits.eps, 0, gradient)
