@@ -148,7 +148,8 @@ class OnnxModel:
             if name not in known:
                 hint = suggestion(name, [*graph.outputs, *graph.producers])
                 raise InputError(f"the model's main graph has no tensor named {name!r}", hint)
-        pruned = PrunedGraph(graph, fetch.names or graph.outputs)
+        wanted = graph.outputs if fetch.names is None else fetch.names
+        pruned = PrunedGraph(graph, wanted, fetch.appended, fetch.last_position)
         self._operators.check(pruned.nodes)
         fed = [*self.interface.inputs, *map(self.interface.port, fetch.overridden)]
         return pruned, BoundaryInfo({port.name: ShapeHint(port.shape or ()) for port in fed})

@@ -21,6 +21,7 @@ from benday.onnx_io.importer.importer import Importer, Operand
 from benday.onnx_io.importer.main_scope import Labels, MainScope
 from benday.onnx_io.importer.registry import NeedsPython
 from benday.onnx_io.importer.resolver import Resolver
+from benday.onnx_io.pairs import Pair
 from benday.ops.elementwise import retype
 
 
@@ -57,8 +58,17 @@ class BoundaryInfo:
 class PrunedGraph:
     """The nodes of a graph that some of its tensors need."""
 
-    def __init__(self, graph: ModelGraph, wanted: Sequence[str]) -> None:
+    def __init__(
+        self,
+        graph: ModelGraph,
+        wanted: Sequence[str],
+        appended: Sequence[Pair] = (),
+        last_position: bool = False,
+    ) -> None:
+        """`appended` and `last_position` are a `Fetch`'s."""
         self.graph, self.wanted = graph, tuple(wanted)
+        self.appended, self.last_position = appended, last_position
+        wanted = [*wanted, *(pair.output for pair in appended)]
         self.nodes = graph.needed(wanted)
         self.last_read = {name: n for n, node in enumerate(self.nodes) for name in node.reads}
         self.last_read.update(dict.fromkeys(wanted, len(self.nodes)))

@@ -9,6 +9,7 @@ from benday.runtime.program_cache import Specialization, Specializations
 
 if TYPE_CHECKING:
     from benday.onnx_io.file.structure import ModelGraph, ModelNode
+    from benday.onnx_io.pairs import Pair
     from benday.runtime.disk_cache import CachedProgram
     from benday.runtime.program import Call
     from benday.segments.partition import BoundaryInfo, Cut, PrunedGraph
@@ -21,6 +22,10 @@ class Fetch(NamedTuple):
     """None for the model's outputs."""
     overridden: tuple[str, ...]
     """The initializers that are fed."""
+    appended: tuple[Pair, ...] = ()
+    """Inputs that are fed with room to grow, and the outputs that are written there."""
+    last_position: bool = False
+    """Whether the first tensor is wanted only at the last position of its second axis."""
 
 
 class Segment(NamedTuple):
