@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-exporters test-keras lint benchmark clean
+.PHONY: demo test test-exporters test-keras test-optimum lint benchmark clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -26,6 +26,19 @@ build/keras/written: tests/exporters/keras_cases.py | build/tensorflow/installed
 build/tensorflow/installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet tensorflow-cpu tf_keras tf2onnx
+	@touch $@
+
+# optimum needs an older transformers, and so has an environment of its own.
+test-optimum: .venv/has-test build/optimum-cases/written
+	$(BIN)/python -m pytest -n 2 -q tests/exporters/test_optimum_folders.py $(ARGS)
+
+build/optimum-cases/written: tests/exporters/optimum_cases.py | build/optimum/installed
+	HF_HUB_OFFLINE=1 build/optimum/bin/python $< $(@D)
+	@touch $@
+
+build/optimum/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet 'optimum-onnx[onnxruntime]' torch==2.13.0
 	@touch $@
 
 lint: .venv/has-test .venv/has-dev

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from benday.autodiff import grad
     from benday.compiler import rewrite_names
     from benday.cpu.limits import measure_limits
+    from benday.generation.generator import TextGenerator
     from benday.inference import InferenceSession
     from benday.ir import Graph, Ir, Op, Tensor
     from benday.onnx_io.builder.builder import Builder
@@ -65,6 +66,7 @@ __all__ = [
     "Program",
     "RMSprop",
     "Tensor",
+    "TextGenerator",
     "TrainingSession",
     "UnsupportedError",
     "checkpoint_facts",
@@ -98,6 +100,7 @@ _MODULES = {
     "RMSprop": "training.optimizers",
     "SGD": "training.optimizers",
     "Tensor": "ir",
+    "TextGenerator": "generation.generator",
     "TrainingSession": "training.session",
     "checkpoint_facts": "training.checkpoints",
     "grad": "autodiff",

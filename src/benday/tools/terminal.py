@@ -7,10 +7,14 @@ import json
 import math
 import os
 import sys
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
 import benday
+
+_REORDERING = ("LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
+"""The classes of the characters that change the order in which others are shown."""
 
 
 def printable(text: object) -> str:
@@ -29,9 +33,23 @@ def complain(lines: str) -> None:
             print(*map(printable, lines.split("\n")), sep="\n", file=sys.stderr)
 
 
-def _print(text: str) -> None:
+def print_prose(pieces: Iterable[str]) -> None:
+    """Each piece as it comes. Lines, tabs, and the spaces and joiners of any script stay."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    for piece in pieces:
+        text = "".join(repr(char)[1:-1] if _is_control(char) else char for char in piece)
+        _print(text.encode(encoding, "backslashreplace").decode(encoding), end="")
+    _print("")
+
+
+def _is_control(char: str) -> bool:
+    reorders = unicodedata.bidirectional(char) in _REORDERING
+    return reorders or (unicodedata.category(char) == "Cc" and char not in "\n\t")
+
+
+def _print(text: str, end: str = "\n") -> None:
     try:
-        print(text, flush=True)
+        print(text, end=end, flush=True)
     except OSError as error:
         raise lost_output(error) from error
 

@@ -1,0 +1,1 @@
+"""Text from decoder-only language models: their folders, caches, sampling and tokenizers."""

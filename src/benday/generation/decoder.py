@@ -1,0 +1,143 @@
+"""A language model's sessions, and the caches of the sequences that they read."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from benday.errors import InputError
+from benday.generation.folder import Folder
+from benday.generation.wiring import Wiring
+from benday.inference import InferenceSession
+from benday.options import Options
+
+if TYPE_CHECKING:
+    from benday.ir.types import Array
+    from benday.runtime.state import State
+
+_CHUNK = 256
+"""Tokens in a run: enough to pay for unpacking the weights, and few enough for a small arena."""
+_LEAST_CAPACITY = 32_768
+"""Room for a chat's later turns. Rows take memory only once they are written."""
+
+
+class Decoder:
+    """What all sequences share. Each has a `Reader` to itself."""
+
+    def __init__(self, folder: Folder, threads: int | None, options: Options | None) -> None:
+        self.folder = folder
+        self.session = InferenceSession(folder.model, threads=threads, options=options)
+        self.wiring = Wiring(self.session._interface, folder, folder.model)
+        self.vocabulary = self.wiring.vocabulary or sys.maxsize
+        self.opener: tuple[InferenceSession, Wiring] | None = None
+        """The model that starts the cache, if that is another."""
+        if folder.prompt_model:
+            session = InferenceSession(folder.prompt_model, threads=threads, options=options)
+            self.opener = session, Wiring(session._interface, folder, folder.prompt_model)
+        self.caches_halves = self.session._interface.rounds_to_int8
+        # A deque's `pop` and `append` are atomic, so no two threads get one reader.
+        self._idle: collections.deque[Reader] = collections.deque(maxlen=1)
+
+    @contextlib.contextmanager
+    def reader(self, tokens: list[int], length: int, resume: bool) -> Iterator[Reader]:
+        """For `tokens`, to which the caller appends until there are `length`.
+
+        With `resume` it goes on from the last such reader's cache, and leaves its own for the next.
+        """
+        reader = None
+        if resume:
+            with contextlib.suppress(IndexError):
+                reader = self._idle.pop()
+        if reader is None or reader.capacity < length:
+            reader = Reader(self, min(self.folder.context, max(2 * length, _LEAST_CAPACITY)))
+        reader.turn_to(tokens)
+        # An iterator is abandoned between runs, when its cache is whole. After an error it may not be.
+        with contextlib.suppress(GeneratorExit):
+            yield reader
+        if resume:
+            self._idle.append(reader)
+
+
+class Reader:
+    """A sequence of tokens, with the cache of those that the model has read."""
+
+    def __init__(self, decoder: Decoder, capacity: int) -> None:
+        self._decoder, self.capacity = decoder, capacity
+        self._tokens: list[int] = []
+        # optimum's halves, merged or not, were traced for a whole prompt and for a single token.
+        # Given several, the second half of an older export lets each see those after it.
+        self._in_halves = decoder.wiring.is_merged or decoder.opener is not None
+        self._chunk = 1 if self._in_halves or decoder.wiring.takes_one_token else _CHUNK
+        self._restart()
+
+    def turn_to(self, tokens: list[int]) -> None:
+        """Keep what is cached of their beginning. The last is read again, for its logits."""
+        shared = len(os.path.commonprefix([self._tokens[: self._read], tokens[:-1]]))  # type: ignore[arg-type]
+        self._tokens = tokens
+        # Reading a long rest token by token would cost more than the cache saves.
+        too_little = self._in_halves and 2 * shared < len(tokens)
+        if not shared or too_little or self._changes_angles(shared, self._read):
+            self._restart()
+        elif self._state is not None:
+            try:
+                self._state.truncate(shared)
+                self._read = shared
+            except InputError:  # A recurrent layer cannot go back.
+                self._restart()
+
+    def next_logits(self) -> Array:
+        """Those for the token that follows the sequence."""
+        decoder, wiring, tokens = self._decoder, self._decoder.wiring, self._tokens
+        if not wiring.pairs:
+            (logits,) = decoder.session.run([wiring.logits], wiring.feeds(tokens, 0, len(tokens)))
+            return logits[0, -1]  # type: ignore[no-any-return]
+        if self._changes_angles(self._read, len(tokens)):
+            self._restart()
+        try:
+            while self._read < len(tokens):
+                logits = self._read_chunk()
+        except InputError as error:
+            if not (self._is_halved and "float16" in error.message):
+                raise
+            decoder.caches_halves = False
+            self._restart()
+            return self.next_logits()
+        return logits[0]  # type: ignore[no-any-return]
+
+    def _read_chunk(self) -> Array:
+        decoder, wiring, tokens = self._decoder, self._decoder.wiring, self._tokens
+        start, stop = self._read, min(self._read + self._chunk, len(tokens))
+        if not start and self._in_halves:
+            stop = len(tokens)
+        elif not start and self._changes_angles(stop, len(tokens)):
+            assert decoder.folder.short_context is not None
+            stop = decoder.folder.short_context + 1
+
+        if not start and decoder.opener:
+            session, opener = decoder.opener
+            names = [opener.logits, *wiring.pairs.values()]
+            logits, *presents = session.run(names, opener.feeds(tokens, start, stop))
+            self._pasts, self._read = dict(zip(wiring.pairs, presents)), stop
+            return logits[:, -1]  # type: ignore[no-any-return]
+        feeds = wiring.feeds(tokens, start, stop)
+        if self._state is None:
+            dtype = "float16" if self._is_halved else None
+            self._state = decoder.session.new_state(self.capacity, wiring.pairs, dtype)
+            feeds, self._pasts = feeds | self._pasts, {}
+        logits = decoder.session._last_logits(wiring.logits, feeds, self._state)
+        self._read = stop
+        return logits  # type: ignore[no-any-return]
+
+    def _changes_angles(self, shorter: int, longer: int) -> bool:
+        short = self._decoder.folder.short_context
+        return short is not None and shorter <= short < longer
+
+    def _restart(self) -> None:
+        self._read, self._is_halved = 0, self._decoder.caches_halves
+        self._state: State | None = None
+        self._pasts = self._decoder.wiring.empty_pasts
+        """What the state will start from."""
