@@ -20,8 +20,8 @@ from benchmarks import results
 from benchmarks.isolation import isolated
 from benchmarks.rows import ROWS, Settings
 
-FAMILIES = ["inference", "loops", "overheads", "training", "replicas", "growth", "training_growth"]
-PEERS = ["onnxruntime", "openvino", "torch"]
+FAMILIES = ["inference", "loops", "overheads", "training", "replicas", "growth", "training_growth", "generation"]
+PEERS = ["onnxruntime", "onnxruntime-genai", "openvino", "torch"]
 
 
 def measure(name, settings):

@@ -1,5 +1,6 @@
 """Tiny random language models as onnxruntime-genai's builder writes them, kept between runs."""
 
+import copy
 import hashlib
 import tempfile
 from dataclasses import dataclass, field
@@ -61,22 +62,30 @@ class Decoder:
         return folder
 
 
+# CI runs every other one.
 DECODERS = [
     Decoder("llama-int4", "llama", "int4", {"tie_word_embeddings": True}),
     Decoder("llama", "llama", "fp32"),
-    Decoder("gemma2", "gemma2", "fp32", GEMMA),
-    Decoder("gemma2-int4", "gemma2", "int4", GEMMA),
-    Decoder("experts-int4", "gpt_oss", "int4", EXPERTS),
-    Decoder("experts", "gpt_oss", "fp32", EXPERTS),
     Decoder("qwen3", "qwen3", "fp32", {"head_dim": 32}),
     Decoder("qwen3-int4", "qwen3", "int4", {"head_dim": 32}),
-    Decoder("phi3-int4", "phi3", "int4", {"original_max_position_embeddings": 512}),
-    Decoder("phi", "phi", "fp32", {"hidden_size": 128, "num_key_value_heads": 4}),
-    Decoder("gemma3", "gemma3_text", "fp32", GEMMA),
+    Decoder("gemma2", "gemma2", "fp32", GEMMA),
+    Decoder("gemma2-int4", "gemma2", "int4", GEMMA),
     Decoder("gemma3-int4", "gemma3_text", "int4", GEMMA),
+    Decoder("gemma3", "gemma3_text", "fp32", GEMMA),
+    Decoder("phi", "phi", "fp32", {"hidden_size": 128, "num_key_value_heads": 4}),
+    Decoder("phi3-int4", "phi3", "int4", {"original_max_position_embeddings": 512}),
+    Decoder("experts-int4", "gpt_oss", "int4", EXPERTS),
     Decoder("convolutions", "lfm2", "fp32", {"layer_types": ["conv", "full_attention"]}),
+    Decoder("experts", "gpt_oss", "fp32", EXPERTS),
     Decoder("llama-last-logits", "llama", "fp32", options=("prune_lm_head=true",)),
 ]
+FACTORS = {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [7.0] * 8}
+LONG_ROPE = Decoder(
+    "phi3-long",
+    "phi3",
+    "fp32",
+    {"max_position_embeddings": 8192, "original_max_position_embeddings": 4096, "rope_scaling": FACTORS},
+)
 
 
 def write(decoder, scratch):
@@ -84,7 +93,7 @@ def write(decoder, scratch):
 
     source, written = scratch / "source", scratch / "written"
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(decoder.model_type, **SIZES | decoder.sizes)
+    config = transformers.AutoConfig.for_model(decoder.model_type, **copy.deepcopy(SIZES | decoder.sizes))
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         # Biases and norms start as zeros and ones, which would hide their being left out.
