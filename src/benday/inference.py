@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from benday.errors import InputError, ShapeError, UnsupportedError
 from benday.onnx_io import RANDOM_VARIABLES
+from benday.onnx_io.pairs import CannotAppend
 from benday.options import Options
 from benday.runtime.feeds import Port, clash, suggestion
 from benday.runtime.inspection import Timing
@@ -19,6 +20,7 @@ from benday.segments.segment_cache import Fetch, Segment, SegmentCache
 if TYPE_CHECKING:
     from benday.ir.graph import Tensor
     from benday.ir.types import Array
+    from benday.runtime.state import State
     from benday.segments.executor import SegmentExecutor
 
 _PROVIDER = "CPUExecutionProvider"
@@ -60,6 +62,8 @@ class InferenceSession(Session):
         else:
             self._model = OnnxModel(model, lowerings or {}, self._program_cache)
         self._interface = self._model.interface
+        self._fed_back: set[Fetch] = set()
+        """Those for which no program appends in place."""
 
     def get_providers(self) -> list[str]:
         return [_PROVIDER]
@@ -72,23 +76,81 @@ class InferenceSession(Session):
         *,
         output_names: Sequence[str] | None = None,
         input_feed: Mapping[str, Any] | None = None,
+        state: State | None = None,
     ) -> list[Any]:
         """Fresh arrays for these tensors of the main graph; for None, the model's outputs.
 
         `output_names` and `input_feed` are ONNX Runtime's keywords for `names` and `feeds`.
+        A `state` feeds its inputs and takes its outputs, which None then leaves out.
         """
         if run_options is not None:
             raise InputError("run_options is ONNX Runtime's, and would be ignored", "leave it out")
         names, feeds = either_spelling(names, feeds, output_names, input_feed)
         names = None if names is None else _names(names)
+        if state is not None:
+            return self._run_with(state, names, feeds)
         values = self._interface.checked(feeds, names is None)
+        return self._run(self._fetch(names, values), values)
+
+    def new_state(
+        self, capacity: int = 4096, pairs: Mapping[str, str] | None = None, dtype: Any = None
+    ) -> State:
+        """A state for `run`, which feeds each output in `pairs` back to its input.
+
+        By default it pairs the names that the usual exporters write. A tensor that grows has room
+        for `capacity` rows, and with `dtype="float16"` is stored in two bytes.
+        """
+        from benday.runtime.state import State
+
+        return State(self._interface, capacity, pairs, dtype)
+
+    def _run(self, fetch: Fetch, values: Mapping[str, Any]) -> list[Any]:
         try:
-            segments, segment, call = self._first_segment(names, values)
+            segments, segment, call = self._first_segment(fetch, values)
             if segment.cut is None:
                 return call.run()
             return self._executor(segments).results((segment, call), values)
         except ShapeError as error:
             raise clash(error, values) from None
+
+    def _run_with(
+        self,
+        state: State,
+        names: tuple[str, ...] | None,
+        feeds: Mapping[str, Any],
+        last_position: bool = False,
+    ) -> list[Any]:
+        if getattr(state, "_interface", None) is not self._interface:
+            raise InputError("the state is not this session's", "make one with new_state()")
+        given = self._interface.checked(feeds, complete=False)
+        wanted = state._unpaired_outputs if names is None else names
+        returned = (*wanted, *[pair.output for pair in state._replaced])
+        fetch = self._fetch(returned, given)
+        appending = fetch._replace(appended=state._growing, last_position=last_position)
+        appends = state._growing and isinstance(self._model, OnnxModel)
+        with state._lock:
+            was_empty = not state._values
+            try:
+                if appends and appending not in self._fed_back:
+                    try:
+                        results = self._run(appending, state._feeds(given, True, names is None))
+                        state._commit(results[len(wanted) :], in_place=True)
+                        return results[: len(wanted)]
+                    except CannotAppend:
+                        self._fed_back.add(appending)
+                        state._roll_back(was_empty)
+                fetch = fetch._replace(names=(*returned, *[x.output for x in state._growing]))
+                results = self._run(fetch, state._feeds(given, False, names is None))
+                state._commit(results[len(wanted) :], in_place=False)
+                return results[: len(wanted)]
+            except BaseException:
+                state._roll_back(was_empty)
+                raise
+
+    def _last_logits(self, name: str, feeds: Mapping[str, Any], state: State) -> Array:
+        """`run([name], feeds, state=state)[0][:, -1]`, for less work."""
+        logits: Array = self._run_with(state, (name,), feeds, last_position=True)[0]
+        return logits[:, -1]
 
     def compile(
         self,
@@ -102,7 +164,7 @@ class InferenceSession(Session):
         names = None if outputs is None else _names(outputs)
         values = self._interface.stand_ins(shapes or {})
         try:
-            return self._first_segment(names, values, shapes_only=True)[2].program
+            return self._first_segment(self._fetch(names, values), values, True)[2].program
         except ShapeError as error:
             raise clash(error, values) from None
 
@@ -113,7 +175,7 @@ class InferenceSession(Session):
         """
         values = self._interface.checked(feeds)
         try:
-            segments, segment, call = self._first_segment(None, values)
+            segments, segment, call = self._first_segment(self._fetch(None, values), values)
             if segment.cut is None:
                 return call.time_kernels(runs)
             # A host op is timed once, so it is warmed up first.
@@ -144,17 +206,17 @@ class InferenceSession(Session):
         declared = self._model.ir.main.variables if isinstance(self._model, IrModel) else {}
         return {name: x for name, x in declared.items() if name not in RANDOM_VARIABLES}
 
+    def _fetch(self, names: tuple[str, ...] | None, values: Mapping[str, Any]) -> Fetch:
+        overridable = self._interface.overridable
+        if names is None and not overridable:
+            return _OUTPUTS
+        return Fetch(names, tuple(port.name for port in overridable if port.name in values))
+
     def _first_segment(
-        self, names: tuple[str, ...] | None, values: Mapping[str, Any], shapes_only: bool = False
+        self, fetch: Fetch, values: Mapping[str, Any], shapes_only: bool = False
     ) -> tuple[SegmentCache, Segment, Call]:
         """The segment that takes these feeds, compiled or loaded if need be."""
-        program_cache, overridable, fetch = (
-            self._program_cache,
-            self._interface.overridable,
-            _OUTPUTS,
-        )
-        if names or overridable:
-            fetch = Fetch(names, tuple(port.name for port in overridable if port.name in values))
+        program_cache = self._program_cache
         segments = program_cache.keep(fetch, SegmentCache)
         # Most calls fit the segment that was used last, and a small model's time is all overhead.
         kept = segments.first.items

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from benday import ops
 from benday.cpu.int8 import in_words
+from benday.cpu.small_weights import int8_product, small_lookup, small_product
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, nominal, product
 from benday.ir.editing import prune, redirect, substitute
@@ -185,6 +186,9 @@ class _Rule(NamedTuple):
 
 
 _RULES = [
+    _Rule(int8_product, changes_rounding=True),
+    _Rule(small_product),
+    _Rule(small_lookup),
     _Rule(_byte_product),
     _Rule(_depthwise),
     _Rule(_after_depthwise),

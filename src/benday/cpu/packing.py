@@ -40,7 +40,7 @@ class ProductRequests(LayoutRequests):
         left, right = op.inputs[:2]
         packed = op.primitive is not CONV_FILTER_GRADIENT and self.is_prepackable(right)
         read = [left] if packed else [left, right]
-        self.live.update(read)
+        self.live.update([*read, *op.inputs[2:]])
         if op.primitive in (CONV, CONV_FILTER_GRADIENT):
             read = read[: 1 if op.primitive is CONV else 2]
             self.orders.update((tensor, channels_last(tensor.rank)) for tensor in read)
@@ -79,7 +79,7 @@ class Packer(LayoutChooser):
             return [(*range(2, op.result.rank), 1, 0)]
         left, right = op.inputs[:2]
         self.layouts.requests.append((op, left, "rows"))
-        if self.requests.is_prepackable(right):
+        if op.primitive in IN_PANELS and self.requests.is_prepackable(right):
             self._pack(op, right, right)
         for position, tensor in enumerate(op.inputs):
             if tensor.strided is None:

@@ -27,7 +27,7 @@ class CpuTarget:
 
     @property
     def rewrites(self) -> Sequence[str]:
-        return "split_reductions", "winograd"
+        return "int8_inputs", "split_reductions", "winograd"
 
     def stages(self) -> Sequence[Stage]:
         from benday.cpu.stages import CpuStages

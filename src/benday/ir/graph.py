@@ -155,7 +155,12 @@ class Graph:
         """Tensors of other graphs that this one reads, and the inputs that stand for them."""
         self.variables: dict[str, Tensor] = {}
         self.updates: dict[str, Tensor] = {}
-        """The value that each written variable takes when a run ends."""
+        """The value that each written variable takes when a run ends.
+
+        An input of the main graph may be among them, if its caller lends it to be appended to.
+        """
+        self.caches: dict[Tensor, Any] = {}
+        """While a model is imported: its tensors that lie in such inputs. See `ops/caches.py`."""
         self.volatile: set[str] = set()
         """Variables that other programs write so often that packing them ahead would not pay."""
         self.names: dict[str, Tensor] = {}
@@ -232,6 +237,10 @@ class Graph:
             inner.dims = tensor.dims
             self.inputs.append(inner)
         return self.captures[tensor]
+
+    def updated(self, name: str) -> Tensor:
+        """The variable or the input that `updates[name]` overwrites."""
+        return self.variables[name] if name in self.variables else self.names[name]
 
     def needed_ops(self, wanted: Iterable[Tensor], first: int = 0) -> list[Op]:
         """The ops, from position `first` on, that `wanted` depend on, in order."""

@@ -59,7 +59,7 @@ def _of_graph(graph: Graph, lowered: bool) -> Iterator[str]:
         if Counter(tensor.uses) != reads.get(tensor, Counter()):
             yield f"the uses of {tensor} are not the ops that read it"
     for name, value in graph.updates.items():
-        if _sized(value.type) != _sized(graph.variables[name].type):
+        if _sized(value.type) != _sized(graph.updated(name).type):
             yield f"variable {name!r} is given a value of another type"
 
 

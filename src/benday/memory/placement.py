@@ -95,7 +95,7 @@ class Placement:
             lifetimes=lifetimes,
             stackings=_stackings(lifetimes, sizes),
             variables=list(self.variables),
-            written=frozenset(main.updates) | frozenset(given.updates),
+            written=frozenset({*main.updates, *given.updates} & given.variables.keys()),
             poison=self.poison,
             kernels=list(map(self._kernel_record, launches.values(), kernels)),
             buffers=self._buffer_records(list(launches)),

@@ -46,11 +46,11 @@ def assign_storage(
         buffer = Buffer("output", tensor.size * tensor.dtype.itemsize, position=position)
         deliveries.append(_Delivery(tensor, buffer, dense_strides(tensor.shape), "an output"))
     for name, new in main.updates.items():
-        storage = timeline.buffer(main.variables[name])
+        storage = timeline.buffer(main.updated(name))
         deliveries.append(
             _Delivery(new, storage, dense_strides(new.shape), "a variable's new value")
         )
-    written = [main.variables[name] for name in main.updates]
+    written = [main.updated(name) for name in main.updates]
     _Frame(timeline, main, written, deliveries, direct=options.inplace).plan()
     return timeline.finish(ir, outer)
 

@@ -10,6 +10,7 @@ from benday.ir.graph import Tensor
 from benday.ir.types import Array
 from benday.ops.folding import evaluate
 from benday.ops.prepared import PACK
+from benday.ops.prepared_blocks import PACK_BLOCKS, pack_into
 from benday.ops.views import sources
 
 _PACKED_AT_ONCE = 1 << 19
@@ -69,6 +70,10 @@ class WeightInitializer:
     def fill(self, room: Array, variable: Callable[[str], Array]) -> None:
         """Write the weight to `room`, which is its size in bytes."""
         result = room.view(self.tensor.dtype).reshape(self.shape)
+        if op := self.tensor.produced_by(PACK_BLOCKS):
+            fields = [field.data.read() for field in op.inputs if field.data]
+            pack_into(result, fields, op.attributes["layout"], op.attributes["packed"])
+            return
         op = self.tensor.produced_by(PACK)
         if op is None or not self.size:
             result[...] = self._value(self.tensor, variable)

@@ -1,11 +1,11 @@
-"""An input and an output that a state joins. This module needs no `onnx`."""
+"""The inputs and outputs that a state joins. This module needs no `onnx`."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-LENGTH = "the state's length"
-"""The name under which a program that appends in place is fed the number of rows so far."""
+LENGTH = "the state's length, plus one"
+"""An input of a program that appends in place. No symbol is 0, and one program serves them all."""
 
 
 class Pair(NamedTuple):
@@ -17,3 +17,7 @@ class Pair(NamedTuple):
     """The axis along which it grows, or None if each run replaces it."""
     fixed: bool = False
     """Whether it has its full size from the start, and runs fill its rows, as by TensorScatter."""
+
+
+class CannotAppend(Exception):
+    """No one program writes every growing output after its input, so they must be fed back."""

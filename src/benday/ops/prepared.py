@@ -18,6 +18,7 @@ from benday.ir.types import INT32, Array, DType, TensorType
 from benday.ops.apply import broadcast_shapes
 from benday.ops.folding import evaluate
 from benday.ops.integers import PACKED_INT8_MATMUL
+from benday.ops.prepared_blocks import PACK_BLOCKS
 from benday.ops.products import CONV, MATMUL, convolved_extents
 from benday.ops.sliding import Steps
 
@@ -45,7 +46,7 @@ def _(x: Array, *, panel: int, dtype: DType) -> Array:
     return packed
 
 
-PACKINGS = (PACK,)
+PACKINGS = (PACK, PACK_BLOCKS)
 """The primitives that run once, when the weights are loaded, and need no kernel."""
 
 

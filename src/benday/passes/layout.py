@@ -37,6 +37,14 @@ _DEEPEST_READ = 12
 """A view without strides is read by code that grows with the views under it; this bounds it."""
 _LARGE_RESHAPE = 4096
 """From this size on, one transposing copy costs less than reading by division and remainder."""
+_STORED_LINEARLY = (
+    "TopIndices",
+    "Host",
+    "PartialAttention",
+    "QuantizeRows",
+    "BlockGather",
+    "PackBlocks",
+)
 _COMPUTED_IN_PLACE = (Kind.ELEMENTWISE, Kind.INDEXED, Kind.REDUCTION, Kind.PRODUCT)
 
 
@@ -145,7 +153,7 @@ class LayoutChooser:
             return [tuple(dict.fromkeys([*(a for some in axes for a in some), *indexed]))]
         if op.primitive is OVERLAP_ADD:
             return [tuple(axis for axis in order_of(op.inputs[0]) if axis < result.rank)]
-        if op.kind in (Kind.INDEXED, Kind.PRODUCT) or op.primitive.name in ("TopIndices", "Host"):
+        if op.kind in (Kind.INDEXED, Kind.PRODUCT) or op.primitive.name in _STORED_LINEARLY:
             return [linear(result.rank)]
         if op.kind is not Kind.ELEMENTWISE:
             return [order_of(op.inputs[0])]

@@ -22,7 +22,7 @@ from benday.ops.views import AFTER
 
 def schedule(ir: Ir, groups: dict[Graph, list[Group]]) -> dict[Graph, list[Group]]:
     main = ir.main
-    updates = {main: [(main.variables[name], new) for name, new in main.updates.items()]}
+    updates = {main: [(main.updated(name), new) for name, new in main.updates.items()]}
     for op in (op for graph in groups for op in graph.ops if op.primitive is LOOP):
         updates[Loop(op).body] = Loop(op).updates
     return {
@@ -65,11 +65,12 @@ class _Scheduler:
             group: {self.makers[x] for x in group.operands if x in self.makers} for group in groups
         }
         self.waits: dict[Group, set[Group]] = {group: set() for group in groups}
-        risky = {group for group in groups if group.may_stop}
+        writes_variables = not graph.variables.keys().isdisjoint(graph.updates)
+        risky = {group for group in groups if writes_variables and group.may_stop}
         for old, new in updates:
             writer = self.makers.get(new.strided.root) if new.strided is not None else None
             if writer is not None:
-                self.waits[writer] |= self.readers[old] | (risky if graph.updates else set())
+                self.waits[writer] |= self.readers[old] | risky
         for group in groups:
             op = group.ops[0]
             if op.primitive is LOOP or op.kind is Kind.UPDATE:

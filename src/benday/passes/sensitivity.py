@@ -21,6 +21,7 @@ from benday.ir.primitive import Kind
 from benday.ir.types import BOOL, Array, is_float
 from benday.ops.control import CALL, LOOP
 from benday.ops.folding import constant_value
+from benday.ops.quantized import stored_small
 from benday.ops.views import sources
 
 
@@ -138,6 +139,8 @@ class Sensitivity:
             return
         if name in _DISCONTINUOUS:
             level = _DISCONTINUOUS[name]
+        elif name == "PartialAttention":
+            level = Level.NONE
         elif name in _TRANSCENDENTAL:
             # These are exact at a few points, such as tanh(0), which a threshold may single out.
             level = level if level is Level.EXACT else Level.NONE
@@ -184,6 +187,9 @@ class Sensitivity:
         return product.primitive.name == "ConvFilterGradient" or any(weights)
 
     def _is_inexact(self, product: Op) -> bool:
+        small = stored_small(product.inputs[-1], transposed=True)
+        if small is not None and small.format.bits:
+            return True
         learned = (self._holds(_look_learned, self._source(x)) for x in reversed(product.inputs))
         return self._is_training(product) or any(learned)
 

@@ -97,7 +97,7 @@ def _copy_main(source: Graph, main: Graph, wanted: Sequence[Tensor]) -> None:
 
 def _drop_idle_variables(main: Graph) -> None:
     main.updates = {
-        name: value for name, value in main.updates.items() if value is not main.variables[name]
+        name: value for name, value in main.updates.items() if value is not main.updated(name)
     }
     prune(main)
     returned = {*main.outputs, *main.updates.values()}

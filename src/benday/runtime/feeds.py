@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from benday.ir.graph import Tensor
     from benday.onnx_io.file.model import Model
+    from benday.onnx_io.pairs import Pair
 
 _CONTIGUOUS_AND_ALIGNED = 0x101
 _ONNX_NAMES = {
@@ -170,18 +171,29 @@ class Interface:
         self.overridable = list(overridable)
         """The initializers that are inputs too."""
         self.ports = {port.name: port for port in (*self.inputs, *self.overridable)}
+        self._optional = [x.name for x in self.inputs if x.wrappers[:1] == ("optional",)]
+        self.growing: dict[tuple[str, str], Pair] = {}
+        """By the names of an input and of an output that is made by appending to it."""
+        self.head_sizes: dict[str, int] = {}
+        self.rounds_to_int8 = False
         self._accepted: dict[str, tuple[DType, tuple[int, ...]]] = {}
 
     @staticmethod
     def of_model(model: Model) -> Interface:
+        from benday.onnx_io.importer import growth
+
         graph = model.proto.graph
         inputs = [Port.of_proto(value.name, value.type) for value in graph.input]
         initializers = model.graph.initializers
-        return Interface(
+        interface = Interface(
             [port for port in inputs if port.name not in initializers],
             [Port.of_proto(value.name, value.type) for value in graph.output],
             [port for port in inputs if port.name in initializers],
         )
+        interface.growing = growth.growing_pairs(model.graph)
+        interface.head_sizes = growth.head_sizes(model)
+        interface.rounds_to_int8 = growth.rounds_to_int8(model.graph)
+        return interface
 
     def checked(self, feeds: Mapping[str, Any], complete: bool = True) -> dict[str, Any]:
         """The feeds as dense arrays of the right types. If `complete`, none may be missing."""
@@ -203,9 +215,8 @@ class Interface:
                 if type(value) is np.ndarray:
                     accepted[name] = value.dtype, value.shape
         if len(values) < len(self.ports):
-            for port in self.inputs:
-                if port.wrappers[:1] == ("optional",):
-                    values.setdefault(port.name, None)
+            for name in self._optional:
+                values.setdefault(name, None)
             if complete:
                 require_fed([port.name for port in self.inputs], values)
         return values

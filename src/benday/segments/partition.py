@@ -21,8 +21,9 @@ from benday.onnx_io.importer.importer import Importer, Operand
 from benday.onnx_io.importer.main_scope import Labels, MainScope
 from benday.onnx_io.importer.registry import NeedsPython
 from benday.onnx_io.importer.resolver import Resolver
-from benday.onnx_io.pairs import Pair
+from benday.onnx_io.pairs import CannotAppend, Pair
 from benday.ops.elementwise import retype
+from benday.segments.appending import Appender, at_last_position
 
 
 class KnownConstant(NamedTuple):
@@ -128,6 +129,11 @@ def lower_segment(
             raise InputError(f"input {name!r} is not fed", hint="add it to the feeds")
         elif not isinstance(value, np.ndarray):
             raise NeedsPython("it takes a sequence or an optional")
+        elif appender and name in appender.pairs:
+            scope.values[name] = past = appender.past(name, known.sizes if known else ())
+            return past
+        elif appender and name in appender.conditions:
+            scope.exact[name], tensor = value.copy(), main.constant(value)
         else:
             value = value.view(FLOAT32) if value.dtype.names else value
             shape = scope.open_sizes(name, value.shape, known.sizes if known else ())
@@ -141,6 +147,7 @@ def lower_segment(
 
     scope = _SegmentScope(importer, pruned.graph, enter)
     scope.used, scope.given = pruned.last_read, values
+    appender = Appender(scope, pruned.appended, values) if pruned.appended else None
     is_first = start == 0 and pruned.graph is operators.model.graph
     for name in pruned.graph.inputs if is_first else ():
         if isinstance(values.get(name), np.ndarray):
@@ -165,8 +172,13 @@ def lower_segment(
         )
 
     if is_first and end == len(pruned.nodes) and all(map(is_tensor, pruned.wanted)):
-        ir = importer.finish([scope.tensor(name) for name in pruned.wanted])
-        return Lowered(ir, scope.exact, None)
+        results = [scope.tensor(name) for name in pruned.wanted]
+        if pruned.last_position:
+            results[0] = at_last_position(results[0])
+        results += [appender.finish()] if appender else []
+        return Lowered(importer.finish(results), scope.exact, None)
+    if appender:
+        raise CannotAppend
     tensors, names, known = _crossing(scope, pruned, end, values, boundary)
     host_op = operators.host_op(pruned.nodes[end]) if by_python else None
     if host_op and host_op.shape and pruned.nodes[end].outputs:

@@ -7,10 +7,13 @@ from collections.abc import Callable
 from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels import outliers, winograd
 from benday.cpu.kernels.attention import Attention
+from benday.cpu.kernels.block_matmul import BlockMatMul, Int8BlockMatMul, generate_quantization
+from benday.cpu.kernels.cached_attention import CachedAttention
 from benday.cpu.kernels.convolution import Conv, FilterGradient
 from benday.cpu.kernels.host import generate_host
 from benday.cpu.kernels.matmul import MatMul
 from benday.cpu.kernels.matrices import generate_transposition
+from benday.cpu.kernels.panels import generate_lookup
 from benday.cpu.kernels.rows import generate_rows
 from benday.cpu.kernels.serial import (
     generate_first_equal,
@@ -26,6 +29,10 @@ _BY_PRIMITIVE: dict[str, Callable[[Group, CpuTarget], NativeKernel]] = {
     "PackedInt8MatMul": lambda group, target: MatMul(group, target).kernel(),
     "PanelMatMul": lambda group, target: MatMul(group, target).kernel(),
     "PanelInt8MatMul": lambda group, target: MatMul(group, target).kernel(),
+    "BlockMatMul": lambda group, target: BlockMatMul(group, target).kernel(),
+    "Int8BlockMatMul": lambda group, target: Int8BlockMatMul(group, target).kernel(),
+    "QuantizeRows": generate_quantization,
+    "BlockGather": generate_lookup,
     "PanelConv": lambda group, target: Conv(group, target).kernel(),
     "ConvFilterGradient": lambda group, target: FilterGradient(group, target).kernel(),
     "WinogradOutliers": outliers.generate_search,
@@ -39,6 +46,7 @@ _BY_PRIMITIVE: dict[str, Callable[[Group, CpuTarget], NativeKernel]] = {
     "FirstEqual": generate_first_equal,
     "TopIndices": generate_top_indices,
     "Host": generate_host,
+    "PartialAttention": lambda group, target: CachedAttention(group, target).kernel(),
 }
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from benday.cpu.codegen import formats
-from benday.cpu.codegen.builder import Variable
+from benday.cpu.codegen.builder import Routine, Variable
 from benday.cpu.codegen.values import BYTE, Value
 from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.matrices import Read, copy_rows, copy_transposing
@@ -119,6 +119,8 @@ class Blocked(abc.ABC):
     tapped = strided = False
     wide = False
     """Whether each unit copies its own rows, so that a narrow one is mostly copying."""
+    streams = False
+    """Whether a few rows run over the right operand without a tile, in units of any width."""
 
     def __init__(
         self, group: Group, target: CpuTarget, batches: Dim, rows: Dim, inner: Dim, columns: Dim
@@ -126,18 +128,17 @@ class Blocked(abc.ABC):
         self.group, self.target = group, target
         self.op = next(op for op in group.ops if op.kind is Kind.PRODUCT)
         packed = self.op.primitive in IN_PANELS.values()
-        self.limits = _limits(target, packed)
         self.dtype = formats.register(self.op.result.dtype)
         self.terms: int = self.op.attributes.get("terms", 1)
         self.right_dtype = right_dtype(self.dtype, self.terms)
         self.batches, self.rows, self.inner, self.columns = batches, rows, inner, columns
-        self.height, self.width = tile_height(self.dtype, target, self.terms), target.panel
+        (self.limits, self.height), self.width = self.block_limits(packed), target.panel
         self.panels = ceiling_divide(columns, self.width)
         tail = columns % self.width
         self.narrow = isinstance(tail, int) and 0 < tail <= target.lanes
         self.most_rows = self.limits.rows // self.height * self.height
         blocks = ceiling_divide(rows, self.most_rows)
-        if packed:
+        if packed or self.streams:
             # Two threads that each take half of the rows keep them in their own caches.
             even = ceiling_divide(rows, 2 * self.most_rows) * 2
             blocks = maximum(blocks, minimum(even, ceiling_divide(rows, _ROWS_WORTH_HALVING)))
@@ -150,12 +151,24 @@ class Blocked(abc.ABC):
         self.row_blocks = ceiling_divide(rows, self.block_rows)
         # Narrow blocks give the threads enough units; few rows need wide ones to be worth a call.
         balanced = batches * self.row_blocks * self.panels // _WANTED_UNITS
-        worthwhile = ceiling_divide(self.height, maximum(rows, 1))
+        worthwhile = 1 if self.streams else ceiling_divide(self.height, maximum(rows, 1))
         self.block_panels = minimum(maximum(balanced, worthwhile), self.most_panels)
         if self.wide:
             self.block_panels = even_blocks(self.panels, self.most_panels)
         self.scratch = Scratch()
         self.reserve("out", self.most_rows * self.out_stride)
+
+    def block_limits(self, packed: bool) -> tuple[BlockLimits, int]:
+        """Those of a block, and the height of a tile."""
+        return _limits(self.target, packed), tile_height(self.dtype, self.target, self.terms)
+
+    def multiplications(self) -> tuple[Dim, int]:
+        """Those of the model for one element, and how many take the time of one in float32."""
+        return self.inner * self.terms, self.terms
+
+    @property
+    def routines(self) -> list[Routine]:
+        return self.summation.routines
 
     def reserve(self, name: str, elements: Dim) -> None:
         self.scratch.reserve(name, elements * self.dtype.itemsize)
@@ -276,7 +289,7 @@ class Blocked(abc.ABC):
 
     def kernel(self) -> NativeKernel:
         size = self.batches * self.rows * self.columns
-        lanes = self.target.lanes
+        lanes, (terms, at_once) = self.target.lanes, self.multiplications()
         # A product of few rows waits for its right operand, as if it had a whole tile of them.
         padded = self.batches * (self.rows + self.height) * self.panels * self.width
         self.scratch.reserve("totals", self.summation.room(self.most_rows * self.out_stride))
@@ -284,8 +297,8 @@ class Blocked(abc.ABC):
             self.kind,
             self._body,
             units=self.batches * self.row_blocks * ceiling_divide(self.panels, self.block_panels),
-            work=padded * self.inner // (2 * lanes) + size * cost(self.group.ops) // lanes,
+            work=padded * terms // (2 * lanes * at_once) + size * cost(self.group.ops) // lanes,
             scratch=self.scratch.size,
-            operations=2 * size * self.inner * self.terms,
-            needs=self.summation.routines,
+            operations=2 * size * terms,
+            needs=self.routines,
         )

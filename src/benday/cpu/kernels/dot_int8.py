@@ -1,4 +1,4 @@
-"""The step of the integer tile, which sums the terms in a 32-bit word with one instruction."""
+"""The steps of the integer tiles, which sum the terms in a 32-bit word with one instruction."""
 
 from __future__ import annotations
 
@@ -56,3 +56,52 @@ def _opaque(vector: Value) -> Value:
     """No instruction. LLVM would regroup the integer sums, and run out of registers for them."""
     signature = llvm.FunctionType(vector.raw.type, [vector.raw.type])
     return vector.like(vector.code.builder.asm(signature, "", "=v,0", [vector.raw], False))
+
+
+class ByteSums:
+    """In each lane, sums of products of four unsigned codes up to `largest` with four int8.
+
+    The int8 are never -128.
+    """
+
+    def __init__(self, start: Value, largest: int) -> None:
+        self._total, self._largest, self._target = start, largest, start.code.target
+        self._pairs: list[Value] = []
+        """Sums in 16 bits, of which x86 can add several before it must widen them."""
+
+    def add(self, codes: Value, word: Value) -> None:
+        target, code, lanes = self._target, codes.code, codes.lanes
+        words = word.splat(lanes)
+        widest = 16 if target.has("avx512bw") else 8 if target.has("avx2") else 4
+        on_x86, on_arm = target.has("ssse3") and lanes <= widest, target.has("dotprod")
+        if on_x86 and target.sums_bytes:
+            name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
+            self._total = code.call(name, self._total, codes, words, returns=INT32, lanes=lanes)
+        elif (on_x86 or on_arm) and self._largest > 127:
+            low, high = (ByteSums(x, 15) for x in (self._total, code.constant(0, INT32, lanes)))
+            low.add(codes & 0x0F0F0F0F, word)
+            high.add(codes >> 4 & 0x0F0F0F0F, word)
+            self._total = low.total() + (high.total() << 4)
+        elif on_x86:
+            if (len(self._pairs) + 1) * 2 * 127 * self._largest >= 2**15:
+                self.total()
+            operands = codes.view(np.uint8), words.view(np.int8)
+            pairs = code.call(_MULTIPLY_BYTES[lanes], *operands, returns=INT16, lanes=2 * lanes)
+            self._pairs.append(_opaque(self._pairs[-1] + pairs) if self._pairs else pairs)
+        elif on_arm:
+            name, operands = (
+                "llvm.aarch64.neon.sdot.v4i32.v16i8",
+                (codes.view(np.int8), words.view(np.int8)),
+            )
+            self._total = code.call(name, self._total, *operands, returns=INT32, lanes=lanes)
+        else:
+            for shift in range(0, 32, 8):
+                self._total += (codes >> shift & 255) * (word << 24 - shift >> 24)
+
+    def total(self) -> Value:
+        if self._pairs:
+            code, lanes = self._total.code, self._total.lanes
+            shorts = self._pairs[-1], code.constant(1, INT16, 2 * lanes)
+            self._total += code.call(_MULTIPLY_SHORTS[lanes], *shorts, returns=INT32, lanes=lanes)
+            self._pairs = []
+        return self._total

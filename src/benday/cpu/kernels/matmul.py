@@ -9,8 +9,8 @@ from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels
 from benday.cpu.kernels.matrices import copy_rows, copy_transposing
 from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, broadcast_index, unravel
 from benday.cpu.target import CpuTarget
-from benday.ir.dimensions import Dim, ceiling_divide, maximum, nominal, product
-from benday.ir.graph import Tensor
+from benday.ir.dimensions import Dim, Shape, ceiling_divide, maximum, nominal, product
+from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.strides import placement
 from benday.ir.types import INT64
@@ -31,12 +31,13 @@ class MatMul(Blocked):
     """Batch axes along which the right operand does not change count as rows."""
 
     kind = "matmul"
+    slab_multiple = 8
 
     def __init__(self, group: Group, target: CpuTarget) -> None:
         op = next(op for op in group.ops if op.kind is Kind.PRODUCT)
-        self.left, self.right = op.inputs
+        self.left, self.right = op.inputs[:2]
         self.shape, self.packed = op.result.shape, op.primitive in IN_PANELS.values()
-        own = self.right.shape[: -3 if self.packed else -2]
+        own = self.right_batch(op)
         spread = (1,) * (len(self.shape) - 2 - len(own)) + own
         direct = self.left.shape[-1] == 1 or placement(self.left).strides[-1] == 1
         self.transposes_left = not direct and runs_down(self.left)
@@ -48,7 +49,7 @@ class MatMul(Blocked):
         self.wide = self.transposes_left and nominal(inner) > _LONG
         super().__init__(group, target, batches, rows, inner, self.shape[-1])
         self.copies_left = not direct or (self.terms == 1 and self.left.dtype != self.dtype)
-        self.slab = even_blocks(self.inner, self.limits.slab, 8)
+        self.slab = even_blocks(self.inner, self.limits.slab, self.slab_multiple)
         self.slabs = maximum(ceiling_divide(self.inner, self.slab), 1)
         # Rows that are a multiple of 4 KiB apart would fight over the same cache sets.
         self.left_stride = self.limits.slab + 16
@@ -59,6 +60,10 @@ class MatMul(Blocked):
         if not self.packed:
             self.reserve("right", self.limits.slab * self.out_stride)
 
+    def right_batch(self, op: Op) -> Shape:
+        """The sizes of the leading axes along which the right operand changes."""
+        return self.right.shape[: -3 if self.packed else -2]
+
     def _extents(self, axes: Sequence[int]) -> list[Dim]:
         return [self.shape[axis] for axis in axes]
 
@@ -67,7 +72,7 @@ class MatMul(Blocked):
         index.update(zip(self.row_axes, unravel(row, self._extents(self.row_axes))))
         return [*(index[axis] for axis in range(len(self.shape) - 1)), column]
 
-    def _left_index(self, unit: Unit, row: Dim, k: Dim) -> Index:
+    def left_index(self, unit: Unit, row: Dim, k: Dim) -> Index:
         return broadcast_index(self.result_index(unit.batch, row, k), self.left)
 
     def start_rows(self, access: TensorAccess, unit: Unit) -> None:
@@ -78,7 +83,7 @@ class MatMul(Blocked):
                 room = self.scratch.at(access, "left")
                 pointer = code.address(room, self.dtype, (row - unit.row) * self.left_stride)
             else:
-                pointer = access.address(self.left, self._left_index(unit, row, 0))
+                pointer = access.address(self.left, self.left_index(unit, row, 0))
             code.store(code.address(table, POINTER, slot), pointer)
 
         self.each_row(access, unit, enter)
@@ -92,7 +97,7 @@ class MatMul(Blocked):
         start, depth = start * self.terms, depth * self.terms
 
         def read(row: Dim, k: Dim, lanes: Lanes) -> Value:
-            return access.read(self.left, self._left_index(unit, unit.row + row, start + k), lanes)
+            return access.read(self.left, self.left_index(unit, unit.row + row, start + k), lanes)
 
         def write(row: Dim, k: Dim, lanes: Lanes, value: Value) -> None:
             code.store(room, value, row * self.left_stride * self.terms + k)
@@ -118,11 +123,11 @@ class MatMul(Blocked):
                 last = code.index(number + 1).equals(code.index(slabs))
                 right = self.packed_slab(access, unit, weights, start, last, depth)
             else:
-                right = self._copy_right(access, unit, batch, start, depth)
+                right = self.copy_right(access, unit, batch, start, depth)
             skip = 0 if self.copies_left else start
             self.multiply(access, unit, skip=skip, depth=depth, accumulate=number, **right)
 
-    def _copy_right(
+    def copy_right(
         self, access: TensorAccess, unit: Unit, batch: Index, start: Dim, depth: Dim
     ) -> dict[str, Dim | Value]:
         room, stride = self.scratch.at(access, "right"), depth * self.width

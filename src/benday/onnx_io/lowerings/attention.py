@@ -24,6 +24,7 @@ from benday.onnx_io.lowerings.common import (
     check_shape,
     element_type,
 )
+from benday.ops.caches import joined
 from benday.ops.elementwise import to_compute_type
 from benday.ops.products import swap_last
 
@@ -42,7 +43,7 @@ def merge_heads(x: Tensor) -> Tensor:
 
 
 def after_past(past: Tensor | None, x: Tensor) -> Tensor:
-    return x if past is None else ops.concat([past, x], 2)
+    return x if past is None else joined(past, x, 2)
 
 
 def key_positions(key: Tensor) -> Tensor:
@@ -60,6 +61,16 @@ def band(query: Tensor, key: Tensor, offset: Tensor | Dim, back: int, ahead: int
     # A wider window than any tensor has could overflow.
     masks = [key_positions(key) >= place - min(back, 2**30)] if back >= 0 else []
     return masks + ([key_positions(key) <= place + min(ahead, 2**30)] if ahead >= 0 else [])
+
+
+def check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
+    for operand in (query, key, value):
+        check_rank(operand, 4, 4)
+    (batch, heads, _, size), (_, shared, keys, _) = query.shape, key.shape
+    check_shape("the keys", key, [batch, shared, keys, size])
+    check_shape("the values", value, [batch, shared, keys, value.shape[3]])
+    if not guard(heads % shared, "==", 0):
+        raise ShapeError(f"{heads} query heads cannot share {shared} key heads evenly")
 
 
 class Attended(NamedTuple):
@@ -87,13 +98,8 @@ def attend(
     one more key, whose value is zero. Everything between the two products keeps one shape, so that
     the whole becomes one kernel.
     """
-    for operand in (query, key, value):
-        check_rank(operand, 4, 4)
+    check_heads(query, key, value)
     (batch, heads, length, size), (_, shared, keys, _) = query.shape, key.shape
-    check_shape("the keys", key, [batch, shared, keys, size])
-    check_shape("the values", value, [batch, shared, keys, value.shape[3]])
-    if not guard(heads % shared, "==", 0):
-        raise ShapeError(f"{heads} query heads cannot share {shared} key heads evenly")
 
     def grouped(x: Tensor) -> Tensor:
         """The heads that share a key head get an axis, along which keys broadcast."""

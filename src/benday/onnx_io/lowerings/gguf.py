@@ -13,8 +13,8 @@ from benday.errors import ModelError, ShapeError, UnsupportedError
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32
 from benday.onnx_io.importer.registry import lowers
+from benday.onnx_io.lowerings.blocks import unpacked
 from benday.onnx_io.lowerings.common import check_shape, element_type
-from benday.onnx_io.lowerings.quantization import unpacked
 
 Decoder: TypeAlias = Callable[..., Tensor]
 

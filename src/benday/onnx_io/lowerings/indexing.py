@@ -19,6 +19,7 @@ from benday.onnx_io.lowerings.common import (
     scalar,
 )
 from benday.ops.apply import common_dtype, normalize_axes, normalize_axis
+from benday.ops.caches import cache_of
 from benday.ops.folding import known_dims
 from benday.ops.indexing import Combine, Follows
 
@@ -120,6 +121,10 @@ def tensor_scatter(
     if starts is not None:
         check_shape("the write indices", starts, cache.shape[:1])
         places = places + along(starts, 0, cache.rank)
+    held = cache_of(cache)
+    if held and held.axis == axis and mode == "linear":
+        starts = cache.graph.constant([0]) if starts is None else starts
+        return held.written(update, starts).first_rows(cache.shape[axis], cache.dtype)
     if mode == "circular":
         places = places % cache.shape[axis]
     else:

@@ -7,7 +7,7 @@ from typing import Any
 
 from benday import ops
 from benday.errors import ModelError, ShapeError, UnsupportedError
-from benday.ir.dimensions import Dim, guard, maximum, pin, prove
+from benday.ir.dimensions import Dim, guard, pin, prove
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, INT32
 from benday.onnx_io.lowerings.attention import (
@@ -20,12 +20,11 @@ from benday.onnx_io.lowerings.attention import (
     rotated,
     split_heads,
 )
-from benday.onnx_io.lowerings.common import check_rank, check_shape, one_size
-from benday.onnx_io.lowerings.microsoft import microsoft, simplified_normalization
-from benday.ops.elementwise import to_compute_type
+from benday.onnx_io.lowerings.common import check_rank
+from benday.onnx_io.lowerings.microsoft import microsoft
 
 
-def _refuse(**features: object) -> None:
+def refuse(**features: object) -> None:
     for name, given in features.items():
         if given:
             raise UnsupportedError(f"{name} is not supported", hint="export the model without it")
@@ -74,7 +73,7 @@ def multi_head_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Tensor, ...]:
-    _refuse(past_sequence_length=past_length, cache_indirection=beams)
+    refuse(past_sequence_length=past_length, cache_indirection=beams)
     parts = []
     for part in filter(None, (query, key, value)):
         if part.rank == 5:
@@ -127,7 +126,7 @@ def attend_to_projection(
     rotary_embedding_dim: int = 0,
     **attributes: Any,
 ) -> list[Tensor]:
-    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     check_rank(projected, 3, 3)
     query, key, value = ops.split(projected, qkv_hidden_sizes or [projected.shape[2] // 3] * 3, 2)
     pasts = [] if past is None else [ops.squeeze(half, 0) for half in ops.split(past, [1, 1])]
@@ -139,11 +138,11 @@ def attend_to_projection(
     return [result, ops.concat([ops.unsqueeze(present, 0) for present in presents])]
 
 
-def _rotated_at(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
+def rotated_at(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     return rotated(x, ops.take(cos, positions), ops.take(sin, positions), interleaved)
 
 
-def _counted_from(starts: Tensor, length: Dim) -> Tensor:
+def counted_from(starts: Tensor, length: Dim) -> Tensor:
     return ops.reshape(starts, [starts.size, 1]) + ops.iota(starts.graph, length, starts.dtype)
 
 
@@ -166,120 +165,6 @@ def rotary_embedding(
         cos, sin = (ops.slice(table, [0], [rotary_embedding_dim // 2], [1]) for table in (cos, sin))
     heads = x if x.rank == 4 else split_heads(x, num_heads or pin(x.shape[2] // 2 // cos.shape[1]))
     if positions.rank < 2:
-        positions = _counted_from(positions, heads.shape[2])
-    result = _rotated_at(heads, positions, cos, sin, interleaved)
+        positions = counted_from(positions, heads.shape[2])
+    result = rotated_at(heads, positions, cos, sin, interleaved)
     return result if x.rank == 4 else merge_heads(result)
-
-
-def _positions_read(given: Tensor, length: Dim, total: Dim) -> Tensor:
-    """In a first prompt only the first position counts, as the start of every row."""
-    check_rank(given, 2, 2)
-    counted = _counted_from(ops.slice(given, [0, 0], [1, 1]), length)
-    return ops.where(ops.equal(ops.dimensions(given.graph, length), total), counted, given)
-
-
-def _written(past: Tensor | None, new: Tensor, starts: Tensor, capacity: Dim) -> Tensor:
-    """A cache with each row's `new` from its own start on, and zeros after that."""
-    shape = (*new.shape[:2], capacity, new.shape[3])
-    place = ops.unsqueeze(ops.iota(new.graph, capacity, INT32), 1) - starts
-    fresh = ops.gather(new, [ops.maximum(place, 0)], [0, 1, None, 3], shape, checked=False)
-    fresh = ops.where(place < new.shape[2], fresh, 0)
-    if past is None:
-        return fresh
-    check_shape("the cache", past, [*new.shape[:2], past.shape[2], new.shape[3]])
-    grown = ops.pad(past, [0] * 4, [0, 0, capacity - past.shape[2], 0])
-    return ops.where(place < 0, grown, fresh)
-
-
-@microsoft("GroupQueryAttention")
-def group_query_attention(
-    query: Tensor,
-    key: Tensor | None,
-    value: Tensor | None,
-    past_key: Tensor | None,
-    past_value: Tensor | None,
-    last_positions: Tensor,
-    total_length: Tensor,
-    cos: Tensor | None = None,
-    sin: Tensor | None = None,
-    positions: Tensor | None = None,
-    score_bias: Tensor | None = None,
-    sink: Tensor | None = None,
-    key_scale: Tensor | None = None,
-    value_scale: Tensor | None = None,
-    query_norm: Tensor | None = None,
-    key_norm: Tensor | None = None,
-    query_lengths: Tensor | None = None,
-    *,
-    kv_num_heads: int,
-    num_heads: int,
-    causal: int = 1,
-    do_rotary: int = 0,
-    k_norm_epsilon: float = 0.0,
-    k_quant_type: str = "NONE",
-    kv_cache_bit_width: int = 0,
-    local_window_size: int = -1,
-    q_norm_epsilon: float = 0.0,
-    qk_norm_epsilon: float = 1e-6,
-    qk_output: int = 0,
-    rotary_interleaved: int = 0,
-    scale: float = 0.0,
-    sliding_window_cache: int = 0,
-    smooth_softmax: int = 0,
-    softcap: float = 0.0,
-    v_quant_type: str = "NONE",
-) -> tuple[Tensor, ...]:
-    _refuse(k_quant_type=k_quant_type != "NONE", v_quant_type=v_quant_type != "NONE")
-    _refuse(sliding_window_cache=sliding_window_cache, query_seqlens=query_lengths)
-    total = one_size(total_length)
-    if key is None or value is None:
-        heads = [num_heads, kv_num_heads, kv_num_heads]
-        query, key, value = ops.split(split_heads(query, sum(heads)), heads, 1)
-    else:
-        query = split_heads(query, num_heads)
-        key, value = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
-    if query_norm is not None and key_norm is not None:
-        query = simplified_normalization(
-            query, query_norm, epsilon=q_norm_epsilon or qk_norm_epsilon
-        )[0]
-        key = simplified_normalization(key, key_norm, epsilon=k_norm_epsilon or qk_norm_epsilon)[0]
-    length = query.shape[2]
-    capacity = total if past_key is None else maximum(total, past_key.shape[2])
-    # A layer that shares another's cache gets that layer's present as its past, and no new keys.
-    appends = not guard(key.shape[2], "==", 0) or guard(total, "==", 0)
-    if appends:
-        check_shape("the keys", key, [*key.shape[:2], length, key.shape[3]])
-    elif past_key is None or past_value is None or not guard(total, "<=", past_key.shape[2]):
-        raise ShapeError(f"with no new keys, past_key and past_value must hold all {total} tokens")
-    else:
-        key, value = past_key, past_value
-    ends = per_batch(last_positions) + 1
-    ends = ops.require(ends, (ends >= 0) & (ends <= capacity), "seqlens_k is outside the cache")
-    # A first prompt is padded on the right, so its rows may hold fewer tokens than `length`.
-    starts = ops.maximum(ends - length, 0)
-    if do_rotary:
-        if cos is None or sin is None:
-            raise ModelError("do_rotary needs cos_cache and sin_cache")
-        if positions is None:
-            positions = _counted_from(starts, length)
-        else:
-            positions = _positions_read(positions, length, total)
-        query = _rotated_at(query, positions, cos, sin, rotary_interleaved)
-        key = _rotated_at(key, positions, cos, sin, rotary_interleaved) if appends else key
-    if appends:
-        key = _written(past_key, key, starts, capacity)
-        value = _written(past_value, value, starts, capacity)
-    used_keys, used_values = (ops.narrow(x, 2, 0, total) for x in (key, value))
-    back = local_window_size - 1 if local_window_size > 0 else -1
-    masks = [
-        key_positions(used_keys) < ends,
-        *band(query, used_keys, starts, back, 0 if causal else -1),
-    ]
-    masks += [] if score_bias is None else [ops.slice(score_bias, [0], [total], [3])]
-    if sink is not None:
-        sink = ops.reshape(to_compute_type(sink), [num_heads, 1, 1])
-    elif smooth_softmax > 0:
-        sink = query.graph.constant(0, FLOAT32)
-    stages = attend(query, used_keys, used_values, masks, scale or None, softcap, sink)
-    scores = ops.cast(stages.weights if qk_output == 2 else stages.masked, query.dtype)
-    return ops.cast(merge_heads(stages.result), query.dtype), key, value, scores

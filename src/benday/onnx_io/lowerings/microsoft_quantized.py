@@ -12,10 +12,12 @@ from benday.errors import ModelError
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, INT32
 from benday.onnx_io.lowerings import activations, pooling, quantization, recurrent
+from benday.onnx_io.lowerings.blocks import unpacked
 from benday.onnx_io.lowerings.common import check_choice, check_rank, check_shape, scalar
 from benday.onnx_io.lowerings.microsoft import embed_and_normalize, microsoft
 from benday.onnx_io.lowerings.microsoft_attention import attend_to_projection
-from benday.onnx_io.lowerings.quantization import dequantized, quantize_linear, unpacked
+from benday.onnx_io.lowerings.quantization import dequantized, quantize_linear
+from benday.onnx_io.lowerings.weight_formats import are_constants, in_blocks
 from benday.ops.elementwise import to_compute_type
 from benday.ops.products import swap_last
 
@@ -228,8 +230,15 @@ def matmul_by_codebook(
         raise ModelError("K, N and block_size must be positive")
     check_shape("the weights", packed, [(N * K + 1) // 2])
     # The first code of a byte is its high half.
-    codes = ops.narrow(unpacked(packed << 4 | packed >> 4, 4), 0, 0, N * K)
-    values = ops.take(x.graph.constant(_CODEBOOKS[quant_type]), ops.cast(codes, INT32))
-    flat = quantization.with_parameters(dequantized, values, [scales], 0, block_size)
-    weights = ops.reshape(flat, [N, K])
+    swapped, codebook = packed << 4 | packed >> 4, _CODEBOOKS[quant_type]
+    if K % block_size == K % 2 == 0 and packed.dtype == np.uint8 and are_constants(swapped, scales):
+        check_shape("the scales", scales, [N * K // block_size])
+        weights = in_blocks(
+            swapped, 4, [N, K], block_size, scales, 0, codebook=codebook.tolist(), packed=True
+        )
+    else:
+        codes = ops.narrow(unpacked(swapped, 4), 0, 0, N * K)
+        values = ops.take(x.graph.constant(codebook), ops.cast(codes, INT32))
+        flat = quantization.with_parameters(dequantized, values, [scales], 0, block_size)
+        weights = ops.reshape(flat, [N, K])
     return ops.cast(to_compute_type(x) @ (swap_last(weights) if transB else weights), x.dtype)

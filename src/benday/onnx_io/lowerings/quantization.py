@@ -12,8 +12,8 @@ from typing import Any
 import ml_dtypes
 
 from benday import ops
-from benday.errors import ModelError, ShapeError, UnsupportedError
-from benday.ir.dimensions import ceiling_divide, guard, pin, product
+from benday.errors import ModelError
+from benday.ir.dimensions import ceiling_divide, guard, product
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, INT32, DType, as_dtype, extreme, is_float, is_integer
 from benday.onnx_io.importer.registry import lowers
@@ -27,6 +27,7 @@ from benday.onnx_io.lowerings.common import (
     element_type,
     scalar,
 )
+from benday.onnx_io.lowerings.weight_formats import dequantized_matrix
 from benday.ops.apply import normalize_axis
 from benday.ops.elementwise import to_compute_type
 from benday.ops.folding import constant_value
@@ -147,6 +148,7 @@ def dequantize_linear(
 ) -> Tensor:
     parameters = [scale] if zero is None else [scale, zero]
     result = with_parameters(dequantized, x, parameters, axis, block_size)
+    result = dequantized_matrix(x, scale, zero, axis, block_size) or result
     return ops.cast(result, element_type(output_dtype) if output_dtype else scale.dtype)
 
 
@@ -333,88 +335,3 @@ def dynamic_quantize_matmul(
 ) -> Tensor:
     left, left_scale, left_zero = dynamic_quantize_linear(x)
     return matmul_integer_to_float(left, right, left_scale, scale, left_zero, zero, bias)
-
-
-def unpacked(packed: Tensor, bits: int, run: int = 1) -> Tensor:
-    """The fields of the bytes along the last axis: the lowest of `run` bytes, then their next."""
-    if packed.dtype != _UINT8 or bits not in (1, 2, 4, 8):
-        raise ModelError(f"cannot read {packed.describe()} as bytes with fields of {bits} bits")
-    # Halving in steps, because constants do not fold where they grow eightfold at once.
-    for width in (4, 2, 1)[: (8 // bits).bit_length() - 1]:
-        *head, length = packed.shape
-        runs = ops.reshape(packed, [*head, length // run, 1, run])
-        packed = ops.reshape(runs >> [[0], [width]] & (1 << width) - 1, [*head, 2 * length])
-    return packed
-
-
-@lowers("MatMulNBits", domain="com.microsoft")
-def matmul_in_blocks(
-    x: Tensor,
-    packed: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None = None,
-    groups: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-    weight_prepacked: int = 0,
-) -> Tensor:
-    if weight_prepacked:
-        raise ModelError("the weights are laid out for a GPU", hint="export without prepacking")
-    if min(K, N, block_size) < 1:
-        raise ShapeError("K, N and block_size must be positive")
-    count = ceiling_divide(K, block_size)
-    codes = ops.reshape(unpacked(packed, bits), [N, count * block_size])
-    if zeros is None:
-        zeros = ops.broadcast(x.graph.constant(1 << bits - 1, _UINT8), scales.shape)
-    elif zeros.dtype == _UINT8:
-        zeros = ops.narrow(unpacked(ops.reshape(zeros, [N, -1]), bits), 1, 0, count)
-    scales, zeros = (ops.reshape(each, [N, count]) for each in (scales, zeros))
-    codes = ops.cast(codes, FLOAT32)
-    if groups is None:
-        weights = with_parameters(dequantized, codes, [scales, zeros], 1, block_size)
-    else:
-        spread = (ops.take(each, ops.narrow(groups, 0, 0, K), 1) for each in (scales, zeros))
-        weights = dequantized(ops.narrow(codes, 1, 0, K), *spread)
-    result = to_compute_type(x) @ ops.transpose(ops.narrow(weights, 1, 0, K))
-    return ops.cast(result if bias is None else result + to_compute_type(bias), x.dtype)
-
-
-@lowers("GatherBlockQuantized", domain="com.microsoft")
-def gather_from_blocks(
-    data: Tensor,
-    indices: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None = None,
-    *,
-    bits: int = 4,
-    block_size: int = 128,
-    gather_axis: int = 0,
-    quantize_axis: int = 1,
-) -> Tensor:
-    axis, blocked = (normalize_axis(each, data.rank) for each in (gather_axis, quantize_axis))
-    in_bytes = data.dtype == _UINT8
-    if axis == blocked or (in_bytes and (axis, blocked) != (0, data.rank - 1)):
-        raise UnsupportedError(f"cannot gather on axis {axis} with blocks on axis {blocked}")
-    # Only the rows that are asked for are expanded. Those out of range are zeros.
-    codes = ops.take(data, indices, axis, checked=False)
-    parameters = [
-        ops.take(x, indices, axis, checked=False) for x in (scales, zeros) if x is not None
-    ]
-    if in_bytes:
-        codes = unpacked(codes, bits)
-        if zeros is None:
-            middle = data.graph.constant(1 << bits - 1, _UINT8)
-            parameters.append(ops.broadcast(middle, parameters[0].shape))
-        else:
-            parameters[1] = ops.narrow(unpacked(parameters[1], bits), -1, 0, scales.shape[-1])
-    blocked += (indices.rank - 1) * (blocked > axis)
-    block = block_size or pin(codes.shape[blocked])
-    result = with_parameters(dequantized, codes, parameters, blocked, block)
-    inside = (indices < data.shape[axis]) & (indices >= -data.shape[axis])
-    inside = ops.reshape(inside, [*indices.shape, *[1] * (data.rank - axis - 1)])
-    return ops.cast(ops.where(inside, result, 0), scales.dtype)

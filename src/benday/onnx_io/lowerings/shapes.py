@@ -11,6 +11,7 @@ from benday.ir.graph import Tensor
 from benday.onnx_io.importer.registry import Node, lowers, sizes
 from benday.onnx_io.lowerings.common import check_choice, check_length, check_rank, integers
 from benday.ops.apply import broadcast_shapes, normalize_axis
+from benday.ops.caches import cache_of, joined
 
 
 @lowers("Identity")
@@ -100,6 +101,8 @@ def repeat(x: Tensor, counts: Sequence[Dim], *, whole: bool) -> Tensor:
 
 @lowers("Concat", since=4)
 def concat(*pieces: Tensor, axis: int) -> Tensor:
+    if len(pieces) == 2 and pieces[1].size != 0 and cache_of(pieces[0]):
+        return joined(*pieces, normalize_axis(axis, pieces[0].rank))
     # Exporters join empty tensors whose other sizes do not fit, and other runtimes skip them.
     filled = [piece for piece in pieces if piece.size != 0]
     empty_on_axis = all(

@@ -11,6 +11,7 @@ from benday.ir.types import FLOAT32, FLOAT64
 from benday.ops.elementwise import ADD_BIAS
 from benday.ops.folding import constant_value
 from benday.ops.products import CONV, MATMUL
+from benday.ops.quantized import stored_small
 from benday.ops.views import PAD, RESHAPE, TRANSPOSE
 from benday.passes.rewrites.arithmetic import ADD, DIV, MUL, SUB
 from benday.passes.rewrites.table import number, padded_shape, remake, reshaped, rewrites, sole
@@ -75,6 +76,8 @@ def scale_in_weights(op: Op) -> Tensor | None:
     factor, (product, shift, bias) = parts[1], found
     x, weights = product.inputs
     if weights.role != "constant" or not _is_per_channel(factor, product):
+        return None
+    if stored_small(weights, transposed=True):
         return None
     # A quotient may be exact where the scaled weights are not, and the caller may round it down.
     if op.primitive is DIV and product.primitive is not CONV:

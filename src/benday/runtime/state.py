@@ -1,0 +1,248 @@
+"""`State`: tensors that pass from each run of a session to the next."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+import mmap
+import numbers
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from benday.errors import InputError
+from benday.ir.dimensions import LARGEST_SYMBOL
+from benday.ir.types import FLOAT32
+from benday.onnx_io.pairs import LENGTH, Pair
+from benday.runtime.feeds import Interface, dense, require_fed
+from benday.runtime.pairing import chosen_pairs, first_shape
+
+if TYPE_CHECKING:
+    from benday.ir.types import Array, DType
+
+_FLOAT16 = np.dtype(np.float16)
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 * hasattr(mmap, "MADV_HUGEPAGE"))
+"""Linux's flag, which Python names from 3.13 on."""
+
+
+class State:
+    """The values of some inputs for a session's next run. `InferenceSession.new_state` makes one.
+
+    A tensor that grows is held either with room for `capacity` rows, which programs append to, or
+    as the array that a program returned. Rows from `length` on mean nothing, so a run may write
+    them before it is sure to succeed.
+    """
+
+    def __init__(
+        self, interface: Interface, capacity: int, pairs: Mapping[str, str] | None, dtype: Any
+    ) -> None:
+        if not _is_count(capacity, LARGEST_SYMBOL) or capacity == 0:
+            raise InputError(f"capacity cannot be {capacity!r}", "give a positive number of rows")
+        self._interface, self._capacity = interface, int(capacity)
+        self._halves = _asks_for_halves(dtype)
+        self._pairs = chosen_pairs(interface, pairs)
+        self._growing = tuple(pair for pair in self._pairs if pair.axis is not None)
+        self._replaced = tuple(pair for pair in self._pairs if pair.axis is None)
+        paired = {name for pair in self._pairs for name in (pair.input, pair.output)}
+        self._unpaired_inputs = [x.name for x in interface.inputs if x.name not in paired]
+        self._unpaired_outputs = tuple(x.name for x in interface.outputs if x.name not in paired)
+        self._lock = threading.Lock()
+        self._length, self._has_room = 0, False
+        self._values: dict[str, Array] = {}
+
+    @property
+    def capacity(self) -> int:
+        return self._capacity
+
+    @property
+    def length(self) -> int:
+        """The rows of the tensors that grow; for a language model, its tokens so far."""
+        return self._length
+
+    def reset(self) -> None:
+        """Start again, with any batch size."""
+        with self._lock:
+            self._length, self._has_room, self._values = 0, False, {}
+
+    def truncate(self, length: int) -> None:
+        """Forget the rows from `length` on."""
+        if not _is_count(length, self._length):
+            hint = f"give a length from 0 to {self._length}"
+            raise InputError(f"a state cannot be truncated to {length!r}", hint)
+        if length == 0:
+            self.reset()
+            return
+        with self._lock:
+            if self._replaced and length < self._length:
+                raise InputError(
+                    f"each run replaces {self._replaced[0].input!r}, so its earlier value is gone",
+                    hint="keep a copy() of the state to go back to",
+                )
+            dropped, self._length = self._length - int(length), int(length)
+            if self._has_room:
+                self._clear_unused_rows()
+                return
+            for pair in self._growing:
+                value = self._values[pair.input]
+                kept = max(value.shape[_axis(pair)] - dropped, 0)
+                self._values[pair.input] = value[_rows(pair, 0, kept)]
+
+    def copy(self) -> State:
+        """A state that goes on from here by itself."""
+        with self._lock:
+            twin = copy.copy(self)
+            twin._lock = threading.Lock()
+            twin._values = self._with_room() if self._has_room else dict(self._values)
+            return twin
+
+    def arrays(self) -> dict[str, Array]:
+        """Copies of what the next run would be fed, by the inputs' names. None before the first."""
+        with self._lock:
+            return {name: value.copy() for name, value in self._without_room().items()}
+
+    def __repr__(self) -> str:
+        return f"<State of {len(self._pairs)} tensors, with {self._length} rows>"
+
+    # A session calls these, with the lock held.
+
+    def _feeds(self, feeds: dict[str, Any], in_place: bool, complete: bool) -> dict[str, Any]:
+        """`feeds` and the state's tensors. If it is empty, `feeds` may give their first values."""
+        if complete:
+            require_fed(self._unpaired_inputs, feeds)
+        if not self._values:
+            self._start(feeds)
+        elif not self._values.keys().isdisjoint(feeds):
+            name = next(name for name in feeds if name in self._values)
+            raise InputError(f"the state feeds {name!r}", "leave it out, or reset() the state")
+        if not in_place:
+            return feeds | self._without_room()
+        if not self._has_room:
+            self._values, self._has_room = self._with_room(), True
+        return {**feeds, **self._values, LENGTH: np.array(self._length + 1)}
+
+    def _commit(self, results: Sequence[Array], in_place: bool) -> None:
+        """`results` has the outputs of `_replaced`, then the new length or those of `_growing`."""
+        values = self._values
+        if self._replaced:
+            values = values | {x.input: result for x, result in zip(self._replaced, results)}
+        if in_place:
+            length = int(results[-1])
+        else:
+            grown = dict(zip(self._growing, results[len(self._replaced) :], strict=True))
+            values = values | {x.input: self._stored(x, result) for x, result in grown.items()}
+            length = _longest(grown)
+        self._require_room(length)
+        self._values, self._length, self._has_room = values, length, in_place
+
+    def _roll_back(self, was_empty: bool) -> None:
+        if was_empty:
+            self._length, self._has_room, self._values = 0, False, {}
+        elif self._has_room:
+            self._clear_unused_rows()
+
+    def _start(self, feeds: Mapping[str, Any]) -> None:
+        values = {}
+        for pair in self._pairs:
+            if pair.input in feeds:
+                values[pair] = self._stored(pair, feeds[pair.input].copy())
+            else:
+                shape = first_shape(self._interface, pair, self._capacity, feeds)
+                values[pair] = np.zeros(shape, self._dtype(pair))
+        length = _longest({pair: values[pair] for pair in self._growing})
+        self._require_room(length)
+        self._values, self._length = {pair.input: x for pair, x in values.items()}, length
+
+    def _require_room(self, length: int) -> None:
+        if length > self._capacity:
+            raise InputError(
+                f"{length} rows are more than the state's capacity, {self._capacity}",
+                hint="truncate the state, or make one with a larger capacity",
+            )
+
+    def _dtype(self, pair: Pair) -> DType | None:
+        declared = self._interface.port(pair.input).dtype
+        halved = self._halves and pair.axis is not None and declared == FLOAT32
+        return _FLOAT16 if halved else declared
+
+    def _stored(self, pair: Pair, value: Array) -> Array:
+        if (dtype := self._dtype(pair)) is None or dtype == value.dtype:
+            return value
+        with np.errstate(over="ignore"):
+            halves = value.astype(dtype)
+        if (np.isinf(halves) != np.isinf(value)).any():
+            raise InputError(
+                f"{pair.output!r} holds a number beyond the range of float16",
+                hint="make the state without dtype",
+            )
+        return halves
+
+    def _used(self, pair: Pair) -> Array:
+        value = self._values[pair.input]
+        return value[_rows(pair, 0, self._length)] if self._has_room and not pair.fixed else value
+
+    def _without_room(self) -> dict[str, Array]:
+        values = dict(self._values)
+        for pair in self._growing if values else ():
+            dtype = self._interface.port(pair.input).dtype
+            values[pair.input] = dense(self._used(pair).astype(dtype, copy=False))
+        return values
+
+    def _with_room(self) -> dict[str, Array]:
+        values = dict(self._values)
+        for pair in self._growing:
+            used, axis = self._used(pair), _axis(pair)
+            shape = list(used.shape)
+            shape[axis] = shape[axis] if pair.fixed else self._capacity
+            values[pair.input] = _untouched(shape, used.dtype)
+            values[pair.input][_rows(pair, 0, used.shape[axis])] = used
+        return values
+
+    def _clear_unused_rows(self) -> None:
+        """A model reads all of a tensor of fixed size."""
+        for pair in self._growing:
+            if pair.fixed:
+                self._values[pair.input][_rows(pair, self._length, None)] = 0
+
+
+def _is_count(value: object, most: int) -> bool:
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return whole and 0 <= int(value) <= most  # type: ignore[call-overload]
+
+
+def _asks_for_halves(dtype: Any) -> bool:
+    name = getattr(dtype, "__name__", str(dtype))
+    if name not in ("None", "float32", "float16"):
+        raise InputError(f"a state's dtype cannot be {dtype!r}", 'give "float16", or None')
+    return name == "float16"
+
+
+def _axis(pair: Pair) -> int:
+    assert pair.axis is not None
+    return pair.axis
+
+
+def _rows(pair: Pair, start: int, stop: int | None) -> tuple[slice, ...]:
+    return (*[slice(None)] * _axis(pair), slice(start, stop))
+
+
+def _longest(values: Mapping[Pair, Array]) -> int:
+    return max((x.shape[_axis(pair)] for pair, x in values.items() if not pair.fixed), default=0)
+
+
+def _untouched(shape: Sequence[int], dtype: DType) -> Array:
+    """Zeros that take memory only where they are written, in small pages."""
+    size = math.prod(shape) * dtype.itemsize
+    try:
+        pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    except (OSError, OverflowError):
+        raise InputError(
+            f"the system has no room for a tensor of the shape {list(shape)}",
+            hint="make the state with a smaller capacity",
+        ) from None
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.ndarray(shape, dtype, pages)
