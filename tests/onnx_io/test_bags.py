@@ -99,3 +99,36 @@ def test_slices_that_may_overlap_keep_their_meaning():
     model, feeds = parse(text), feeds_of([0, 3, 1, 2, 2, 1], [1, 2, 3])
     ours = benday.InferenceSession(model).run(None, feeds)
     np.testing.assert_allclose(ours, peer_session(model).run(None, feeds))
+
+
+def over_offsets(body, trips):
+    return parse(f"""g (float[N, 2] x, int64[K] offsets) => (y)
+        <int64 zero = {{0}}, int64 one = {{1}}, int64[1] axis = {{0}}, int64[1] far = {{99}}> {{
+        count = Size(offsets)  bags = Sub(count, one)
+        y = Loop({trips}, "") <body = step (int64 i, bool more) => (bool still, r) {{
+            still = Identity(more)  o = Gather(offsets, i)  start = Unsqueeze(o, axis)  {body}
+        }}>
+    }}""")
+
+
+def test_a_branch_that_data_chooses_may_take_overlapping_suffixes():
+    body = """used = GreaterOrEqual(o, zero)
+        r = If(used) <then_branch = a () => (p) {
+            rows = Slice(x, start, far, axis)  p = ReduceSum <keepdims = 0> (rows, axis)
+        }, else_branch = b () => (q) { q = Constant <value = float[2] {0, 0}> () }>"""
+    x = np.arange(12, dtype=np.float32).reshape(6, 2)
+    session = benday.InferenceSession(over_offsets(body, "count"))
+    (sums,) = session.run(None, {"x": x, "offsets": [0, 2, -1, 4]})
+    np.testing.assert_array_equal(sums, [x.sum(0), x[2:].sum(0), [0, 0], x[4:].sum(0)])
+
+
+def test_a_branch_still_guards_a_division():
+    body = """j = Add(i, one)  p = Gather(offsets, j)  end = Unsqueeze(p, axis)  n = Sub(p, o)
+        rows = Slice(x, start, end, axis)  total = ReduceSum <keepdims = 0> (rows, axis)
+        filled = Greater(n, zero)
+        share = If(filled) <then_branch = a () => (u) { u = Div(count, n) },
+            else_branch = b () => (v) { v = Identity(zero) }>
+        factor = Cast <to = 1> (share)  r = Mul(total, factor)"""
+    session = benday.InferenceSession(over_offsets(body, "bags"))
+    (y,) = session.run(None, {"x": np.ones((6, 2), np.float32), "offsets": [0, 2, 2, 6]})
+    np.testing.assert_array_equal(y, [[4, 4], [0, 0], [4, 4]])

@@ -152,3 +152,19 @@ def test_a_checkpoint_keeps_lazy(tmp_path):
     first.save_checkpoint(tmp_path / "checkpoint")
     second.load_checkpoint(tmp_path / "checkpoint")
     np.testing.assert_array_equal(trained(first), trained(second))
+
+
+@pytest.mark.parametrize("axis", [1, -1, -2])
+def test_accumulated_lazy_steps_follow_the_axis_that_is_looked_up(axis):
+    model = parse(
+        f"""g (int64[4] ids) => (float[4, 4] loss) {{
+            y = Gather <axis = {axis}> (table, ids)  loss = Sin(y)
+        }}"""
+    )
+    model.graph.initializer.append(from_array(np.moveaxis(TABLE, 0, axis), "table"))
+    batches = np.concatenate([BATCHES, BATCHES[:1] + 1])
+    trainer = benday.TrainingSession(
+        model, "loss", benday.Adam(0.1, eps=1e-3, lazy=True), accumulate=2
+    )
+    expected = sparse_adam(batches.reshape(2, -1), 0.1, scale=0.5)
+    np.testing.assert_allclose(np.moveaxis(trained(trainer, batches), axis, 0), expected, atol=2e-6)

@@ -73,6 +73,8 @@ class _Reversal:
         results = [at - 2 for at in self.wrt if at < 2 + self.carried]
         results += [at for at in given if at >= self.carried]
         self.trip = TripGradient(op, self.body, self.wrt, results, bodies)
+        if self._stores_too_much():
+            self.trip = TripGradient(op, self.body, self.wrt, results, bodies, repeats=True)
         self.operands, self.length = self.trip.operands, self._bound()
         self.summed = [
             at
@@ -95,11 +97,20 @@ class _Reversal:
         found = backward_pass(self.graph, terms, sources, self.bodies, forward=self.trip.hoisted)
         return list(zip(sources, found, strict=True))
 
+    def _stores_too_much(self) -> bool:
+        """Whether the carried values are the better stack. A mere bound is often generous."""
+        size, trips = _bytes(self.trip.stored), known_dims(self.loop.trips)
+        if size <= _bytes(self.loop.initial):
+            return False
+        bound = self.loop.length if self.loop.stacks or trips is None else trips.item()
+        most = _BLOCK_BYTES if trip_count(self.loop) is None else _LARGEST_STACK_BYTES
+        return self.graph.ir.frugal or nominal(bound) * size > most
+
     def _bound(self) -> Dim | None:
         if self.loop.stacks or self.loop.length != 0:
             return self.loop.length
         trips = known_dims(self.loop.trips)
-        size = min(_bytes(self.loop.initial), _bytes(self.trip.stored))
+        size = _bytes(self.trip.stored)
         if trips is None or nominal(trips.item()) * size > _LARGEST_STACK_BYTES:
             return None
         return maximum(trips.item(), 0)

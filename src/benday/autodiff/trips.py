@@ -30,13 +30,20 @@ class TripGradient:
 
     `body` is a copy of the Loop's that captures nothing. The `helper` sees a loop with more
     operands and more rows: what only invariants feed is computed and differentiated outside, and
-    each trip stores what is costly to compute again.
+    each trip stores what is costly to compute again. If it `repeats` all its work, it stores only
+    its carried values.
     """
 
     def __init__(
-        self, op: Op, body: Graph, wrt: Sequence[int], results: Sequence[int], bodies: Bodies
+        self,
+        op: Op,
+        body: Graph,
+        wrt: Sequence[int],
+        results: Sequence[int],
+        bodies: Bodies,
+        repeats: bool = False,
     ) -> None:
-        self._loop = Loop(op)
+        self._loop, self._repeats = Loop(op), repeats
         self.operands = list(op.inputs)
         self.hoisted: list[Op] = []
         """The ops of the Loop's own graph that give the further `operands`."""
@@ -104,7 +111,11 @@ class TripGradient:
         # A row's own Identity only gives it a name.
         ends = {copies[tensor] for tensor in forward.outputs}
         originals = {new: old for old, new in reversed(copies.items()) if new not in ends}
-        cut = residuals(repeated, inputs[0], inputs[2:first], read, originals, rows)
+        if self._repeats:
+            needed = {x for op in graph.needed_ops(graph.outputs) for x in op.inputs}
+            cut = [tensor for tensor in inputs[2:first] if tensor in needed]
+        else:
+            cut = residuals(repeated, inputs[0], inputs[2:first], read, originals, rows)
         added = [tensor for tensor in cut if tensor not in rows]
         with forward:
             rows |= {tensor: ops.identity(originals[tensor]) for tensor in added}

@@ -304,6 +304,8 @@ class Ir:
         """False while the casts to half precision that are made only restore a declared type."""
         self.continued = False
         """Whether other programs compute with the outputs, as the next segment does."""
+        self.frugal = False
+        """Whether loops compute again what they would otherwise stack, to meet a memory limit."""
         self._serials = itertools.count()
         self._scopes: list[Graph] = []
         self.origin_nodes: tuple[str, ...] = ()

@@ -34,6 +34,7 @@ def simplify(source: Ir, options: Options, outputs: Sequence[Tensor] | None = No
     ir = Ir(source.symbols)
     # In the copy, every tensor holds numbers of its own type.
     ir.folding, ir.wide, ir.continued = True, False, source.continued
+    ir.frugal = source.frugal
     equalities = len(ir.symbols.replacements)
     _copy_main(source.main, ir.main, wanted)
     if source.wide and has_small_floats(source):

@@ -5,9 +5,10 @@ The result has a leading axis of trips. This needs a loop whose sizes decide its
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
 
-from benday.ir.dimensions import Dim, nominal
+from benday.ir.dimensions import Dim, nominal, terms_of
 from benday.ir.graph import Op, Tensor
 from benday.ir.loops import Loop
 from benday.ir.primitive import Kind
@@ -33,19 +34,26 @@ def _bytes(tensor: Tensor) -> int:
     return nominal(tensor.size) * tensor.dtype.itemsize
 
 
+def _rows_read(loop: Loop) -> Iterator[Tensor]:
+    """What each trip looks up in a tensor that is the same for all."""
+    varying = set(loop.body.inputs[: loop.first_invariant])
+    for op in (op for op in loop.body.ops if not varying.isdisjoint(op.inputs)):
+        varying.update(op.outputs)
+        if op.primitive is GATHER and op.inputs[0] not in varying:
+            yield op.result
+
+
 class Vectorizer:
     """What varies in one Loop, and the ops that compute it in the Loop's own graph."""
 
     def __init__(self, loop: Loop, count: Dim) -> None:
         self.loop, self.count, self.graph = loop, count, loop.op.result.graph
-        invariants = loop.op.inputs[loop.first_invariant :]
-        read = {x for op in loop.body.ops for x in op.inputs if x.role == "constant"}
-        scanned = sum(_bytes(x) for x in (*invariants, *read) if count in x.shape)
-        self._allowance = _GROWTH * (scanned // nominal(count) + sum(map(_bytes, loop.rows)))
-        if isinstance(count, int):
-            self._allowance = max(self._allowance, _SMALL_STACK_BYTES // count)
-
         self.varying = set(loop.body.inputs[: loop.first_invariant])
+        rows = [*loop.rows, *_rows_read(loop)]
+        self._allowance = 0 if self.graph.ir.frugal else _GROWTH * sum(map(_bytes, rows))
+        if isinstance(count, int) and not self.graph.ir.frugal:
+            self._allowance = max(self._allowance, _SMALL_STACK_BYTES // count)
+        self._open_sizes = [Counter(), *(Counter(m) for x in rows for m in terms_of(x.size))]
         self.stateless: set[Op] = set()
         """The varying ops that follow from the trip's number alone, and can be vectorized."""
         self._stateful = self.varying - {loop.trip}
@@ -60,8 +68,8 @@ class Vectorizer:
             else:
                 self._stateful.update(op.outputs)
 
-        rows = map(views.without_identities, loop.rows)
-        self.stacks = {row: self._stack_for(row) for row in rows}
+        stacked = map(views.without_identities, loop.rows)
+        self.stacks = {row: self._stack_for(row) for row in stacked}
         """For each row that the loop has, or has been asked for: a stack with no producer yet."""
 
     def is_stateless(self, tensor: Tensor) -> bool:
@@ -69,7 +77,10 @@ class Vectorizer:
 
     def can_stack(self, tensor: Tensor) -> bool:
         """Whether its values of all trips take no more memory than the job calls for."""
-        return _bytes(tensor) <= self._allowance
+        # A nominal size says nothing of a symbol that no row has, which may be in the millions.
+        terms = map(Counter, terms_of(tensor.size))
+        bounded = all(any(term <= sizes for sizes in self._open_sizes) for term in terms)
+        return bounded and _bytes(tensor) <= self._allowance
 
     def accepts(self, op: Op) -> bool:
         known = op.kind in (Kind.ELEMENTWISE, Kind.REDUCTION) or op.primitive in _VIEWS

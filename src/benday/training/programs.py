@@ -172,6 +172,9 @@ class Programs:
     ) -> _Fitted:
         """Shorter segments keep less and recompute more, until their borders are what is kept."""
         call, size, built = attempt(None)
+        if call is None and len(built.ir.graphs) > 1:
+            # One segment recomputes nothing, but its loops are frugal.
+            call, size, _ = attempt(built.stored_bytes + 1)
         segment, smallest, misses = built.stored_bytes, size, 0
         while call is None:
             assert self.memory_limit is not None

@@ -137,7 +137,7 @@ class StepBuilder:
         if task in (Task.APPLY, Task.FLUSH, Task.PREVIEW):
             return Built(self._update_alone(task))
         ir, loss, named = self._forward(request, values)
-        main = ir.main
+        main, ir.frugal = ir.main, segment_bytes is not None
         if loss is None or task is Task.EVALUATE:
             main.outputs = named if loss is None else [loss, *named]
             main.updates.clear()
@@ -190,7 +190,8 @@ class StepBuilder:
     def _updater(self, ir: Ir, averages: bool, at_once: bool) -> Updater:
         assert self.optimizer is not None
         clips, tied = bool(self.clip_norm), {tie.table for tie in self.ties.values()}
-        tables = {x for x in self.weights if self.usage.verdicts[x].is_table and x not in tied}
+        axes = {x: self.usage.verdicts[x].table_axis for x in self.weights if x not in tied}
+        tables = {name: axis for name, axis in axes.items() if axis is not None}
         return Updater(ir, self.weights, tables, self.optimizer, clips, averages, at_once)
 
     def _forward(

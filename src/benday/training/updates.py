@@ -8,7 +8,7 @@ place. Those cannot fail: where their arithmetic overflows, an element keeps the
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -36,7 +36,7 @@ class Updater:
 
     ir: Ir
     weights: Mapping[str, TensorType]
-    tables: Container[str]
+    tables: Mapping[str, int]
     """The weights whose rows are only looked up."""
     optimizer: Optimizer
     clips: bool
@@ -159,7 +159,8 @@ class Updater:
             numbers, read = self.optimizer._for_tables(numbers), rows.read or read
         elif self.optimizer._is_lazy() and name in self.tables:
             # A sum over steps or ranks no longer says which rows were read, but by its zeros.
-            largest = ops.reduce_max(abs(gradient), range(1, gradient.rank), keepdims=True)
+            others = [axis for axis in range(gradient.rank) if axis != self.tables[name]]
+            largest = ops.reduce_max(abs(gradient), others, keepdims=True)
             numbers, read = self.optimizer._for_tables(numbers), largest > 0
         slots, usual = {kind: old[storage] for kind, storage in storages.items()}, read
         if self.optimizer.maximize:

@@ -51,6 +51,8 @@ class _Each:
 
     tensor: Tensor
     place: _Place | None = None
+    once: bool = False
+    """Whether it is a condition that holds in one trip at most."""
 
 
 @dataclass(eq=False)
@@ -148,9 +150,14 @@ class _Evaluator:
     """Evaluates one graph for all trips. In a branch, `active` says which trips take it."""
 
     def __init__(
-        self, scope: Scope, trips: Dim, values: Mapping[str, _Value], active: Tensor | None = None
+        self,
+        scope: Scope,
+        trips: Dim,
+        values: Mapping[str, _Value],
+        active: Tensor | None = None,
+        once: bool = False,
     ) -> None:
-        self._scope, self._trips, self._active = scope, trips, active
+        self._scope, self._trips, self._active, self._once = scope, trips, active, once
         self._varying = {name: x for name, x in values.items() if not isinstance(x, Tensor)}
         scope.values.update({name: x for name, x in values.items() if isinstance(x, Tensor)})
         self._bags: dict[tuple[_Value, _Value], Bags] = {}
@@ -198,11 +205,15 @@ class _Evaluator:
         scope.lower(node)
         return scope.tensor(node.outputs[0])
 
-    def _branch(self, node: ModelNode, name: str, active: Tensor | None) -> _Evaluator:
+    def _branch(
+        self, node: ModelNode, name: str, active: Tensor | None, once: bool = False
+    ) -> _Evaluator:
         _expect(name in node.bodies)
         body = node.bodies[name]
         values = {x: self._varying[x] for x in body.free if x in self._varying}
-        return _Evaluator(_inner(self._scope, node, body), self._trips, values, active)
+        return _Evaluator(
+            _inner(self._scope, node, body), self._trips, values, active, once or self._once
+        )
 
     def _per_trip(self, value: _Value) -> Tensor:
         """A value of one element, as a vector."""
@@ -229,7 +240,7 @@ class _Evaluator:
             return [_Rows(result, x.bags)]
         x = _as(_Each, x)
         one = self._lowered(node, self._scope.graph.zeros(x.tensor.dtype, x.tensor.shape[1:]))
-        return [_Each(ops.reshape(x.tensor, (self._trips, *one.shape)), x.place)]
+        return [_Each(ops.reshape(x.tensor, (self._trips, *one.shape)), x.place, x.once)]
 
     def _elementwise(self, node: ModelNode) -> Sequence[_Value]:
         operands = self._operands(node, len(node.inputs))
@@ -244,7 +255,12 @@ class _Evaluator:
         tensors = [leading(self.each(x).tensor, rank + 1) for x in operands]
         if self._active is not None:
             tensors = [_without_gradient_but(self._active, x) for x in tensors]
-        return [_Each(self._lowered(node, *tensors))]
+            if node.operator == "Div":
+                # A branch may be there to keep an integer from being divided by zero.
+                tensors[-1] = _where(self._active, tensors[-1], 1)
+        varying = [x.place for x in operands if isinstance(x, _Each)]
+        counts = len(varying) == 1 and varying[0] is not None and varying[0].vector is None
+        return [_Each(self._lowered(node, *tensors), once=counts and node.operator == "Equal")]
 
     def _add(self, node: ModelNode) -> Sequence[_Value]:
         (result,), operands = self._elementwise(node), self._operands(node, 2)
@@ -283,7 +299,7 @@ class _Evaluator:
             rows = ops.slice(x, [first.shift], [first.shift + self._trips])
             return [_Each(ops.unsqueeze(rows, 1), _Place(x, first.shift))]
         # A branch for the last trip may take all the rows that are left.
-        _expect(_follows(first, last) if last else isinstance(end, Tensor) and self._active)
+        _expect(_follows(first, last) if last else isinstance(end, Tensor) and self._once)
         if (start, end) not in self._bags:
             bounds = [ops.cast(self._per_trip(bound), INT64) for bound in (start, end)]
             bounds = [ops.where(bound < 0, bound + length, bound) for bound in bounds]
@@ -309,7 +325,8 @@ class _Evaluator:
 
     def _if(self, node: ModelNode) -> Sequence[_Value]:
         def results(name: str, active: Tensor | None) -> list[_Value]:
-            return self._branch(node, name, active).results(node.bodies[name].outputs)
+            once = name == "then_branch" and isinstance(condition, _Each) and condition.once
+            return self._branch(node, name, active, once).results(node.bodies[name].outputs)
 
         (condition,) = self._operands(node, 1)
         _expect(_tensor(condition).dtype == BOOL)

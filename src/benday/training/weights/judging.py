@@ -82,7 +82,7 @@ class _Judge:
             return Verdict(f"it holds {dtype.name}, not floats", False, labels)
         if reason := self.no_gradient[name]:
             return Verdict(reason, False, labels)
-        return Verdict(self._why_not(name), True, labels, self._is_table(name))
+        return Verdict(self._why_not(name), True, labels, self._table_axis(name))
 
     def ties(self, weights: Sequence[str]) -> dict[str, ties.Tie]:
         tables = [x for x in weights if any(map(self.roles.is_table, self._uses(x)))]
@@ -95,13 +95,15 @@ class _Judge:
         found = ties.find(tables, matrices, self._value) if matrices else {}
         return {name: tie for name, tie in found.items() if not self._are_apart(name, tie.table)}
 
-    def _is_table(self, name: str) -> bool:
-        def reads_rows(use: Use) -> bool:
-            axis = use.node.attributes.get("axis")
-            return (use.node.operator, use.position) == ("Gather", 0) and not (axis and axis.i)
+    def _table_axis(self, name: str) -> int | None:
+        def axis_of(use: Use) -> int | None:
+            axis, rank = use.node.attributes.get("axis"), len(self.types[name].shape)
+            looks_up = (use.node.operator, use.position) == ("Gather", 0) and rank
+            return (axis.i % rank if axis else 0) if looks_up else None
 
         views = {use.node.operator for use in self.flow.uses_of_views(name) if use.is_view}
-        return views <= {"Identity", "Cast"} and all(map(reads_rows, self._uses(name)))
+        axes = set(map(axis_of, self._uses(name)))
+        return axes.pop() if views <= {"Identity", "Cast"} and len(axes) == 1 else None
 
     def _are_apart(self, first: str, second: str) -> bool:
         """Whether the exporter says that they come from different parameters."""

@@ -31,8 +31,8 @@ class Verdict(NamedTuple):
     """Whether it can be trained all the same, by its full name."""
     labels: tuple[str, ...] = ()
     """What patterns match besides its name: its nodes, modules and parameters."""
-    is_table: bool = False
-    """Whether its rows are looked up, and it is read in no other way."""
+    table_axis: int | None = None
+    """The axis on which its rows are looked up, if it is read in no other way."""
 
 
 @dataclass
@@ -124,19 +124,21 @@ def usage_in_ir(ir: Ir, ends: Sequence[Tensor], targets: Sequence[Tensor]) -> We
         else:
             verdict = Verdict(None if variable.shape else SCALAR)
         nodes = tuple(node for op in readers for node in op.nodes)
-        usage.verdicts[name] = verdict._replace(labels=nodes, is_table=_is_table(variable))
+        usage.verdicts[name] = verdict._replace(labels=nodes, table_axis=_table_axis(variable))
     return usage
 
 
-def _is_table(variable: Tensor) -> bool:
-    pending = [variable]
+def _table_axis(variable: Tensor) -> int | None:
+    pending, axes = [variable], set()
     for tensor in pending:
         if tensor in tensor.graph.outputs:
-            return False
+            return None
         for op in dict.fromkeys(tensor.uses):
             inner = [x for x, at in invariant_inputs(op) if op.inputs[at] is tensor]
             if op.primitive in (IDENTITY, CAST) or len(inner) >= op.inputs.count(tensor):
                 pending += [x for x in inner or op.outputs if x not in pending]
-            elif op.primitive is not GATHER or op.attributes["follows"][:1] != (None,):
-                return False
-    return bool(variable.uses)
+            elif op.primitive is GATHER and op.attributes["follows"].count(None) == 1:
+                axes.add(op.attributes["follows"].index(None))
+            else:
+                return None
+    return axes.pop() if len(axes) == 1 else None
