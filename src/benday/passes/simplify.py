@@ -34,6 +34,7 @@ def simplify(source: Ir, options: Options, outputs: Sequence[Tensor] | None = No
     ir = Ir(source.symbols)
     # In the copy, every tensor holds numbers of its own type.
     ir.folding, ir.wide, ir.continued = True, False, source.continued
+    ir.frugal = source.frugal
     equalities = len(ir.symbols.replacements)
     _copy_main(source.main, ir.main, wanted)
     if source.wide and has_small_floats(source):
@@ -97,7 +98,7 @@ def _copy_main(source: Graph, main: Graph, wanted: Sequence[Tensor]) -> None:
 
 def _drop_idle_variables(main: Graph) -> None:
     main.updates = {
-        name: value for name, value in main.updates.items() if value is not main.variables[name]
+        name: value for name, value in main.updates.items() if value is not main.updated(name)
     }
     prune(main)
     returned = {*main.outputs, *main.updates.values()}
