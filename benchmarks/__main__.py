@@ -20,7 +20,16 @@ from benchmarks import results
 from benchmarks.isolation import isolated
 from benchmarks.rows import ROWS, Settings
 
-FAMILIES = ["inference", "loops", "overheads", "training", "replicas", "growth", "training_growth", "generation"]
+FAMILIES = [
+    "inference",
+    "loops",
+    "overheads",
+    "training",
+    "replicas",
+    "growth",
+    "training_growth",
+    "generation",
+]
 PEERS = ["onnxruntime", "onnxruntime-genai", "openvino", "torch"]
 
 

@@ -140,7 +140,10 @@ def divergence(name, settings, prompt=384, decoded=128):
     session = engines.benday_session(file, settings.threads)
     state, ours = session.new_state(ids.size, dtype="float16"), []
     for stop in range(prompt, ids.size + 1):
-        feeds = {"input_ids": ids[:, state.length : stop], "attention_mask": np.ones((1, stop), int)}
+        feeds = {
+            "input_ids": ids[:, state.length : stop],
+            "attention_mask": np.ones((1, stop), int),
+        }
         ours.append(session.run(["logits"], feeds, state=state)[0][0])
     logits = {
         "Benday": np.concatenate(ours),
@@ -201,5 +204,9 @@ def large(name, settings):
     size = sum(file.stat().st_size for file in language_models.folder("large").iterdir()) / 2**20
     for case in ("empty", "full"):
         values = {"Benday": peaks[case], "the file": size, GENAI: peaks[GENAI]}
-        yield Figure(f"{name} peak memory, {case} cache", "MiB", values, peaks[case] / size, at_most=1.3)
-        yield cost(f"{name} time, {case} cache", "s", {"Benday": seconds[case], GENAI: seconds[GENAI]})
+        yield Figure(
+            f"{name} peak memory, {case} cache", "MiB", values, peaks[case] / size, at_most=1.3
+        )
+        yield cost(
+            f"{name} time, {case} cache", "s", {"Benday": seconds[case], GENAI: seconds[GENAI]}
+        )

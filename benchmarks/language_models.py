@@ -219,8 +219,12 @@ def _genai_config(sizes):
         "num_attention_heads": sizes.heads,
         "num_hidden_layers": sizes.layers,
         "num_key_value_heads": sizes.key_heads,
-        "inputs": dict(zip(["past_key_names", "past_value_names"], _caches("past_key_values", "%d"))),
-        "outputs": dict(zip(["present_key_names", "present_value_names"], _caches("present", "%d"))),
+        "inputs": dict(
+            zip(["past_key_names", "past_value_names"], _caches("past_key_values", "%d"))
+        ),
+        "outputs": dict(
+            zip(["present_key_names", "present_value_names"], _caches("present", "%d"))
+        ),
     }
     model = {"type": "llama", "context_length": CONTEXT, "vocab_size": sizes.vocabulary}
     model |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2, "decoder": decoder}

@@ -84,7 +84,11 @@ LONG_ROPE = Decoder(
     "phi3-long",
     "phi3",
     "fp32",
-    {"max_position_embeddings": 8192, "original_max_position_embeddings": 4096, "rope_scaling": FACTORS},
+    {
+        "max_position_embeddings": 8192,
+        "original_max_position_embeddings": 4096,
+        "rope_scaling": FACTORS,
+    },
 )
 
 
@@ -93,7 +97,9 @@ def write(decoder, scratch):
 
     source, written = scratch / "source", scratch / "written"
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(decoder.model_type, **copy.deepcopy(SIZES | decoder.sizes))
+    config = transformers.AutoConfig.for_model(
+        decoder.model_type, **copy.deepcopy(SIZES | decoder.sizes)
+    )
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         # Biases and norms start as zeros and ones, which would hide their being left out.
@@ -105,7 +111,11 @@ def write(decoder, scratch):
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {letter: index for index, letter in enumerate(letters)}
     tokenizer = tokenizers.ByteLevelBPETokenizer(vocabulary, [])
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer._tokenizer).save_pretrained(source)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer._tokenizer).save_pretrained(
+        source
+    )
+
+    (source / "chat_template.jinja").write_text("{{ messages | map(attribute='content') | join }}")
 
     arguments = None, str(source), str(written), decoder.precision, "cpu", str(scratch / "cache")
     options = builder.parse_extra_options(*arguments, ["hf_token=false", *decoder.options])

@@ -1,4 +1,4 @@
-"""A decoder's logits over a prompt and the tokens after it, with the past fed back or in a state."""
+"""A decoder's logits over a prompt and later tokens, with the past fed back or in a state."""
 
 import numpy as np
 
@@ -32,7 +32,9 @@ def spans(tokens, prompt):
 
 def fed_back(session, pasts, tokens=TOKENS, prompt=PROMPT):
     """The session may be ONNX Runtime's."""
-    presents = [name.replace("past_key_values", "past").replace("past", "present") for name in pasts]
+    presents = [
+        name.replace("past_key_values", "past").replace("past", "present") for name in pasts
+    ]
     rows = []
     for span in spans(tokens, prompt):
         feeds = feeds_of(session, tokens, *span) | pasts

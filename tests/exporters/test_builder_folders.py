@@ -49,6 +49,17 @@ def test_logits_and_tokens_are_onnx_runtime_s(decoder, figure):
     assert shortfall(tokens, logits) < tolerance
 
 
+@pytest.mark.parametrize(
+    "decoder", sampled([x for x in DECODERS if x.precision == "fp32"], every=2), ids=str
+)
+def test_a_chat_that_goes_back_answers_as_if_it_had_begun_there(decoder):
+    generator = benday.TextGenerator(decoder.folder())
+    opening = "A beginning that is a good deal longer than any window, "
+    for text in [opening * 3, opening * 4, opening + "and another end"]:
+        pieces = generator.chat([{"role": "user", "content": text}], STEPS, stop_tokens=())
+        assert "".join(pieces) == generator.generate(text, STEPS, stop_tokens=())
+
+
 @pytest.mark.whole
 @pytest.mark.parametrize("length", [4090, 4400])
 def test_long_rope_gives_the_tokens_of_runs_over_the_whole_sequence(length):

@@ -64,7 +64,8 @@ def test_the_builder_s_settings_name_the_tensors(tmp_path):
     decoder = {
         "filename": "net.onnx",
         "head_size": 16,
-        "inputs": {"input_ids": "ids"} | {f"past_{x}_names": f"old%d.{x}" for x in ("key", "value")},
+        "inputs": {"input_ids": "ids"}
+        | {f"past_{x}_names": f"old%d.{x}" for x in ("key", "value")},
         "outputs": {f"present_{x}_names": f"new%d.{x}" for x in ("key", "value")},
     }
     decoder["outputs"]["logits"] = "scores_out"

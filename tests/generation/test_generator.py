@@ -171,7 +171,9 @@ def test_a_recurrent_model_starts_again_where_it_cannot_go_back(tmp_path, runs):
     generator = benday.TextGenerator(tmp_path)
 
     def expected(messages):
-        return chr(97 + (WEIGHTS["keys"][rendered(messages)].sum(0) @ WEIGHTS["head"])[97:123].argmax())
+        return chr(
+            97 + (WEIGHTS["keys"][rendered(messages)].sum(0) @ WEIGHTS["head"])[97:123].argmax()
+        )
 
     first = conversation("One")
     chats = [first, conversation("One", expected(first), "Two"), conversation("One more")]

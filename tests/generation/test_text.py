@@ -19,7 +19,12 @@ def test_pieces_keep_the_spaces_that_a_decoder_drops_at_the_start(tmp_path):
     library = tokenizers.Tokenizer(tokenizers.models.BPE(dict(zip(words, range(6))), []))
     library.add_special_tokens(["<s>"])
     library.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
     )
     library.save(str(tmp_path / "tokenizer.json"))
     pieces = Tokenizer(tmp_path).pieces

@@ -22,7 +22,9 @@ WEIGHTS = {
     "places": _random.normal(size=(CONTEXT, WIDTH)),
     "head": _random.normal(size=(WIDTH, VOCABULARY)),
     # Only letters follow, so that a reply is the same tokens when it is read as text.
-    "successors": np.tile([0 if 97 <= n <= 122 else -99 for n in range(VOCABULARY)], (VOCABULARY, 1)),
+    "successors": np.tile(
+        [0 if 97 <= n <= 122 else -99 for n in range(VOCABULARY)], (VOCABULARY, 1)
+    ),
 }
 WEIGHTS["values"][HUGE, 0] = 1e5
 
@@ -153,7 +155,7 @@ def byte_tokenizer():
 
 
 def write_folder(folder, layout="with past", script=()):
-    """With a `script` of distinct tokens, the model follows each by the next, and any other by the first."""
+    """The model recites a `script` of distinct tokens: it follows any other token by the first."""
     successors = WEIGHTS["successors"].copy()
     if script:
         successors[:, script[0]] = 500

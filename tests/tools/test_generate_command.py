@@ -11,7 +11,6 @@ from commands import benday_command
 from text_folders import STOP, greedy, write_folder
 
 
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return write_folder(tmp_path_factory.mktemp("model"))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import os
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from benday.errors import InputError
 from benday.generation.folder import Folder
@@ -55,7 +56,7 @@ class Decoder:
         if reader is None or reader.capacity < length:
             reader = Reader(self, min(self.folder.context, max(2 * length, _LEAST_CAPACITY)))
         reader.turn_to(tokens)
-        # An iterator is abandoned between runs, when its cache is whole. After an error it may not be.
+        # An iterator is abandoned between runs, so unlike an error that leaves a cache whole.
         with contextlib.suppress(GeneratorExit):
             yield reader
         if resume:
@@ -74,27 +75,39 @@ class Reader:
         self._chunk = 1 if self._in_halves or decoder.wiring.takes_one_token else _CHUNK
         self._restart()
 
+    def _restart(self) -> None:
+        self._read, self._is_halved = 0, self._decoder.caches_halves
+        self._state: State | None = None
+        self._pasts = self._decoder.wiring.empty_pasts
+        """What the state will start from."""
+
     def turn_to(self, tokens: list[int]) -> None:
         """Keep what is cached of their beginning. The last is read again, for its logits."""
-        shared = len(os.path.commonprefix([self._tokens[: self._read], tokens[:-1]]))  # type: ignore[arg-type]
+        same = min(self._read, len(tokens) - 1)
+        shared = next((n for n in range(same) if tokens[n] != self._tokens[n]), same)
         self._tokens = tokens
         # Reading a long rest token by token would cost more than the cache saves.
         too_little = self._in_halves and 2 * shared < len(tokens)
-        if not shared or too_little or self._changes_angles(shared, self._read):
+        if too_little or self._changes_angles(shared, self._read) or not self._rewinds(shared):
             self._restart()
-        elif self._state is not None:
+
+    def _rewinds(self, length: int) -> bool:
+        if length < self._read:
+            if not length or self._state is None:
+                return False
             try:
-                self._state.truncate(shared)
-                self._read = shared
+                self._state.truncate(length)
             except InputError:  # A recurrent layer cannot go back.
-                self._restart()
+                return False
+            self._read = length
+        return True
 
     def next_logits(self) -> Array:
         """Those for the token that follows the sequence."""
         decoder, wiring, tokens = self._decoder, self._decoder.wiring, self._tokens
         if not wiring.pairs:
             (logits,) = decoder.session.run([wiring.logits], wiring.feeds(tokens, 0, len(tokens)))
-            return logits[0, -1]  # type: ignore[no-any-return]
+            return np.ravel(logits[0, -1])
         if self._changes_angles(self._read, len(tokens)):
             self._restart()
         try:
@@ -106,7 +119,7 @@ class Reader:
             decoder.caches_halves = False
             self._restart()
             return self.next_logits()
-        return logits[0]  # type: ignore[no-any-return]
+        return logits
 
     def _read_chunk(self) -> Array:
         decoder, wiring, tokens = self._decoder, self._decoder.wiring, self._tokens
@@ -122,22 +135,16 @@ class Reader:
             names = [opener.logits, *wiring.pairs.values()]
             logits, *presents = session.run(names, opener.feeds(tokens, start, stop))
             self._pasts, self._read = dict(zip(wiring.pairs, presents)), stop
-            return logits[:, -1]  # type: ignore[no-any-return]
+            return np.ravel(logits[0, -1])
         feeds = wiring.feeds(tokens, start, stop)
         if self._state is None:
             dtype = "float16" if self._is_halved else None
             self._state = decoder.session.new_state(self.capacity, wiring.pairs, dtype)
             feeds, self._pasts = feeds | self._pasts, {}
-        logits = decoder.session._last_logits(wiring.logits, feeds, self._state)
+        last = decoder.session._last_logits(wiring.logits, feeds, self._state)
         self._read = stop
-        return logits  # type: ignore[no-any-return]
+        return last.ravel()
 
     def _changes_angles(self, shorter: int, longer: int) -> bool:
         short = self._decoder.folder.short_context
         return short is not None and shorter <= short < longer
-
-    def _restart(self) -> None:
-        self._read, self._is_halved = 0, self._decoder.caches_halves
-        self._state: State | None = None
-        self._pasts = self._decoder.wiring.empty_pasts
-        """What the state will start from."""

@@ -28,8 +28,8 @@ def model_of(operator, inputs, attributes, real="float32"):
     return model, [case.feeds({"B": 2, "S": n, "T": 2 * n}, real) for n in (3, 1, 20)]
 
 
-def assert_agrees(model, all_feeds, tolerance=2e-5):
-    session, peer = poisoned_session(model), peer_session(model)
+def assert_agrees(model, all_feeds, tolerance=2e-5, reference=None):
+    session, peer = poisoned_session(model), peer_session(reference or model)
     for feeds in all_feeds:
         (ours,), (theirs,) = session.run(None, feeds), peer.run(None, feeds)
         np.testing.assert_allclose(ours, theirs, atol=tolerance * abs(theirs).max(), strict=True)
@@ -75,7 +75,15 @@ def quantized_layers(bits, block, zeros):
 
 @pytest.mark.parametrize(
     ("bits", "block", "zeros"),
-    [(4, 32, False), (4, 16, True), (4, 0, False), (4, 0, True), (8, 0, True), (8, 32, False), (2, 16, True)],
+    [
+        (4, 32, False),
+        (4, 16, True),
+        (4, 0, False),
+        (4, 0, True),
+        (8, 0, True),
+        (8, 32, False),
+        (2, 16, True),
+    ],
 )
 def test_quantized_experts(bits, block, zeros):
     attributes = CAPPED | {"k": 2, "expert_weight_bits": bits, "block_size": block or None}
@@ -92,9 +100,13 @@ def test_one_tensor_chooses_and_another_mixes(normalize):
 
 
 def test_each_layer_may_have_its_own_bits():
-    layers = quantized_layers(2, 16, False)[:3] + quantized_layers(4, 16, False)[3:]
-    attributes = SWIGLU | {"k": 2, "block_size": 16, "fc1_expert_weight_bits": 2}
-    assert_agrees(*model_of("QMoE", [*TOKENS, *layers], attributes))
+    """ONNX Runtime runs the same codes, widened to four bits."""
+    mixed = quantized_layers(2, 16, False)[:3] + quantized_layers(4, 16, False)[3:]
+    wide = (mixed[0][..., None] >> np.uint8([0, 2, 4, 6]) & 3) + 8 - 2
+    plain = [(wide[..., ::2] | wide[..., 1::2] << 4).reshape(EXPERTS, 2 * INNER, -1), *mixed[1:]]
+    attributes = SWIGLU | {"k": 2, "block_size": 16}
+    model, feeds = model_of("QMoE", [*TOKENS, *mixed], attributes | {"fc1_expert_weight_bits": 2})
+    assert_agrees(model, feeds, reference=model_of("QMoE", [*TOKENS, *plain], attributes)[0])
 
 
 def swish(x):
@@ -135,7 +147,9 @@ def test_gates_that_onnx_runtime_has_only_on_a_gpu(attributes, gated):
 
 def test_an_expert_that_is_not_chosen_has_no_effect():
     layers = float_layers()
-    router = Fed(("T", EXPERTS), lambda random, shape: random.normal(size=shape) - 50 * np.eye(EXPERTS)[0])
+    router = Fed(
+        ("T", EXPERTS), lambda random, shape: random.normal(size=shape) - 50 * np.eye(EXPERTS)[0]
+    )
     layers[0][0] = layers[2][0] = np.nan
     model, (feeds, *_) = model_of("MoE", [TOKENS[0], router, *layers], {"k": 2})
     assert np.isfinite(poisoned_session(model).run(None, feeds)[0]).all()
@@ -151,7 +165,7 @@ def test_an_expert_that_is_not_chosen_has_no_effect():
         ("MoE", {"use_sparse_mixer": 1}, "use_sparse_mixer"),
         ("MoE", {"unheard_of": 1}, "unheard_of"),
         ("QMoE", SWIGLU | {"block_size": 16}, "fc1's scales must have the shape"),
-        ("QMoE", SWIGLU, "fc1's scales must have the shape"),
+        ("QMoE", SWIGLU, "fc2's scales must have the shape"),
         ("QMoE", SWIGLU | {"expert_weight_bits": 3}, "3 bits"),
         ("QMoE", SWIGLU | {"quant_type": "fp4"}, "integers"),
         ("QMoE", SWIGLU | {"weights_prepacked": 1}, "packed for a GPU"),

@@ -12,10 +12,9 @@ from benday.ir.dimensions import Dim, pin
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, is_float
 from benday.onnx_io.lowerings import activations
-from benday.onnx_io.lowerings.blocks import quantized_matrices
+from benday.onnx_io.lowerings.blocks import quantized_matrices, unpacked
 from benday.onnx_io.lowerings.common import check_choice, check_rank, check_shape, clamp
 from benday.onnx_io.lowerings.microsoft import microsoft
-from benday.onnx_io.lowerings.quantization import unpacked
 from benday.ops.elementwise import to_compute_type
 from benday.ops.products import swap_last
 
@@ -158,7 +157,13 @@ def mixture(
 
 
 def _dequantized(
-    name: str, packed: Tensor, scales: Tensor | None, zeros: Tensor | None, bits: int, block: int
+    name: str,
+    packed: Tensor,
+    scales: Tensor | None,
+    zeros: Tensor | None,
+    bits: int,
+    block: int,
+    int8_inputs: bool,
 ) -> Tensor:
     if bits not in (2, 4, 8):
         raise UnsupportedError(f"{name} has {bits} bits", "quantize the experts to 2, 4 or 8 bits")
@@ -177,10 +182,9 @@ def _dequantized(
             check_shape(f"{name}'s zero points", zeros, (experts, -(-rows * bits // 8)))
             zeros = ops.cast(ops.narrow(unpacked(zeros, bits), 1, 0, rows), FLOAT32)
             zeros = ops.unsqueeze(zeros, 2)
-    if depth % block:
-        raise ShapeError(f"{name} has {depth} inputs, which make no whole blocks of {block}")
-    blocks = ops.reshape(packed, (experts, rows, depth // block, block * bits // 8))
-    return quantized_matrices(blocks, scales, zeros, bits=bits, block=block, depth=depth)
+    return quantized_matrices(
+        packed, scales, zeros, bits=bits, block=block, depth=depth, int8_inputs=int8_inputs
+    )
 
 
 @microsoft("QMoE")
@@ -233,8 +237,9 @@ def quantized_mixture(
         "fc2": (packed2, scales2, zeros2, fc2_expert_weight_bits or expert_weight_bits, bias2),
         "fc3": (packed3, scales3, zeros3, fc3_expert_weight_bits or expert_weight_bits, bias3),
     }
+    rounds = accuracy_level == 4
     layers = [
-        _Layer(name, _dequantized(name, packed, scales, zeros, bits, block_size), bias)
+        _Layer(name, _dequantized(name, packed, scales, zeros, bits, block_size, rounds), bias)
         for name, (packed, scales, zeros, bits, bias) in given.items()
         if packed is not None
     ]
