@@ -16,8 +16,10 @@ from benday.ir.primitive import PRIMITIVES, Kind
 from benday.memory.plan import Launch
 from benday.ops import indexing, sliding, views
 from benday.ops.apply import apply
+from benday.ops.attention import attend_in_place
 from benday.ops.indexing import FIRST_EQUAL
 from benday.ops.integers import byte_matmul
+from benday.ops.quantized import Factor, WeightFormat, small_constant
 from benday.runtime.compile import compile_program
 from cpu_targets import memory_for
 from reference import interpret
@@ -291,6 +293,47 @@ def byte_products(d):
 def numpy_operators(d):
     outer = benday.NumpyOperator(np.add.outer, lambda x, y: (x.dtype, (*x.shape, *y.shape)))
     return [outer(ops.transpose(d.input(d.size(1, 9), 5)), d.input(d.size())) * 2]
+
+
+@case
+def small_weights(d):
+    depth, columns, graph = 32 * d.number(1, 5) + 8 * d.number(0, 2), d.number(40, 90), d.ir.main
+    blocks = -(-depth // 32)
+    codes = graph.constant(d.array((columns, 16 * blocks), "uint8", low=0, high=256))
+    format = WeightFormat(4, (Factor(np.dtype("float32"), 32),), 8)
+    fields = [codes, d.weight(columns, blocks)]
+    exact, coarse = (
+        small_constant(graph, format, (columns, depth), fields, packed=True, int8_inputs=rounds)
+        for rounds in (False, True)
+    )
+    # Whole numbers with a peak of 127 in every block survive their rounding to eight bits.
+    whole = ops.where(
+        ops.equal(ops.iota(graph, depth) % 32, 0),
+        127,
+        ops.round(d.input(d.size(1, 20), depth) * 50),
+    )
+    chosen = ops.take(d.weight(5, depth, 20), d.input(3, 2, dtype="int64"))
+    return [
+        ops.relu(d.input(2, d.size(1, 150), depth) @ ops.transpose(exact)),
+        ops.transpose(d.input(depth, 1)) @ ops.transpose(exact),
+        whole @ ops.transpose(coarse),
+        ops.take(exact, d.input(d.size(1, 9), dtype="int64")),
+        d.input(3, 1, 1, depth) @ chosen,
+    ]
+
+
+@case
+def attention_in_place(d):
+    shared, size, keys = d.number(1, 2), d.number(1, 70), d.size(2, 300)
+    heads, results = shared * d.number(1, 5), []
+    for queries, dtype in (d.size(2, 3), "float16"), (d.size(20, 60), "float32"):
+        key, value = (d.input(2, shared, keys, n, dtype=dtype) for n in (size, 20))
+        first = d.input(2, queries, dtype="int64", low=0, high=5)
+        stop = ops.minimum(d.input(queries, dtype="int64", low=0, high=400), keys)
+        extras = {"bias": d.input(heads, 1, keys), "sink": d.input(heads), "softcap": 3.0}
+        query, given = d.input(2, heads, queries, size), extras if d.number(0, 1) else {}
+        results.append(attend_in_place(query, key, value, first, stop, scale=0.3, **given))
+    return results
 
 
 def drafted(name, seed, *, symbolic=False, empty=False):

@@ -17,12 +17,12 @@ from benday.ops.indexing import iota
 from benday.ops.reductions import reduce_max, reduce_min, reduce_sum
 
 LOWEST = float(np.finfo(np.float32).min)
+HIDDEN = -1e30
+"""A bias below this leaves a key no weight beside one that has a usual bias."""
 
 _WANTED_PARTS = 32
 """Over all key heads and queries, for threads to share."""
 _KEYS_IN_A_PART = 128
-_HIDDEN = -1e30
-"""A bias below this leaves a key no weight beside one that has a usual bias."""
 
 
 @primitive("PartialAttention", Kind.OPAQUE, differentiable=False)
@@ -81,11 +81,12 @@ def attend_in_place(
     softcap: float = 0.0,
     bias: Tensor | None = None,
     sink: Tensor | None = None,
+    blind_is_zero: bool = True,
 ) -> Tensor:
     """[batch, queries, heads, size]. `first` and `stop` broadcast to [batch, queries].
 
     `sink` is, for each head, the score of one more key, whose value is zero. A query that sees no
-    key gives zeros.
+    key gives zeros, or else NaN.
     """
     (batch, heads, queries, _), (_, shared, keys, size) = query.shape, value.shape
     # An even number, which does not depend on the threads, lest the result's bits do.
@@ -105,8 +106,9 @@ def attend_in_place(
     weights = elementwise.exp(peaks - peak)
     total = reduce_sum(weights * totals, 3, keepdims=True)
     total = total if sink is None else total + elementwise.exp(sink - peak)
-    weights = weights / elementwise.where(elementwise.equal(total, 0), 1, total)
-    return reduce_sum(sums * weights, 3)
+    if blind_is_zero:
+        total = elementwise.where(elementwise.equal(total, 0), 1, total)
+    return reduce_sum(sums * (weights / total), 3)
 
 
 def _parts(first: Tensor, stop: Tensor, shape: tuple[Dim, Dim, Dim]) -> list[Tensor]:
@@ -117,13 +119,12 @@ def _parts(first: Tensor, stop: Tensor, shape: tuple[Dim, Dim, Dim]) -> list[Ten
     return [views.broadcast(end, shape) for end in ends]
 
 
-def visible_span(bias: Tensor) -> tuple[Tensor, Tensor]:
+def visible_span(bias: Tensor, keys: Dim) -> tuple[Tensor, Tensor]:
     """For a bias of [batch, heads, queries, keys], the `first` and `stop` outside which it hides.
 
     If it hides all of a query's keys from some head, all count: a finite bias leaves an average.
     """
-    keys = bias.shape[3]
-    positions, hidden = iota(bias.graph, keys), bias < _HIDDEN
+    positions, hidden = iota(bias.graph, keys), bias < HIDDEN
     count = as_tensor(keys, bias.graph, INT64)
     first = reduce_min(elementwise.where(hidden, count, positions), 3)
     stop = reduce_max(elementwise.where(hidden, 0, positions + 1), 3)

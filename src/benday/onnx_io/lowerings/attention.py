@@ -12,9 +12,9 @@ import numpy as np
 
 from benday import ops
 from benday.errors import ModelError, ShapeError
-from benday.ir.dimensions import Dim, guard
+from benday.ir.dimensions import Dim, guard, pin
 from benday.ir.graph import Tensor
-from benday.ir.types import BOOL, FLOAT64, INT32
+from benday.ir.types import BOOL, FLOAT32, FLOAT64, INT32
 from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.common import (
     as_float,
@@ -24,7 +24,8 @@ from benday.onnx_io.lowerings.common import (
     check_shape,
     element_type,
 )
-from benday.ops.caches import joined
+from benday.ops.attention import attend_in_place, visible_span
+from benday.ops.caches import cache_of, joined
 from benday.ops.elementwise import to_compute_type
 from benday.ops.products import swap_last
 
@@ -131,7 +132,36 @@ def attend(
         total = total + ops.exp(floor - peak)
     weights = weights * (1 / (ops.where(ops.equal(total, 0), 1, total) if masks else total))
     stages = scaled, capped, masked, weights, weights @ grouped(ops.cast(value, dtype))
-    return Attended(*(ops.reshape(x, [batch, heads, length, x.shape[-1]]) for x in stages))
+    attended = Attended(*(ops.reshape(x, [batch, heads, length, x.shape[-1]]) for x in stages))
+    held = held_rows(key, value)
+    if held is None or dtype != FLOAT32:
+        return attended
+    bias = ops.reshape(query.graph.constant(0, dtype), [1] * 4)
+    for mask in masks:
+        bias = (
+            ops.where(mask, bias, -math.inf) if mask.dtype == BOOL else bias + ops.cast(mask, dtype)
+        )
+    result = attend_in_place(
+        to_compute_type(query),
+        *held,
+        *visible_span(bias, keys),
+        scale=pin(size) ** -0.5 if scale is None else scale,
+        softcap=max(softcap, 0.0),
+        bias=bias if masks else None,
+        sink=sink,
+    )
+    return attended._replace(result=ops.transpose(result, [0, 2, 1, 3]))
+
+
+def held_rows(key: Tensor, value: Tensor, count: Dim | None = None) -> tuple[Tensor, Tensor] | None:
+    """If both lie in caches: their first rows, or all, in the type that they are stored in."""
+    caches = [cache for x in (key, value) if (cache := cache_of(x)) and cache.axis == 2]
+    if len(caches) < 2 or key.dtype == FLOAT64:
+        return None
+    keys, values = (
+        ops.narrow(x.room, 2, 0, key.shape[2] if count is None else count) for x in caches
+    )
+    return keys, values
 
 
 @lowers("Attention", since=23)

@@ -6,11 +6,12 @@ from benday import ops
 from benday.errors import ModelError, ShapeError
 from benday.ir.dimensions import Dim, guard, maximum, minimum, pin
 from benday.ir.graph import Tensor
-from benday.ir.types import FLOAT32, FLOAT64, INT32
+from benday.ir.types import FLOAT32, INT32
 from benday.onnx_io.lowerings.attention import (
     attend,
     band,
     check_heads,
+    held_rows,
     key_positions,
     merge_heads,
     per_batch,
@@ -183,9 +184,8 @@ def group_query_attention(
         sink = ops.reshape(to_compute_type(sink), [num_heads, 1, 1])
     elif smooth_softmax > 0:
         sink = query.graph.constant(0, FLOAT32)
-    caches = [cache for x in (key, value) if (cache := cache_of(x))]
-    if len(caches) == 2 and not qk_output and query.dtype != FLOAT64:
-        key, value = (ops.narrow(cache.room, 2, 0, total) for cache in caches)
+    if not qk_output and (held := held_rows(key, value, total)):
+        key, value = held
         check_heads(query, key, value)
         if bias is not None:
             check_broadcast("the bias", bias, [*query.shape[:3], total])

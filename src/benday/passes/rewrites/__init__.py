@@ -2,7 +2,7 @@
 
 # isort: off
 from benday.passes.rewrites import views, arithmetic, indexing, products, motion, control  # noqa: F401
-from benday.passes.rewrites import recurrences  # noqa: F401
+from benday.passes.rewrites import recurrences, attention  # noqa: F401
 from benday.passes.rewrites.table import names
 
 __all__ = ["names"]

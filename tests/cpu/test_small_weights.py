@@ -1,0 +1,256 @@
+"""Weights stay at the file's size, and their products match NumPy on every kind of processor."""
+
+import dataclasses
+
+import ml_dtypes
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+from onnx.numpy_helper import from_array
+
+import benday
+from benday.compiler import prepare
+from benday.cpu import jit
+from benday.cpu.kernels import generate
+from benday.cpu.target import CpuTarget
+from benday.memory.plan import Launch
+from benday.onnx_io.lowerings.gguf import _FORMATS
+from benday.runtime.compile import compile_program
+from cpu_targets import memory_for
+
+RANDOM = np.random.default_rng(0)
+POISON = benday.Options(poison=True)
+
+
+def model_of(nodes, inputs, outputs, opset=21, **weights):
+    graph = helper.make_graph(
+        nodes,
+        "g",
+        [helper.make_tensor_value_info(name, *type) for name, type in inputs.items()],
+        [helper.make_empty_tensor_value_info(name) for name in outputs],
+        [from_array(value, name) for name, value in weights.items()],
+    )
+    imports = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=imports)
+
+
+def node(operator, inputs, output, **attributes):
+    standard = operator in ("MatMul", "Gather", "Transpose", "Reshape") or "Dequantize" in operator
+    domain = "" if standard else "com.microsoft"
+    return helper.make_node(operator, inputs.split(), [output], domain=domain, **attributes)
+
+
+def rows_of(depth, dtype=TensorProto.FLOAT):
+    return {"x": (dtype, ["rows", depth])}
+
+
+def packed(codes, bits):
+    each = 8 // bits
+    codes = np.pad(codes, [(0, 0), (0, -codes.shape[1] % each)])
+    return sum(codes[:, n::each] << n * bits for n in range(each)).astype(np.uint8)
+
+
+def in_blocks(bits, block, zeros, level, depth=200, columns=70):
+    """A MatMulNBits, and its weights as [depth, columns]."""
+    count = -(-depth // block)
+    codes = RANDOM.integers(1 << bits, size=(columns, count * block))
+    codes[:2] = [[0], [(1 << bits) - 1]]
+    scales = RANDOM.normal(size=(columns, count)).astype(np.float32)
+    weights = {"b": packed(codes, bits).reshape(columns, count, -1), "s": scales}
+    zero = np.full(scales.shape, 1 << bits - 1)
+    if zeros == "packed":
+        zero = RANDOM.integers(1 << bits, size=scales.shape)
+        weights["z"] = packed(zero, bits)
+    elif zeros == "floats":
+        weights["z"] = zero = RANDOM.uniform(0, 1 << bits, scales.shape).astype(np.float32)
+    given = {"K": depth, "N": columns, "bits": bits, "block_size": block, "accuracy_level": level}
+    nodes = [node("MatMulNBits", " ".join(["x", *weights]), "y", **given)]
+    dense = (codes - zero.repeat(block, 1)) * scales.repeat(block, 1).astype(float)
+    return model_of(nodes, rows_of(depth), ["y"], **weights), dense[:, :depth].T
+
+
+def rounded(x, block):
+    """To eight bits, with a scale for each block."""
+    blocks = np.pad(x, [(0, 0), (0, -x.shape[1] % block)]).reshape(len(x), -1, block)
+    peaks = np.maximum(abs(blocks).max(-1, keepdims=True), np.float32(1e-30))
+    steps = np.rint(blocks * (np.float32(127) / peaks))
+    return (steps * (peaks / 127.0)).reshape(len(x), -1)[:, : x.shape[1]]
+
+
+def assert_product(run, weights, prepare=lambda x: x, dtype=np.float32, tolerance=1e-5):
+    for rows in (1, 2, 7, 150):
+        x = RANDOM.normal(size=(rows, len(weights))).astype(dtype)
+        # The largest inputs meet the largest codes, where a sum in 16 bits would saturate.
+        x[0] = 3
+        expected = prepare(x).astype(float) @ weights
+        np.testing.assert_allclose(run(x), expected, 0, tolerance * abs(expected).max())
+
+
+def runner(session):
+    return lambda x: session.run(None, {"x": x})[0]
+
+
+@pytest.mark.parametrize("level", [0, 4])
+@pytest.mark.parametrize(
+    ("bits", "block", "zeros"),
+    [
+        (4, 32, None),
+        (4, 16, "packed"),
+        (4, 256, "floats"),
+        (2, 16, None),
+        (2, 64, "packed"),
+        (8, 128, None),
+        (8, 32, "packed"),
+    ],
+)
+def test_blocks_of_each_width(bits, block, zeros, level):
+    model, weights = in_blocks(bits, block, zeros, level)
+    session = benday.InferenceSession(model, options=POISON)
+    assert_product(runner(session), weights, lambda x: rounded(x, min(block, 128)) if level else x)
+    assert session.compilations == 1
+
+
+def without(*features, **changes):
+    host = jit.host_target()
+    kept = [
+        x.replace("+", "-") if any(word in x for word in features) else x
+        for x in host.features.split(",")
+    ]
+    return dataclasses.replace(host, cpu="x86-64", features=",".join(kept), **changes)
+
+
+@pytest.mark.skipif(not jit.host_target().has("avx2"), reason="these are forms of x86")
+@pytest.mark.parametrize("bits", [2, 4, 8])
+@pytest.mark.parametrize(
+    "target",
+    [
+        without("vnni"),
+        without("vnni", "avx512", "avx10", lanes=8, registers=16),
+        dataclasses.replace(without(lanes=4, registers=16), features="+sse2"),
+    ],
+    ids=["without VNNI", "AVX2", "portable"],
+)
+def test_integer_sums_are_exact_with_any_instructions(bits, target):
+    model, weights = in_blocks(bits, 64, None, 4)
+    program = compile_program(benday.load(model), POISON, memory_for(target, 1))
+    assert_product(
+        lambda x: program.run(program.bind([x]), [x])[0], weights, lambda x: rounded(x, 64)
+    )
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_arm_sums_with_its_dot_product(bits):
+    target = CpuTarget("aarch64-unknown-linux-gnu", "generic", "+neon,+dotprod", 4, 32)
+    plan = prepare(benday.load(in_blocks(bits, 32, None, 4)[0]), benday.Options(), target)
+    *_, product = (generate(x.group, target) for x in plan.steps if isinstance(x, Launch))
+    assert "sdot" in jit.assembly(product.routine, target)
+
+
+def test_a_row_has_the_same_bits_alone_and_a_nan_stays_in_it():
+    run = runner(benday.InferenceSession(in_blocks(4, 32, "packed", 4)[0]))
+    x = RANDOM.normal(size=(9, 200)).astype(np.float32)
+    x[1], x[2, 5], x[3, 199], x[4] = 0, np.nan, np.inf, 1e-42
+    y = run(x)
+    np.testing.assert_array_equal(y, np.concatenate([run(row[None]) for row in x]))
+    assert np.isfinite(y).all(1).tolist() == [True, True, False, False, *[True] * 5]
+
+
+def test_rounding_can_be_switched_off_and_is_never_trained_through():
+    model, weights = in_blocks(4, 32, None, 4)
+    options = benday.Options(rewrites=set(benday.rewrite_names()) - {"int8_inputs"})
+    assert_product(runner(benday.InferenceSession(model, options=options)), weights)
+    ir = benday.load(model)
+    ir.main.outputs = [ir.main.outputs[0] * ir.main.variable("gain", np.float32(1))]
+    assert_product(runner(benday.InferenceSession(ir)), weights)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, ml_dtypes.int4, ml_dtypes.uint4])
+@pytest.mark.parametrize(
+    ("shape", "axis", "block"), [((), 1, 0), ((96,), 1, 0), ((7, 96), 0, 40), ((256, 32), 1, 3)]
+)
+def test_dequantize_linear_before_a_product(dtype, shape, axis, block):
+    limits = ml_dtypes.iinfo(dtype)
+    codes, zero = (RANDOM.integers(limits.min, limits.max + 1, x) for x in ((256, 96), shape))
+    scale = np.asarray(RANDOM.normal(size=shape), np.float32)
+    nodes = [
+        node("DequantizeLinear", "q s z", "w", axis=axis, block_size=block),
+        node("MatMul", "x w", "y"),
+    ]
+    model = model_of(
+        nodes, rows_of(256), ["y"], q=codes.astype(dtype), s=scale, z=np.asarray(zero).astype(dtype)
+    )
+    zero, scale = (x.repeat(block, axis)[:256] if block else x for x in (zero, scale))
+    session = benday.InferenceSession(model, options=POISON)
+    assert_product(runner(session), (codes - zero) * scale.astype(float))
+    # Blocks that run across the sum are expanded.
+    assert session.program.memory.weight_bytes <= codes.size * (
+        4 if block == 3 else limits.bits / 8 + 0.7
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_tied_halves_are_stored_once(dtype):
+    table = RANDOM.normal(size=(320, 96)).astype(dtype)
+    nodes = [node("Gather", "w ids", "x"), node("Transpose", "w", "t"), node("MatMul", "x t", "y")]
+    model = model_of(nodes, {"ids": (TensorProto.INT64, ["rows"])}, ["y"], w=table)
+    session, wide = benday.InferenceSession(model, options=POISON), table.astype(float)
+    for ids in [5], [-1, 0, 7, 319]:
+        expected = wide[ids] @ wide.T
+        np.testing.assert_allclose(
+            session.run(None, {"ids": ids})[0].astype(float), expected, 1e-2, 1e-3
+        )
+    assert session.program.memory.weight_bytes == table.nbytes
+    with pytest.raises(benday.InputError, match=r"'x': index 320 is out of the range \[-320"):
+        session.run(None, {"ids": [320]})
+
+
+def test_a_tied_int4_table_is_stored_once_with_scales_as_small_as_they_can_be():
+    codes = RANDOM.integers(16, size=(320, 64))
+    scales = RANDOM.normal(size=(320, 2)).astype(ml_dtypes.bfloat16).astype(np.float32)
+    nodes = [
+        node("Reshape", "b shape", "flat"),
+        node("GatherBlockQuantized", "flat ids s", "x", block_size=32),
+        node("MatMulNBits", "x b s", "y", K=64, N=320, block_size=32),
+    ]
+    weights = {"b": packed(codes, 4).reshape(320, 2, 16), "s": scales, "shape": np.array([320, 32])}
+    session = benday.InferenceSession(
+        model_of(nodes, {"ids": (TensorProto.INT64, [3])}, ["y"], **weights)
+    )
+    table = (codes - 8) * scales.repeat(32, 1).astype(float)
+    expected = table[[3, -2, 0]] @ table.T * [[1], [1], [0]]
+    np.testing.assert_allclose(session.run(None, {"ids": [3, -2, 999]})[0], expected, 1e-5, 1e-3)
+    assert session.program.memory.weight_bytes == codes.size * 4.5 / 8
+
+
+def test_bitsandbytes_codes_stay_four_bits():
+    codes, scales = (
+        RANDOM.integers(256, size=96 * 64, dtype=np.uint8),
+        RANDOM.random(192, np.float32),
+    )
+    nodes = [node("MatMulBnb4", "x b s", "y", K=128, N=96, block_size=64, quant_type=1)]
+    fed = rows_of(128) | {"s": (TensorProto.FLOAT, [192])}
+    expanding = benday.InferenceSession(model_of(nodes, fed, ["y"], b=codes))
+    (weights,) = expanding.run(None, {"x": np.eye(128, dtype=np.float32), "s": scales})
+    session = benday.InferenceSession(model_of(nodes, rows_of(128), ["y"], b=codes, s=scales))
+    assert_product(runner(session), weights)
+    assert session.program.memory.weight_bytes == codes.nbytes + scales.nbytes
+
+
+@pytest.mark.parametrize("format", _FORMATS)
+def test_gguf_formats_stay_near_their_size(format):
+    """A fed payload is decoded by plain ops, which other tests hold to the specification."""
+    elements, fields, _ = _FORMATS[format]
+    payload = RANDOM.integers(256, size=(64 * 512 // elements, sum(fields)), dtype=np.uint8)
+    decoding = node("DequantizePacked", "p", "w", format=format, shape=[64, 512])
+    fed = {"p": (TensorProto.UINT8, [payload.size])}
+    expanding = benday.InferenceSession(model_of([decoding], fed, ["w"], 29))
+    while True:
+        (weights,) = expanding.run(None, {"p": payload.ravel()})
+        wild = ~(abs(weights.reshape(len(payload), -1)) < 1e7).all(1)
+        if not wild.any():
+            break
+        payload[wild] = RANDOM.integers(256, size=(wild.sum(), sum(fields)))
+    nodes = [decoding, node("Transpose", "w", "t"), node("MatMul", "x t", "y")]
+    session = benday.InferenceSession(model_of(nodes, rows_of(512), ["y"], 29, p=payload.ravel()))
+    assert_product(runner(session), weights.T)
+    assert session.program.memory.weight_bytes <= payload.size + weights.size * 0.7 / 8
