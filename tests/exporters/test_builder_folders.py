@@ -1,6 +1,7 @@
 """The folders of onnxruntime-genai's builder, against ONNX Runtime."""
 
 import json
+import shutil
 
 import numpy as np
 import onnx
@@ -12,15 +13,29 @@ from sampling import sampled
 
 import benday
 
+FLOATS, QUANTIZED = ([x for x in DECODERS if x.precision == kind] for kind in ("fp32", "int4"))
+LONG_PROMPT = np.resize(TOKENS, 300).tolist()
 
-def peer(folder, exact=False):
-    """With `exact` it multiplies in float32, whatever the file allows."""
+
+def peer(folder):
+    return onnxruntime.InferenceSession(folder / "model.onnx")
+
+
+def in_floats(folder, copy):
+    """A copy that allows no product to round its input."""
     model = onnx.load(folder / "model.onnx")
-    for node in model.graph.node if exact else ():
-        for attribute in node.attribute:
-            if attribute.name == "accuracy_level":
-                attribute.i = 0
-    return onnxruntime.InferenceSession(model.SerializeToString())
+    for attribute in (each for node in model.graph.node for each in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
+    onnx.save(model, copy / "model.onnx")
+    shutil.copy(folder / "genai_config.json", copy)
+    return copy
+
+
+def tokens_and_their_logits(folder, reference, pasts):
+    tokens = list(benday.TextGenerator(folder).tokens(LONG_PROMPT, STEPS, stop_tokens=()))
+    logits = fed_back(reference, pasts, LONG_PROMPT + tokens[:-1], len(LONG_PROMPT))
+    return tokens, logits[-STEPS:]
 
 
 def pasts_of(session, folder):
@@ -30,28 +45,34 @@ def pasts_of(session, folder):
 
 
 @pytest.mark.parametrize("decoder", sampled(DECODERS, every=2), ids=str)
-def test_logits_and_tokens_are_onnx_runtime_s(decoder, figure):
+def test_logits_and_tokens_are_onnx_runtime_s(decoder, tmp_path):
+    folder = in_floats(decoder.folder(), tmp_path)
+    session, reference = benday.InferenceSession(folder / "model.onnx"), peer(folder)
+    pasts = pasts_of(reference, folder)
+    fed = fed_back(session, pasts)
+    assert error(fed, fed_back(reference, pasts)) < 1e-4
+    assert error(with_state(session), fed) < 1e-4
+    assert shortfall(*tokens_and_their_logits(folder, reference, pasts)) < 1e-4
+
+
+@pytest.mark.parametrize("decoder", sampled(QUANTIZED, every=5), ids=str)
+def test_rounding_to_int8_costs_what_it_does_in_onnx_runtime(decoder, tmp_path, figure):
     folder = decoder.folder()
-    session, exact = benday.InferenceSession(folder / "model.onnx"), peer(folder, exact=True)
-    pasts = pasts_of(exact, folder)
-    expected = fed_back(exact, pasts)
-    # Where products may round to int8, each engine does so its own way, and none by much more.
-    tolerance = 1e-4 + 2 * error(fed_back(peer(folder), pasts), expected)
-    fed, kept = fed_back(session, pasts), with_state(session)
-    figure("logits' error as a share of the tolerance", error(fed, expected) / tolerance)
-    assert error(fed, expected) < tolerance
-    assert error(kept, expected) < tolerance
-    assert error(kept, fed) < tolerance
-
-    prompt = np.resize(TOKENS, 300).tolist()
-    tokens = list(benday.TextGenerator(folder).tokens(prompt, STEPS, stop_tokens=()))
-    logits = fed_back(exact, pasts, prompt + tokens[:-1], len(prompt))
-    assert shortfall(tokens, logits) < tolerance
+    session, reference = benday.InferenceSession(folder / "model.onnx"), peer(folder)
+    pasts = pasts_of(reference, folder)
+    exact = fed_back(peer(in_floats(folder, tmp_path)), pasts)
+    # The median, because a rounding may send a token to another expert.
+    theirs, *ours = (
+        np.median(abs(logits - exact))
+        for logits in (fed_back(reference, pasts), fed_back(session, pasts), with_state(session))
+    )
+    figure("error of int8 products, over ONNX Runtime's", max(ours) / theirs)
+    assert max(ours) < 1.2 * theirs
+    tokens, logits = tokens_and_their_logits(folder, reference, pasts)
+    assert np.mean(logits.argmax(1) == tokens) >= 0.8
 
 
-@pytest.mark.parametrize(
-    "decoder", sampled([x for x in DECODERS if x.precision == "fp32"], every=2), ids=str
-)
+@pytest.mark.parametrize("decoder", sampled(FLOATS, every=2), ids=str)
 def test_a_chat_that_goes_back_answers_as_if_it_had_begun_there(decoder):
     generator = benday.TextGenerator(decoder.folder())
     opening = "A beginning that is a good deal longer than any window, "

@@ -6,8 +6,10 @@ import pytest
 from benday.generation.sampling import Sampler
 
 SHARES = np.array([0.1, 0.4, 0, 0.3, 0.15, 0.05], np.float32)
+TOKENS = [0, 255, 256, 257, 590, 599]
+LOGITS = np.full(600, -np.inf, np.float32)
 with np.errstate(divide="ignore"):
-    LOGITS = np.log(SHARES)
+    LOGITS[TOKENS] = np.log(SHARES)
 
 
 @pytest.mark.parametrize(
@@ -16,8 +18,9 @@ with np.errstate(divide="ignore"):
         ({}, SHARES),
         ({"temperature": 0.5}, SHARES**2),
         ({"temperature": 1e-320}, [0, 1, 0, 0, 0, 0]),
+        ({"temperature": 1e300}, SHARES > 0),
         ({"top_k": 3}, [0, 40, 0, 30, 15, 0]),
-        ({"top_k": 99, "top_p": 1}, SHARES),
+        ({"top_k": 999, "top_p": 1}, SHARES),
         ({"top_p": 0.75}, [0, 40, 0, 30, 15, 0]),
         ({"top_p": 0}, [0, 1, 0, 0, 0, 0]),
         ({"top_k": 3, "top_p": 0.75}, [0, 4, 0, 3, 0, 0]),
@@ -25,8 +28,10 @@ with np.errstate(divide="ignore"):
 )
 def test_tokens_are_drawn_in_proportion(settings, weights):
     sampler = Sampler([0], **{"temperature": 1, "seed": 0} | settings)
-    drawn = np.bincount([sampler.choose(LOGITS.copy()) for _ in range(3000)], minlength=6) / 3000
-    np.testing.assert_allclose(drawn, weights / np.sum(weights), atol=0.03)
+    counts = np.bincount([sampler.choose(LOGITS.copy()) for _ in range(3000)], minlength=600)
+    drawn = counts[TOKENS] / 3000
+    assert counts[TOKENS].sum() == 3000
+    np.testing.assert_allclose(drawn, np.divide(weights, np.sum(weights)), atol=0.03)
     np.testing.assert_array_equal(drawn > 0, np.greater(weights, 0))
 
 

@@ -9,6 +9,7 @@ import pytest
 import benday
 from benday.tools.cli import app
 from commands import benday_command
+from text_folders import write_folder
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,6 +27,8 @@ def blocks(page, language):
 
 
 def run_python(page):
+    # The manual makes this folder from a download.
+    write_folder(Path("smollm2"))
     namespace = {"__name__": "__main__"}
     for line, code in blocks(page, "python"):
         # The padding makes a traceback point into the page.

@@ -8,8 +8,6 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from benday.errors import InputError
 from benday.generation.folder import Folder
 from benday.generation.wiring import Wiring
@@ -106,8 +104,9 @@ class Reader:
         """Those for the token that follows the sequence."""
         decoder, wiring, tokens = self._decoder, self._decoder.wiring, self._tokens
         if not wiring.pairs:
-            (logits,) = decoder.session.run([wiring.logits], wiring.feeds(tokens, 0, len(tokens)))
-            return np.ravel(logits[0, -1])
+            feeds = wiring.feeds(tokens, 0, len(tokens))
+            logits: Array = decoder.session.run([wiring.logits], feeds)[0]
+            return logits[:, -1].ravel()
         if self._changes_angles(self._read, len(tokens)):
             self._restart()
         try:
@@ -133,9 +132,10 @@ class Reader:
         if not start and decoder.opener:
             session, opener = decoder.opener
             names = [opener.logits, *wiring.pairs.values()]
-            logits, *presents = session.run(names, opener.feeds(tokens, start, stop))
+            results: list[Array] = session.run(names, opener.feeds(tokens, start, stop))
+            logits, *presents = results
             self._pasts, self._read = dict(zip(wiring.pairs, presents)), stop
-            return np.ravel(logits[0, -1])
+            return logits[:, -1].ravel()
         feeds = wiring.feeds(tokens, start, stop)
         if self._state is None:
             dtype = "float16" if self._is_halved else None

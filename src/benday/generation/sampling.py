@@ -14,6 +14,10 @@ from benday.errors import InputError, ModelError
 if TYPE_CHECKING:
     from benday.ir.types import Array
 
+_BLOCK = 256
+_EXTREME = 1e18
+"""Temperatures and penalties are held between this and its inverse, lest float32 overflow."""
+
 
 def is_whole(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
@@ -21,6 +25,10 @@ def is_whole(value: object) -> bool:
 
 def _is_finite(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _bounded(factor: float) -> float:
+    return min(max(float(factor), 1 / _EXTREME), _EXTREME)
 
 
 def check_argument(name: str, value: object, fits: bool, wanted: str) -> None:
@@ -51,7 +59,7 @@ class Sampler:
         check_argument("repetition_penalty", penalty, fits, "a positive number; 1 is no penalty")
         check_argument("seed", seed, seed is None or is_whole(seed), "an integer, or None")
 
-        self._temperature, self._penalty = float(temperature), float(penalty)
+        self._temperature, self._penalty = temperature and _bounded(temperature), _bounded(penalty)
         self._top_k, self._top_p = int(top_k or 0), 1.0 if top_p is None else float(top_p)
         self._penalized = np.unique(prompt) if penalty != 1 else None
         if temperature:
@@ -62,6 +70,7 @@ class Sampler:
 
     def choose(self, logits: Array) -> int:
         """The next token, which from now on counts as repeated. It may overwrite `logits`."""
+        logits = logits.astype(np.float32, copy=False)
         if (penalized := self._penalized) is not None:
             seen = logits[penalized]
             logits[penalized] = np.where(seen < 0, seen * self._penalty, seen / self._penalty)
@@ -73,30 +82,33 @@ class Sampler:
                 hint="its weights are damaged, or it overflows its float type; export it again",
             )
         if self._temperature:
-            tokens, weights = self._candidates(logits, largest)
-            totals = weights.cumsum()
-            token = tokens.item(totals.searchsorted(self._uniform() * totals[-1], "right"))
+            token = self._drawn(logits, largest)
         if penalized is not None and token not in penalized:
             self._penalized = np.append(penalized, token)
         return token
 
-    def _candidates(self, logits: Array, largest: float) -> tuple[Array, Array]:
-        """The tokens that may be drawn, and numbers in proportion to their probabilities."""
-        cuts = 0 < self._top_k < len(logits)
-        least = np.partition(logits, -self._top_k)[-self._top_k] if cuts else -np.inf
-        tokens = np.flatnonzero(logits >= least)
+    def _drawn(self, logits: Array, largest: float) -> int:
+        tokens = None
+        if 0 < self._top_k < len(logits):
+            tokens = np.flatnonzero(logits >= np.partition(logits, -self._top_k)[-self._top_k])
+            logits = logits[tokens]
         with np.errstate(over="ignore", under="ignore"):
-            weights = np.exp((logits[tokens].astype(np.float64) - largest) / self._temperature)
+            weights = np.exp((logits - largest) / self._temperature)
         if self._top_p < 1:
-            kept = _nucleus(weights, self._top_p)
-            return tokens[kept], weights[kept]
-        return tokens, weights
+            weights *= weights >= _least_of_nucleus(weights, self._top_p)
+        # A block and then a place in it, because a running total over a vocabulary is slow.
+        start = _BLOCK * self._place(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
+        place = start + self._place(weights[start : start + _BLOCK])
+        return place if tokens is None else int(tokens[place])
+
+    def _place(self, weights: Array) -> int:
+        totals = weights.cumsum(dtype=np.float64)
+        return int(totals.searchsorted(self._uniform() * totals[-1], "right"))
 
 
-def _nucleus(weights: Array, share: float) -> Array:
-    """The positions of the fewest weights that make up this share of the total."""
-    total = weights.sum()
+def _least_of_nucleus(weights: Array, share: float) -> float:
+    """The least of the fewest weights that make up this share of the total. The largest is 1."""
+    total = float(weights.sum())
     # Smaller weights cannot add up to what is left out, so most need no sorting.
-    heavy = np.flatnonzero(weights >= min((1 - share) * total / len(weights), weights.max()))
-    order = heavy[np.argsort(-weights[heavy], kind="stable")]
-    return order[: weights[order].cumsum().searchsorted(share * total) + 1]
+    heavy = np.sort(weights.compress(weights >= min((1 - share) * total / len(weights), 1)))[::-1]
+    return float(heavy[heavy.cumsum(dtype=np.float64)[:-1].searchsorted(share * total)])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from benday import ops
-from benday.errors import ModelError, ShapeError
+from benday.errors import ModelError, ShapeError, UnsupportedError
 from benday.ir.dimensions import guard, pin
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, INT64
@@ -36,6 +38,24 @@ def causal_conv(
     result = convolutions.conv(*operands, dilations=[dilation], group=pin(x.shape[1]))
     result = result if activation == "none" else result * ops.sigmoid(result)
     return ops.cast(result, x.dtype), ops.narrow(history, 2, x.shape[2], kept[2])
+
+
+@lowers("CausalConvWithState", domain="com.microsoft")
+def microsoft_causal_conv(
+    x: Tensor,
+    filters: Tensor,
+    bias: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    ndim: int = 1,
+    state_window: int = 0,
+    **attributes: Any,
+) -> tuple[Tensor, Tensor]:
+    if ndim != 1 or state_window:
+        raise UnsupportedError(
+            "only ndim=1 and state_window=0 are supported", "export the model without them"
+        )
+    return causal_conv(x, filters, bias, past, **attributes)
 
 
 def _by_token(x: Tensor, heads: int, groups: int) -> Tensor:
