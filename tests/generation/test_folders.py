@@ -108,6 +108,7 @@ def test_a_missing_file_is_named(tmp_path, layout, name, message):
             '{"model": {"context_length": 9, "decoder": {"filename": "../model.onnx"}}}',
             "model.decoder.filename must be the name of a file in the folder",
         ),
+        ("chat_template.jinja", "", "no chat template"),
         ("tokenizer.json", "version https://git-lfs", "tokenizer.json' is no tokenizer"),
         ("model.onnx", "version https://git-lfs", "model.onnx"),
     ],
@@ -116,7 +117,7 @@ def test_a_wrong_file_is_named(tmp_path, name, content, message):
     path = write_folder(tmp_path) / name
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(benday.Error, match=message):
-        benday.TextGenerator(tmp_path).generate("Hello")
+        benday.TextGenerator(tmp_path).chat([{"role": "user", "content": "Hello"}])
 
 
 @pytest.mark.parametrize(

@@ -82,10 +82,11 @@ def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
 
 
 def _source(folder: Path, settings: Configuration) -> tuple[Path, str]:
-    if (path := folder / "chat_template.jinja").exists():
-        return path, read_text(path)
+    path = folder / "chat_template.jinja"
+    if path.exists() and (text := read_text(path)):
+        return path, text
     source = settings.values.get("chat_template")
-    if source is None:
+    if not source:
         raise ModelError(
             f"{str(folder)!r} has no chat template, in {path.name} or in {settings.path.name}",
             hint="copy it from the original model; one that was not tuned to chat only generates",
