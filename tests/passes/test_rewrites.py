@@ -265,6 +265,8 @@ def test_rewrite(function, rewrite, left, shapes, dtype, special):
 
 def test_every_rewrite_has_a_case():
     tested_below = {"check_before_writing", "unchecked_indices", "unchecked_trip_indices"}
+    # This one needs a state: see tests/runtime/test_state.py.
+    tested_below.add("attend_to_cache")
     covered = {each.values[1] for each in CASES} | tested_below
     assert covered == set(names())
 

@@ -31,7 +31,8 @@ def model_of(text, **weights):
 def grouped(attributes="", inputs="", operands=""):
     angles = RANDOM.uniform(0, 6, (400, 8)).astype(np.float32)
     return model_of(
-        f"""g ({TOKENS}, int64[batch, total] mask, {CACHES} {inputs}) => (float[batch, length, 64] y, {PRESENTS}) {{
+        f"""g ({TOKENS}, int64[batch, total] mask, {CACHES} {inputs})
+        => (float[batch, length, 64] y, {PRESENTS}) {{
         counts = ReduceSum <keepdims = 0> (mask, one)  last = Sub(counts, one)
         ends = Cast <to = 6> (last)  width = Shape <start = 1> (mask)  total = Cast <to = 6> (width)
         y, present_key, present_value = com.microsoft.GroupQueryAttention
@@ -65,7 +66,8 @@ def spelled_out(masking="masked = Add(scaled, bias)", ending="y = Identity(merge
         for x in ("key", "value")
     )
     return model_of(
-        f"""g ({TOKENS}, bool[batch, 1, length, total] seen, {CACHES}) => (float[batch, length, 64] y, {PRESENTS}) {{
+        f"""g ({TOKENS}, bool[batch, 1, length, total] seen, {CACHES})
+        => (float[batch, length, 64] y, {PRESENTS}) {{
         {heads} {repeated}
         turned = Transpose <perm = [0, 1, 3, 2]> (keys)  scores = MatMul(qt, turned)
         scaled = Mul(scores, scale)  bias = Where(seen, zero, lowest)  {masking}
@@ -163,7 +165,7 @@ def test_rows_of_a_batch_have_lengths_of_their_own():
 
 def test_rows_of_a_batch_bring_different_numbers_of_tokens():
     model = grouped(inputs=", int32[batch] new", operands=', "", "", "", "", "", "", "", new')
-    session, other, ours = opened(model), peer(model, batch=2), FedBack(opened(model), batch=2)
+    session, other, ours = opened(model), peer(model, batch=2, rows=16), FedBack(opened(model), batch=2)
     state, counts = session.new_state(), np.zeros((2, 1), int)
     for new in np.array([[2, 6], [4, 1], [1, 3]], np.int32):
         counts += new[:, None]
@@ -234,7 +236,7 @@ def test_a_failed_run_changes_nothing(model):
         (feeds_for(session, 3, 1), "overwrite|broadcast"),
         (feeds_for(session, 6, 1, batch=2), "shape|Concat"),
         (token | before, "the state feeds 'past_key'"),
-        ({"q": token["q"]}, "'k', 'v'"),
+        ({"q": token["q"]}, "is not fed"),
     ]:
         with pytest.raises(benday.InputError, match=words):
             stepped(session, state, feeds)
@@ -269,11 +271,11 @@ def test_an_empty_state_takes_its_first_values_from_the_feeds():
 def test_tensor_scatter_fills_a_cache_of_fixed_size():
     session = opened(
         model_of(
-            """g (float[batch, 2, n, 4] rows, int64[batch] at, int64[1] i, float[batch, 2, 9, 4] past)
-        => (y, float[batch, 2, 9, 4] present) {
+            """g (float[batch, 2, n, 4] rows, int64[batch] at, int64[1] i,
+        float[batch, 2, 9, 4] past) => (y, float[batch, 2, 9, 4] present) {
         present = TensorScatter(past, rows, at)  total = ReduceSum <keepdims = 0> (present)
-        flat = Flatten <axis = 4> (total)  y = Gather(flat, i)
-    }""".replace("axis = 4", "axis = 0")
+        flat = Flatten <axis = 0> (total)  y = Gather(flat, i)
+    }"""
         )
     )
     state, rows = session.new_state(), floats(1, 2, 7, 4)
@@ -296,7 +298,8 @@ def test_tensor_scatter_fills_a_cache_of_fixed_size():
     )
 
 
-RECURRENT = """g (float[length, batch, 3] x, float[1, batch, 5] h0) => (y, float[1, unknown, 5] hn) {
+RECURRENT = """g (float[length, batch, 3] x, float[1, batch, 5] h0)
+    => (y, float[1, unknown, 5] hn) {
     y, hn = GRU <hidden_size = 5> (x, w, r, "", "", h0)
 }"""
 
