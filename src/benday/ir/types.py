@@ -76,6 +76,15 @@ def is_half(dtype: DType) -> bool:
     return dtype.itemsize == 2 and is_float(dtype)
 
 
+def largest_finite(dtype: DType) -> float:
+    """Of a type of floats."""
+    if issubclass(dtype.type, np.floating):
+        return float(np.finfo(dtype).max)
+    import ml_dtypes
+
+    return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+
+
 def extreme(dtype: DType, *, highest: bool) -> float | int:
     """The value that no other value of the type exceeds, in one direction."""
     if is_float(dtype):

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
 from benday.errors import ModelError, UnsupportedError
 from benday.ir.types import BOOL, LARGEST_RANK, Array, DType, TensorType, as_dtype
+from benday.onnx_io.file import protos
 
 _LEADS_TO_TENSORS = {
     "AttributeProto",
@@ -21,22 +21,47 @@ _LEADS_TO_TENSORS = {
     "SparseTensorProto",
     "TensorProto",
 }
+# By their numbers in `TensorProto.DataType`, the types that NumPy has, and the field that lists
+# their values. Only the others are worth importing `onnx` and `ml_dtypes` for.
+_NATIVE = {
+    1: ("float32", "float_data"),
+    2: ("uint8", "int32_data"),
+    3: ("int8", "int32_data"),
+    4: ("uint16", "int32_data"),
+    5: ("int16", "int32_data"),
+    6: ("int32", "int32_data"),
+    7: ("int64", "int64_data"),
+    9: ("bool", "int32_data"),
+    10: ("float16", "int32_data"),
+    11: ("float64", "double_data"),
+    12: ("uint32", "uint64_data"),
+    13: ("uint64", "uint64_data"),
+}
+
+
+def native_type(code: int) -> DType | None:
+    """The type of a `TensorProto.DataType`, if NumPy itself has it."""
+    return np.dtype(_NATIVE[code][0]) if code in _NATIVE else None
 
 
 def element_type(code: int) -> DType:
     """The NumPy type of a `TensorProto.DataType`."""
-    if code == onnx.TensorProto.STRING:
+    if code == protos.TensorProto.STRING:
         raise UnsupportedError(
             "tensors of strings are not supported",
             hint="handle text outside the model, and feed it numbers",
         )
+    if (dtype := native_type(code)) is not None:
+        return dtype
+    from onnx import helper
+
     try:
         return as_dtype(helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
         raise ModelError(f"{code} is no ONNX element type") from None
 
 
-def declared_shape(type: onnx.TypeProto.Tensor) -> tuple[int | str | None, ...] | None:
+def declared_shape(type: protos.TypeProto.Tensor) -> tuple[int | str | None, ...] | None:
     """Sizes, names, and None for what is left open, which some exporters write as -1."""
     if not type.HasField("shape"):
         return None
@@ -48,7 +73,7 @@ def declared_shape(type: onnx.TypeProto.Tensor) -> tuple[int | str | None, ...] 
     )
 
 
-def type_of(proto: onnx.TensorProto) -> TensorType:
+def type_of(proto: protos.TensorProto) -> TensorType:
     shape = tuple(proto.dims)
     too_large = math.prod(filter(None, shape)) >= 2**60 or len(shape) > LARGEST_RANK
     if too_large or min(shape, default=0) < 0:
@@ -57,15 +82,20 @@ def type_of(proto: onnx.TensorProto) -> TensorType:
     return TensorType(element_type(proto.data_type), shape)
 
 
+def _values_field(code: int) -> str:
+    return _NATIVE[code][1] if code in _NATIVE else "int32_data"
+
+
+@functools.cache
 def _packed_bits(dtype: DType) -> int:
     """The bits of an element in a file, which packs the types that are narrower than a byte."""
     narrow = re.match(r"(?:u?int|float)([246])(?!\d)", dtype.name)
     return int(narrow[1]) if narrow and dtype.itemsize == 1 else 8 * dtype.itemsize
 
 
-def check_length(proto: onnx.TensorProto, place: tuple[int, int] | None) -> None:
+def check_length(proto: protos.TensorProto, place: tuple[int, int] | None) -> None:
     """Refuse a tensor whose data does not fit its shape. `place` is that of data set aside."""
-    if proto.data_type == onnx.TensorProto.STRING:
+    if proto.data_type == protos.TensorProto.STRING:
         return
     type = type_of(proto)
     size, bits = math.prod(proto.dims), _packed_bits(type.dtype)
@@ -73,7 +103,7 @@ def check_length(proto: onnx.TensorProto, place: tuple[int, int] | None) -> None
         given = len(proto.raw_data) if place is None else place[1]
         needed, unit = (size * bits + 7) // 8, "bytes"
     else:
-        given = len(getattr(proto, helper.tensor_dtype_to_field(proto.data_type)))
+        given = len(getattr(proto, _values_field(proto.data_type)))
         needed, unit = (size * bits + 7) // 8 if bits in (2, 4) else size, "values"
     if given != needed:
         raise ModelError(
@@ -82,21 +112,37 @@ def check_length(proto: onnx.TensorProto, place: tuple[int, int] | None) -> None
         )
 
 
-def decode(proto: onnx.TensorProto, raw: Array | None) -> Array:
+def decode(proto: protos.TensorProto, raw: Array | None) -> Array:
     """The value of a tensor, whose data is the bytes `raw` if it has been set aside."""
     dtype = type_of(proto).dtype
     if raw is not None and _packed_bits(dtype) >= 8:
         array = raw.view(dtype).reshape(tuple(proto.dims))
+    elif proto.data_type in _NATIVE and not proto.HasField("segment"):
+        array = _listed(proto, dtype).reshape(tuple(proto.dims))
     else:
+        from onnx import numpy_helper
+
         if raw is not None:
-            proto = onnx.TensorProto(dims=proto.dims, data_type=proto.data_type)
+            proto = protos.TensorProto(dims=proto.dims, data_type=proto.data_type)
             proto.raw_data = raw.tobytes()
         array = numpy_helper.to_array(proto).astype(dtype, copy=False)
     # Kernels rely on a boolean's byte being 0 or 1.
     return np.asarray(array.view(np.uint8) != 0) if dtype == BOOL else array
 
 
-def fill(proto: onnx.TensorProto, raw: bytes | None) -> None:
+def _listed(proto: protos.TensorProto, dtype: DType) -> Array:
+    """The elements that the message itself holds."""
+    if proto.HasField("raw_data"):
+        return np.frombuffer(proto.raw_data, dtype)
+    field = _values_field(proto.data_type)
+    if field in ("float_data", "double_data"):
+        return np.array(getattr(proto, field), dtype)
+    # Whatever is not float32 or float64 is listed by its bits.
+    whole = np.array(getattr(proto, field), field.removesuffix("_data"))
+    return whole.astype(f"u{dtype.itemsize}").view(dtype)
+
+
+def fill(proto: protos.TensorProto, raw: bytes | None) -> None:
     """Take away the tensor's data, wherever it lies, and give it `raw`."""
     typed = ("float_data", "int32_data", "int64_data", "double_data", "uint64_data")
     for field in (*typed, "raw_data", "external_data", "data_location"):
@@ -105,11 +151,11 @@ def fill(proto: onnx.TensorProto, raw: bytes | None) -> None:
         proto.raw_data = raw
 
 
-def all_in(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+def all_in(model: protos.ModelProto) -> Iterator[protos.TensorProto]:
     """The tensors of all graphs, attributes and functions."""
     pending: list[Any] = [model.graph, *model.functions]
     for proto in pending:
-        if isinstance(proto, onnx.TensorProto):
+        if isinstance(proto, protos.TensorProto):
             yield proto
             continue
         for field, value in proto.ListFields():
@@ -117,7 +163,7 @@ def all_in(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
                 pending += [value] if hasattr(value, "ListFields") else value
 
 
-def densify(proto: onnx.SparseTensorProto, read: Callable[[onnx.TensorProto], Array]) -> Array:
+def densify(proto: protos.SparseTensorProto, read: Callable[[protos.TensorProto], Array]) -> Array:
     values, indices = read(proto.values), read(proto.indices)
     try:
         dense = np.zeros(tuple(proto.dims), values.dtype)

@@ -6,12 +6,11 @@ import functools
 import math
 from collections.abc import Callable
 
-import ml_dtypes
 import numpy as np
 
 from benday import ops
 from benday.ir.graph import Tensor
-from benday.ir.types import FLOAT64, INT64, is_float
+from benday.ir.types import FLOAT64, INT64, is_float, largest_finite
 from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.common import check_choice, clamp, in_floats, scalar
 from benday.ops.apply import normalize_axis
@@ -201,7 +200,7 @@ def _clip(x: Tensor, low: Tensor | float | None, high: Tensor | float | None) ->
     """A bound that is left out is the type's last finite number, so no infinity passes it."""
     if not is_float(x.dtype) or x.dims is not None:
         return clamp(x, low, high)
-    largest = float(ml_dtypes.finfo(x.dtype).max)  # type: ignore[no-untyped-call]
+    largest = largest_finite(x.dtype)
     # Between nodes, half precision may hold finite values beyond that number, and they pass.
     x = ops.where(ops.equal(x, -np.inf), -largest, x) if low is None else clamp(x, low)
     return ops.where(ops.equal(x, np.inf), largest, x) if high is None else clamp(x, high=high)

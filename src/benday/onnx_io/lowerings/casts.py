@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import re
 
-import ml_dtypes
-
 from benday import ops
 from benday.errors import ModelError
 from benday.ir.graph import Tensor
-from benday.ir.types import BOOL, FLOAT32, INT32, DType, extreme, is_float, is_integer
+from benday.ir.types import (
+    BOOL,
+    FLOAT32,
+    INT32,
+    DType,
+    extreme,
+    is_float,
+    is_integer,
+    largest_finite,
+)
 from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.common import as_float, check_choice, clamp, element_type
 
@@ -27,7 +34,7 @@ def convert(x: Tensor, dtype: DType, saturate: int = 1, round_mode: str = "up") 
     if dtype.name == "float8_e8m0fnu":
         return ops.bitcast(_biased_exponent(x, saturate, round_mode), dtype)
     if dtype.name.startswith("float8") and saturate:
-        largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+        largest = largest_finite(dtype)
         x = clamp(as_float(x), -largest, largest)
     elif is_float(x.dtype) and is_integer(dtype) and dtype.itemsize == 1:
         # Out of range is undefined. Other runtimes keep a byte's low bits, and the standard's own

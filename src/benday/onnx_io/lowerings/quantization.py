@@ -9,13 +9,20 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
-
 from benday import ops
 from benday.errors import ModelError, ShapeError, UnsupportedError
 from benday.ir.dimensions import ceiling_divide, guard, pin, product
 from benday.ir.graph import Tensor
-from benday.ir.types import FLOAT32, INT32, DType, as_dtype, extreme, is_float, is_integer
+from benday.ir.types import (
+    FLOAT32,
+    INT32,
+    DType,
+    as_dtype,
+    extreme,
+    is_float,
+    is_integer,
+    largest_finite,
+)
 from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings import convolutions
 from benday.onnx_io.lowerings.casts import convert
@@ -85,7 +92,7 @@ def _saturated(steps: Tensor, zero: Tensor | None, dtype: DType, saturate: int =
     else:
         level = _offset(steps, zero)
         coded = convert(level, dtype, saturate)
-        high = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+        high = largest_finite(dtype)
         low = -high
     if coded.role == "constant":
         return coded
