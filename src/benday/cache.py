@@ -1,5 +1,5 @@
 """The on-disk cache of compiled programs."""
 
-from benday.caching.entries import Usage, clear, folder, usage
+from benday.caching.space import Usage, clear, folder, usage
 
 __all__ = ["Usage", "clear", "folder", "usage"]

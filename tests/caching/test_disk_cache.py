@@ -190,7 +190,7 @@ def identity_with(*paths):
     """The identity of the code in a process that looks for packages in `paths` first."""
     script = (
         "import sys; sys.path[:0] = sys.argv[1:]\n"
-        "from benday.caching import entries; print(entries.code_identity())"
+        "from benday.caching import identity; print(identity.code_identity())"
     )
     return subprocess.check_output([sys.executable, "-c", script, *paths], text=True)
 
@@ -236,6 +236,5 @@ def test_reordered_words_do_not_pass_the_checksum(folder):
     entry = entries.Entry("programs", "words")
     entry.write(np.arange(1 << 18).tobytes())
     data = entry.path.read_bytes()
-    at = entries.HEADER_BYTES
-    entry.path.write_bytes(data[:at] + data[at + 8 : at + 16] + data[at : at + 8] + data[at + 16 :])
+    entry.path.write_bytes(data[8:16] + data[:8] + data[16:])
     assert entry.read() is None

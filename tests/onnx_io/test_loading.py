@@ -11,7 +11,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import benday
-from benday.onnx_io.file import snapshot, writer
+from benday.onnx_io.file import copies, writer
 from benday.onnx_io.file.model import Model
 from onnx_text import parse, run, session_of
 
@@ -304,7 +304,7 @@ def test_external_data_needs_a_path(tmp_path):
 
 @pytest.mark.parametrize("type", ["int4", "bfloat16", "bool", "float8_e4m3fn", "int64"])
 def test_large_tensors_of_any_type_come_back(type, monkeypatch):
-    monkeypatch.setattr(snapshot, "_LARGEST_IN_MEMORY", 100)
+    monkeypatch.setattr(copies, "LARGEST_IN_MEMORY", 100)
     array = (np.arange(40_001) % 5).astype(type)
     model = Model(weighted(array))
     assert model.read(model.graph.initializers["w"]).tobytes() == array.tobytes()

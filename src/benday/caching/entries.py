@@ -1,9 +1,13 @@
 """The files of the on-disk cache. Whatever goes wrong with them only makes a lookup miss.
 
-An entry is one file: a header, then its contents. The header holds the format's version, the
+An entry is one file: its contents, then a trailer. The trailer holds the format's version, the
 contents' length, and a checksum of the contents and of the entry's name. Names are digests that
 include the identity of the code and of the processor, so an entry is never stale, only unused.
 Entries hold weights and code that will run, so only their owner may read or write them.
+
+A large entry is not read to be checked while it is *sealed*: its date of modification is one that
+only its checksum and the machine's present boot give. Any write moves that date, and a crash that
+loses some of the contents ends the boot.
 """
 
 from __future__ import annotations
@@ -11,100 +15,25 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import io
 import os
-import random
 import stat
 import struct
-import sys
-from collections.abc import Iterable, Iterator
-from importlib import metadata, resources
-from importlib.resources.abc import Traversable
+import time
+import weakref
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any
 
-import numpy as np
 import xxhash
 
-from benday.errors import InputError
+from benday.caching import space
+from benday.caching.identity import code_identity
 
-HEADER_BYTES = 64
-
-_MAGIC = b"benday cache 2\n\0"
-_HEADER = struct.Struct("<16sQ16s24x")
-_DEFAULT_MEBIBYTES = 4096
-_SHARES = {"kernels": 1 / 32, "programs": 31 / 32}
-"""Each subfolder's part of the limit. Kernels are small, and their number must stay modest."""
-_SUFFIXES = (".entry", ".partial")
-_PIECE, _DISK_BLOCK = 1 << 20, 4096
-_chance = random.SystemRandom()
-
-
-def folder() -> Path:
-    """Where the cache is: `BENDAY_CACHE_DIR`, or else the user's cache folder."""
-    if chosen := os.environ.get("BENDAY_CACHE_DIR"):
-        return Path(chosen)
-    import platformdirs
-
-    return platformdirs.user_cache_path("benday")
-
-
-def limit() -> int:
-    """In bytes."""
-    given = os.environ.get("BENDAY_CACHE_MIB") or str(_DEFAULT_MEBIBYTES)
-    if not (given.isascii() and given.isdigit() and len(given) < 16):
-        raise InputError(f"BENDAY_CACHE_MIB is {given!r}", hint="set it to a whole number of MiB")
-    return int(given) << 20
-
-
-class Usage(NamedTuple):
-    entries: int
-    bytes: int
-    limit: int
-
-
-def usage() -> Usage:
-    """How many files the cache holds, their total size, and the bound on that size."""
-    sizes = [size for part in _SHARES for _, size, _ in _listing(folder() / part)]
-    return Usage(len(sizes), sum(sizes), limit())
-
-
-def clear() -> None:
-    """Delete the cache's files, and no others. Running sessions are not disturbed."""
-    for part in _SHARES:
-        _trim(folder() / part, 0)
-
-
-def _listing(part: Path) -> list[tuple[int, int, str]]:
-    """The time of last use, the size on disk and the path of each file."""
-    found = []
-    with contextlib.suppress(OSError), os.scandir(part) as files:
-        for file in files:
-            with contextlib.suppress(OSError):
-                if file.name.endswith(_SUFFIXES):
-                    status = file.stat()
-                    found.append((status.st_mtime_ns, max(status.st_size, _DISK_BLOCK), file.path))
-    return found
-
-
-def _trim(part: Path, room: float) -> None:
-    for _, size, path in sorted(_listing(part), reverse=True):
-        room -= size
-        if room < 0:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-
-
-def _make_private(part: Path) -> None:
-    """Create a subfolder, or close it to others. In one that is not ours, this raises OSError."""
-    root = part.parent
-    root.mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
-    part.mkdir(stat.S_IRWXU, exist_ok=True)
-    part.chmod(stat.S_IRWXU)
-    # BENDAY_CACHE_DIR may name a folder that has other uses, or other users.
-    status = root.stat()
-    is_ours = status.st_uid == os.geteuid() and not status.st_mode & stat.S_ISVTX
-    if is_ours and status.st_mode & 0o077 and set(os.listdir(root)) <= _SHARES.keys():
-        root.chmod(stat.S_IRWXU)
+_MAGIC = b"benday cache 3\n\0"
+_TRAILER = struct.Struct("<16sQ16s")
+_HUGE_PAGE = 1 << 21
+_SMALLEST_SEALED = 1 << 20
 
 
 def _open_privately(path: str, flags: int) -> int:
@@ -112,36 +41,22 @@ def _open_privately(path: str, flags: int) -> int:
 
 
 @functools.cache
-def code_identity() -> str:
-    """A digest of all that decides what a model compiles to, but for the model and the target."""
-    # Importing these two would take longer than all the rest of a start from the cache.
-    onnx, ml_dtypes = _versions("onnx", "onnx-weekly"), _versions("ml_dtypes")
-    sources = list(_sources(resources.files("benday")))
-    if not (onnx and ml_dtypes and sources):
-        # Nothing tells one version of a frozen application from the next.
-        return os.urandom(32).hex()
-    versions = sys.version, np.__version__, onnx, ml_dtypes
-    return hashlib.sha256(repr(versions).encode() + b"".join(sources)).hexdigest()
+def _boot() -> bytes:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_bytes()
+    except OSError:
+        return os.urandom(16)
 
 
-def _versions(*names: str) -> list[str]:
-    return [each.version for name in names for each in metadata.distributions(name=name)]
+def _seal(checksum: bytes) -> int:
+    """In nanoseconds: an even second of the 1990s, which any file system can record."""
+    return (10**9 - 2 * (xxhash.xxh3_64_intdigest(checksum + _boot()) % 2**27)) * 10**9
 
 
-def _sources(package: Traversable) -> Iterator[bytes]:
-    """The names and contents of the modules, from a folder or an archive."""
-    for entry in sorted(package.iterdir(), key=lambda entry: entry.name):
-        if entry.is_dir() and entry.name != "__pycache__":
-            yield from _sources(entry)
-        elif entry.name.endswith((".py", ".pyc")):
-            yield entry.name.encode() + entry.read_bytes()
-
-
-def _checksum(name: str, pieces: Iterable[Any]) -> bytes:
-    total = xxhash.xxh3_128(name.encode())
-    for piece in pieces:
-        total.update(piece)
-    return total.digest()
+def _mark_used(file: io.FileIO, checksum: bytes) -> None:
+    """Seal an entry that is known to be whole. Its date of access is that of its last use."""
+    with contextlib.suppress(OSError):
+        os.utime(file.fileno(), ns=(time.time_ns(), _seal(checksum)))
 
 
 class Entry:
@@ -149,52 +64,128 @@ class Entry:
 
     def __init__(self, part: str, *key: object) -> None:
         self._name = hashlib.sha256(repr((code_identity(), key)).encode()).hexdigest()[:40]
-        self._part, self.path = part, folder() / part / f"{self._name}.entry"
+        self._part, self.path = part, space.folder() / part / f"{self._name}.entry"
 
-    def open(self) -> tuple[BinaryIO, int] | None:
-        """The file at the start of its contents, and their length, if it is there and whole."""
+    def _checksum(self, contents: xxhash.xxh3_128) -> bytes:
+        return xxhash.xxh3_128_digest(self._name.encode() + contents.digest())
+
+    def open(self) -> tuple[io.FileIO, int] | None:
+        """The file and the length of its contents, if it is there and whole."""
         with contextlib.suppress(OSError, struct.error), contextlib.ExitStack() as stack:
-            file = stack.enter_context(open(self.path, "rb", opener=_open_privately))
-            magic, length, checksum = _HEADER.unpack(file.read(HEADER_BYTES))
+            file = stack.enter_context(io.FileIO(self.path, opener=_open_privately))
             status = os.fstat(file.fileno())
+            end = status.st_size - _TRAILER.size
+            magic, length, checksum = _TRAILER.unpack(os.pread(file.fileno(), _TRAILER.size, end))
             # An entry is code that will run, so none that another user can write is believed.
             shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
             trusted = status.st_uid in (os.geteuid(), 0) and not shared
-            if not trusted or (magic, length) != (_MAGIC, status.st_size - HEADER_BYTES):
+            if not trusted or (magic, length) != (_MAGIC, end):
                 return None
-            if checksum == _checksum(self._name, iter(lambda: file.read(_PIECE), b"")):
-                with contextlib.suppress(OSError):
-                    os.utime(self.path)
-                file.seek(HEADER_BYTES)
+            sealed = length >= _SMALLEST_SEALED and status.st_mtime_ns == _seal(checksum)
+            if sealed or checksum == self._checksum(_hashed(file, length)):
+                _mark_used(file, checksum)
                 stack.pop_all()
                 return file, length
         return None
 
+    def exists(self) -> bool:
+        if opened := self.open():
+            opened[0].close()
+        return opened is not None
+
     def read(self) -> bytes | None:
         if opened := self.open():
-            with contextlib.suppress(OSError), opened[0] as file:
-                return file.read()
+            with contextlib.suppress(OSError), io.BufferedReader(opened[0]) as file:
+                return file.read(opened[1])
         return None
 
-    def write(self, *parts: Any) -> bool:
-        """Store these bytes. There is no fsync: after a crash, the checksum tells."""
-        length, room = sum(map(len, parts)), limit() * _SHARES[self._part]
-        size = max(HEADER_BYTES + length, _DISK_BLOCK)
-        if size > room / 2:
-            return False
-        draft = self.path.with_name(f"{os.urandom(16).hex()}.partial")
+    def write(self, *pieces: Any) -> bool:
+        """Store these bytes, or warn that they cannot be."""
+        return self.write_all(pieces, sum(map(len, pieces)))
+
+    def write_all(self, pieces: Iterable[Any], length: int) -> bool:
+        """As `write`, for pieces that are made one at a time and have this `length` together."""
         try:
-            _make_private(self.path.parent)
-            # Listing the folder is slow, so it happens about once for each 1/256 of it written.
-            if _chance.random() * room < size * 256:
-                _trim(self.path.parent, room * 15 / 16 - size)
-            with open(draft, "xb", opener=_open_privately) as file:
-                file.write(_HEADER.pack(_MAGIC, length, _checksum(self._name, parts)))
-                file.writelines(parts)
-            draft.replace(self.path)
-        except OSError:
+            space.make_room(self.path.parent, length)
+            with contextlib.closing(Draft(self._part)) as draft:
+                for piece in pieces:
+                    draft.write(piece)
+                draft.publish(self)
+        except OSError as error:
+            space.warn_unwritable(error)
             return False
-        finally:
-            with contextlib.suppress(OSError):
-                draft.unlink()
         return True
+
+
+def _hashed(file: io.FileIO, length: int) -> xxhash.xxh3_128:
+    total = xxhash.xxh3_128()
+    for start in range(0, length, _HUGE_PAGE):
+        total.update(os.pread(file.fileno(), min(_HUGE_PAGE, length - start), start))
+    return total
+
+
+class Draft:
+    """A file in the cache that may become an entry. Its methods raise OSError.
+
+    It is written in whole huge pages, which lets Linux keep it, and later map it, in such pages.
+    """
+
+    def __init__(self, part: str) -> None:
+        self.path = space.folder() / part / f"{os.urandom(16).hex()}.partial"
+        space.make_private(self.path.parent)
+        self.file = io.FileIO(self.path, "x+", opener=_open_privately)
+        self.unlink = weakref.finalize(self, _unlink, self.path)
+        self._hash, self._length, self._pending = xxhash.xxh3_128(), 0, bytearray()
+
+    def write(self, piece: Any) -> None:
+        rest = memoryview(piece)
+        self._hash.update(rest)
+        while rest:
+            wanted = _HUGE_PAGE - self._length % _HUGE_PAGE
+            head, rest = rest[:wanted], rest[wanted:]
+            self._length += len(head)
+            if len(head) == _HUGE_PAGE:
+                write_fully(self.file, head)
+                continue
+            self._pending += head
+            if len(head) == wanted:
+                self.flush()
+
+    def flush(self) -> None:
+        write_fully(self.file, self._pending)
+        self._pending = bytearray()
+
+    def publish(self, entry: Entry) -> None:
+        """There is no fsync: after a crash, the checksum tells. `file` stays open."""
+        checksum = entry._checksum(self._hash)
+        self._pending += _TRAILER.pack(_MAGIC, self._length, checksum)
+        self.flush()
+        _mark_used(self.file, checksum)
+        # Another process may have cleared the cache meanwhile.
+        with contextlib.suppress(FileNotFoundError):
+            self.path.replace(entry.path)
+
+    def close(self) -> None:
+        self.unlink()
+        self.file.close()
+
+
+def _unlink(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def write_fully(file: io.RawIOBase, piece: Any) -> None:
+    rest = memoryview(piece)
+    while rest:
+        rest = rest[file.write(rest) :]
+
+
+def read_fully(file: io.RawIOBase, room: Any, offset: int) -> None:
+    """Fill `room` from `offset` on. The file's position is not used, so threads may share it."""
+    rest = memoryview(room)
+    while rest:
+        count = os.preadv(file.fileno(), [rest], offset)
+        if not count:
+            raise OSError("the file has been cut short")
+        rest, offset = rest[count:], offset + count

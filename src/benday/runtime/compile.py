@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from benday.caching import entries
+from benday.caching.identity import code_identity
 from benday.options import Options
 from benday.runtime.program import Program
 from benday.runtime.session_memory import SessionMemory, Weight
@@ -30,7 +30,7 @@ def compile_program(
     """The program that computes `outputs`, by default the main graph's."""
     if options.cache:
         # Before the compiler is imported, lest an upgrade meanwhile lend its name to older code.
-        entries.code_identity()
+        code_identity()
     from benday.compiler import prepare
     from benday.memory.placement import Placement
 

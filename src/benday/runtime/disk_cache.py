@@ -1,53 +1,64 @@
-"""A model's programs and packed weights in the on-disk cache."""
+"""A model's programs in the on-disk cache."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import mmap
 import pickle
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from benday.caching import entries
-from benday.device import Backend, Block
-from benday.memory.arena import ALIGNMENT
 from benday.memory.executable import Executable
 from benday.options import Options
+from benday.runtime import weight_packs
 from benday.runtime.program import Program
 from benday.runtime.program_cache import KEPT_SPECIALIZATIONS, Guards, Specialization
-from benday.runtime.session_memory import SessionMemory, Weight, parts
+from benday.runtime.session_memory import Pack, SessionMemory, Weight
 
 if TYPE_CHECKING:
+    from benday.ir.graph import Ir
     from benday.ir.types import Array, DType
     from benday.memory.plan import Plan
 
-_SMALLEST_MAPPED = 1 << 24
+Replan: TypeAlias = "Callable[[dict[str, Any], Any], Plan]"
+"""From inputs like those that a program was compiled for, and its note, to its plan."""
 
 
-class CachedProgram(NamedTuple):
-    """A program that does a whole run by itself."""
+class _Type(NamedTuple):
+    dtype: DType
+    shape: tuple[int, ...]
 
+
+class _CachedProgram(NamedTuple):
     executable: Executable
-    weights: tuple[tuple[str, int], ...]
-    """Keys and sizes. They name the entry that holds the weights, which programs thereby share."""
     guards: Guards
-    examples: dict[str, Array | tuple[DType, tuple[int, ...]]]
+    weights: list[str]
+    """Their keys."""
+    packs: list[Pack]
+    derived: dict[str, bytes]
+    """The pickled initializers of the weights that are made from variables."""
+    scalars: dict[str, Array]
+    """The first values of the variables that a session may lack, such as the random counter."""
+    examples: dict[str, Any]
     """The inputs that it was compiled for: their values where those mattered, else their types."""
 
-    def example_feeds(self) -> dict[str, Array]:
-        return {
-            name: np.broadcast_to(np.zeros((), x[0]), x[1]) if isinstance(x, tuple) else x
-            for name, x in self.examples.items()
-        }
+    def is_like(self, other: _CachedProgram) -> bool:
+        mine, others = self.executable.formulas, other.executable.formulas
+        return (mine.without_example, self.guards) == (others.without_example, other.guards)
+
+
+_Listed: TypeAlias = tuple[_CachedProgram | None, Any]
 
 
 class DiskCache:
-    """What the cache holds for one model, whose contents `identity` stands for."""
+    """What the cache holds for one model, and any settings, which `identity` stands for.
 
-    def __init__(self, identity: str, options: Options, memory: SessionMemory) -> None:
+    Under a key lies a list of programs, each with a *note*: plain data that its caller needs.
+    """
+
+    def __init__(self, identity: object, options: Options, memory: SessionMemory) -> None:
         self._model, self._memory = (identity, options, memory.backend.target), memory
 
     def _file(self, key: object) -> entries.Entry:
@@ -61,77 +72,88 @@ class DiskCache:
     def put(self, key: object, value: Any) -> None:
         self._file(key).write(pickle.dumps(value))
 
-    def save(self, key: object, specialization: Specialization, feeds: Mapping[str, Array]) -> None:
-        """Add a program that was compiled for `feeds` to the list under `key`."""
+    def save(
+        self,
+        key: object,
+        specialization: Specialization | None,
+        ir: Ir,
+        values: Mapping[str, Any],
+        note: Any,
+    ) -> None:
+        """Add the program that `ir` was compiled to for `values`. None is one that does nothing."""
+        saved = specialization and self._cached(specialization, ir, values)
+        if specialization is None:
+            self.put(key, [(None, note)])
+        elif saved is not None:
+            listed: list[_Listed] = self.get(key) or []
+            others = [each for each in listed if each[0] and not saved.is_like(each[0])]
+            self.put(key, [(saved, note), *others][:KEPT_SPECIALIZATIONS])
+
+    def _cached(
+        self, specialization: Specialization, ir: Ir, values: Mapping[str, Any]
+    ) -> _CachedProgram | None:
+        from benday.runtime.pickling import pickled_initializer
+
         program, guards = specialization
-        executable = program._executable
-        if program._uses_variables or not _write_weights(program._weights, self._memory.backend):
-            return
+        executable, weights = program._executable, program._weights
+        constant = [weight for weight in weights if weight.initializer is None]
+        if (packs := weight_packs.save(constant, self._memory.backend)) is None:
+            return None
+        derived = {x.key: pickled_initializer(x.initializer) for x in weights if x.initializer}
+        variables = ir.main.variables.items()
+        scalars = {name: x.data.read() for name, x in variables if x.data and not x.shape}
         telling = {*dict(guards.exact), *(x.name for x in executable.inputs if x.holds_sizes)}
-        examples = {
-            name: value if name in telling else (value.dtype, value.shape)
-            for name, value in feeds.items()
-            if isinstance(value, np.ndarray)
-        }
-        saved = CachedProgram(executable, _listed(program._weights), guards, examples)
-        others = [
-            other
-            for other in self.get(key) or ()
-            if (other.executable.formulas.without_example, other.guards)
-            != (executable.formulas.without_example, guards)
-        ]
-        self.put(key, [saved, *others][:KEPT_SPECIALIZATIONS])
+        examples = {name: x if name in telling else _type_of(x) for name, x in values.items()}
+        keys = [weight.key for weight in weights]
+        return _CachedProgram(executable, guards, keys, packs, derived, scalars, examples)
 
     def restore(
-        self, saved: CachedProgram, feeds: Mapping[str, Any], plan: Callable[[], Plan]
-    ) -> Specialization | None:
-        """The program, if it serves `feeds` and its weights are still there."""
-        memory, (executable, listed, guards, _) = self._memory, saved
-        arrays = guards.arrays_from(feeds)
-        if arrays is None or executable.values_for(arrays) is None:
+        self, key: object, values: Mapping[str, Any], replan: Replan
+    ) -> Iterator[tuple[Specialization | None, Any]]:
+        """The programs that serve `values` and whose weights are still there, with their notes."""
+        listed: list[_Listed] = self.get(key) or []
+        for saved, note in listed:
+            if saved is None:
+                yield None, note
+                continue
+            arrays = saved.guards.arrays_from(values)
+            if arrays is None or saved.executable.values_for(arrays) is None:
+                continue
+            plan = functools.cache(functools.partial(_plan, replan, saved.examples, note))
+            if program := self._program(saved, plan):
+                yield Specialization(program, saved.guards), note
+
+    def _program(self, saved: _CachedProgram, plan: Callable[[], Plan]) -> Program | None:
+        memory = self._memory
+        constant = [key for key in saved.weights if key not in saved.derived]
+        if (found := weight_packs.load(constant, saved.packs, memory)) is None:
             return None
-        found = {key: weight for key, _ in listed if (weight := memory.weights.get(key))}
-        if len(found) < len(listed):
-            block = _contents(_weights_file(listed), memory.backend)
-            if block is None:
-                return None
-            keys, sizes = zip(*sorted(listed), strict=True)
-            for key, part in zip(keys, parts(block, sizes), strict=True):
-                found.setdefault(key, Weight(key, part))
-        memory.weights.update(found)
-        weights = [found[key] for key, _ in listed]
-        return Specialization(Program(executable, memory, weights, functools.cache(plan)), guards)
+        memory.declare_values(saved.scalars)
+        needed = set(saved.executable.variables)
+        for key, contents in saved.derived.items():
+            found[key] = weight = memory.weights.get(key) or self._derived(key, contents)
+            needed |= weight.initializer.variables if weight.initializer else set()
+        if not needed.issubset(memory.names()):
+            return None
+        return Program(saved.executable, memory, [found[key] for key in saved.weights], plan)
+
+    def _derived(self, key: str, pickled: bytes) -> Weight:
+        initializer, memory = pickle.loads(pickled), self._memory
+        weight = Weight(key, memory.backend.allocate(initializer.size), initializer)
+        memory.weights[key] = weight
+        return weight
 
 
-def _listed(weights: Sequence[Weight]) -> tuple[tuple[str, int], ...]:
-    return tuple((weight.key, weight.block.size) for weight in weights)
+def _type_of(value: Any) -> Any:
+    """All that a program knows of an input: of a sequence, only that it is one."""
+    if isinstance(value, np.ndarray):
+        return _Type(value.dtype, value.shape)
+    return None if value is None else []
 
 
-def _weights_file(listed: Sequence[tuple[str, int]]) -> entries.Entry:
-    return entries.Entry("programs", sorted(listed))
-
-
-def _write_weights(weights: Sequence[Weight], backend: Backend[Any]) -> bool:
-    """Whether the cache holds these weights now, in the order of their keys."""
-    if not weights:
-        return True
-    entry = _weights_file(_listed(weights))
-    if opened := entry.open():
-        opened[0].close()
-        return True
-    ordered = (backend.download(x.block) for x in sorted(weights, key=lambda x: x.key))
-    return entry.write(*(x for data in ordered for x in (data, bytes(-data.size % ALIGNMENT))))
-
-
-def _contents(entry: entries.Entry, backend: Backend[Block]) -> Block | None:
-    """Entries are replaced or deleted, never changed, so a mapping stays whole."""
-    if opened := entry.open():
-        file, length = opened
-        with contextlib.suppress(OSError), file:
-            if length >= _SMALLEST_MAPPED:
-                pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                return backend.upload(np.frombuffer(pages, np.uint8, length, entries.HEADER_BYTES))
-            block = backend.allocate(length)
-            with backend.mapped(block, discard=True) as room:
-                return block if file.readinto(room) == length else None  # type: ignore[attr-defined]
-    return None
+def _plan(replan: Replan, examples: Mapping[str, Any], note: Any) -> Plan:
+    values = {
+        name: np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, _Type) else x
+        for name, x in examples.items()
+    }
+    return replan(values, note)

@@ -1,4 +1,4 @@
-"""Pickling an `Ir`.
+"""Pickling an `Ir`, or the part of one that computes a weight.
 
 Plain pickling would recurse along the graph, and symbols are told apart by serial numbers that
 belong to one process. So objects are first named by their positions, and then filled in.
@@ -16,9 +16,11 @@ import numpy as np
 
 import benday.ops.host  # noqa: F401  Defines the primitives.
 from benday.ir.constants import Constant, Unrounded
-from benday.ir.dimensions import Abbreviation, Compound, Symbol, Symbolic, Symbols
+from benday.ir.dimensions import Abbreviation, Compound, Symbol, Symbolic, Symbols, example
 from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.primitive import PRIMITIVES, Primitive
+from benday.memory.weights import WeightInitializer
+from benday.ops.views import sources
 
 _BY_POSITION = (Ir, Graph, Op, Tensor, Symbols)
 
@@ -92,3 +94,36 @@ def _restore(types: list[type], listed: list[tuple[str, int, int, int]], states:
     ir: Ir = objects[0]
     ir._serials = itertools.count(vars(ir)["_serials"])
     return ir
+
+
+def pickled_initializer(initializer: WeightInitializer) -> bytes:
+    """Of its tensors only the way back to the variables is kept, and not their graph."""
+    file = io.BytesIO()
+    _InitializerWriter(file).dump(initializer)
+    return file.getvalue()
+
+
+class _InitializerWriter(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            state = {name: getattr(value, name) for name in ("role", "dtype", "shape", "name")}
+            data = value.data if value.role == "constant" else None
+            return _blank, (Tensor,), {**state, "producer": value.producer, "data": data}
+        if isinstance(value, Op):
+            return _blank, (Op,), {**vars(value), "inputs": list(sources(value))}
+        if isinstance(value, Constant):
+            return Constant, (value.key, functools.partial(np.asarray, value.read()))
+        if isinstance(value, Primitive):
+            return _primitive, (value.name,)
+        if isinstance(value, Symbolic):
+            # A weight's sizes are pinned.
+            return int, (example(value),)
+        return NotImplemented
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
+
+
+def _primitive(name: str) -> Primitive:
+    return PRIMITIVES[name]

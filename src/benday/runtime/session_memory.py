@@ -8,7 +8,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -26,15 +26,20 @@ if TYPE_CHECKING:
 
 _LARGE_TABLE = 1 << 17
 
+Pack: TypeAlias = tuple[tuple[str, int], ...]
+"""The keys and sizes of the weights in one entry of the disk cache, which is named by them."""
+
 
 class Weight:
     """Bytes that stay in one block. Those made from variables are made again when stale."""
 
     def __init__(
-        self, key: str, block: Block, initializer: WeightInitializer | None = None
+        self, key: str, block: Block, initializer: WeightInitializer | None = None, pack: Pack = ()
     ) -> None:
         self.key, self.block, self.initializer = key, block, initializer
         self.stale = initializer is not None
+        self.pack = pack
+        """Where the disk cache has it, if it does."""
 
 
 class Storage(NamedTuple):
@@ -82,6 +87,11 @@ class SessionMemory:
         for name, tensor in ir.main.variables.items():
             assert tensor.data is not None
             self._first_values.setdefault(name, tensor.data.read)
+
+    def declare_values(self, values: Mapping[str, Array]) -> None:
+        """As `declare`, for variables with these first values."""
+        for name, value in values.items():
+            self._first_values.setdefault(name, np.asarray(value).view)
 
     def adopt(self, name: str, storage: Storage) -> None:
         """Add a variable that lives in this aligned storage."""

@@ -1,51 +1,40 @@
-"""Running a model's graph as a series of segments, each compiled when a run first reaches it."""
+"""Running a model's graph as a series of segments, each obtained when a run first reaches it."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
+from benday.errors import ModelError
 from benday.ir.types import Array
-from benday.onnx_io.importer.resolver import Resolver
 from benday.onnx_io.importer.unrounded import rounded
 from benday.onnx_io.ropes import Rope
+from benday.runtime.feeds import dense
 from benday.runtime.inspection import Timing
-from benday.runtime.program import Call
-from benday.runtime.program_cache import (
-    Guards,
-    ProgramCache,
-    Specialization,
-    Specializations,
-    pinning_nodes,
-)
-from benday.segments.host_interpreter import HostInterpreter
-from benday.segments.partition import BoundaryInfo, PrunedGraph, lower_segment
-from benday.segments.segment_cache import Segment, SegmentCache
+from benday.runtime.program_cache import Specializations
+from benday.segments.segment_cache import Boundary, Junction, Route, SegmentCache, Selected
+from benday.segments.supply import SegmentSupply, Start
 
-Selected: TypeAlias = tuple[Segment, Call | None]
+if TYPE_CHECKING:
+    from benday.segments.host_interpreter import HostInterpreter
 
 
 class SegmentExecutor:
-    """One run. With `timed_runs`, it adds each kernel and host op to `timings`."""
+    """One run. With `timed_runs`, it adds each kernel and host op to `timings`.
 
-    def __init__(
-        self,
-        operators: Resolver,
-        program_cache: ProgramCache,
-        segments: SegmentCache,
-        timed_runs: int = 0,
-    ) -> None:
-        assert segments.start is not None
-        self._main, self._boundary = segments.start
-        self._operators, self._program_cache, self._segments = operators, program_cache, segments
+    It has the model parsed only for control flow, for a constant that Python reads, or an error.
+    """
+
+    def __init__(self, supply: SegmentSupply, segments: SegmentCache, timed_runs: int = 0) -> None:
+        assert segments.main is not None
+        self._supply, self._segments, self._main = supply, segments, segments.main
         self._timed_runs = timed_runs
         self.timings: list[Timing] = []
         self._fresh: dict[int, Array] = {}
 
     def results(self, first: Selected, feeds: Mapping[str, Any]) -> list[Any]:
         """The wanted tensors, sharing memory with nothing."""
-        values = self.run_graph(self._main, dict(feeds), self._boundary, first)
-        return [self._own(value) for value in values]
+        return [self._own(value) for value in self._run_from(first, self._main, dict(feeds))]
 
     def _own(self, value: Any) -> Any:
         if isinstance(value, list | Rope):
@@ -54,93 +43,83 @@ class SegmentExecutor:
             return rounded(value)
         return value if value is None or self._fresh.pop(id(value), None) is value else value.copy()
 
-    def run_graph(
-        self,
-        pruned: PrunedGraph,
-        values: dict[str, Any],
-        boundary: BoundaryInfo,
-        first: Selected | None = None,
-    ) -> list[Any]:
+    def run_graph(self, route: Route, values: dict[str, Any], boundary: Boundary) -> list[Any]:
         """The wanted values. `values` holds the graph's inputs, and is used up."""
-        segment, call = first or self._select(pruned, 0, values, boundary)
+        return self._run_from(self._select(Start(route, 0, boundary), values), route, values)
+
+    def _run_from(self, selected: Selected, route: Route, values: dict[str, Any]) -> list[Any]:
         while True:
+            segment, call = selected
             if call and self._timed_runs:
                 self.timings += call.time_kernels(self._timed_runs)
-            results, cut = call.run() if call else [], segment.cut
-            assert cut is not None
-            if pruned is self._main:
+            results, junction = call.run() if call else [], segment.cut
+            assert junction is not None
+            handover = junction.handover
+            if route is self._main:
                 self._fresh = {id(result): result for result in results}
-            for index, dtype in cut.carriers:
+            for index, dtype in handover.carriers:
                 results[index] = results[index].view(dtype)
-            _unpack(cut.outputs, results, values)
-            timings = self.timings if self._timed_runs else None
-            interpreter = HostInterpreter(
-                self._operators, self._segments, self.run_graph, timings, pruned, cut, values
-            )
-            if cut.by_python:
-                interpreter.run()
-            position = cut.end + cut.by_python
-            if position == len(pruned.nodes):
-                return [interpreter.value(name) for name in pruned.wanted]
-            for name in [name for name in values if pruned.last_read.get(name, -1) < position]:
-                del values[name]
-            segment, call = self._select(pruned, position, values, cut.boundary)
+            _unpack(handover.outputs, results, values)
+            if handover.by_python:
+                self._run_node(route, junction, values)
+            if handover.wanted is not None:
+                return self._read(handover.wanted, route, junction, values)
+            for name in handover.dead:
+                values.pop(name, None)
+            position = handover.end + handover.by_python
+            selected = self._select(Start(route, position, junction.boundary), values)
 
-    def _select(
-        self, pruned: PrunedGraph, position: int, values: Mapping[str, Any], boundary: BoundaryInfo
-    ) -> Selected:
-        later = self._segments.later
+    def _run_node(self, route: Route, junction: Junction, values: dict[str, Any]) -> None:
+        handover = junction.handover
+        if (host_call := handover.host_call) is None:
+            results = self._interpreter(route, junction, values).run()
+        else:
+            operands = self._read(host_call.inputs, route, junction, values)
+            try:
+                results = host_call.run(operands, self.timings if self._timed_runs else None)
+            except Exception:
+                with self._interpreter(route, junction, values).blaming():
+                    raise
+        for position, name in enumerate(handover.results):
+            if name and position >= len(results):
+                node = route.pruned().nodes[handover.end]
+                raise ModelError(f"{node.describe()}: it has no output {position} to call {name!r}")
+            if name:
+                value = results[position]
+                values[name] = (
+                    value if value is None or type(value) in (list, Rope) else dense(value)
+                )
+
+    def _read(
+        self, names: Sequence[str], route: Route, junction: Junction, values: dict[str, Any]
+    ) -> list[Any]:
+        if all(name in values or not name for name in names):
+            return list(map(values.get, names))
+        return list(map(self._interpreter(route, junction, values).value, names))
+
+    def _interpreter(
+        self, route: Route, junction: Junction, values: dict[str, Any]
+    ) -> HostInterpreter:
+        from benday.segments.host_interpreter import HostInterpreter
+
+        operators = self._supply.operators()
+        return HostInterpreter(
+            operators, self._segments, self.run_graph, route.pruned(), junction, values
+        )
+
+    def _select(self, start: Start, values: Mapping[str, Any]) -> Selected:
+        later, place, known = (
+            self._segments.later,
+            (start.route.name, start.position),
+            start.boundary,
+        )
         # Threads that race here must all get the same one.
-        kept = later.get((pruned, position)) or later.setdefault(
-            (pruned, position), Specializations()
-        )
-        return self._program_cache.select(
+        kept = later.get(place) or later.setdefault(place, Specializations())
+        return self._supply.program_cache.select(
             kept,
-            lambda segment: segment.fit(values) if segment.known_before == boundary.key else None,
-            lambda: self._compile(kept, pruned, position, values, boundary),
+            lambda segment: segment.fit(values) if segment.known_before == known.key else None,
+            lambda: self._supply.add(kept, start, values),
         )
-
-    def compile_first(self, feeds: Mapping[str, Any], shapes_only: bool) -> Selected:
-        return self._compile(
-            self._segments.first, self._main, 0, feeds, self._boundary, shapes_only
-        )
-
-    def _compile(
-        self,
-        kept: Specializations[Segment],
-        pruned: PrunedGraph,
-        position: int,
-        values: Mapping[str, Any],
-        boundary: BoundaryInfo,
-        shapes_only: bool = False,
-    ) -> Selected:
-        ir, exact, cut = lower_segment(
-            self._operators, pruned, position, values, boundary, shapes_only=shapes_only
-        )
-        inputs, specialization = ir.main.inputs, None
-        # The first segment is the session's `program`, so it has one even if it computes nothing.
-        if inputs or ir.main.outputs or kept is self._segments.first:
-            given = {x.name: values[x.name].dtype for x in inputs}
-            guards = Guards(
-                tuple((x.name, x.dtype) for x in inputs),
-                tuple((name, (x.shape, x.tobytes())) for name, x in exact.items()),
-                tuple(x.name for x in inputs if x.dims is not None and x.dtype.kind == "f"),
-                tuple((name, dtype) for name, dtype in given.items() if dtype.names),
-            )
-            specialization = Specialization(self._program_cache.compile(ir), guards)
-        segment, end = Segment(specialization, cut, boundary.key), len(pruned.nodes)
-        # A cut for want of a feed's value is not one that a run would make.
-        if not shapes_only or cut is None or cut.by_python or cut.end == end:
-            readers = [
-                f"node {node.name!r}, which needs the value of {name!r}"
-                for name in exact
-                for node in pruned.nodes[position : cut.end if cut else end]
-                if name in node.reads
-            ]
-            kept.add(segment, pinning_nodes(ir) + readers)
-        selected = segment.fit(values)
-        assert selected is not None
-        return selected
 
 
 def _unpack(

@@ -1,10 +1,9 @@
-"""The nodes that Python runs between segments: host ops, and control flow that holds a cut."""
+"""Control flow that holds a cut, which Python runs between segments."""
 
 from __future__ import annotations
 
-import functools
-import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,22 +14,19 @@ from benday.machine import require_memory
 from benday.onnx_io.file.structure import ModelGraph, ModelNode
 from benday.onnx_io.importer import control, unrounded
 from benday.onnx_io.importer.resolver import Resolver, blamed
-from benday.onnx_io.lowerings.sequences import TAKE_ROPES
-from benday.onnx_io.ropes import Rope, listed
+from benday.onnx_io.ropes import listed
 from benday.ops.apply import normalize_axis
 from benday.runtime.feeds import Port, dense
-from benday.runtime.inspection import KernelInfo, Timing
 from benday.segments.partition import (
     BoundaryInfo,
     BoundaryValue,
-    Cut,
     KnownConstant,
     PrunedGraph,
     ShapeHint,
 )
-from benday.segments.segment_cache import SegmentCache
+from benday.segments.segment_cache import Boundary, Junction, Route, SegmentCache
 
-RunGraph: TypeAlias = Callable[[PrunedGraph, dict[str, Any], BoundaryInfo], list[Any]]
+RunGraph: TypeAlias = Callable[[Route, dict[str, Any], Boundary], list[Any]]
 
 _FOREVER = 2**63 - 1
 _FIRST_CHUNK = 16
@@ -45,17 +41,16 @@ class HostInterpreter:
         operators: Resolver,
         segments: SegmentCache,
         run_graph: RunGraph,
-        timings: list[Timing] | None,
         pruned: PrunedGraph,
-        cut: Cut,
+        junction: Junction,
         values: dict[str, Any],
     ) -> None:
         self._operators, self._model, self._segments = operators, operators.model, segments
-        self._run_graph, self._timings = run_graph, timings
-        self._pruned, self._cut, self._values = pruned, cut, values
+        self._run_graph = run_graph
+        self._pruned, self._junction, self._values = pruned, junction, values
 
     def _boundary_value(self, name: str) -> BoundaryValue:
-        boundary = self._cut.boundary.of
+        boundary = self._junction.boundary.info().of
         if name in self._values:
             return boundary.get(name) or ShapeHint()
         if name in self._pruned.graph.initializers:
@@ -68,54 +63,33 @@ class HostInterpreter:
         known = self._boundary_value(name)
         return dense(unrounded.array_of(*known)) if isinstance(known, KnownConstant) else None
 
-    def run(self) -> None:
-        node = self._pruned.nodes[self._cut.end]
-        if self._operators.host_op(node):
-            results = self._host_op(node)
-        elif self._operators.is_control_flow(node):
-            drive = {"If": self._if, "Loop": self._loop, "Scan": self._scan}
-            results = (self._trips if node.chunk_of else drive.get(node.operator, self._map))(node)
-        else:
-            results = self._call(node)
-        for position, name in enumerate(node.outputs):
-            if name and position >= len(results):
-                raise ModelError(f"{node.describe()}: it has no output {position} to call {name!r}")
-            if name:
-                value = results[position]
-                self._values[name] = value if _is_no_tensor(value) else dense(value)
+    @property
+    def _node(self) -> ModelNode:
+        return self._pruned.nodes[self._junction.handover.end]
 
-    def _host_op(self, node: ModelNode) -> Sequence[Any]:
-        host_op, cut = self._operators.host_op(node), self._cut
-        assert host_op is not None
-        operands = [self.value(name) for name in node.inputs]
-        start = time.perf_counter()
-        with blamed(node), np.errstate(all="ignore"):
-            if cut.host_function is None:
-                cut.host_function = functools.partial(
-                    host_op.function, **self._model.attributes(node)
-                )
-            if self._operators.is_replaced(node):
-                results = cut.host_function(*unrounded.rounded(list(map(listed, operands))))
-            elif node.operator in TAKE_ROPES:
-                results = cut.host_function(*operands)
-            else:
-                results = unrounded.call(cut.host_function, list(map(listed, operands)))
-        if self._timings is not None:
-            kernel = KernelInfo("host", (node.name,), (node.operator,), 0, 0, None)
-            self._timings.append(Timing(kernel, 1, time.perf_counter() - start))
-        return results if type(results) is tuple else [results]
+    def blaming(self) -> AbstractContextManager[None]:
+        return blamed(self._node)
+
+    def run(self) -> Sequence[Any]:
+        node = self._node
+        if not self._operators.is_control_flow(node):
+            return self._call(node)
+        drive = {"If": self._if, "Loop": self._loop, "Scan": self._scan}
+        return (self._trips if node.chunk_of else drive.get(node.operator, self._map))(node)
 
     def _body(
         self, graph: ModelGraph, inputs: Sequence[Any], known: Sequence[BoundaryValue] = ()
     ) -> list[Any]:
         """The outputs of a graph that may read this one's names. `known` is about the inputs."""
-        bodies, boundaries = self._segments.bodies, self._cut.body_boundaries
+        bodies, boundaries = self._segments.bodies, self._junction.body_boundaries
         if graph not in bodies:
-            bodies.setdefault(graph, PrunedGraph(graph, graph.outputs))
+            pruned = PrunedGraph(graph, graph.outputs)
+            bodies.setdefault(graph, Route(graph.digest(), lambda: pruned))
         if graph not in boundaries:
             free = {name: self._boundary_value(name) for name in graph.free}
-            boundaries.setdefault(graph, BoundaryInfo({**free, **dict(zip(graph.inputs, known))}))
-        boundary = boundaries[graph].of
+            info = BoundaryInfo({**free, **dict(zip(graph.inputs, known))})
+            boundaries.setdefault(graph, Boundary.of(info))
+        boundary = boundaries[graph].info().of
         values = {name: self._values[name] for name in graph.free if name in self._values}
         for name, value in zip(graph.inputs, inputs):
             if name not in boundary or isinstance(boundary[name], ShapeHint):
@@ -123,7 +97,7 @@ class HostInterpreter:
         return self._run_graph(bodies[graph], values, boundaries[graph])
 
     def _call(self, node: ModelNode) -> Sequence[Any]:
-        function, expansions = self._operators.function(node), self._cut.expansions
+        function, expansions = self._operators.function(node), self._junction.expansions
         if function is not None:
             operands = [self._values.get(name) for name in node.inputs]
         else:
@@ -135,7 +109,7 @@ class HostInterpreter:
                 expansions.setdefault(key, body)
             function = expansions[key]
         names = [*node.inputs, *[""] * (len(function.inputs) - len(node.inputs))]
-        is_known = function in self._cut.body_boundaries
+        is_known = function in self._junction.body_boundaries
         known = () if is_known else [self._boundary_value(name) for name in names]
         return self._body(function, operands, known)
 
@@ -232,10 +206,6 @@ class HostInterpreter:
             for n in range(lengths.pop())
         ]
         return [unrounded.alike([row[n] for row in rows]) for n in range(len(node.outputs))]
-
-
-def _is_no_tensor(value: Any) -> bool:
-    return value is None or type(value) is list or type(value) is Rope
 
 
 def _condition(value: Any) -> bool:

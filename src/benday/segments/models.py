@@ -7,18 +7,16 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from benday.errors import InputError, ModelError, ShapeError
-from benday.runtime.disk_cache import CachedProgram, DiskCache
+from benday.runtime.disk_cache import DiskCache
 from benday.runtime.feeds import Interface, Port, require_fed, suggestion
 from benday.runtime.program_cache import ProgramCache, Specialization
-from benday.segments.segment_cache import Fetch, Segment, SegmentCache
+from benday.segments.segment_cache import Boundary, Fetch, Route, Segment, SegmentCache, Selected
+from benday.segments.supply import SegmentSupply, Start
 
 if TYPE_CHECKING:
-    from benday.device import Target
     from benday.ir.graph import Ir
-    from benday.memory.plan import Plan
     from benday.onnx_io.importer.resolver import Resolver
-    from benday.options import Options
-    from benday.segments.executor import SegmentExecutor, Selected
+    from benday.segments.executor import SegmentExecutor
     from benday.segments.partition import BoundaryInfo, PrunedGraph
 
 
@@ -74,7 +72,9 @@ class OnnxModel:
     ) -> None:
         from benday.onnx_io.file.snapshot import Snapshot
 
-        self._snapshot, self._lowerings = Snapshot(model), dict(lowerings)
+        # Nothing identifies the code of a user's own lowerings.
+        self._cached = program_cache.options.cache and not lowerings
+        self._snapshot, self._lowerings = Snapshot(model, cached=self._cached), dict(lowerings)
         disk_cache = self._disk_cache(program_cache)
         known = disk_cache.get("interface") if disk_cache else None
         self.interface: Interface = known or self._read_interface()
@@ -82,28 +82,29 @@ class OnnxModel:
             disk_cache.put("interface", self.interface)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_operators"}
+        return {name: value for name, value in vars(self).items() if name != "_resolver"}
 
     def _disk_cache(self, program_cache: ProgramCache) -> DiskCache | None:
-        options = program_cache.options
-        # Nothing identifies the code of a user's own lowerings.
-        if not options.cache or not self._snapshot.from_file or self._lowerings:
+        if not (self._cached and self._snapshot.from_file):
             return None
-        return DiskCache(self._snapshot.identity, options, program_cache.memory)
+        return DiskCache(self._snapshot.identity, program_cache.options, program_cache.memory)
 
-    @functools.cached_property
     def _operators(self) -> Resolver:
-        """The parsed model. Nothing imports `onnx` before this is needed."""
-        from benday.onnx_io.file.model import Model
-        from benday.onnx_io.importer.resolver import Resolver
+        """The parsed model. Threads that race to parse it all get the same one."""
+        resolver: Resolver | None = vars(self).get("_resolver")
+        if resolver is None:
+            from benday.onnx_io.file.model import Model
+            from benday.onnx_io.importer.resolver import Resolver
 
-        return Resolver(Model(self._snapshot), self._lowerings)
+            parsed = Resolver(Model(self._snapshot), self._lowerings)
+            resolver = vars(self).setdefault("_resolver", parsed)
+        return resolver
 
     def _read_interface(self) -> Interface:
-        model = self._operators.model
+        model = self._operators().model
         if not model.graph.outputs:
             raise ModelError(f"{self._snapshot.label} has no outputs")
-        self._operators.check(model.graph.needed(model.graph.outputs))
+        self._operators().check(model.graph.needed(model.graph.outputs))
         return Interface.of_model(model)
 
     def first_segment(
@@ -114,35 +115,28 @@ class OnnxModel:
         values: Mapping[str, Any],
         shapes_only: bool,
     ) -> Selected:
-        """From the disk cache, or else compiled, and then put there if it is the whole run."""
-        disk_cache = self._disk_cache(program_cache)
-        if disk_cache and segments.on_disk is None:
-            segments.on_disk = disk_cache.get(fetch) or []
-        for saved in segments.on_disk or ():
-            assert disk_cache is not None
-            target = program_cache.memory.backend.target
-            plan = functools.partial(self._plan_again, fetch, saved, program_cache.options, target)
-            if specialization := disk_cache.restore(saved, values, plan):
-                segments.first.put_first(segment := Segment(specialization))
-                program_cache.compilations += 1
-                return segment, specialization.fit(values)
-        segments.start = segments.start or self._start(fetch)
-        segment, call = self.executor(program_cache, segments).compile_first(values, shapes_only)
-        if disk_cache and segment.specialization and segment.cut is None:
-            disk_cache.save(fetch, segment.specialization, values)
-        return segment, call
+        if segments.main is None:
+            segments.fetch = fetch
+            segments.main = Route("", functools.cache(functools.partial(self._pruned, fetch)))
+        start = Start(segments.main, 0, Boundary("", functools.partial(self._fed, fetch)))
+        supply = self._supply(program_cache, fetch)
+        return supply.add(segments.first, start, values, first=True, shapes_only=shapes_only)
 
     def executor(
         self, program_cache: ProgramCache, segments: SegmentCache, timed_runs: int = 0
     ) -> SegmentExecutor:
         from benday.segments.executor import SegmentExecutor
 
-        return SegmentExecutor(self._operators, program_cache, segments, timed_runs)
+        assert segments.fetch is not None
+        return SegmentExecutor(self._supply(program_cache, segments.fetch), segments, timed_runs)
 
-    def _start(self, fetch: Fetch) -> tuple[PrunedGraph, BoundaryInfo]:
-        from benday.segments.partition import BoundaryInfo, PrunedGraph, ShapeHint
+    def _supply(self, program_cache: ProgramCache, fetch: Fetch) -> SegmentSupply:
+        return SegmentSupply(self._operators, program_cache, self._disk_cache(program_cache), fetch)
 
-        graph = self._operators.model.graph
+    def _pruned(self, fetch: Fetch) -> PrunedGraph:
+        from benday.segments.partition import PrunedGraph
+
+        graph = self._operators().model.graph
         known = {*graph.inputs, *graph.initializers, *graph.producers}
         for name in fetch.names or ():
             if name not in known:
@@ -150,17 +144,11 @@ class OnnxModel:
                 raise InputError(f"the model's main graph has no tensor named {name!r}", hint)
         wanted = graph.outputs if fetch.names is None else fetch.names
         pruned = PrunedGraph(graph, wanted, fetch.appended, fetch.last_position)
-        self._operators.check(pruned.nodes)
+        self._operators().check(pruned.nodes)
+        return pruned
+
+    def _fed(self, fetch: Fetch) -> BoundaryInfo:
+        from benday.segments.partition import BoundaryInfo, ShapeHint
+
         fed = [*self.interface.inputs, *map(self.interface.port, fetch.overridden)]
-        return pruned, BoundaryInfo({port.name: ShapeHint(port.shape or ()) for port in fed})
-
-    def _plan_again(
-        self, fetch: Fetch, saved: CachedProgram, options: Options, target: Target
-    ) -> Plan:
-        """The plan of a program from the disk cache, for those who look into it."""
-        from benday.compiler import prepare
-        from benday.segments.partition import lower_segment
-
-        pruned, boundary = self._start(fetch)
-        lowered = lower_segment(self._operators, pruned, 0, saved.example_feeds(), boundary)
-        return prepare(lowered.ir, options, target)
+        return BoundaryInfo({port.name: ShapeHint(port.shape or ()) for port in fed})

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import bisect
+import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from benday.compiler import prepare
+from benday.device import Target
 from benday.errors import InputError, ShapeError
 from benday.ir.dimensions import example
 from benday.ir.graph import Ir
 from benday.ir.types import Array
 from benday.memory import arena
+from benday.memory.plan import Launch, Plan
 from benday.onnx_io.importer.registry import Unmeasured
+from benday.options import Options
+from benday.runtime.disk_cache import DiskCache
 from benday.runtime.feeds import clash
 from benday.runtime.program import Call, Program
 from benday.runtime.program_cache import (
@@ -38,21 +43,37 @@ _PATIENCE = 3
 _FIRST = np.zeros((), np.int64)
 
 
+class _Note(NamedTuple):
+    """What is known of a stage beside its program."""
+
+    measures: str | None
+    """For a probe, the name of the size that it finds."""
+    segment_bytes: int | None
+    last_uses: dict[str, int]
+    """For each staged variable, the last kernel that writes or reads it."""
+
+
 class _Stage(NamedTuple):
     """The program for a request, or a probe: one that finds a size which that program needs."""
 
     specialization: Specialization
-    measures: str | None
+    note: _Note
 
 
-_Fitted: TypeAlias = tuple[Call, str | None]
-"""A stage's call, and the name of the size that it measures."""
+_Fitted: TypeAlias = tuple[Call, _Note]
+
+
+class _Compiled(NamedTuple):
+    call: Call
+    stage: _Stage
+    ir: Ir
 
 
 class StepCall(NamedTuple):
     call: Call
     explain: Callable[[InputError], InputError | None]
     """A better error than the program's own, which is a fixed text."""
+    last_uses: Mapping[str, int]
 
     def run(self) -> list[Array]:
         try:
@@ -79,16 +100,16 @@ class Programs:
         """
         sizes: dict[str, Array] = {}
         while True:
-            call, measures = self._select(request, {**values, **sizes}, tuple(sizes))
-            if measures is None:
+            call, note = self._select(request, {**values, **sizes}, tuple(sizes))
+            if note.measures is None:
                 self.program_cache.latest.program = call.program
-                return StepCall(call, functools.partial(self._misfit, values))
-            (sizes[measures],) = call.run()
+                return StepCall(call, functools.partial(self._misfit, values), note.last_uses)
+            (sizes[note.measures],) = call.run()
 
     def for_shapes(self, request: Request, stand_ins: Mapping[str, Array]) -> Program:
         """The program for `request`, where there is no data to run a probe on."""
-        call, measures = self._select(request, stand_ins, ())
-        if measures is not None:
+        call, note = self._select(request, stand_ins, ())
+        if note.measures is not None:
             raise InputError(
                 "some of this model's sizes depend on its data, so shapes alone give no program",
                 hint="call step or gradients, and then read session.program",
@@ -109,9 +130,42 @@ class Programs:
         def fit(stage: _Stage) -> _Fitted | None:
             call = stage.specialization.fit(values)
             allowed = call and self._allows(call.binding.footprint.arena_bytes)
-            return (call, stage.measures) if call and allowed else None
+            return (call, stage.note) if call and allowed else None
 
-        return program_cache.select(kept, fit, lambda: self._compile(request, values, kept))
+        def add() -> _Fitted:
+            # Names that are fed but not read may still decide how a model is lowered.
+            disk_cache, place = self._disk_cache(), (key, measured, sorted(values))
+            for stage in self._restored(disk_cache, place, request, values) if disk_cache else ():
+                if fitted := fit(stage):
+                    kept.put_first(stage)
+                    program_cache.compilations += 1
+                    return fitted
+            call, stage, ir = self._compile(request, values)
+            kept.add(stage, pinning_nodes(ir))
+            if disk_cache:
+                disk_cache.save(place, stage.specialization, ir, values, stage.note)
+            return call, stage.note
+
+        return program_cache.select(kept, fit, add)
+
+    def _disk_cache(self) -> DiskCache | None:
+        model, settings = self.builder.source.identity, self.builder.identity()
+        if model is None or settings is None:
+            return None
+        identity = model, settings, self.memory_limit
+        return DiskCache(identity, self.program_cache.options, self.program_cache.memory)
+
+    def _restored(
+        self, disk_cache: DiskCache, place: object, request: Request, values: Mapping[str, Array]
+    ) -> Iterator[_Stage]:
+        # The settings may change before anybody looks into the program.
+        builder = copy.copy(self.builder)
+        builder.optimizer = copy.copy(builder.optimizer)
+        options, target = self.program_cache.options, self.program_cache.memory.backend.target
+        replan = functools.partial(_plan_again, builder, request, options, target)
+        for specialization, note in disk_cache.restore(place, values, replan):
+            assert specialization is not None
+            yield _Stage(specialization, note)
 
     def run_aside(self, task: Task, numbers: Mapping[str, Array]) -> list[Array]:
         """Run a program that only updates. The session's `program` stays that of the step."""
@@ -131,20 +185,9 @@ class Programs:
     def _allows(self, arena_bytes: int) -> bool:
         return self.memory_limit is None or arena_bytes <= self.memory_limit
 
-    def _compile(
-        self,
-        request: Request,
-        values: Mapping[str, Array],
-        specializations: Specializations[_Stage],
-    ) -> _Fitted:
-        def attempt(segment_bytes: int | None) -> tuple[_Fitted | None, int, Built]:
-            try:
-                built, measures = self.builder.build(request, values, segment_bytes), None
-            except Unmeasured as need:
-                built, measures = Built(self._probe(need.tensor.graph.ir, values)), need.name
-            except ShapeError as error:
-                fed = {name: x for name, x in values.items() if not name.startswith(state.PREFIX)}
-                raise clash(error, fed) from None
+    def _compile(self, request: Request, values: Mapping[str, Array]) -> _Compiled:
+        def attempt(segment_bytes: int | None) -> tuple[_Compiled | None, int, Built]:
+            built, measures = _built(self.builder, request, values, segment_bytes)
             ir = built.ir
             if self.memory_limit is not None and not self._allows(size := self._arena_of(ir)):
                 return None, size, built
@@ -153,23 +196,15 @@ class Programs:
             assert call is not None
             if not self._allows(size := call.binding.footprint.arena_bytes):
                 return None, size, built
-            specializations.add(_Stage(specialization, measures), pinning_nodes(ir))
-            return (call, measures), size, built
+            last_uses = _last_uses(call.program._plan())
+            stage = _Stage(specialization, _Note(measures, segment_bytes, last_uses))
+            return _Compiled(call, stage, ir), size, built
 
         return self._search(attempt)
 
-    def _probe(self, ir: Ir, values: Mapping[str, Array]) -> Ir:
-        """It reads the weights as the step does, and writes nothing."""
-        main = ir.main
-        main.inputs = [tensor for tensor in main.inputs if tensor.name in values]
-        ties.apply(main, self.builder.ties)
-        main.updates.clear()
-        main.volatile.update(self.builder.weights)
-        return ir
-
     def _search(
-        self, attempt: Callable[[int | None], tuple[_Fitted | None, int, Built]]
-    ) -> _Fitted:
+        self, attempt: Callable[[int | None], tuple[_Compiled | None, int, Built]]
+    ) -> _Compiled:
         """Shorter segments keep less and recompute more, until their borders are what is kept."""
         call, size, built = attempt(None)
         segment, smallest, misses = built.stored_bytes, size, 0
@@ -189,10 +224,55 @@ class Programs:
 
     def _arena_of(self, ir: Ir) -> int:
         """Found without generating code, and without asking the machine for the memory."""
+        from benday.compiler import prepare
+
         plan = prepare(ir, self.program_cache.options, self.program_cache.memory.backend.target)
         buffers = [x for x in dict.fromkeys(plan.buffers.values()) if x.place == "arena"]
         sizes = [arena.aligned(example(buffer.size)) for buffer in buffers]
         return arena.offsets(arena.stack([(x.first, x.last) for x in buffers], sizes), sizes)[0]
+
+
+def _built(
+    builder: StepBuilder, request: Request, values: Mapping[str, Array], segment_bytes: int | None
+) -> tuple[Built, str | None]:
+    """The graph for `request`; or else a probe, and the name of the size that it measures."""
+    try:
+        return builder.build(request, values, segment_bytes), None
+    except Unmeasured as need:
+        # A probe reads the weights as the step does, and writes nothing.
+        ir = need.tensor.graph.ir
+        ir.main.inputs = [tensor for tensor in ir.main.inputs if tensor.name in values]
+        ties.apply(ir.main, builder.ties)
+        ir.main.updates.clear()
+        ir.main.volatile.update(builder.weights)
+        return Built(ir), need.name
+    except ShapeError as error:
+        fed = {name: x for name, x in values.items() if not name.startswith(state.PREFIX)}
+        raise clash(error, fed) from None
+
+
+def _plan_again(
+    builder: StepBuilder,
+    request: Request,
+    options: Options,
+    target: Target,
+    examples: Mapping[str, Any],
+    note: _Note,
+) -> Plan:
+    """The plan of a program from the disk cache, for those who look into it."""
+    from benday.compiler import prepare
+
+    built, _ = _built(builder, request, examples, note.segment_bytes)
+    return prepare(built.ir, options, target)
+
+
+def _last_uses(plan: Plan) -> dict[str, int]:
+    launches = [at for at, step in enumerate(plan.steps) if isinstance(step, Launch)]
+    return {
+        name: bisect.bisect_left(launches, plan.buffers[variable].last)
+        for name, variable in plan.ir.main.variables.items()
+        if name.startswith(state.slot(state.STAGED, "")) and variable in plan.buffers
+    }
 
 
 def _stand_ins(ir: Ir) -> dict[str, Array]:

@@ -80,7 +80,10 @@ class TrainingSession(Session):
             _check_settings(loss, optimizer, batch_norm)
             steps, norm = _whole("accumulate", accumulate, 1), _norm(clip_norm)
             limit = None if memory_limit is None else _whole("memory_limit", memory_limit, 0)
-            source = IrSource(model) if isinstance(model, Ir) else OnnxSource(model, lowerings)
+            cached = self.options.cache
+            source = (
+                IrSource(model) if isinstance(model, Ir) else OnnxSource(model, lowerings, cached)
+            )
             self._require_known(loss_reads(loss, source), source)
             live, patterns = batch_norm == "live", as_patterns(trainable)
             usage = source.usage(loss_reads(loss, source), live)

@@ -6,6 +6,7 @@ import abc
 import functools
 import json
 import os
+import pickle
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -14,14 +15,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from benday import files
+from benday.caching.entries import Entry
 from benday.errors import InputError, ShapeError
 from benday.ir.constants import Constant, digest
 from benday.ir.dimensions import Dim, Symbol, example, guard, map_dimensions, substitute
 from benday.ir.editing import Copier
 from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.types import Array, TensorType
-from benday.onnx_io.file import constants, tensors, writer
+from benday.onnx_io.file import constants, tensors
 from benday.onnx_io.file.model import Model
+from benday.onnx_io.file.snapshot import Snapshot
 from benday.onnx_io.importer.control import CONTROL
 from benday.onnx_io.importer.importer import Importer
 from benday.onnx_io.importer.loading import lower_model
@@ -38,6 +41,8 @@ StoredTensor: TypeAlias = tuple[TensorType, Constant]
 class _Source(abc.ABC):
     def __init__(self) -> None:
         self._checksums: dict[str, int] = {}
+        self.identity: str | None = None
+        """What stands for the model in the disk cache, if that may hold its programs."""
 
     @abc.abstractmethod
     def stored(self, name: str) -> StoredTensor: ...
@@ -55,9 +60,13 @@ class _Source(abc.ABC):
 class OnnxSource(_Source):
     """An ONNX model, lowered anew for each kind of call, with its weights as variables."""
 
-    def __init__(self, model: Any, lowerings: Custom | None) -> None:
+    def __init__(self, model: Any, lowerings: Custom | None, cached: bool = False) -> None:
         super().__init__()
-        self.model, self.lowerings = Model(model), lowerings
+        # Nothing identifies the code of a user's own lowerings.
+        cached = cached and not lowerings
+        snapshot = Snapshot(model, cached=cached)
+        self.model, self.lowerings = Model(snapshot), lowerings
+        self.identity = snapshot.identity if cached and snapshot.from_file else None
         graph = self.model.graph
         self.interface = Interface.of_model(self.model)
         self.names = dict.fromkeys([*graph.outputs, *graph.inputs, *graph.initializers])
@@ -78,9 +87,16 @@ class OnnxSource(_Source):
 
     def usage(self, results: Sequence[str], live: bool) -> WeightUsage:
         """The first of `results` is the loss or its prediction. A second is its target."""
+        entry = self.identity and Entry("programs", "usage", self.identity, [*results], live)
+        if entry and (contents := entry.read()):
+            known: WeightUsage = pickle.loads(contents)
+            return known
         operators = Resolver(self.model, self.lowerings)
         operators.check(self.model.graph.needed(results))
-        return usage_in_model(operators, self._held, results, live)
+        usage = usage_in_model(operators, self._held, results, live)
+        if entry:
+            entry.write(pickle.dumps(usage))
+        return usage
 
     def unquantized(self, name: str) -> str | None:
         """The tensor of which this one is the quantized and dequantized form."""
@@ -125,12 +141,18 @@ class OnnxSource(_Source):
         return ir
 
     def save(self, path: str | os.PathLike[str], weights: Mapping[str, Array]) -> None:
+        from benday.onnx_io.file import writer
+
         writer.save(self.model, path, weights)
 
     def require_harmless(self, path: Path) -> None:
+        from benday.onnx_io.file import writer
+
         writer.require_harmless(self.model, path)
 
     def with_weights(self, weights: Mapping[str, Array]) -> Any:
+        from benday.onnx_io.file import writer
+
         proto = self.model.to_proto()
         for name, tensor in constants.writable(proto.graph, set(weights)).items():
             tensors.fill(tensor, writer._raw(weights[name]))

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from benday import ops
 from benday.errors import InputError
 from benday.ir.graph import Ir, Tensor
@@ -20,6 +22,10 @@ from benday.training.sources import IrSource, OnnxSource
 from benday.training.updates import Gradients, Updater
 from benday.training.weights import ties
 from benday.training.weights.usage import UNUSED, WeightUsage
+
+_OWN_MODULES = (Loss.__module__, Optimizer.__module__)
+_PLAIN = (str, bool, int, float)
+"""Types whose `repr` tells their whole value."""
 
 
 class Task(enum.Enum):
@@ -100,6 +106,26 @@ class StepBuilder:
     def form(self) -> tuple[Any, ...]:
         """What the programs depend on, of all that a checkpoint may change."""
         return self.changing, self.ties, bool(self.clip_norm)
+
+    def identity(self) -> tuple[Any, ...] | None:
+        """All that `build` depends on, beside the model and its arguments, in any process.
+
+        None if that includes the user's own code or objects, which nothing identifies.
+        """
+        loss, optimizer = self.loss, self.optimizer
+        parts = [each for each in (loss, optimizer) if isinstance(each, Loss | Optimizer)]
+        if any(type(each).__module__ not in _OWN_MODULES for each in parts):
+            return None
+        settings = vars(loss) if isinstance(loss, Loss) else {"name": loss}
+        given = [*settings.values(), self.dropout]
+        if not all(type(x) in _PLAIN or isinstance(x, np.number) for x in given):
+            return None
+        return (
+            (type(loss).__name__, settings),
+            optimizer and optimizer._form(),
+            ([*self.weights], [*self.statistics], self.restored, self.ties),
+            (self.dropout, self.live_statistics, bool(self.clip_norm), self.rank),
+        )
 
     def frozen(self) -> list[str]:
         """The other constants that the loss needs, but for sizes, which differ between exports."""

@@ -12,12 +12,10 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import ml_dtypes
-
 from benday import ops
 from benday.autodiff.sums import Gradient
 from benday.ir.graph import Ir, Tensor
-from benday.ir.types import FLOAT64, DType, TensorType, compute_dtype
+from benday.ir.types import FLOAT64, DType, TensorType, compute_dtype, largest_finite
 from benday.ops.views import after
 from benday.training import state
 from benday.training.graphs import NUMBERS, counter, is_finite, variable
@@ -167,7 +165,7 @@ class Updater:
         if self.optimizer._normalizes:
             # Its step is the same for any huge gradient. One whose square overflows stays out of
             # the running averages, which it would swamp for good.
-            root = math.sqrt(_largest(gradient.dtype)) / 2
+            root = math.sqrt(largest_finite(gradient.dtype)) / 2
             modest = abs(gradient) < root
             usual, gradient = usual & modest, ops.where(modest, gradient, ops.sign(gradient) * root)
         # A bias may hold minus infinity as a mask. That stays, with no part in a decay or a norm.
@@ -194,8 +192,4 @@ class Updater:
 
 
 def _fits(tensor: Tensor, dtype: DType) -> Tensor:
-    return ops.less_equal(abs(tensor), _largest(dtype))
-
-
-def _largest(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    return ops.less_equal(abs(tensor), largest_finite(dtype))

@@ -14,6 +14,7 @@ from onnx.defs import OpSchema
 from benday.errors import ModelError
 from benday.ir.types import Array, DType, as_dtype, is_float
 from benday.onnx_io.file import tensors
+from benday.onnx_io.file.structure import is_annotation
 
 _NAMING_A_TYPE = ("to", "dtype", "output_dtype", "output_datatype", "stash_type")
 
@@ -104,11 +105,6 @@ def attribute(schema: OpSchema | None, name: str, value: Any) -> AttributeProto:
     except (TypeError, ValueError, NotImplementedError):
         wanted = f"; it takes {AttributeProto.AttributeType.Name(kind).lower()}" if stated else ""
         raise ModelError(f"attribute {name!r} cannot be {value!r:.80}{wanted}") from None
-
-
-def is_annotation(attribute: str) -> bool:
-    """ONNX lets tools leave notes of their own on any node, under such names."""
-    return attribute.startswith("__")
 
 
 def check(schema: OpSchema, node: onnx.NodeProto) -> None:

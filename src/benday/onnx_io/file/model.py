@@ -7,19 +7,28 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import onnx
 from google.protobuf.message import DecodeError
-from onnx import helper
 
 from benday.errors import ModelError
 from benday.ir.constants import SMALL, Constant, digest
 from benday.ir.types import Array, TensorType
-from benday.onnx_io.builder.signatures import is_annotation
-from benday.onnx_io.file import tensors
+from benday.onnx_io.file import protos, tensors
 from benday.onnx_io.file.snapshot import Snapshot
-from benday.onnx_io.file.structure import ModelNode, domain_of, opsets_of, read_graph
+from benday.onnx_io.file.structure import ModelNode, domain_of, is_annotation, opsets_of, read_graph
 from benday.onnx_io.importer.eliminate_sequences import with_stacks
 from benday.onnx_io.importer.masked_writes import with_masked_writes
+
+# The field that holds an attribute's value, by its number in `AttributeProto.AttributeType`.
+_SINGLE = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 11: "sparse_tensor", 13: "tp"}
+_REPEATED = {
+    6: "floats",
+    7: "ints",
+    8: "strings",
+    9: "tensors",
+    10: "graphs",
+    12: "sparse_tensors",
+    14: "type_protos",
+}
 
 
 class Model:
@@ -52,7 +61,7 @@ class Model:
 
     def read(self, proto: Any) -> Array:
         """The value of a dense or sparse tensor of this model. Nobody may write to it."""
-        if isinstance(proto, onnx.SparseTensorProto):
+        if isinstance(proto, protos.SparseTensorProto):
             return tensors.densify(proto, self.read)
         place = _place(self.snapshot, proto)
         tensors.check_length(proto, place)
@@ -61,13 +70,13 @@ class Model:
     def stored(self, proto: Any) -> tuple[TensorType, Constant]:
         """A tensor of this model, under a key that is the same in every process."""
         read = functools.partial(self.read, proto)
-        if isinstance(proto, onnx.TensorProto):
+        if isinstance(proto, protos.TensorProto):
             type = tensors.type_of(proto)
             if math.prod(proto.dims) <= SMALL:
                 return type, Constant.of(read())
             tensors.check_length(proto, _place(self.snapshot, proto))
         else:
-            dense = onnx.TensorProto(dims=proto.dims, data_type=proto.values.data_type)
+            dense = protos.TensorProto(dims=proto.dims, data_type=proto.values.data_type)
             type = tensors.type_of(dense)
         return type, Constant(digest(self.snapshot.identity, proto.SerializeToString()), read)
 
@@ -80,27 +89,28 @@ class Model:
             if custom or not is_annotation(name)
         }
 
-    def _attribute(self, proto: onnx.AttributeProto) -> Any:
-        value = helper.get_attribute_value(proto)
-        if value is None:
-            raise ModelError(f"attribute {proto.name!r} has no type")
-        return [self._item(x) for x in value] if isinstance(value, list) else self._item(value)
+    def _attribute(self, proto: protos.AttributeProto) -> Any:
+        if proto.type in _SINGLE:
+            return self._item(getattr(proto, _SINGLE[proto.type]))
+        if proto.type in _REPEATED:
+            return [self._item(x) for x in getattr(proto, _REPEATED[proto.type])]
+        raise ModelError(f"attribute {proto.name!r} has no type")
 
     def _item(self, value: Any) -> Any:
-        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+        if isinstance(value, protos.TensorProto | protos.SparseTensorProto):
             return self.read(value)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
-    def set_aside(self, proto: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, int, int]]:
+    def set_aside(self, proto: protos.ModelProto) -> Iterator[tuple[protos.TensorProto, int, int]]:
         """Each tensor without data in a copy of `self.proto`, with its place in the snapshot."""
         return _set_aside(self.snapshot, proto)
 
-    def to_proto(self) -> onnx.ModelProto:
+    def to_proto(self) -> protos.ModelProto:
         """A copy of the whole model, with all its data in memory."""
         return whole_proto(self.snapshot)
 
 
-def whole_proto(snapshot: Snapshot) -> onnx.ModelProto:
+def whole_proto(snapshot: Snapshot) -> protos.ModelProto:
     """The model with all its data in memory. Its graph is not checked."""
     proto = _parsed(snapshot)
     for tensor, offset, length in _set_aside(snapshot, proto):
@@ -108,9 +118,9 @@ def whole_proto(snapshot: Snapshot) -> onnx.ModelProto:
     return proto
 
 
-def _parsed(snapshot: Snapshot) -> onnx.ModelProto:
+def _parsed(snapshot: Snapshot) -> protos.ModelProto:
     try:
-        proto: onnx.ModelProto = onnx.ModelProto.FromString(snapshot.skeleton)
+        proto: protos.ModelProto = protos.ModelProto.FromString(snapshot.skeleton)
     except DecodeError:
         raise snapshot.refusal() from None
     if not proto.HasField("graph"):
@@ -118,7 +128,7 @@ def _parsed(snapshot: Snapshot) -> onnx.ModelProto:
     return proto
 
 
-def _count_nodes(snapshot: Snapshot, proto: onnx.ModelProto) -> None:
+def _count_nodes(snapshot: Snapshot, proto: protos.ModelProto) -> None:
     """Refuse too many before any is read, which costs far more than parsing it."""
     count, lists = 0, [proto.graph.node, *(function.node for function in proto.functions)]
     for nodes in lists:
@@ -126,8 +136,8 @@ def _count_nodes(snapshot: Snapshot, proto: onnx.ModelProto) -> None:
         lists += [x.g.node for node in nodes for x in node.attribute if x.HasField("g")]
 
 
-def _place(snapshot: Snapshot, proto: onnx.TensorProto) -> tuple[int, int] | None:
-    if proto.data_location != onnx.TensorProto.EXTERNAL:
+def _place(snapshot: Snapshot, proto: protos.TensorProto) -> tuple[int, int] | None:
+    if proto.data_location != protos.TensorProto.EXTERNAL:
         return None
     if [entry.key for entry in proto.external_data] != ["offset", "length"]:
         raise ModelError(f"tensor {proto.name!r} has external data, but does not say where")
@@ -135,8 +145,8 @@ def _place(snapshot: Snapshot, proto: onnx.TensorProto) -> tuple[int, int] | Non
 
 
 def _set_aside(
-    snapshot: Snapshot, proto: onnx.ModelProto
-) -> Iterator[tuple[onnx.TensorProto, int, int]]:
+    snapshot: Snapshot, proto: protos.ModelProto
+) -> Iterator[tuple[protos.TensorProto, int, int]]:
     for tensor in tensors.all_in(proto):
         if place := _place(snapshot, tensor):
             yield tensor, *place

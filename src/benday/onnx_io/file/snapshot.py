@@ -2,36 +2,36 @@
 
 Weights are read long after loading, whenever a program needs them in a new layout. Holding them in
 memory would double their size, and reading the user's file again would go wrong once that is
-overwritten. So they wait in a temporary file that has no name. A model that came from memory stays
-there, since it may have been decrypted.
+overwritten. So they wait in a file of Benday's own. A model that came from memory stays there,
+since it may have been decrypted.
+
+The disk cache keeps the copy of a large model, with the stamps of the files that it was made from.
+While those files keep their stamps, a session opens that copy and reads none of them.
 """
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
-import io
 import math
-import mmap
 import os
+import pickle
 import stat
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from benday import files
+from benday.caching.entries import Entry
+from benday.caching.stamps import Stamp, settled_stamp, stamp_of
 from benday.errors import InputError, ModelError
 from benday.ir.types import LARGEST_RANK, Array
 from benday.onnx_io.file import text, wire
+from benday.onnx_io.file.copies import Copy
 from benday.onnx_io.file.locations import data_path
 
 MOST_NODES = 1_000_000
 
-_LARGEST_IN_MEMORY = 4 << 20
 _LARGEST_MESSAGE = 2**31 - 1
 _SMALLEST_SET_ASIDE = 16 << 10
 _PIECE = 1 << 20
@@ -75,57 +75,61 @@ _PULL = "run `git lfs pull`, or download the file itself"
 _DOWNLOAD_RAW = "download the raw file, not the page that shows it"
 
 
+class _Record(NamedTuple):
+    """What the disk cache knows of a model's file."""
+
+    identity: str
+    data_bytes: int
+    external: dict[str, tuple[Path, Stamp | None]]
+
+
 class Snapshot:
     """`source` is a path, serialized bytes or an `onnx.ModelProto`.
 
-    `skeleton` is the serialized model, in which each large or external tensor has become external
-    data with an offset and a length for `read`. Equal `identity` means an equal model.
-    Unless the model came `from_file`, none of it may be written anywhere unasked.
+    Equal `identity` means an equal model. Unless the model came `from_file`, none of it may be
+    written anywhere unasked. If it did, `cached` lets the disk cache keep and give the copy.
     """
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, *, cached: bool = False) -> None:
         self.label = "the model"
-        self._path: Path | None = None
-        self._hash = hashlib.sha256()
         self.own_paths: frozenset[Path] = frozenset()
-        self._copied: dict[tuple[Path, int, int], int] = {}
-        self.from_file = isinstance(source, str | os.PathLike)
-        self._start()
-        if self.from_file:
-            self._path = Path(os.fsdecode(source))
-            self.label = repr(str(self._path))
-            self._append(self._pieces_of_file(self._path))
-            self._translate_text(self._path)
-            self.own_paths = frozenset([files.entry(self._path), self._path.resolve()])
+        self.from_file = False
+        self._path: Path | None = None
+        self._record: Entry | None = None
+        """Where the disk cache would have its `_Record`, if the file has a stamp."""
+        self._external: dict[str, tuple[Path, Stamp | None]] = {}
+        """By location."""
+        if isinstance(source, str | os.PathLike):
+            self._open(Path(os.fsdecode(source)), cached)
         elif isinstance(source, bytes | bytearray | memoryview):
-            self._append([bytes(source)])
+            self._take([bytes(source)])
         elif type(source).__name__ == "ModelProto":
-            self._append(_pieces_of_proto(source))
+            self._take(_pieces_of_proto(source))
         else:
             raise InputError(
                 f"a {type(source).__name__} is no model",
                 hint="pass a path, serialized bytes or an onnx.ModelProto",
             )
-        with self._mapped() as data:
-            try:
-                self.skeleton = self._rewritten(data, 0, len(data), "model", 0)
-            except wire.Malformed:
-                raise self.refusal() from None
-        self.identity = self._hash.hexdigest()[:32]
-        self.data_paths = frozenset(path for path, _, _ in self._copied)
-        del self._hash, self._copied
+
+    @property
+    def skeleton(self) -> bytes:
+        """The serialized model, whose large and external tensors name a place for `read`."""
+        return self.read(self._data_bytes, self._copy.size - self._data_bytes).tobytes()
+
+    @property
+    def data_paths(self) -> frozenset[Path]:
+        return frozenset(path for path, _ in self._external.values())
 
     def place(self, name: str, offset: str, length: str) -> tuple[int, int]:
         """The numbers in a tensor of the skeleton, which a crafted file could have put there."""
         digits = all(isinstance(x, str) and x.isascii() and x.isdigit() for x in (offset, length))
-        if not digits or len(offset + length) > 40 or int(offset) + int(length) > self._size:
+        if not digits or len(offset + length) > 40 or int(offset) + int(length) > self._data_bytes:
             raise ModelError(f"tensor {name!r} has external data, but does not say where")
         return int(offset), int(length)
 
     def read(self, offset: int, length: int) -> Array:
         """A fresh array of bytes."""
-        with self._mapped() as data:
-            return np.frombuffer(data, np.uint8, length, offset).copy()
+        return self._copy.read(offset, length)
 
     def check_node_count(self, count: int) -> None:
         if count > MOST_NODES:
@@ -136,8 +140,8 @@ class Snapshot:
 
     def refusal(self) -> ModelError:
         """Why these bytes are no model."""
-        head = self.read(0, min(self._size, 256)).tobytes()
-        if not self._size:
+        head = self.read(0, min(self._copy.size, 256)).tobytes()
+        if not head:
             return ModelError(f"{self.label} is empty", "export or download it again")
         for offset, mark, name, hint in _OTHER_FORMATS:
             if head.startswith(mark, offset):
@@ -167,80 +171,112 @@ class Snapshot:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        names = "label", "skeleton", "identity", "from_file", "own_paths", "data_paths"
-        state = {name: getattr(self, name) for name in names}
-        with self._mapped() as data:
-            return {**state, "data": data[:]}
+        with self._copy.mapped() as data:
+            return {**vars(self), "_copy": data[:], "_record": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        data = state.pop("data")
         vars(self).update(state)
-        self._start()
-        self._write(data)
+        self._copy = Copy(may_spill=self.from_file)
+        self._copy.append(state["_copy"])
 
-    def _start(self) -> None:
-        self._file: BinaryIO = io.BytesIO()
-        self._size = 0
-        self._may_spill = self.from_file
+    def _open(self, path: Path, cached: bool) -> None:
+        self._path, self.label = path, repr(str(path))
+        with self._reading():
+            # A path such as /proc/self/fd/3 can lead to memory, or to a file that was deleted.
+            self.from_file = self._status_of(path).st_nlink > 0
+            self.own_paths = frozenset([files.entry(path), path.resolve()])
+            if cached and self.from_file:
+                if self._recall(path, _record_of(path, stamp_of(path))):
+                    return
+                stamp = settled_stamp(path)
+                self._record = stamp and _record_of(path, stamp)
+        self._take(self._pieces_of_file(path))
 
-    @contextlib.contextmanager
-    def _mapped(self) -> Iterator[wire.Contents]:
-        if isinstance(self._file, io.BytesIO):
-            yield self._file.getvalue()
-        else:
-            with mmap.mmap(self._file.fileno(), self._size, access=mmap.ACCESS_READ) as data:
-                yield data
+    def _recall(self, model: Path, entry: Entry) -> bool:
+        """Take the disk cache's copy, if no file that it was made from has changed."""
+        if (contents := entry.read()) is None:
+            return False
+        record: _Record = pickle.loads(contents)
+        try:
+            for location, (path, stamp) in record.external.items():
+                if data_path(model, location) != path or not path.is_file():
+                    return False
+                if stamp_of(path) != stamp:
+                    return False
+        except OSError:
+            return False
+        if (copy := Copy.in_entry(_copy_of(record.identity))) is None:
+            return False
+        self._copy, (self.identity, self._data_bytes, self._external) = copy, record
+        return True
+
+    def _take(self, pieces: Iterable[bytes]) -> None:
+        """Copy the model, then its external data, and end the copy with the skeleton."""
+        self._hash = hashlib.sha256()
+        self._copied: dict[tuple[Path, int, int], int] = {}
+        self._start(pieces)
+        if self._path is not None:
+            self._translate_text(self._path)
+        with self._copy.mapped() as data:
+            try:
+                skeleton = self._rewritten(data, 0, len(data), "model", 0)
+            except wire.Malformed:
+                raise self.refusal() from None
+        self._data_bytes = self._copy.size
+        # Where the data ends is part of what the model is.
+        self._hash.update(hashlib.sha256(skeleton).digest())
+        self.identity = self._hash.hexdigest()[:32]
+        self._copy.append(skeleton)
+        del self._hash, self._copied
+        self._remember()
+
+    def _remember(self) -> None:
+        record = self._record if all(stamp for _, stamp in self._external.values()) else None
+        if self._copy.finish(record and _copy_of(self.identity)) and record:
+            record.write(pickle.dumps(_Record(self.identity, self._data_bytes, self._external)))
+
+    def _start(self, pieces: Iterable[bytes]) -> None:
+        self._copy = Copy(may_spill=self.from_file, for_cache=self._record is not None)
+        self._append(pieces)
 
     def _append(self, pieces: Iterable[bytes]) -> None:
         for piece in pieces:
             self._hash.update(piece)
-            self._write(piece)
+            self._copy.append(piece)
 
-    def _write(self, piece: bytes) -> None:
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            if self._may_spill and self._size + len(piece) > _LARGEST_IN_MEMORY:
-                self._may_spill = False
-                file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-                weakref.finalize(self, file.close)
-                with self._mapped() as data:
-                    _write_all(file, data[:])
-                self._file = file
-            _write_all(self._file, piece)
-        except OSError:
-            # A temporary folder that is full or read-only costs memory only.
-            with self._mapped() if self._size else contextlib.nullcontext(b"") as data:
-                self._file = io.BytesIO(data[:])
-            self._file.seek(0, os.SEEK_END)
-            self._file.write(piece)
-        self._size += len(piece)
-
-    def _pieces_of_file(self, path: Path) -> Iterator[bytes]:
-        try:
-            if path.is_dir():
-                inside = sorted(each.name for each in path.glob("*.onnx"))
-                raise ModelError(
-                    f"{self.label} is a folder, not an ONNX file",
-                    hint=f"name a file in it, such as {(inside or ['model.onnx'])[0]!r}",
-                )
-            status = path.stat()
-            if not stat.S_ISREG(status.st_mode):
-                raise ModelError(f"{self.label} is not a regular file", "pass its bytes instead")
-            if status.st_size > _LARGEST_MESSAGE:
-                raise ModelError(
-                    f"{self.label} is larger than the 2 GB that an ONNX file can hold",
-                    hint="if this is the external data, name the .onnx file beside it",
-                )
-            # A path such as /proc/self/fd/3 can lead to memory, or to a file that was deleted.
-            self.from_file = self._may_spill = status.st_nlink > 0
-            with path.open("rb") as file:
-                yield from iter(lambda: file.read(_PIECE), b"")
+            yield
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
             raise ModelError(f"cannot read {self.label}: {cause}", "check the path") from None
 
+    def _status_of(self, path: Path) -> os.stat_result:
+        """Of a file that can be a model."""
+        if path.is_dir():
+            inside = sorted(each.name for each in path.glob("*.onnx"))
+            raise ModelError(
+                f"{self.label} is a folder, not an ONNX file",
+                hint=f"name a file in it, such as {(inside or ['model.onnx'])[0]!r}",
+            )
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise ModelError(f"{self.label} is not a regular file", "pass its bytes instead")
+        if status.st_size > _LARGEST_MESSAGE:
+            raise ModelError(
+                f"{self.label} is larger than the 2 GB that an ONNX file can hold",
+                hint="if this is the external data, name the .onnx file beside it",
+            )
+        return status
+
+    def _pieces_of_file(self, path: Path) -> Iterator[bytes]:
+        with self._reading(), path.open("rb") as file:
+            yield from iter(lambda: file.read(_PIECE), b"")
+
     def _translate_text(self, path: Path) -> None:
         """If what has been read is in a text format, put the binary form in its place."""
-        with self._mapped() as data:
+        with self._copy.mapped() as data:
             format = text.format_of(path, data[:1])
             if format is None:
                 return
@@ -253,8 +289,7 @@ class Snapshot:
                     f"{self.label} is not an ONNX model in the {format} format: {error}",
                     hint="the name's extension chooses the format; a binary model has .onnx",
                 ) from None
-        self._start()
-        self._append(_pieces_of_proto(model))
+        self._start(_pieces_of_proto(model))
 
     def _rewritten(self, data: wire.Contents, start: int, end: int, kind: str, depth: int) -> bytes:
         if kind == "tensor":
@@ -303,7 +338,10 @@ class Snapshot:
         location = entries.get("location", "")
         what = f"the external data {location!r} of tensor {name!r}"
         try:
-            path = self._resolve(location, what)
+            if location not in self._external:
+                path = self._resolve(location, what)
+                self._external[location] = path, settled_stamp(path) if self._record else None
+            path, _ = self._external[location]
             size = path.stat().st_size
             offset = int(entries.get("offset", 0))
             length = int(entries.get("length", 0)) or (size - offset if needed is None else needed)
@@ -313,12 +351,12 @@ class Snapshot:
                     hint=_EXPORT_AGAIN,
                 )
             if (path, offset, length) not in self._copied:
-                self._copied[path, offset, length] = self._size
+                self._copied[path, offset, length] = self._copy.size
                 with path.open("rb") as file:
                     file.seek(offset)
                     sizes = (min(_PIECE, length - done) for done in range(0, length, _PIECE))
                     self._append(map(file.read, sizes))
-                if self._size - self._copied[path, offset, length] != length:
+                if self._copy.size - self._copied[path, offset, length] != length:
                     raise ModelError(f"{what} changed while it was read", "load the model again")
         except (OSError, ValueError) as error:
             raise ModelError(
@@ -350,6 +388,15 @@ class Snapshot:
         return path
 
 
+def _record_of(path: Path, stamp: Stamp) -> Entry:
+    """The path counts too: its extension chooses the format, and its folder holds the data."""
+    return Entry("programs", "file", os.path.abspath(path), stamp)
+
+
+def _copy_of(identity: str) -> Entry:
+    return Entry("programs", "copy", identity)
+
+
 def locations_in(data: wire.Contents) -> set[str]:
     """The external data that a serialized model names."""
     found, pending = set(), [("model", 0, len(data))]
@@ -373,12 +420,6 @@ def _entry(data: wire.Contents, field: wire.Field) -> tuple[str, str]:
 def _is_stand_in(head: bytes) -> bool:
     """Whether a download gave a pointer or a page in place of the file that starts so."""
     return head.lstrip().lower().startswith((_LFS_POINTER, b"<!doctype html", b"<html"))
-
-
-def _write_all(file: BinaryIO, piece: bytes) -> None:
-    rest = memoryview(piece)
-    while rest:
-        rest = rest[file.write(rest) :]
 
 
 def _may_hold_data(data: wire.Contents, field: wire.Field) -> bool:

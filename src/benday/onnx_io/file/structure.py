@@ -7,16 +7,18 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-import onnx
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from benday.errors import ModelError
+from benday.ir.constants import digest
+
+if TYPE_CHECKING:
+    import onnx
 
 DEEPEST_NESTING = 24
 """Of subgraphs and function calls together."""
 
-Attributes = Mapping[str, onnx.AttributeProto]
+Attributes: TypeAlias = "Mapping[str, onnx.AttributeProto]"
 
 
 @dataclass(eq=False)
@@ -53,6 +55,15 @@ class ModelNode:
 
     def describe(self) -> str:
         return f"node {self.name!r} ({repr(self.qualified_operator)[1:-1]}, opset {self.opset})"
+
+    def digest(self) -> str:
+        return digest(
+            (self.name, self.kind, self.overload, sorted(self.opsets.items())),
+            (self.inputs, self.outputs, _serialized(self.attributes)),
+            [(name, body.digest()) for name, body in self.bodies.items()],
+            (self.chunk_of and self.chunk_of.digest(), self.rows_along),
+            self.lowered_by and self.lowered_by.__qualname__,
+        )
 
 
 class ModelGraph:
@@ -94,6 +105,11 @@ class ModelGraph:
                 nodes.append(node)
         return nodes[::-1]
 
+    def digest(self) -> str:
+        """Within one model, equal digests mean equal graphs, in whichever process."""
+        held = _serialized(self.initializers), _serialized(self.declared)
+        return digest(self.inputs, self.outputs, [node.digest() for node in self.nodes], held)
+
     def require_closed(self) -> None:
         for name in self.free:
             readers = [node.describe() for node in self.nodes if name in node.reads]
@@ -102,6 +118,15 @@ class ModelGraph:
                 f"{reader} reads the undefined tensor {name!r}",
                 hint="no node, input or initializer has that name",
             )
+
+
+def _serialized(messages: Mapping[str, Any]) -> list[tuple[str, bytes]]:
+    return [(name, message.SerializeToString()) for name, message in messages.items()]
+
+
+def is_annotation(attribute: str) -> bool:
+    """ONNX lets tools leave notes of their own on any node, under such names."""
+    return attribute.startswith("__")
 
 
 def _in_order(nodes: Sequence[ModelNode], producers: Mapping[str, ModelNode]) -> list[ModelNode]:

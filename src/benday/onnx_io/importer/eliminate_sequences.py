@@ -11,11 +11,10 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import onnx
-
 from benday import ops
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64, Array
+from benday.onnx_io.file import protos
 from benday.onnx_io.file.structure import ModelGraph, ModelNode, reads_of
 from benday.onnx_io.importer import loop_forms
 from benday.onnx_io.lowerings.sequences import split_to_sequence, split_to_sequence_on_host
@@ -130,10 +129,10 @@ def _is_one(name: str, graph: ModelGraph) -> bool:
     source = graph.producers.get(name)
     if source and source.kind == ("", "Constant") and "value" in source.attributes:
         stored = source.attributes["value"].t
-    if not isinstance(stored, onnx.TensorProto) or stored.dims:
+    if not isinstance(stored, protos.TensorProto) or stored.dims:
         return False
     is_one = stored.raw_data == (1).to_bytes(8, "little") or stored.int64_data == [1]
-    return is_one and stored.data_type == onnx.TensorProto.INT64
+    return is_one and stored.data_type == protos.TensorProto.INT64
 
 
 def _with_stacked_lists(loop: ModelNode, graph: ModelGraph) -> list[ModelNode]:
@@ -186,7 +185,7 @@ def _stacking(loop: ModelNode, elements: Mapping[int, str]) -> ModelNode:
     results += [*elements.values(), *body.outputs[1 + carried :]]
     outputs = without(loop.outputs[:carried], 0)
     outputs += [*(loop.outputs[n] for n in elements), *loop.outputs[carried:]]
-    declared = {**dict.fromkeys(elements.values(), onnx.TypeProto()), **body.declared}
+    declared = {**dict.fromkeys(elements.values(), protos.TypeProto()), **body.declared}
     body = ModelGraph(
         body.name,
         without(body.inputs, 2),

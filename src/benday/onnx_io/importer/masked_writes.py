@@ -10,13 +10,12 @@ from __future__ import annotations
 import dataclasses
 import math
 
-import onnx
-
 from benday import ops
 from benday.errors import ShapeError
 from benday.ir.dimensions import guard
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL
+from benday.onnx_io.file import protos
 from benday.onnx_io.file.structure import ModelGraph, ModelNode, reads_of
 
 
@@ -65,7 +64,7 @@ def _repeated_in(name: str, graph: ModelGraph) -> str | None:
     source = graph.producers.get(name)
     if source and source.kind == ("", "Constant") and "value" in source.attributes:
         stored = source.attributes["value"].t
-    return name if isinstance(stored, onnx.TensorProto) and math.prod(stored.dims) == 1 else None
+    return name if isinstance(stored, protos.TensorProto) and math.prod(stored.dims) == 1 else None
 
 
 def _fill(x: Tensor, mask: Tensor, number: Tensor) -> Tensor:

@@ -7,11 +7,9 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from onnx import AttributeProto
-
 from benday.errors import ModelError
-from benday.onnx_io.builder.signatures import is_annotation
-from benday.onnx_io.file.structure import ModelNode
+from benday.onnx_io.file.protos import AttributeProto
+from benday.onnx_io.file.structure import ModelNode, is_annotation
 
 # By a parameter's annotation, the types of attribute that can serve; the first is the proper one.
 _TYPES = {

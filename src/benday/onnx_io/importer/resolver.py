@@ -7,12 +7,9 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import onnx
-from onnx import helper
-
 import benday.onnx_io.lowerings  # noqa: F401  Fills the tables.
 from benday.errors import Error, InputError, ModelError, UnsupportedError
-from benday.onnx_io.builder import signatures
+from benday.onnx_io.file import protos
 from benday.onnx_io.file.model import Model
 from benday.onnx_io.file.snapshot import MOST_NODES
 from benday.onnx_io.file.structure import (
@@ -32,6 +29,7 @@ from benday.onnx_io.importer.registry import (
     NeedsValue,
     Unmeasured,
 )
+from benday.onnx_io.importer.schemas import is_from_the_future, schema_of, signature_of
 from benday.ops.host import NumpyOperator
 
 Custom = Mapping[str | tuple[str, str], Callable[..., Any]]
@@ -54,9 +52,12 @@ def blamed(node: ModelNode) -> Iterator[None]:
         error.message = f"{node.describe()}: {error.message}"
         error.args = (error.message,)
         raise
-    except onnx.shape_inference.InferenceError as error:
-        raise ModelError(f"{node.describe()}: {str(error).partition('] ')[2] or error}") from error
     except Exception as error:
+        from onnx.shape_inference import InferenceError
+
+        if isinstance(error, InferenceError):
+            reason = str(error).partition("] ")[2] or error
+            raise ModelError(f"{node.describe()}: {reason}") from error
         cause = _breach(node, error) or ModelError(
             f"{type(error).__name__}: {error}",
             hint="check its inputs and attributes against the operator's specification",
@@ -66,10 +67,14 @@ def blamed(node: ModelNode) -> Iterator[None]:
 
 def _breach(node: ModelNode, failure: Exception) -> ModelError | None:
     """Asked only once a lowering has failed: exporters break schemas in ways that do no harm."""
+    from onnx import helper
+
+    from benday.onnx_io.builder import signatures
+
     try:
         if schema := schema_of(*node.kind, node.opset):
             proto = helper.make_node(node.operator, node.inputs, node.outputs)
-            proto.attribute.extend(onnx.AttributeProto(name=name) for name in node.attributes)
+            proto.attribute.extend(protos.AttributeProto(name=name) for name in node.attributes)
             signatures.check(schema, proto)
         if own := _own_lowering(*node.kind, node.opset) or HOST_OPS.get(node.kind):
             parameters.check(own.function, node)
@@ -82,14 +87,6 @@ def _breach(node: ModelNode, failure: Exception) -> ModelError | None:
 def _own_lowering(domain: str, operator: str, opset: int) -> Lowering | None:
     versions = reversed(LOWERINGS.get((domain, operator), ()))
     return next((each for each in versions if each.since <= opset), None)
-
-
-@functools.lru_cache(1024)
-def schema_of(domain: str, operator: str, opset: int) -> Any:
-    try:
-        return onnx.defs.get_schema(operator, min(max(opset, 0), 2**31 - 1), domain)
-    except onnx.defs.SchemaError:
-        return None
 
 
 class Resolver:
@@ -153,6 +150,8 @@ class Resolver:
 
     def expansion(self, node: ModelNode, operands: Sequence[Any]) -> ModelGraph:
         """The function body that the operator's schema gives for these tensors or arrays."""
+        from onnx import helper
+
         schema = schema_of(*node.kind, node.opset)
         versions = _body_versions(node)
         if not versions:
@@ -168,7 +167,7 @@ class Resolver:
                 version, call.SerializeToString(), types
             )
         defaults = [each.default_value for each in schema.attributes.values()]
-        return read_function(onnx.FunctionProto.FromString(body), node, defaults)
+        return read_function(protos.FunctionProto.FromString(body), node, defaults)
 
     def check(self, nodes: Iterable[ModelNode]) -> None:
         """Refuse all unsupported nodes at once, those of subgraphs and functions too."""
@@ -185,10 +184,10 @@ class Resolver:
                     bodies = [function]
                 elif not (self.is_control_flow(node) or _body_versions(node)):
                     refused.append((node, _reason(node)))
-                elif schema := schema_of(*node.kind, node.opset):
+                else:
                     # No lowering takes these attributes, so a misspelt one would be passed over.
                     with blamed(node):
-                        signatures.check_attributes(schema, node.attributes)
+                        _check_attribute_names(node)
             for body in bodies:
                 if depth == DEEPEST_NESTING:
                     raise too_deep(node.describe())
@@ -218,7 +217,7 @@ def check_signature(node: ModelNode) -> None:
     for name, attribute in node.attributes.items():
         if types.get(name, attribute.type) != attribute.type:
             wanted, given = map(
-                onnx.AttributeProto.AttributeType.Name, (types[name], attribute.type)
+                protos.AttributeProto.AttributeType.Name, (types[name], attribute.type)
             )
             raise ModelError(f"its attribute {name!r} must be of type {wanted}, not {given}")
 
@@ -227,15 +226,19 @@ def check_signature(node: ModelNode) -> None:
 def _signature(
     domain: str, operator: str, opset: int
 ) -> tuple[list[tuple[int, str]], dict[str, int]] | None:
-    schema = schema_of(domain, operator, opset)
-    if schema is None:
+    signature = signature_of(domain, operator, opset)
+    if signature is None:
         lowering = _own_lowering(domain, operator, opset)
         return None if lowering is None else (parameters.required_inputs(lowering.function), {})
-    if opset > onnx.defs.onnx_opset_version():
-        return None
-    single = onnx.defs.OpSchema.FormalParameterOption.Single
-    required = [(n, each.name) for n, each in enumerate(schema.inputs) if each.option == single]
-    return required, {name: int(each.type) for name, each in schema.attributes.items()}
+    return None if is_from_the_future(opset) else signature[:2]
+
+
+def _check_attribute_names(node: ModelNode) -> None:
+    known, given = signature_of(*node.kind, node.opset), node.attributes.keys()
+    if known and not set(known.required_attributes) <= given <= known.attributes.keys():
+        from benday.onnx_io.builder import signatures
+
+        signatures.check_attributes(schema_of(*node.kind, node.opset), given)
 
 
 def _body_versions(node: ModelNode) -> list[int]:
@@ -245,9 +248,11 @@ def _body_versions(node: ModelNode) -> list[int]:
     return [*(schema.function_opset_versions or schema.context_dependent_function_opset_versions)]
 
 
-def _type_proto(tensor: Any) -> onnx.TypeProto:
+def _type_proto(tensor: Any) -> protos.TypeProto:
+    from onnx import helper
+
     if tensor is None:
-        return onnx.TypeProto()
+        return protos.TypeProto()
     shape = [extent if isinstance(extent, int) else None for extent in tensor.shape]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(tensor.dtype), shape)
 

@@ -7,7 +7,6 @@ sums need the cores that are computing. The first updates try both ways; the bit
 
 from __future__ import annotations
 
-import bisect
 import statistics
 import time
 import weakref
@@ -17,7 +16,6 @@ from typing import NamedTuple
 import numpy as np
 
 from benday.ir.types import Array
-from benday.memory.plan import Launch
 from benday.runtime.program import Call, Program
 from benday.training.parallel.replicas import Replicas, buckets
 from benday.training.programs import StepCall
@@ -52,7 +50,7 @@ class Overlap:
             call = compiled()
             if call is None:
                 return None
-            finals = self._finals(call.call.program)
+            finals = self._finals(call)
             return Agreement(
                 sorted(range(len(finals)), key=finals.__getitem__), self._prefers_early()
             )
@@ -67,7 +65,7 @@ class Overlap:
         started, timers, finals = time.perf_counter(), np.zeros((0, 2), np.int64), []
         if call is not None and agreed.early:
             program, binding, arrays = call.call
-            finals = self._finals(program)
+            finals = self._finals(call)
             binding, timers = program.timed(binding)
             call = call._replace(call=Call(program, binding, arrays))
 
@@ -86,18 +84,11 @@ class Overlap:
             return len(early) <= len(late)
         return statistics.median(early) < statistics.median(late)
 
-    def _finals(self, program: Program) -> list[int]:
+    def _finals(self, call: StepCall) -> list[int]:
         """For each bucket, the last kernel that writes or reads any of it."""
+        program = call.call.program
         if program not in self._known:
-            plan = program._plan()
-            launches = [at for at, step in enumerate(plan.steps) if isinstance(step, Launch)]
-            lasts = [
-                (
-                    storage,
-                    bisect.bisect_left(launches, plan.buffers[plan.ir.main.variables[name]].last),
-                )
-                for name, storage in self._storages.items()
-            ]
+            lasts = [(storage, call.last_uses[name]) for name, storage in self._storages.items()]
             self._known[program] = [
                 max(
                     (last for storage, last in lasts if np.may_share_memory(storage, bucket)),

@@ -6,10 +6,9 @@ import functools
 from collections.abc import Container
 from typing import NamedTuple
 
-import onnx
-
+from benday.onnx_io.file import protos
 from benday.onnx_io.file.structure import ModelNode
-from benday.onnx_io.importer.resolver import schema_of
+from benday.onnx_io.importer.schemas import newest_opset, schema_of
 
 _END = 2**31
 
@@ -115,7 +114,9 @@ def why_setting(node: ModelNode, position: int) -> str | None:
 
 
 _WHOLE_TYPES = {
-    number for name, number in onnx.TensorProto.DataType.items() if "INT" in name or name == "BOOL"
+    number
+    for name, number in protos.TensorProto.DataType.items()
+    if "INT" in name or name == "BOOL"
 }
 
 
@@ -128,7 +129,7 @@ class _Formal(NamedTuple):
 @functools.lru_cache(1024)
 def _formal(operator: str, position: int) -> _Formal:
     """From the newest schema, since those of old opsets mark nothing."""
-    schema = schema_of("", operator, onnx.defs.onnx_opset_version())
+    schema = schema_of("", operator, newest_opset())
     if schema is None or not schema.inputs:
         return _Formal()
     formal = schema.inputs[min(position, len(schema.inputs) - 1)]

@@ -6,8 +6,7 @@ import itertools
 import re
 from collections.abc import Iterable
 
-import onnx
-
+from benday.onnx_io.file import protos
 from benday.onnx_io.file.structure import ModelNode
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
@@ -29,7 +28,7 @@ _PREPROCESSING = re.compile(r"(^|/)(rescaling|normalization)(_\d+)*/")
 
 
 class Provenance:
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(self, model: protos.ModelProto) -> None:
         graph = model.graph
         signature = _property(graph.metadata_props, _SIGNATURE)
         self._kinds = {target: kind for kind, target in _SIGNED.findall(signature)}
@@ -85,7 +84,7 @@ class Provenance:
         return next((self._scopes[x] for x in node.outputs if x in self._scopes), "")
 
 
-def _traced_state(model: onnx.ModelProto) -> set[str]:
+def _traced_state(model: protos.ModelProto) -> set[str]:
     """The initializers that TorchScript's exporter made from parameters and persistent buffers."""
     names = [tensor.name for tensor in model.graph.initializer]
     outputs = [name for node in model.graph.node for name in node.output]
@@ -147,5 +146,5 @@ def _module_in(node_name: str) -> str:
     return ".".join(parts)
 
 
-def _property(entries: Iterable[onnx.StringStringEntryProto], key: str) -> str:
+def _property(entries: Iterable[protos.StringStringEntryProto], key: str) -> str:
     return next((str(entry.value) for entry in entries if entry.key == key), "")

@@ -1,0 +1,69 @@
+"""From some nodes of a model to a `Segment`. Only a miss of the disk cache imports this."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from benday.onnx_io.file.structure import ModelNode
+from benday.onnx_io.importer.resolver import Resolver, blamed
+from benday.onnx_io.lowerings.sequences import TAKE_ROPES
+from benday.runtime.program_cache import Guards, pinning_nodes
+from benday.segments.host_call import HostCall
+from benday.segments.partition import Cut, Lowered, PrunedGraph
+from benday.segments.segment_cache import Handover
+
+
+def guards_of(lowered: Lowered, values: Mapping[str, Any]) -> Guards:
+    inputs = lowered.ir.main.inputs
+    given = {x.name: values[x.name].dtype for x in inputs}
+    return Guards(
+        tuple((x.name, x.dtype) for x in inputs),
+        tuple((name, (x.shape, x.tobytes())) for name, x in lowered.exact.items()),
+        tuple(x.name for x in inputs if x.dims is not None and x.dtype.kind == "f"),
+        tuple((name, dtype) for name, dtype in given.items() if dtype.names),
+    )
+
+
+def culprits(lowered: Lowered, pruned: PrunedGraph, position: int) -> list[str]:
+    """What ties the segment to some shapes or values."""
+    ir, exact, cut = lowered
+    readers = [
+        f"node {node.name!r}, which needs the value of {name!r}"
+        for name in exact
+        for node in pruned.nodes[position : cut.end if cut else None]
+        if name in node.reads
+    ]
+    return pinning_nodes(ir) + readers
+
+
+def handover_at(
+    cut: Cut, operators: Resolver, pruned: PrunedGraph, values: Mapping[str, Any]
+) -> Handover:
+    node = pruned.nodes[cut.end] if cut.by_python else None
+    position, results = cut.end + cut.by_python, node.outputs if node else ()
+    held = [*values, *(name for name, _ in cut.outputs), *results]
+    return Handover(
+        end=cut.end,
+        by_python=cut.by_python,
+        outputs=cut.outputs,
+        carriers=cut.carriers,
+        host_call=_host_call(operators, node) if node else None,
+        results=results,
+        dead=[name for name in held if pruned.last_read.get(name, -1) < position],
+        wanted=pruned.wanted if position == len(pruned.nodes) else None,
+    )
+
+
+def _host_call(operators: Resolver, node: ModelNode) -> HostCall | None:
+    if (host_op := operators.host_op(node)) is None:
+        return None
+    with blamed(node):
+        function = functools.partial(host_op.function, **operators.model.attributes(node))
+    takes: Literal["declared types", "ropes", "any floats"] = "any floats"
+    if operators.is_replaced(node):
+        takes = "declared types"
+    elif node.operator in TAKE_ROPES:
+        takes = "ropes"
+    return HostCall(node.name, node.operator, node.inputs, function, takes)
