@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -87,12 +87,6 @@ class Cut:
     carriers: tuple[tuple[int, DType], ...]
     """The positions of the outputs that are unrounded, and the types of their arrays."""
     boundary: BoundaryInfo
-
-    # The host interpreter keeps here what is the same each time that it runs the node at `end`.
-    host_function: Callable[..., Any] | None = None
-    expansions: dict[Hashable, ModelGraph] = field(default_factory=dict)
-    """The operator's definition in other operators, by the types and ranks of its operands."""
-    body_boundaries: dict[ModelGraph, BoundaryInfo] = field(default_factory=dict)
 
 
 class Lowered(NamedTuple):
