@@ -48,6 +48,7 @@ _OPPOSITE: dict[str, Relation] = {
     ">": "<=",
     ">=": "<",
 }
+_NO_SYMBOLS: frozenset[Symbol] = frozenset()
 _serials = itertools.count()
 
 
@@ -138,13 +139,17 @@ class Compound(Atom):
 class Symbolic:
     """A sum of monomials with integer coefficients, never merely a constant."""
 
-    __slots__ = ("_key", "terms")
+    __slots__ = ("_hash", "_key", "_symbols", "terms")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
         self._key: tuple[Any, ...] | None = None
+        self._hash: int | None = None
+        self._symbols: frozenset[Symbol] | None = None
 
     def __add__(self, other: Dim) -> Dim:
+        if type(other) is int and not other:
+            return self
         if not _is_dim(other):
             return NotImplemented
         terms = dict(self.terms)
@@ -153,6 +158,10 @@ class Symbolic:
         return from_terms(terms)
 
     def __mul__(self, other: Dim) -> Dim:
+        if type(other) is int:
+            if other in (0, 1):
+                return self if other else 0
+            return Symbolic({monomial: n * other for monomial, n in self.terms.items()})
         if not _is_dim(other):
             return NotImplemented
         terms: dict[Monomial, int] = {}
@@ -187,10 +196,12 @@ class Symbolic:
         return other - self * (other // self)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Symbolic) and self.terms == other.terms
+        return self is other or (isinstance(other, Symbolic) and self.terms == other.terms)
 
     def __hash__(self) -> int:
-        return hash(_key(self))
+        if self._hash is None:
+            self._hash = hash(_key(self))
+        return self._hash
 
     def _undecided(self, *_: object) -> NoReturn:
         raise TypeError(f"{self} is not known until run time: use prove, guard or pin")
@@ -238,8 +249,10 @@ def from_terms(terms: Mapping[Monomial, int]) -> Dim:
 
 def symbols_of(dim: Dim) -> frozenset[Symbol]:
     if not isinstance(dim, Symbolic):
-        return frozenset()
-    return frozenset().union(*(atom.symbols for monomial in dim.terms for atom in monomial))
+        return _NO_SYMBOLS
+    if dim._symbols is None:
+        dim._symbols = _NO_SYMBOLS.union(*[atom.symbols for term in dim.terms for atom in term])
+    return dim._symbols
 
 
 def bounds(dim: Dim) -> tuple[int, int]:
@@ -355,10 +368,7 @@ def ceiling_divide(numerator: Dim, divisor: Dim) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result = result * dim
-    return result
+    return math.prod(dims)
 
 
 def is_long(dim: Dim) -> bool:
@@ -626,5 +636,5 @@ def map_dimensions(value: Any, function: Any) -> Any:
     if isinstance(value, dict):
         return {name: map_dimensions(item, function) for name, item in value.items()}
     if type(value) is tuple:
-        return tuple(map_dimensions(item, function) for item in value)
+        return tuple([x if type(x) in (int, str) else map_dimensions(x, function) for x in value])
     return value
