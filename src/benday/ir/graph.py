@@ -155,7 +155,12 @@ class Graph:
         """Tensors of other graphs that this one reads, and the inputs that stand for them."""
         self.variables: dict[str, Tensor] = {}
         self.updates: dict[str, Tensor] = {}
-        """The value that each written variable takes when a run ends."""
+        """The value that each written variable takes when a run ends.
+
+        An input of the main graph may be among them, if its caller lends it to be appended to.
+        """
+        self.caches: dict[Tensor, Any] = {}
+        """While a model is imported: its tensors that lie in such inputs. See `ops/caches.py`."""
         self.volatile: set[str] = set()
         """Variables that other programs write so often that packing them ahead would not pay."""
         self.names: dict[str, Tensor] = {}
@@ -233,6 +238,10 @@ class Graph:
             self.inputs.append(inner)
         return self.captures[tensor]
 
+    def updated(self, name: str) -> Tensor:
+        """The variable or the input that `updates[name]` overwrites."""
+        return self.variables[name] if name in self.variables else self.names[name]
+
     def needed_ops(self, wanted: Iterable[Tensor], first: int = 0) -> list[Op]:
         """The ops, from position `first` on, that `wanted` depend on, in order."""
         needed, live = set(wanted), []
@@ -304,6 +313,8 @@ class Ir:
         """False while the casts to half precision that are made only restore a declared type."""
         self.continued = False
         """Whether other programs compute with the outputs, as the next segment does."""
+        self.frugal = False
+        """Whether loops compute again what they would otherwise stack, to meet a memory limit."""
         self._serials = itertools.count()
         self._scopes: list[Graph] = []
         self.origin_nodes: tuple[str, ...] = ()

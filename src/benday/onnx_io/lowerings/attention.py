@@ -12,9 +12,9 @@ import numpy as np
 
 from benday import ops
 from benday.errors import ModelError, ShapeError
-from benday.ir.dimensions import Dim, guard
+from benday.ir.dimensions import Dim, guard, pin
 from benday.ir.graph import Tensor
-from benday.ir.types import BOOL, FLOAT64, INT32
+from benday.ir.types import BOOL, FLOAT32, FLOAT64, INT32
 from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.common import (
     as_float,
@@ -24,6 +24,8 @@ from benday.onnx_io.lowerings.common import (
     check_shape,
     element_type,
 )
+from benday.ops.attention import attend_in_place, visible_span
+from benday.ops.caches import cache_of, joined
 from benday.ops.elementwise import to_compute_type
 from benday.ops.products import swap_last
 
@@ -42,7 +44,7 @@ def merge_heads(x: Tensor) -> Tensor:
 
 
 def after_past(past: Tensor | None, x: Tensor) -> Tensor:
-    return x if past is None else ops.concat([past, x], 2)
+    return x if past is None else joined(past, x, 2)
 
 
 def key_positions(key: Tensor) -> Tensor:
@@ -60,6 +62,16 @@ def band(query: Tensor, key: Tensor, offset: Tensor | Dim, back: int, ahead: int
     # A wider window than any tensor has could overflow.
     masks = [key_positions(key) >= place - min(back, 2**30)] if back >= 0 else []
     return masks + ([key_positions(key) <= place + min(ahead, 2**30)] if ahead >= 0 else [])
+
+
+def check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
+    for operand in (query, key, value):
+        check_rank(operand, 4, 4)
+    (batch, heads, _, size), (_, shared, keys, _) = query.shape, key.shape
+    check_shape("the keys", key, [batch, shared, keys, size])
+    check_shape("the values", value, [batch, shared, keys, value.shape[3]])
+    if not guard(heads % shared, "==", 0):
+        raise ShapeError(f"{heads} query heads cannot share {shared} key heads evenly")
 
 
 class Attended(NamedTuple):
@@ -87,13 +99,8 @@ def attend(
     one more key, whose value is zero. Everything between the two products keeps one shape, so that
     the whole becomes one kernel.
     """
-    for operand in (query, key, value):
-        check_rank(operand, 4, 4)
+    check_heads(query, key, value)
     (batch, heads, length, size), (_, shared, keys, _) = query.shape, key.shape
-    check_shape("the keys", key, [batch, shared, keys, size])
-    check_shape("the values", value, [batch, shared, keys, value.shape[3]])
-    if not guard(heads % shared, "==", 0):
-        raise ShapeError(f"{heads} query heads cannot share {shared} key heads evenly")
 
     def grouped(x: Tensor) -> Tensor:
         """The heads that share a key head get an axis, along which keys broadcast."""
@@ -125,7 +132,36 @@ def attend(
         total = total + ops.exp(floor - peak)
     weights = weights * (1 / (ops.where(ops.equal(total, 0), 1, total) if masks else total))
     stages = scaled, capped, masked, weights, weights @ grouped(ops.cast(value, dtype))
-    return Attended(*(ops.reshape(x, [batch, heads, length, x.shape[-1]]) for x in stages))
+    attended = Attended(*(ops.reshape(x, [batch, heads, length, x.shape[-1]]) for x in stages))
+    held = held_rows(key, value)
+    if held is None or dtype != FLOAT32:
+        return attended
+    bias = ops.reshape(query.graph.constant(0, dtype), [1] * 4)
+    for mask in masks:
+        bias = (
+            ops.where(mask, bias, -math.inf) if mask.dtype == BOOL else bias + ops.cast(mask, dtype)
+        )
+    result = attend_in_place(
+        to_compute_type(query),
+        *held,
+        *visible_span(bias, keys),
+        scale=pin(size) ** -0.5 if scale is None else scale,
+        softcap=max(softcap, 0.0),
+        bias=bias if masks else None,
+        sink=sink,
+    )
+    return attended._replace(result=ops.transpose(result, [0, 2, 1, 3]))
+
+
+def held_rows(key: Tensor, value: Tensor, count: Dim | None = None) -> tuple[Tensor, Tensor] | None:
+    """If both lie in caches: their first rows, or all, in the type that they are stored in."""
+    caches = [cache for x in (key, value) if (cache := cache_of(x)) and cache.axis == 2]
+    if len(caches) < 2 or key.dtype == FLOAT64:
+        return None
+    keys, values = (
+        ops.narrow(x.room, 2, 0, key.shape[2] if count is None else count) for x in caches
+    )
+    return keys, values
 
 
 @lowers("Attention", since=23)
