@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,7 +38,8 @@ from benday.ir.types import (
 from benday.machine import machine_memory
 from benday.ops.precision import Effect, effect_of, for_float32
 
-_DEEPEST_LAZY_CHAIN = 6
+_DEEPEST_LAZY_CHAIN = 32
+"""Each link may be read, so a longer one is computed and kept. Decoding any weight takes fewer."""
 _GROWTH_IN_ONE_OP = 4
 _GROWTH_IN_ALL = 64
 """Over the elements that a constant comes from. Unpacking bits and padding them stays under it."""
@@ -108,8 +110,35 @@ class Folded:
         self.depth: int = 1 + max((getattr(each.read, "depth", 0) for each in data), default=0)
 
     def __call__(self) -> Array:
-        arrays = {each: each.read() for each in set(self.data)}
-        return evaluate(self.op, [arrays[each] for each in self.data], self.attributes)
+        """Each constant on the way is computed once, and dropped after its last reader."""
+        order = self._needs({})
+        readers = Counter(x for each in order for x in _operands(each)) + Counter(self.data)
+        arrays: dict[Constant, Array] = {}
+
+        def apply(folded: Folded) -> Array:
+            operands = [arrays[each] for each in folded.data]
+            for each in folded.data:
+                readers[each] -= 1
+                if not readers[each]:
+                    del arrays[each]
+            return evaluate(folded.op, operands, folded.attributes)
+
+        for each in order:
+            arrays[each] = apply(each.read) if isinstance(each.read, Folded) else each.read()
+        return apply(self)
+
+    def _needs(self, found: dict[Constant, None]) -> dict[Constant, None]:
+        """Add the constants that it is computed from, each after its own operands."""
+        for each in self.data:
+            if each not in found:
+                if isinstance(each.read, Folded):
+                    each.read._needs(found)
+                found[each] = None
+        return found
+
+
+def _operands(constant: Constant) -> Sequence[Constant]:
+    return constant.read.data if isinstance(constant.read, Folded) else ()
 
 
 def fold(
