@@ -15,6 +15,7 @@ from llvmlite import binding
 
 from benday.caching import entries
 from benday.cpu.target import CpuTarget
+from benday.meanwhile import Meanwhile
 
 if TYPE_CHECKING:
     from benday.cpu.codegen.builder import Routine
@@ -60,14 +61,17 @@ def _machine(triple: str, cpu: str, features: str) -> Any:
     )
 
 
-@contextlib.contextmanager
-def _module(routine: Routine, target: CpuTarget) -> Iterator[tuple[Any, Any]]:
+def _source(routine: Routine, target: CpuTarget) -> str:
     from llvmlite import ir as llvm
 
     written = llvm.Module()
     written.triple = target.triple
     routine.emit(written, target)
-    text = str(written)
+    return str(written)
+
+
+@contextlib.contextmanager
+def _module(name: str, text: str, target: CpuTarget) -> Iterator[tuple[Any, Any]]:
     # A context of its own takes the module's types and constants with it when it goes.
     with _lock, binding.create_context() as context:
         machine = _machine(target.triple, target.cpu, target.features)
@@ -80,32 +84,18 @@ def _module(routine: Routine, target: CpuTarget) -> Iterator[tuple[Any, Any]]:
             module.data_layout = str(machine.target_data)
             module.verify()
             passes.add_sroa_pass()
-            passes.run(module.get_function(routine.name), builder)
+            passes.run(module.get_function(name), builder)
             yield machine, module
 
 
-def object_code(routine: Routine, target: CpuTarget, *, on_disk: bool = False) -> bytes:
+def object_code(routine: Routine, target: CpuTarget) -> bytes:
     """An object file that defines this routine alone, for any target."""
-    # Not keyed by the routine, whose body refers to its graph and would keep the weights alive.
-    key = routine.name, target
-    image = _recent.pop(key, None)
-    entry = entries.Entry("kernels", *key) if on_disk and image is None else None
-    image = entry.read() if entry else image
-    if image is None:
-        with _module(routine, target) as (machine, module):
-            image = bytes(machine.emit_object(module))
-        if entry:
-            entry.write(image)
-    with _lock:
-        _recent[key] = image
-        if len(_recent) > _KEPT_ROUTINES:
-            _recent.popitem(last=False)
-    return image
+    return _object_files([routine], target, on_disk=False)[routine.name]
 
 
 def assembly(routine: Routine, target: CpuTarget) -> str:
     """The routine's instructions, for people to read."""
-    with _module(routine, target) as (machine, module):
+    with _module(routine.name, _source(routine, target), target) as (machine, module):
         return str(machine.emit_assembly(module))
 
 
@@ -113,13 +103,44 @@ def compile_routines(
     routines: Iterable[Routine], target: CpuTarget, *, on_disk: bool = False
 ) -> dict[str, bytes]:
     """Object files, by name, for the routines and all that they need."""
-    objects: dict[str, bytes] = {}
+    distinct: dict[str, Routine] = {}
     pending = list(routines)
     for routine in pending:
-        if routine.name not in objects:
-            objects[routine.name] = object_code(routine, target, on_disk=on_disk)
+        if routine.name not in distinct:
+            distinct[routine.name] = routine
             pending += routine.needs
-    return objects
+    return _object_files(list(distinct.values()), target, on_disk)
+
+
+def _object_files(routines: list[Routine], target: CpuTarget, on_disk: bool) -> dict[str, bytes]:
+    def entry(name: str) -> entries.Entry:
+        return entries.Entry("kernels", name, target)
+
+    # Not keyed by the routine, whose body refers to its graph and would keep the weights alive.
+    images = {x.name: _recent.pop((x.name, target), b"") for x in routines}
+    if on_disk:
+        images = {name: image or entry(name).read() or b"" for name, image in images.items()}
+    for name, image in _compiled([x for x in routines if not images[x.name]], target):
+        images[name] = image
+        if on_disk:
+            entry(name).write(image)
+    with _lock:
+        _recent.update({(name, target): image for name, image in images.items()})
+        while len(_recent) > _KEPT_ROUTINES:
+            _recent.popitem(last=False)
+    return images
+
+
+def _compiled(routines: list[Routine], target: CpuTarget) -> Iterator[tuple[str, bytes]]:
+    """While LLVM compiles one routine, without the GIL, this thread writes the next."""
+    sources = (_source(routine, target) for routine in routines)
+    text = next(sources, "")
+    for routine in routines:
+        with _module(routine.name, text, target) as (machine, module):
+            with Meanwhile(functools.partial(machine.emit_object, module)) as emission:
+                text = next(sources, "")
+            image = bytes(emission.result())
+        yield routine.name, image
 
 
 class Library:

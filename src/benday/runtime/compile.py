@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
-import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from benday.caching.identity import code_identity
+from benday.meanwhile import Meanwhile
 from benday.options import Options
+from benday.runtime import weight_packs
 from benday.runtime.program import Program
 from benday.runtime.session_memory import SessionMemory, Weight
 
@@ -25,9 +25,17 @@ _dropped: list[int] = []
 
 
 def compile_program(
-    ir: Ir, options: Options, memory: SessionMemory, outputs: Sequence[Tensor] | None = None
+    ir: Ir,
+    options: Options,
+    memory: SessionMemory,
+    outputs: Sequence[Tensor] | None = None,
+    *,
+    cached: bool = False,
 ) -> Program:
-    """The program that computes `outputs`, by default the main graph's."""
+    """The program that computes `outputs`, by default the main graph's.
+
+    The weights of one that will be `cached` go to the disk cache as soon as they are packed.
+    """
     if options.cache:
         # Before the compiler is imported, lest an upgrade meanwhile lend its name to older code.
         code_identity()
@@ -44,17 +52,18 @@ def compile_program(
     if not ir.symbols.symbols:
         executable.example_footprint().check(backend.capacity)
     memory.declare(ir)
-    packer = _Packer(lambda: memory.provide(placement.weights))
-    # Neither NumPy nor LLVM holds the GIL. If no thread can be had, the packing comes after.
-    if memory.threads > 1 and sum(x.size for x in placement.weights) > _PACKED_MEANWHILE:
-        with contextlib.suppress(RuntimeError):
-            packer.start()
-    try:
+
+    def pack() -> list[Weight]:
+        weights = memory.provide(placement.weights)
+        if cached:
+            weight_packs.save(weights, backend)
+        return weights
+
+    # Neither NumPy nor LLVM holds the GIL.
+    large = sum(x.size for x in placement.weights) > _PACKED_MEANWHILE
+    with Meanwhile(pack, wanted=large and memory.threads > 1) as packing:
         executable = executable._replace(code=generated.build())
-    finally:
-        if packer.ident is not None:
-            packer.join()
-    program = Program(executable, memory, packer.weights(), lambda: plan)
+    program = Program(executable, memory, packing.result(), lambda: plan)
     weakref.finalize(program, _dropped.append, program._weight_bytes + 1024).atexit = False
     return program
 
@@ -67,23 +76,3 @@ def _free_dead_graphs() -> None:
     if gc.isenabled() and sum(_dropped) > _GARBAGE_BYTES:
         _dropped.clear()
         gc.collect()
-
-
-class _Packer(threading.Thread):
-    """`concurrent.futures` would do, but refuses all work once the main thread has ended."""
-
-    def __init__(self, pack: Callable[[], list[Weight]]) -> None:
-        super().__init__(name="benday-packer")
-        self._pack = pack
-        self._outcome: list[Weight] | Exception | None = None
-
-    def run(self) -> None:
-        try:
-            self._outcome = self._pack()
-        except Exception as error:
-            self._outcome = error
-
-    def weights(self) -> list[Weight]:
-        if isinstance(self._outcome, Exception):
-            raise self._outcome
-        return self._pack() if self._outcome is None else self._outcome

@@ -96,8 +96,7 @@ class DiskCache:
 
         program, guards = specialization
         executable, weights = program._executable, program._weights
-        constant = [weight for weight in weights if weight.initializer is None]
-        if (packs := weight_packs.save(constant, self._memory.backend)) is None:
+        if (packs := weight_packs.save(weights, self._memory.backend)) is None:
             return None
         derived = {x.key: pickled_initializer(x.initializer) for x in weights if x.initializer}
         variables = ir.main.variables.items()

@@ -164,9 +164,11 @@ class ProgramCache:
             # Another thread may have compiled it while this one waited.
             return specializations.find(fit) or compile()
 
-    def compile(self, ir: Ir, outputs: Sequence[Tensor] | None = None) -> Program:
+    def compile(
+        self, ir: Ir, outputs: Sequence[Tensor] | None = None, *, cached: bool = False
+    ) -> Program:
         with self.lock:
-            program = compile_program(ir, self.options, self.memory, outputs)
+            program = compile_program(ir, self.options, self.memory, outputs, cached=cached)
             self.compilations += 1
             return program
 

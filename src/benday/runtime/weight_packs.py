@@ -20,8 +20,10 @@ _SMALLEST_MAPPED = 1 << 21
 def save(weights: Sequence[Weight], backend: Backend[Any]) -> list[Pack] | None:
     """The packs that hold these weights now, or None if they cannot be written.
 
-    Only those that are in no pack yet are written, so a model's programs share theirs.
+    Only those that are in no pack yet are written, so a model's programs share theirs. Those that
+    are made from variables are left out.
     """
+    weights = [weight for weight in weights if weight.initializer is None]
     known = dict.fromkeys(weight.pack for weight in weights if weight.pack)
     packs = [pack for pack in known if _entry(pack).exists()]
     held = {key for pack in packs for key, _ in pack}

@@ -104,7 +104,8 @@ class SegmentSupply(NamedTuple):
         # The first segment is the session's `program`, so it has one even if it computes nothing.
         if ir.main.inputs or ir.main.outputs or first:
             guards = compiling.guards_of(lowered, values)
-            specialization = Specialization(self.program_cache.compile(ir), guards)
+            program = self.program_cache.compile(ir, cached=self.disk_cache is not None)
+            specialization = Specialization(program, guards)
         if cut is not None:
             handover = compiling.handover_at(cut, operators, pruned, values)
             junction = Junction(handover, Boundary.of(cut.boundary))
