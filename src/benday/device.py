@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
 
@@ -50,11 +50,22 @@ class Generated(NamedTuple):
     """Gives `Executable.code`. Meanwhile the runtime packs the weights, on another thread."""
 
 
+class Patch(NamedTuple):
+    """Changes some formulas' values in launch arguments."""
+
+    apply: Callable[[Sequence[int]], None]
+    limits: Mapping[int, int]
+    """By formula, the largest value that those arguments serve."""
+
+
 class Loaded(Protocol):
     """A program's code on the device, linked to its weights and variables."""
 
     def bind(self, footprint: Footprint, threads: int) -> Any:
         """The launch arguments for one set of shapes, which only this object reads."""
+
+    def patch(self, arguments: Any, formulas: Sequence[int], values: Sequence[int]) -> Patch:
+        """For arguments that only the caller uses, and in which `formulas` have these values."""
 
     def timed(self, arguments: Any, timers: Array) -> Any:
         """Arguments whose runs add each kernel's nanoseconds and launches to its timers' row."""

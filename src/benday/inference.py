@@ -122,30 +122,65 @@ class InferenceSession(Session):
     ) -> list[Any]:
         if getattr(state, "_interface", None) is not self._interface:
             raise InputError("the state is not this session's", "make one with new_state()")
-        given = self._interface.checked(feeds, complete=False)
-        wanted = state._unpaired_outputs if names is None else names
-        returned = (*wanted, *[pair.output for pair in state._replaced])
-        fetch = self._fetch(returned, given)
-        appending = fetch._replace(appended=state._growing, last_position=last_position)
-        appends = state._growing and isinstance(self._model, OnnxModel)
+        count = len(state._unpaired_outputs if names is None else names)
         with state._lock:
             was_empty = not state._values
             try:
-                if appends and appending not in self._fed_back:
-                    try:
-                        results = self._run(appending, state._feeds(given, True, names is None))
-                        state._commit(results[len(wanted) :], in_place=True)
-                        return results[: len(wanted)]
-                    except CannotAppend:
-                        self._fed_back.add(appending)
-                        state._roll_back(was_empty)
-                fetch = fetch._replace(names=(*returned, *[x.output for x in state._growing]))
-                results = self._run(fetch, state._feeds(given, False, names is None))
-                state._commit(results[len(wanted) :], in_place=False)
-                return results[: len(wanted)]
+                results = self._run_again(state, (names, last_position), feeds)
+                if results is None:
+                    results = self._run_anew(state, names, feeds, last_position)
+                state._commit(results[count:], in_place=state._rerun is not None)
             except BaseException:
                 state._roll_back(was_empty)
                 raise
+        return results[:count]
+
+    def _run_again(self, state: State, key: object, feeds: Mapping[str, Any]) -> list[Any] | None:
+        if state._rerun is None or state._rerun[0] != key or type(feeds) is not dict:
+            return None
+        if not state._values.keys().isdisjoint(feeds.keys()):
+            return None
+        self._program_cache.latest.program = state._rerun[1].program
+        return state._rerun[1](state._changing(feeds))
+
+    def _run_anew(
+        self,
+        state: State,
+        names: tuple[str, ...] | None,
+        feeds: Mapping[str, Any],
+        last_position: bool,
+    ) -> list[Any]:
+        """In place if a program can do that, and else with the state's tensors as plain feeds."""
+        from benday.runtime.rerun import Rerun
+
+        given, was_empty = self._interface.checked(feeds, complete=False), not state._values
+        wanted = state._unpaired_outputs if names is None else names
+        returned = (*wanted, *(pair.output for pair in state._replaced))
+        fetch, state._rerun = self._fetch(returned, given), None
+        appending = fetch._replace(appended=state._growing, last_position=last_position)
+        if (
+            state._growing
+            and isinstance(self._model, OnnxModel)
+            and appending not in self._fed_back
+        ):
+            values = state._feeds(given, True, names is None)
+            try:
+                _, segment, call = self._first_segment(appending, values)
+            except ShapeError as error:
+                raise clash(error, given | state._used_rows()) from None
+            except CannotAppend:
+                self._fed_back.add(appending)
+                state._roll_back(was_empty)
+            else:
+                assert segment.specialization is not None
+                changing = values.keys() - {pair.input for pair in state._growing}
+                state._rerun = (
+                    (names, last_position),
+                    Rerun(call, segment.specialization.guards, changing),
+                )
+                return call.run()
+        fetch = fetch._replace(names=(*returned, *(pair.output for pair in state._growing)))
+        return self._run(fetch, state._feeds(given, False, names is None))
 
     def _last_logits(self, name: str, feeds: Mapping[str, Any], state: State) -> Array:
         """`run([name], feeds, state=state)[0][:, -1]`, for less work."""

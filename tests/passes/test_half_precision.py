@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 import benday
 from benday import ops
-from benday.ops.prepared import PACK
+from benday.ops.prepared import PACKINGS
 from benday.passes.simplify import simplify
 from every_option import EVERY_OPTION, option_id
 from onnx_text import parse
@@ -276,7 +276,7 @@ def test_half_and_single_precision_still_do_not_mix(before, clash):
 def stored_types(program, size):
     """The types of the tensors of at least `size` elements that a program reads or computes."""
     ops = (op for graph in program.ir.graphs.values() for op in graph.ops if op.type != "Pack")
-    tensors = (x for op in ops for x in (*op.inputs, *op.outputs) if not x.produced_by(PACK))
+    tensors = (x for op in ops for x in (*op.inputs, *op.outputs) if not x.produced_by(*PACKINGS))
     return {x.dtype.name for x in tensors if x.size >= size}
 
 

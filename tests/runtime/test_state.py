@@ -165,7 +165,11 @@ def test_rows_of_a_batch_have_lengths_of_their_own():
 
 def test_rows_of_a_batch_bring_different_numbers_of_tokens():
     model = grouped(inputs=", int32[batch] new", operands=', "", "", "", "", "", "", "", new')
-    session, other, ours = opened(model), peer(model, batch=2, rows=16), FedBack(opened(model), batch=2)
+    session, other, ours = (
+        opened(model),
+        peer(model, batch=2, rows=16),
+        FedBack(opened(model), batch=2),
+    )
     state, counts = session.new_state(), np.zeros((2, 1), int)
     for new in np.array([[2, 6], [4, 1], [1, 3]], np.int32):
         counts += new[:, None]
@@ -337,3 +341,14 @@ def test_a_state_belongs_to_its_session():
     first, second = opened(standard()), opened(standard())
     with pytest.raises(benday.InputError, match="not this session's"):
         stepped(second, first.new_state(), feeds_for(first, 0, 1))
+
+
+@pytest.mark.parametrize("model", [grouped(), spelled_out()], ids=["operator", "Concat"])
+def test_most_tokens_need_no_new_binding(model, monkeypatch):
+    session, other, bound, bind = opened(model), peer(model), [], benday.Program.bind
+    state = session.new_state()
+    monkeypatch.setattr(benday.Program, "bind", lambda *given: bound.append(1) or bind(*given))
+    for length in (240, *[1] * 40, 2, 2, 1):
+        feeds = feeds_for(session, state.length, length)
+        np.testing.assert_allclose(stepped(session, state, feeds), other.run(feeds), 0, 2e-5)
+    assert len(bound) < 14

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benday.device import Generated
+from benday.device import Generated, Patch
 from benday.errors import InputError
 from benday.ir.dimensions import map_dimensions
 from benday.ir.primitive import PRIMITIVES
@@ -153,6 +153,10 @@ class NumpyProgram:
 
     def bind(self, footprint, threads):
         return footprint, resolved(self.executable.code, footprint.values), None
+
+    def patch(self, arguments, formulas, values):
+        """Any change needs new arguments."""
+        return Patch(None, dict.fromkeys(formulas, -1))
 
     def timed(self, arguments, timers):
         return *arguments[:2], timers

@@ -13,6 +13,7 @@ from benday.ir.strides import dense_strides
 from benday.ir.types import compute_dtype
 from benday.ops.apply import apply
 from benday.ops.prepared import IN_PANELS, PACK
+from benday.ops.prepared_blocks import PACK_BLOCKS
 from benday.ops.products import CONV, CONV_FILTER_GRADIENT
 from benday.ops.winograd import IMAGES, WINOGRAD_INPUT, WINOGRAD_OUTPUT
 from benday.options import Options
@@ -81,6 +82,9 @@ class Packer(LayoutChooser):
         self.layouts.requests.append((op, left, "rows"))
         if op.primitive in IN_PANELS and self.requests.is_prepackable(right):
             self._pack(op, right, right)
+        elif packing := right.produced_by(PACK_BLOCKS):
+            layout = f"panels of {self.target.panel} columns"
+            self.layouts.requests += [(op, field, layout) for field in packing.inputs]
         for position, tensor in enumerate(op.inputs):
             if tensor.strided is None:
                 reason = "a product needs strides"

@@ -22,7 +22,7 @@ from benday.ops.prepared_blocks import (
     input_order,
     span_of,
 )
-from benday.ops.products import MATMUL
+from benday.ops.products import MATMUL, swap_last
 from benday.ops.quantized import Factor, Matrices, float_matrices, stored_small
 from benday.options import Options
 
@@ -31,6 +31,7 @@ def _in_panels(graph: Graph, matrices: Matrices, target: CpuTarget) -> tuple[Ten
     *leading, columns, depth = matrices.shape
     layout = PanelLayout(matrices.format, columns, depth, target.panel)
     fields = [graph.stored(*field) for field in matrices.fields]
+    fields = [swap_last(field) for field in fields] if matrices.swapped else fields
     attributes = {"layout": layout, "count": math.prod(leading), "packed": matrices.packed}
     # As an op it is packed straight into its place, where a folded constant would be copied.
     graph.ir.folding = False
@@ -150,6 +151,6 @@ def _is_multiplied(graph: Graph, matrices: Matrices) -> bool:
         while (op := tensor.producer) and op.inputs and op.primitive is not MATMUL:
             tensor = next((x for x in op.inputs if x.role != "constant"), op.inputs[0])
         other = stored_small(op.inputs[1], transposed=True) if op and op.inputs else None
-        if other is not None and other.fields[0][1].key == key:
+        if other and not (other.swapped or matrices.swapped) and other.fields[0][1].key == key:
             return True
     return False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from benday.errors import ModelError
@@ -26,6 +26,8 @@ Formula: TypeAlias = int
 """A position among the numbers that `Formulas.evaluate` gives. Formula 0 is zero."""
 
 Register: TypeAlias = int
+Instruction: TypeAlias = tuple[Register, str, Register, Register]
+"""(result, operation, left, right)."""
 
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
@@ -44,8 +46,7 @@ class Formulas(NamedTuple):
     """What is given for the shapes that were compiled for."""
     registers: tuple[int, ...]
     """Their first values: room for what is given, then constants and room for results."""
-    instructions: tuple[tuple[Register, str, Register, Register], ...]
-    """(result, operation, left, right)."""
+    instructions: tuple[Instruction, ...]
     results: tuple[Register, ...]
 
     @property
@@ -61,11 +62,26 @@ class Formulas(NamedTuple):
         if len(given) != len(self.example):
             return None
         registers = [*given, *self.registers[len(given) :]]
-        for result, operation, left, right in self.instructions:
-            registers[result] = value = _OPERATIONS[operation](registers[left], registers[right])
-            if value is False:
-                return None
-        return tuple([registers[register] for register in self.results])
+        passed = execute(self.instructions, registers)
+        return tuple([registers[register] for register in self.results]) if passed else None
+
+    def affected_by(self, changed: Iterable[Register]) -> tuple[list[Instruction], list[Formula]]:
+        """What must be evaluated again when these given numbers change, and what that changes."""
+        stale, instructions = set(changed), []
+        for instruction in self.instructions:
+            if not stale.isdisjoint(instruction[2:]):
+                stale.add(instruction[0])
+                instructions.append(instruction)
+        return instructions, [n for n, register in enumerate(self.results) if register in stale]
+
+
+def execute(instructions: Iterable[Instruction], registers: list[int]) -> bool:
+    """Whether every comparison held."""
+    for result, operation, left, right in instructions:
+        registers[result] = value = _OPERATIONS[operation](registers[left], registers[right])
+        if value is False:
+            return False
+    return True
 
 
 class FormulaTable:

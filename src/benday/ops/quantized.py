@@ -86,6 +86,8 @@ class Matrices:
     packed: bool = False
     int8_inputs: bool = False
     """Whether a product may round its other operand to eight bits."""
+    swapped: bool = False
+    """Whether the one field of floats is [..., depth, columns]. No constant is read from those."""
 
     def __call__(self) -> Array:
         rows = math.prod(self.shape[:-1])
@@ -153,7 +155,6 @@ def float_matrices(type: TensorType, data: Constant, *, transposed: bool) -> Mat
     """Floats, in the type that they have."""
     shape = tuple(map(int, type.shape))
     if transposed:
-        shape, source = (*shape[:-2], shape[-1], shape[-2]), data
-        data = Constant(digest(data.key, "transposed"), lambda: source.read().swapaxes(-1, -2))
+        shape = (*shape[:-2], shape[-1], shape[-2])
     format = WeightFormat(0, (Factor(type.dtype, 1),))
-    return Matrices(format, shape, ((TensorType(type.dtype, shape), data),))
+    return Matrices(format, shape, ((type, data),), swapped=transposed)

@@ -8,7 +8,7 @@ import math
 import mmap
 import numbers
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from benday.runtime.pairing import chosen_pairs, first_shape
 
 if TYPE_CHECKING:
     from benday.ir.types import Array, DType
+    from benday.runtime.rerun import Rerun
 
 _FLOAT16 = np.dtype(np.float16)
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 * hasattr(mmap, "MADV_HUGEPAGE"))
@@ -52,6 +53,8 @@ class State:
         self._lock = threading.Lock()
         self._length, self._has_room = 0, False
         self._values: dict[str, Array] = {}
+        self._rerun: tuple[Hashable, Rerun] | None = None
+        """The last call, if it appended in place, and what it fetched."""
 
     @property
     def capacity(self) -> int:
@@ -65,7 +68,7 @@ class State:
     def reset(self) -> None:
         """Start again, with any batch size."""
         with self._lock:
-            self._length, self._has_room, self._values = 0, False, {}
+            self._roll_back(was_empty=True)
 
     def truncate(self, length: int) -> None:
         """Forget the rows from `length` on."""
@@ -94,7 +97,7 @@ class State:
         """A state that goes on from here by itself."""
         with self._lock:
             twin = copy.copy(self)
-            twin._lock = threading.Lock()
+            twin._lock, twin._rerun = threading.Lock(), None
             twin._values = self._with_room() if self._has_room else dict(self._values)
             return twin
 
@@ -121,7 +124,14 @@ class State:
             return feeds | self._without_room()
         if not self._has_room:
             self._values, self._has_room = self._with_room(), True
-        return {**feeds, **self._values, LENGTH: np.array(self._length + 1)}
+        return self._changing(feeds) | self._values
+
+    def _changing(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """What a program that appends in place is fed besides the tensors that it appends to."""
+        values = {**feeds, LENGTH: np.array(self._length + 1)}
+        for pair in self._replaced:
+            values[pair.input] = self._values[pair.input]
+        return values
 
     def _commit(self, results: Sequence[Array], in_place: bool) -> None:
         """`results` has the outputs of `_replaced`, then the new length or those of `_growing`."""
@@ -138,6 +148,7 @@ class State:
         self._values, self._length, self._has_room = values, length, in_place
 
     def _roll_back(self, was_empty: bool) -> None:
+        self._rerun = None
         if was_empty:
             self._length, self._has_room, self._values = 0, False, {}
         elif self._has_room:
@@ -182,6 +193,9 @@ class State:
     def _used(self, pair: Pair) -> Array:
         value = self._values[pair.input]
         return value[_rows(pair, 0, self._length)] if self._has_room and not pair.fixed else value
+
+    def _used_rows(self) -> dict[str, Array]:
+        return self._values | {pair.input: self._used(pair) for pair in self._growing}
 
     def _without_room(self) -> dict[str, Array]:
         values = dict(self._values)

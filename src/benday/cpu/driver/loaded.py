@@ -14,6 +14,7 @@ from benday.cpu.blocks import LARGE, HostBlock, Recycler, allocate
 from benday.cpu.driver import callbacks
 from benday.cpu.driver.abi import DEAD_BYTE, GUARD_BYTE, PARALLEL_WORK, Header, Status, Workspace
 from benday.cpu.driver.pool import the_pool
+from benday.device import Patch
 from benday.memory.arena import GUARD_BYTES, aligned
 
 if TYPE_CHECKING:
@@ -46,8 +47,8 @@ class BoundTable:
 
     def __init__(self, code: NativeCode, linked: Array, footprint: Footprint, threads: int) -> None:
         values, self.outputs = footprint.values, footprint.outputs
-        parallel = max(values[formula] for formula in code.works) >= PARALLEL_WORK
-        self.threads = threads if parallel else 1
+        self.is_serial = max(values[formula] for formula in code.works) < PARALLEL_WORK
+        self.threads = 1 if self.is_serial else threads
         scratch = aligned(max(values[formula] for formula in code.scratches))
         arguments = aligned(8 * (Workspace.SLOTS + code.slots))
         first_scratch = arguments + aligned(8 * code.most_arguments)
@@ -88,6 +89,21 @@ class LoadedProgram:
 
     def bind(self, footprint: Footprint, threads: int) -> BoundTable:
         return BoundTable(self._code, self._table, footprint, threads)
+
+    def patch(self, arguments: BoundTable, formulas: Sequence[int], values: Sequence[int]) -> Patch:
+        """`formulas` are in ascending order."""
+        code, words = self._code, arguments.table[:, 0]
+        places = np.flatnonzero(np.isin(code.formula_of, formulas))
+        which = np.searchsorted(formulas, code.formula_of[places])
+        rest = words[places] - np.array(values, np.int64)[which]
+
+        def apply(new: Sequence[int]) -> None:
+            words[places] = rest + np.array(new, np.int64)[which]
+
+        limits = dict.fromkeys(code.works if arguments.is_serial else (), PARALLEL_WORK - 1)
+        for formula in code.scratches:
+            limits[formula] = min(int(words[Header.SCRATCH_BYTES]), limits.get(formula, 2**63))
+        return Patch(apply, limits)
 
     def timed(self, arguments: BoundTable, timers: Array) -> BoundTable:
         timed = copy.copy(arguments)
