@@ -40,8 +40,10 @@ class CpuBackend:
         from benday.cpu import kernels
         from benday.cpu.driver.assemble import assemble
         from benday.cpu.driver.driver import DRIVE
+        from benday.cpu.kernels.signature import once_for_equal_groups
 
-        code, launched = assemble(placement, lambda group: kernels.generate(group, self.target))
+        generate = once_for_equal_groups(lambda group: kernels.generate(group, self.target))
+        code, launched = assemble(placement, generate)
 
         def build() -> NativeCode:
             routines = [kernel.routine for kernel in launched]

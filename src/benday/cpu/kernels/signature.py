@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -73,6 +74,12 @@ def broadcast_index(index: Index, tensor: Tensor) -> list[Dim]:
     return [0 if extent == 1 else i for i, extent in zip(own, tensor.shape, strict=True)]
 
 
+@functools.cache
+def _name_of(dtype: DType) -> str:
+    """NumPy works it out anew each time."""
+    return dtype.name
+
+
 def _immediate(tensor: Tensor) -> float | int | None:
     """A small whole number, or a power of two, is built into the code.
 
@@ -105,6 +112,7 @@ class KernelSignature:
         self.indexes_freely = any(op.kind in (Kind.INDEXED, Kind.VIEW) for op in group.ops)
         """Whether some read needs true indices, not only their product with strides."""
         self._numbers: dict[Tensor, int] = {}
+        self._spelled: dict[Dim, str] = {}
         self._key: list[Any] = [group.form.name]
         for op in group.ops:
             self._note_op(op)
@@ -113,16 +121,19 @@ class KernelSignature:
         self._key.append(map_dimensions((group.shape, group.axes), self._spell))
         # Generators drop the checks that bounds make needless.
         self._key += [(symbol.low, symbol.high) for symbol in self.symbols]
+        self.digest = digest(self._key)
 
     def _spell(self, dim: Dim) -> str:
-        for symbol in sorted(symbols_of(dim), key=lambda each: each.key):
-            self.symbols.setdefault(symbol, f"s{len(self.symbols)}")
-        return source(dim, self.symbols.__getitem__)
+        if dim not in self._spelled:
+            for symbol in sorted(symbols_of(dim), key=lambda each: each.key):
+                self.symbols.setdefault(symbol, f"s{len(self.symbols)}")
+            self._spelled[dim] = source(dim, self.symbols.__getitem__)
+        return self._spelled[dim]
 
     def _note(self, tensor: Tensor, *facts: Any) -> None:
         number = self._numbers.setdefault(tensor, len(self._numbers))
         self._key.append(
-            map_dimensions((number, tensor.dtype.name, tensor.shape, *facts), self._spell)
+            map_dimensions((number, _name_of(tensor.dtype), tensor.shape, *facts), self._spell)
         )
 
     def _note_storage(self, tensor: Tensor) -> None:
@@ -176,12 +187,42 @@ class KernelSignature:
             if units != 0:
                 body(TensorAccess(self, code, arguments, room, failure), first, last)
 
-        pointers = [
-            (placement(x).root, placement(x).offset * x.dtype.itemsize) for x in self.stored
-        ]
-        routine = Routine(f"{kind}_{digest(self._key)}", PARAMETERS, emit, tuple(needs))
+        routine = Routine(f"{kind}_{self.digest}", PARAMETERS, emit, tuple(needs))
         summary = KernelSummary(kind, operations, self._traffic(), self.checks)
-        return NativeKernel(routine, pointers, list(self.symbols), units, work, scratch, summary)
+        symbols = list(self.symbols)
+        return NativeKernel(routine, self._pointers(), symbols, units, work, scratch, summary)
+
+    def _pointers(self) -> list[tuple[Tensor, Dim]]:
+        return [(placement(x).root, placement(x).offset * x.dtype.itemsize) for x in self.stored]
+
+    def describes(self, kernel: NativeKernel) -> bool:
+        """Whether the kernel was made from this signature, and not from one of another group."""
+        own = kernel.routine.name.endswith(self.digest) and kernel.pointers == self._pointers()
+        return own and kernel.symbols == list(self.symbols)
+
+    def like(self, kernel: NativeKernel) -> NativeKernel:
+        """This group's kernel, given that of one with the same digest and symbols."""
+        summary = kernel.summary._replace(checks=self.checks)
+        return replace(kernel, pointers=self._pointers(), summary=summary)
+
+
+def once_for_equal_groups(
+    generate: Callable[[Group], NativeKernel],
+) -> Callable[[Group], NativeKernel]:
+    """Equal layers differ only in their pointers, so only the first is worked out."""
+    known: dict[tuple[Any, ...], NativeKernel] = {}
+
+    def kernel_of(group: Group) -> NativeKernel:
+        signature = KernelSignature(group)
+        key = signature.digest, *signature.symbols
+        if key in known:
+            return signature.like(known[key])
+        kernel = generate(group)
+        if signature.describes(kernel):
+            known[key] = kernel
+        return kernel
+
+    return kernel_of
 
 
 class TensorAccess:
