@@ -16,37 +16,38 @@ from onnx import helper, numpy_helper
 import benday
 from benchmarks import engines, models
 from benchmarks.engines import ORACLE, bind, check_outputs, open_engines
-from benchmarks.probes import first_result, in_new_process
+from benchmarks.probes import first_result, first_step, in_new_process
 from benchmarks.rows import amount, cost, row
 from benchmarks.timing import seconds_of, take_turns
 
 UNCACHED = benday.Options(cache=False)
 
 
-@row("start-up")
-def start_up(name, settings):
-    models.path("minilm")
+@row("start-up-training", first_step, "train-bert", "PyTorch", full=1)
+@row("start-up-piper", first_result, "piper", ORACLE, empty=4, full=0.8)
+@row("start-up", first_result, "minilm", ORACLE, empty=3, full=1.5, memory=1.5)
+def start_up(name, settings, job, model, peer, *, empty=None, full=None, memory=None):
+    """From a new process to the job's end. The keywords are the targets, as ratios to the peer."""
+    models.path(model)
     # An installed package has its bytecode, as the peer has. A checkout may not.
     compileall.compile_dir(benday.__path__[0], quiet=1)
-    runs = {"empty": [], "full": [], ORACLE: []}
+    runs = {"empty": [], "full": [], peer: []}
     for _ in range(1 if settings.quick else 3):
         with tempfile.TemporaryDirectory() as cache:
             for case, samples in runs.items():
-                engine = ORACLE if case == ORACLE else "Benday"
-                samples.append(
-                    in_new_process(first_result, engine, settings.threads, BENDAY_CACHE_DIR=cache)
-                )
+                arguments = peer if case == peer else "Benday", settings.threads, model
+                samples.append(in_new_process(job, *arguments, BENDAY_CACHE_DIR=cache))
     for _, _, result in runs["empty"] + runs["full"]:
-        np.testing.assert_allclose(result, runs[ORACLE][0][2], rtol=1e-3, atol=1e-4)
+        np.testing.assert_allclose(result, runs[peer][0][2], rtol=1e-3, atol=1e-4)
 
     def medians(case, field):
-        samples = {"Benday": runs[case], ORACLE: runs[ORACLE]}
+        samples = {"Benday": runs[case], peer: runs[peer]}
         return {key: statistics.median(run[field] for run in samples[key]) for key in samples}
 
-    yield cost(f"{name} time, empty cache", "s", medians("empty", 0), at_most=6)
-    yield cost(f"{name} time, full cache", "s", medians("full", 0), at_most=1.5)
+    yield cost(f"{name} time, empty cache", "s", medians("empty", 0), at_most=empty)
+    yield cost(f"{name} time, full cache", "s", medians("full", 0), at_most=full)
     yield cost(f"{name} peak memory, empty cache", "MiB", medians("empty", 1))
-    yield cost(f"{name} peak memory, full cache", "MiB", medians("full", 1), at_most=1.5)
+    yield cost(f"{name} peak memory, full cache", "MiB", medians("full", 1), at_most=memory)
 
 
 @row("one-op-call")

@@ -30,13 +30,19 @@ def peak_mebibytes():
     return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
-def first_result(engine, threads):
+def first_result(engine, threads, model):
     from benchmarks import engines
 
     open_session = engines.benday_session if engine == "Benday" else engines.onnxruntime_session
-    session = open_session(models.path("minilm"), threads)
-    (hidden,) = session.run(None, models.feeds("minilm", length=16))
-    return hidden[0, 0].tolist()
+    session = open_session(models.path(model), threads)
+    (result,) = session.run(None, models.feeds(model, length=16))
+    return result.ravel()[:384].tolist()
+
+
+def first_step(engine, threads, model):
+    from benchmarks import trainers
+
+    return trainers.open_trainer(engine, model, models.feeds(model, batch=8), threads)()
 
 
 def three_steps(engine, threads, model, shape):
