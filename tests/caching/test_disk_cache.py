@@ -14,8 +14,7 @@ import onnx
 import pytest
 
 import benday
-from benday import compiler
-from benday.caching import entries
+from benday.caching import entries, space
 
 TEXT = """
 <ir_version: 8, opset_import: ["": 17]>
@@ -27,20 +26,6 @@ lookup (int64[n] ids) => (float[n, 40] y) {
 TABLE = (np.arange(100 * 48, dtype=np.float32) % 11).reshape(100, 48)
 WEIGHT = (np.arange(48 * 40, dtype=np.float32) % 7).reshape(48, 40)
 IDS = np.array([5, 99, 0])
-
-
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("BENDAY_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-@pytest.fixture
-def planned(monkeypatch):
-    """Grows by one whenever the compiler runs."""
-    calls, prepare = [], compiler.prepare
-    monkeypatch.setattr(compiler, "prepare", lambda *given: calls.append(1) or prepare(*given))
-    return calls
 
 
 def write_model(path, weight=WEIGHT, table=TABLE, **how):
@@ -152,8 +137,9 @@ def test_large_weights_are_mapped_checked_and_outlive_clearing(folder, tmp_path,
     table = np.tile(TABLE, (900, 1))
     path = write_model(tmp_path / "model.onnx", table=table)
     check(path, table=table)
-    largest = max(folder.glob("programs/*"), key=lambda file: file.stat().st_size)
-    largest.write_bytes(flip(largest.read_bytes(), 5_000_003))
+    for file in folder.glob("programs/*"):
+        if file.stat().st_size > table.nbytes:
+            file.write_bytes(flip(file.read_bytes(), 5_000_003))
     check(path, table=table)
     session = check(path, table=table)
     assert len(planned) == 2
@@ -170,7 +156,9 @@ def test_an_unwritable_or_unwanted_cache_is_left_alone(folder, tmp_path):
     check(path, options=benday.Options(cache=False))
     assert not folder.exists()
     folder.write_text("a file where the folder should be")
-    check(path)
+    with pytest.warns(RuntimeWarning, match="cannot write to the cache.*BENDAY_CACHE_DIR") as seen:
+        check(path), check(path, ids=IDS[:0])
+    assert len(seen) == 1
 
 
 def test_the_cache_stays_within_its_limit_and_keeps_what_is_used(folder, monkeypatch):
@@ -183,7 +171,18 @@ def test_the_cache_stays_within_its_limit_and_keeps_what_is_used(folder, monkeyp
         assert benday.cache.usage().bytes <= 1 << 20
     assert files[1].read() is None
     assert files[-1].read() is not None
-    assert not entries.Entry("programs", "too large").write(bytes(1 << 20))
+    with pytest.warns(RuntimeWarning, match="raise BENDAY_CACHE_MIB"):
+        assert not entries.Entry("programs", "too large").write(bytes(1 << 20))
+
+
+def test_the_default_limit_grows_with_the_largest_entry(folder, monkeypatch):
+    monkeypatch.setattr(space, "_DEFAULT_BYTES", 1 << 20)
+    large = [entries.Entry("programs", number) for number in range(6)]
+    for entry in large:
+        assert entry.write(bytes(2 << 20))
+        assert entries.Entry("programs", "small").write(bytes(10_000))
+        assert benday.cache.usage().bytes <= benday.cache.usage().limit < 9 << 20
+    assert [entry.exists() for entry in large] == [False] * 3 + [True] * 3
 
 
 def identity_with(*paths):

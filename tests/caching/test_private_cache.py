@@ -63,7 +63,7 @@ def test_only_code_is_cached_of_a_model_in_memory(folder, given):
     assert leaked(folder) == []
 
 
-def test_only_code_is_cached_of_training(folder):
+def test_only_code_is_cached_of_training_a_model_in_memory(folder):
     loss = benday.L1("confidential", "t")
     trainer = benday.TrainingSession(private_model(), loss, benday.SGD(lr=0.1))
     trainer.step({**FEEDS, "t": FEEDS["x"]})
