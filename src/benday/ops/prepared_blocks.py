@@ -17,7 +17,7 @@ from benday.ir.dimensions import ceiling_divide
 from benday.ir.graph import Tensor
 from benday.ir.primitive import Kind, primitive
 from benday.ir.types import FLOAT32, INT32, Array, DType, TensorType
-from benday.ops.quantized import Factor, WeightFormat, expanded, unpacked_codes
+from benday.ops.quantized import UPPER_HALF, Factor, WeightFormat, expanded, unpacked_codes
 
 WORD_BITS = 32
 SHORTEST_SPAN, _LONGEST_SPAN = 8, 128
@@ -100,7 +100,8 @@ def _in_record(room: Array, layout: PanelLayout, field: Field) -> Array:
     """A field of [panels, records, bytes] as [panels, panel, records, entries]."""
     entries = layout.step // field.span
     data = room[..., field.start : field.start + entries * layout.panel * field.dtype.itemsize]
-    return data.view(field.dtype).reshape(*room.shape[:2], entries, -1).transpose(0, 3, 1, 2)
+    plain = np.uint16 if field.dtype == UPPER_HALF else field.dtype
+    return data.view(plain).reshape(*room.shape[:2], entries, -1).transpose(0, 3, 1, 2)
 
 
 def _entries(fields: Sequence[Array], layout: PanelLayout, packed: bool) -> list[Array]:
@@ -140,6 +141,7 @@ def pack_into(room: Array, fields: Sequence[Array], layout: PanelLayout, packed:
             place = _in_record(part, layout, field)
             wanted = len(part) * panel, records * place.shape[3]
             entries = entries[:, : wanted[1]]
+            entries = entries.view(np.uint32) >> 16 if field.dtype == UPPER_HALF else entries
             if entries.shape != wanted:
                 entries = np.pad(entries, [(0, a - b) for a, b in zip(wanted, entries.shape)])
             place[...] = entries.reshape(place.shape)
@@ -151,6 +153,10 @@ def _weights(panels: Array, layout: PanelLayout) -> Array:
     fields = [
         np.ascontiguousarray(_in_record(flat, layout, field)).reshape(len(flat) * layout.panel, -1)
         for field in layout.fields[:-1]
+    ]
+    fields = [
+        (x.astype(np.uint32) << 16).view(FLOAT32) if field.dtype == UPPER_HALF else x
+        for x, field in zip(fields, layout.fields)
     ]
     codes, low = [], 0
     for width in layout.planes:

@@ -20,6 +20,9 @@ from benday.ops.elementwise import CAST
 from benday.ops.folding import Folded
 from benday.ops.views import IDENTITY, RESHAPE, TRANSPOSE
 
+UPPER_HALF = np.dtype([("upper half of a float32", np.uint16)])
+"""The bits of bfloat16, without `ml_dtypes`, which takes most of a second to import."""
+
 
 class Factor(NamedTuple):
     """One number of this type for each `block` weights of a row."""

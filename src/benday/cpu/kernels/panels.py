@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import operator
 
+import numpy as np
+
 from benday.cpu.codegen import formats
 from benday.cpu.codegen.builder import Code
 from benday.cpu.codegen.values import BYTE, Value
@@ -12,10 +14,10 @@ from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess, unravel
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim
-from benday.ir.types import FLOAT32
+from benday.ir.types import FLOAT32, INT32
 from benday.ops.groups import Group
 from benday.ops.prepared_blocks import WORD_BITS, Field, PanelLayout
-from benday.ops.quantized import Factor
+from benday.ops.quantized import UPPER_HALF, Factor
 
 RUN = WORD_BITS
 """The weights of a column that one turn of a loop reads. Each plane has whole words of them."""
@@ -46,6 +48,9 @@ class PanelReader:
         number = self.first // field.span + row // field.span
         start = self.code.address(self.record, BYTE, field.start)
         place = number * self.layout.panel + self.column
+        if field.dtype == UPPER_HALF:
+            halves = self.code.load(start, np.dtype(np.uint16), place, self.lanes)
+            return (halves.to(INT32) << 16).view(FLOAT32)
         raw = self.code.load(start, formats.storage(field.dtype), place, self.lanes)
         return formats.decode(raw, field.dtype)
 

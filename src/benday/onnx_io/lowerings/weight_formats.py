@@ -9,10 +9,10 @@ import numpy as np
 from benday import ops
 from benday.ir.constants import SMALL
 from benday.ir.graph import Tensor
-from benday.ir.types import FLOAT32, DType, as_dtype, is_integer, is_signed
+from benday.ir.types import FLOAT32, DType, is_integer, is_signed
 from benday.ops.folding import constant_value
 from benday.ops.products import swap_last
-from benday.ops.quantized import Factor, WeightFormat, small_constant
+from benday.ops.quantized import UPPER_HALF, Factor, WeightFormat, small_constant
 
 _WHOLE_ROW = 1 << 30
 """A block that is longer than any row."""
@@ -34,12 +34,12 @@ def _narrowest(field: Tensor) -> DType:
     assert numbers is not None
     if numbers.dtype.itemsize < 4:
         return numbers.dtype
-    for dtype in map(as_dtype, ("bfloat16", "float16")):
-        with np.errstate(all="ignore"):
-            parts = numbers.flat[:_SAMPLE], numbers
-            if all(np.array_equal(x.astype(dtype).astype(x.dtype), x) for x in parts):
-                return dtype
-    return FLOAT32
+    if numbers.dtype == FLOAT32 and not (numbers.view(np.uint32) & 0xFFFF).any():
+        return UPPER_HALF
+    with np.errstate(all="ignore"):
+        parts = numbers.flat[:_SAMPLE], numbers
+        fits = all(np.array_equal(x.astype(np.float16), x) for x in parts)
+    return np.dtype(np.float16) if fits else FLOAT32
 
 
 def in_blocks(
