@@ -20,6 +20,9 @@ from benday.ops.elementwise import CAST
 from benday.ops.folding import Folded
 from benday.ops.views import IDENTITY, RESHAPE, TRANSPOSE
 
+UPPER_HALF = np.dtype([("upper half of a float32", np.uint16)])
+"""The bits of bfloat16, without `ml_dtypes`, which takes most of a second to import."""
+
 
 class Factor(NamedTuple):
     """One number of this type for each `block` weights of a row."""
@@ -86,6 +89,8 @@ class Matrices:
     packed: bool = False
     int8_inputs: bool = False
     """Whether a product may round its other operand to eight bits."""
+    swapped: bool = False
+    """Whether the one field of floats is [..., depth, columns]. No constant is read from those."""
 
     def __call__(self) -> Array:
         rows = math.prod(self.shape[:-1])
@@ -153,7 +158,6 @@ def float_matrices(type: TensorType, data: Constant, *, transposed: bool) -> Mat
     """Floats, in the type that they have."""
     shape = tuple(map(int, type.shape))
     if transposed:
-        shape, source = (*shape[:-2], shape[-1], shape[-2]), data
-        data = Constant(digest(data.key, "transposed"), lambda: source.read().swapaxes(-1, -2))
+        shape = (*shape[:-2], shape[-1], shape[-2])
     format = WeightFormat(0, (Factor(type.dtype, 1),))
-    return Matrices(format, shape, ((TensorType(type.dtype, shape), data),))
+    return Matrices(format, shape, ((type, data),), swapped=transposed)
