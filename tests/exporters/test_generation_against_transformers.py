@@ -26,7 +26,7 @@ def probabilities(logits, tokens, temperature, top_k, top_p, penalty):
 
 @pytest.mark.parametrize(
     "settings",
-    itertools.product([0.6, 1.7], [None, 1, 12], [0.3, 0.9, 1.0], [0.7, 1.0, 1.6]),
+    list(itertools.product([0.6, 1.7], [None, 1, 12], [0.3, 0.9, 1.0], [0.7, 1.0, 1.6])),
     ids=str,
 )
 def test_tokens_have_transformers_probabilities(settings):

@@ -54,7 +54,7 @@ class Decoder:
         if reader is None or reader.capacity < length:
             reader = Reader(self, min(self.folder.context, max(2 * length, _LEAST_CAPACITY)))
         reader.turn_to(tokens)
-        # An iterator is abandoned between runs, so unlike an error that leaves a cache whole.
+        # An error may strike in mid-run, but an iterator is abandoned only between runs.
         with contextlib.suppress(GeneratorExit):
             yield reader
         if resume:
@@ -68,7 +68,7 @@ class Reader:
         self._decoder, self.capacity = decoder, capacity
         self._tokens: list[int] = []
         # optimum's halves, merged or not, were traced for a whole prompt and for a single token.
-        # Given several, the second half of an older export lets each see those after it.
+        # Nothing says whether the second half has a causal mask, which one token does not need.
         self._in_halves = decoder.wiring.is_merged or decoder.opener is not None
         self._chunk = 1 if self._in_halves or decoder.wiring.takes_one_token else _CHUNK
         self._restart()
