@@ -40,6 +40,7 @@ class Model:
     def __init__(self, source: Any) -> None:
         self.snapshot = source if isinstance(source, Snapshot) else Snapshot(source)
         self.proto = _parsed(self.snapshot)
+        self._small: dict[bytes, tuple[TensorType, Constant]] = {}
         opsets = opsets_of(self.proto.opset_import)
         if not opsets and self.proto.ir_version >= 3:
             raise ModelError(
@@ -69,16 +70,20 @@ class Model:
 
     def stored(self, proto: Any) -> tuple[TensorType, Constant]:
         """A tensor of this model, under a key that is the same in every process."""
+        # Exporters repeat a few small constants in every layer.
+        serialized = proto.SerializeToString()
+        if known := self._small.get(serialized):
+            return known
         read = functools.partial(self.read, proto)
         if isinstance(proto, protos.TensorProto):
             type = tensors.type_of(proto)
             if math.prod(proto.dims) <= SMALL:
-                return type, Constant.of(read())
+                return self._small.setdefault(serialized, (type, Constant.of(read())))
             tensors.check_length(proto, _place(self.snapshot, proto))
         else:
             dense = protos.TensorProto(dims=proto.dims, data_type=proto.values.data_type)
             type = tensors.type_of(dense)
-        return type, Constant(digest(self.snapshot.identity, proto.SerializeToString()), read)
+        return type, Constant(digest(self.snapshot.identity, serialized), read)
 
     def attributes(self, node: ModelNode) -> dict[str, Any]:
         """A node's attributes as lowerings take them. Only a custom domain's see annotations."""
