@@ -161,6 +161,8 @@ class Graph:
         """
         self.caches: dict[Tensor, Any] = {}
         """While a model is imported: its tensors that lie in such inputs. See `ops/caches.py`."""
+        self.shared: dict[Any, Any] | None = None
+        """While a model is imported: the results of functions in `ops/sharing.py`'s care."""
         self.volatile: set[str] = set()
         """Variables that other programs write so often that packing them ahead would not pay."""
         self.names: dict[str, Tensor] = {}

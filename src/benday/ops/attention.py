@@ -15,6 +15,7 @@ from benday.ops import elementwise, views
 from benday.ops.apply import apply, as_tensor
 from benday.ops.indexing import iota
 from benday.ops.reductions import reduce_max, reduce_min, reduce_sum
+from benday.ops.sharing import shared_by_layers
 
 LOWEST = float(np.finfo(np.float32).min)
 HIDDEN = -1e30
@@ -111,6 +112,7 @@ def attend_in_place(
     return reduce_sum(sums * (weights / total), 3)
 
 
+@shared_by_layers
 def _parts(first: Tensor, stop: Tensor, shape: tuple[Dim, Dim, Dim]) -> list[Tensor]:
     graph, parts = first.graph, shape[2]
     first, stop = (views.unsqueeze(elementwise.converted(x, INT64), -1) for x in (first, stop))
@@ -119,6 +121,7 @@ def _parts(first: Tensor, stop: Tensor, shape: tuple[Dim, Dim, Dim]) -> list[Ten
     return [views.broadcast(end, shape) for end in ends]
 
 
+@shared_by_layers
 def visible_span(bias: Tensor, keys: Dim) -> tuple[Tensor, Tensor]:
     """For a bias of [batch, heads, queries, keys], the `first` and `stop` outside which it hides.
 

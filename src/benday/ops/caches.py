@@ -8,19 +8,19 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
 from benday.errors import InputError
 from benday.ir.dimensions import Dim, example, guard
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64, DType, compute_dtype
 from benday.ops import views
 from benday.ops.apply import apply
-from benday.ops.elementwise import CAST, converted, equal, require
+from benday.ops.elementwise import CAST, converted, require
 from benday.ops.indexing import iota, scatter, update_slice
 from benday.ops.reductions import reduce_max
+from benday.ops.sharing import shared_by_layers
 
 _FULL = "the state has reached its capacity: truncate it, or make one with a larger capacity"
+_BEYOND_FLOAT16 = 65520
 
 
 class Cache(NamedTuple):
@@ -51,21 +51,10 @@ class Cache(NamedTuple):
 
     def written(self, rows: Tensor, starts: Tensor, ends: Tensor | None = None) -> Cache:
         """Each entry of the batch has a start of its own, and fewer rows that count if `ends`."""
-        graph, count, rank = rows.graph, rows.shape[self.axis], rows.rank
-        starts = views.reshape(converted(starts, INT64), [starts.size, *[1] * (rank - 1)])
-        # A shorter entry writes over its padding, but the longest would lose rows.
-        starts = require(
-            starts,
-            (reduce_max(starts) >= self.length) & (starts >= 0),
-            "the feeds would overwrite rows that the state holds: truncate it first, or count "
-            "those rows in the attention mask",
-        )
-        starts = require(starts, starts + count <= self.room.shape[self.axis], _FULL)
-        shape = [count if axis == self.axis else 1 for axis in range(rank)]
-        places = starts + views.reshape(iota(graph, count), shape)
+        capacity, count, rank = self.room.shape[self.axis], rows.shape[self.axis], rows.rank
+        places, length = _places(starts, ends, count, self.length, capacity, self.axis, rank)
         follows = [None if axis == self.axis else axis for axis in range(rank)]
         room = scatter(self.room, self._stored(rows), [places], follows, checked=False)
-        length = reduce_max(starts + count if ends is None else converted(ends, INT64))
         return self._replace(room=room, length=length)
 
     def _stored(self, rows: Tensor) -> Tensor:
@@ -75,10 +64,34 @@ class Cache(NamedTuple):
         # An unrounded half would make the compiler keep all of the room as float32.
         exact = converted(rows, wide)
         if dtype != rows.dtype:
-            halves = abs(converted(apply(CAST, exact, dtype=dtype), wide))
-            fits = ~equal(halves, np.inf) | equal(abs(exact), np.inf)
+            fits = ~(abs(exact) >= _BEYOND_FLOAT16)
             exact = require(exact, fits, "a number is beyond the range of the state's float16")
         return apply(CAST, exact, dtype=dtype)
+
+
+@shared_by_layers
+def _places(
+    starts: Tensor,
+    ends: Tensor | None,
+    count: Dim,
+    length: Dim | Tensor,
+    capacity: Dim,
+    axis: int,
+    rank: int,
+) -> tuple[Tensor, Tensor]:
+    """Where `count` new rows go, and the length after them."""
+    starts = views.reshape(converted(starts, INT64), [starts.size, *[1] * (rank - 1)])
+    # A shorter entry writes over its padding, but the longest would lose rows.
+    starts = require(
+        starts,
+        (reduce_max(starts) >= length) & (starts >= 0),
+        "the feeds would overwrite rows that the state holds: truncate it first, or count "
+        "those rows in the attention mask",
+    )
+    starts = require(starts, starts + count <= capacity, _FULL)
+    shape = [count if each == axis else 1 for each in range(rank)]
+    places = starts + views.reshape(iota(starts.graph, count), shape)
+    return places, reduce_max(starts + count if ends is None else converted(ends, INT64))
 
 
 def cache_of(tensor: Tensor | None) -> Cache | None:

@@ -61,6 +61,8 @@ class Importer:
         self.dropout, self.live_statistics = dropout, live_statistics
         self.ir = Ir()
         self.ir.folding, self.ir.wide = True, wide
+        self.shared: dict[Any, Any] = {}
+        self.ir.main.shared = self.shared
         self.draws = 0
         self.called: dict[Any, Any] = {}
         self._key = None if random_key is None else random_key(self.ir.main)
@@ -82,7 +84,7 @@ class Importer:
         main.outputs = outputs
         if (counter := main.variables.get(RANDOM_COUNTER)) is not None:
             ops.assign(counter, counter + 1)
-        self.ir.folding = False
+        self.ir.folding, main.shared = False, None
         return self.ir
 
 

@@ -116,7 +116,7 @@ class _Attempt:
     def __init__(self, importer: Importer) -> None:
         self._importer, self._ir = importer, importer.ir
         self._roll_back_symbols = self._ir.symbols.checkpoint()
-        self._growing: list[dict[Any, Any]] = [self._ir.graphs, importer.called]
+        self._growing: list[dict[Any, Any]] = [self._ir.graphs, importer.called, importer.shared]
         self._lengths = [len(each) for each in self._growing]
         self._ops = len(self._ir.main.ops)
 

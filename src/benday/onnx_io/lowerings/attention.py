@@ -14,7 +14,7 @@ from benday import ops
 from benday.errors import ModelError, ShapeError
 from benday.ir.dimensions import Dim, guard, pin
 from benday.ir.graph import Tensor
-from benday.ir.types import BOOL, FLOAT32, FLOAT64, INT32
+from benday.ir.types import BOOL, FLOAT32, FLOAT64, INT32, DType
 from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.common import (
     as_float,
@@ -26,8 +26,9 @@ from benday.onnx_io.lowerings.common import (
 )
 from benday.ops.attention import attend_in_place, visible_span
 from benday.ops.caches import cache_of, joined
-from benday.ops.elementwise import to_compute_type
+from benday.ops.elementwise import converted, to_compute_type
 from benday.ops.products import swap_last
+from benday.ops.sharing import shared_by_layers
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
@@ -221,15 +222,22 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     pairs = cos.shape[-1]
     for table in (cos, sin):
         check_broadcast("a table of rotations", table, [x.shape[0], x.shape[2], pairs])
-    turning, rest = ops.split(x, [2 * pairs, x.shape[3] - 2 * pairs], 3)
+    rest = x.shape[3] - 2 * pairs
+    turning = x if rest == 0 else ops.narrow(x, 3, 0, 2 * pairs)
     # Each element meets its partner through a flip, so the result is written in one pass.
     axis, pair_shape = (-1, [pairs, 2]) if interleaved else (-2, [2, pairs])
     paired = ops.reshape(to_compute_type(turning), [*x.shape[:3], *pair_shape])
-    signs = x.graph.constant([-1, 1] if interleaved else [[-1], [1]], paired.dtype)
-    cos, sin = (ops.unsqueeze(ops.cast(table, paired.dtype), [-4, axis]) for table in (cos, sin))
-    turned = paired * cos + ops.flip(paired, axis) * (sin * signs)
-    result = ops.reshape(ops.cast(turned, x.dtype), turning.shape)
-    return result if rest.shape[3] == 0 else ops.concat([result, rest], 3)
+    cos, sin = _rotation_factors(cos, sin, axis, paired.dtype)
+    turned = paired * cos + ops.flip(paired, axis) * sin
+    result = ops.reshape(converted(turned, x.dtype), turning.shape)
+    return result if rest == 0 else ops.concat([result, ops.narrow(x, 3, 2 * pairs, rest)], 3)
+
+
+@shared_by_layers
+def _rotation_factors(cos: Tensor, sin: Tensor, axis: int, dtype: DType) -> tuple[Tensor, Tensor]:
+    signs = cos.graph.constant([-1, 1] if axis == -1 else [[-1], [1]], dtype)
+    cos, sin = (ops.unsqueeze(ops.cast(table, dtype), [-4, axis]) for table in (cos, sin))
+    return cos, sin * signs
 
 
 @lowers("RotaryEmbedding", since=23)

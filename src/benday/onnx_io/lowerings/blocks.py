@@ -11,7 +11,7 @@ from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.quantization import dequantized, with_parameters
 from benday.onnx_io.lowerings.weight_formats import are_constants, in_blocks
 from benday.ops.apply import normalize_axis
-from benday.ops.elementwise import to_compute_type
+from benday.ops.elementwise import converted, to_compute_type
 from benday.ops.products import swap_last
 
 _UINT8 = as_dtype("uint8")
@@ -105,7 +105,7 @@ def matmul_in_blocks(
         spread = (ops.take(each, ops.narrow(groups, 0, 0, K), 1) for each in parameters)
         weights = dequantized(ops.narrow(unpacked(packed, bits), 1, 0, K), *spread)
     result = to_compute_type(x) @ swap_last(weights)
-    return ops.cast(result if bias is None else result + to_compute_type(bias), x.dtype)
+    return converted(result if bias is None else result + to_compute_type(bias), x.dtype)
 
 
 def _expanded_rows(

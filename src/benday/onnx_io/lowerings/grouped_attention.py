@@ -23,8 +23,23 @@ from benday.onnx_io.lowerings.microsoft_attention import counted_from, refuse, r
 from benday.ops.attention import attend_in_place
 from benday.ops.caches import cache_of
 from benday.ops.elementwise import converted, to_compute_type
+from benday.ops.sharing import shared_by_layers
 
 
+@shared_by_layers
+def _new_rows(last: Tensor, counts: Tensor | None, length: Dim, capacity: Dim) -> list[Tensor]:
+    """For each entry of the batch, where its new tokens start and end."""
+    ends = per_batch(last) + 1
+    ends = ops.require(ends, (ends >= 0) & (ends <= capacity), "seqlens_k is outside the cache")
+    if counts is None:
+        # A first prompt is padded on the right, so its rows may hold fewer tokens than `length`.
+        return [ops.maximum(ends - length, 0), ends]
+    counts = per_batch(counts)
+    fits = (counts >= 0) & (counts <= ops.minimum(ends, length))
+    return [ops.require(ends - counts, fits, "query_seqlens is more than a row holds"), ends]
+
+
+@shared_by_layers
 def _positions_read(given: Tensor, length: Dim, total: Dim) -> Tensor:
     """In a first prompt only the first position counts, as the start of every row."""
     check_rank(given, 2, 2)
@@ -68,9 +83,10 @@ def _slid(rows: Tensor, first: Tensor, capacity: Dim) -> Tensor:
     return ops.gather(rows, [places], [0, 1, None, 3], shape, checked=False)
 
 
-def _span(query: Tensor, starts: Tensor, ends: Tensor, window: int, causal: int) -> list[Tensor]:
+@shared_by_layers
+def _span(starts: Tensor, ends: Tensor, length: Dim, window: int, causal: int) -> list[Tensor]:
     """For each query, its first key and the one after its last."""
-    places, ends = counted_from(starts, query.shape[2]), ops.reshape(ends, [ends.size, 1])
+    places, ends = counted_from(starts, length), ops.reshape(ends, [ends.size, 1])
     first = ops.maximum(places - min(window - 1, 2**30), 0) if window > 0 else places * 0
     return [first, ops.minimum(places + 1, ends) if causal else ends]
 
@@ -142,14 +158,7 @@ def group_query_attention(
         raise ShapeError(f"with no new keys, past_key and past_value must hold all {total} tokens")
     else:
         key, value = past_key, past_value
-    ends = per_batch(last_positions) + 1
-    ends = ops.require(ends, (ends >= 0) & (ends <= capacity), "seqlens_k is outside the cache")
-    # A first prompt is padded on the right, so its rows may hold fewer tokens than `length`.
-    starts = ops.maximum(ends - length, 0)
-    if query_lengths is not None:
-        counts = per_batch(query_lengths)
-        fits = (counts >= 0) & (counts <= ops.minimum(ends, length))
-        starts = ops.require(ends - counts, fits, "query_seqlens is more than a row holds")
+    starts, ends = _new_rows(last_positions, query_lengths, length, capacity)
     if do_rotary:
         if cos is None or sin is None:
             raise ModelError("do_rotary needs cos_cache and sin_cache")
@@ -193,7 +202,7 @@ def group_query_attention(
             converted(query, FLOAT32),
             key,
             value,
-            *_span(query, starts, ends, local_window_size, causal),
+            *_span(starts, ends, length, local_window_size, causal),
             scale=scale or pin(query.shape[3]) ** -0.5,
             softcap=max(softcap, 0.0),
             bias=bias and converted(bias, FLOAT32),

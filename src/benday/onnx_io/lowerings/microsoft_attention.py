@@ -22,6 +22,7 @@ from benday.onnx_io.lowerings.attention import (
 )
 from benday.onnx_io.lowerings.common import check_rank
 from benday.onnx_io.lowerings.microsoft import microsoft
+from benday.ops.sharing import shared_by_layers
 
 
 def refuse(**features: object) -> None:
@@ -139,9 +140,15 @@ def attend_to_projection(
 
 
 def rotated_at(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
-    return rotated(x, ops.take(cos, positions), ops.take(sin, positions), interleaved)
+    return rotated(x, _rows_at(cos, positions), _rows_at(sin, positions), interleaved)
 
 
+@shared_by_layers
+def _rows_at(table: Tensor, positions: Tensor) -> Tensor:
+    return ops.take(table, positions)
+
+
+@shared_by_layers
 def counted_from(starts: Tensor, length: Dim) -> Tensor:
     return ops.reshape(starts, [starts.size, 1]) + ops.iota(starts.graph, length, starts.dtype)
 
