@@ -143,7 +143,7 @@ def test_arm_sums_with_its_dot_product(bits):
     target = CpuTarget("aarch64-unknown-linux-gnu", "generic", "+neon,+dotprod", 4, 32)
     plan = prepare(benday.load(in_blocks(bits, 32, None, 4)[0]), benday.Options(), target)
     *_, product = (generate(x.group, target) for x in plan.steps if isinstance(x, Launch))
-    assert "sdot" in jit.assembly(product.routine, target)
+    assert "sdot" in jit.assembly(product.routine.needs[0], target)
 
 
 def test_a_row_has_the_same_bits_alone_and_a_nan_stays_in_it():

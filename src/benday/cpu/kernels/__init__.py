@@ -7,13 +7,14 @@ from collections.abc import Callable
 from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels import outliers, winograd
 from benday.cpu.kernels.attention import Attention
-from benday.cpu.kernels.block_matmul import BlockMatMul, Int8BlockMatMul, generate_quantization
+from benday.cpu.kernels.block_matmul import BlockMatMul, Int8BlockMatMul
 from benday.cpu.kernels.cached_attention import CachedAttention
 from benday.cpu.kernels.convolution import Conv, FilterGradient
 from benday.cpu.kernels.host import generate_host
 from benday.cpu.kernels.matmul import MatMul
 from benday.cpu.kernels.matrices import generate_transposition
 from benday.cpu.kernels.panels import generate_lookup
+from benday.cpu.kernels.quantize import generate_quantization
 from benday.cpu.kernels.rows import generate_rows
 from benday.cpu.kernels.serial import (
     generate_first_equal,
