@@ -312,6 +312,8 @@ def small_weights(d):
         127,
         ops.round(d.input(d.size(1, 20), depth) * 50),
     )
+    tokens = d.size(1, 700)
+    routes = d.input(tokens, 2, dtype="int32", low=-1, high=3)
     chosen = ops.take(d.weight(5, depth, 20), d.input(3, 2, dtype="int64"))
     return [
         ops.relu(d.input(2, d.size(1, 150), depth) @ ops.transpose(exact)),
@@ -319,6 +321,7 @@ def small_weights(d):
         whole @ ops.transpose(coarse),
         ops.take(exact, d.input(d.size(1, 9), dtype="int64")),
         d.input(3, 1, 1, depth) @ chosen,
+        ops.tanh(d.input(tokens, 2, 1, 40) @ ops.take(d.weight(3, 40, 70), routes)),
     ]
 
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from benday.cpu.codegen.builder import Routine
-from benday.cpu.codegen.values import Value
+from benday.cpu.codegen.builder import Routine, Variable
+from benday.cpu.codegen.values import BYTE, Value
 from benday.cpu.kernels import block_tiles
 from benday.cpu.kernels.blocked import BlockLimits, Unit
 from benday.cpu.kernels.matmul import MatMul
 from benday.cpu.kernels.panels import RUN
 from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, broadcast_index
 from benday.cpu.target import CpuTarget
-from benday.ir.dimensions import Dim, Shape, bounds, ceiling_divide
+from benday.ir.dimensions import Dim, Shape, bounds, ceiling_divide, maximum, minimum
 from benday.ir.graph import Op
-from benday.ir.types import FLOAT32
+from benday.ir.types import FLOAT32, INT64
 from benday.ops.groups import Group
 from benday.ops.prepared_blocks import PanelLayout
+
+_WANTED_UNITS = 12
 
 
 class _SmallWeights(MatMul):
@@ -27,16 +29,62 @@ class _SmallWeights(MatMul):
         layout: PanelLayout = self.op.attributes["layout"]
         return layout
 
+    def __init__(self, group: Group, target: CpuTarget) -> None:
+        super().__init__(group, target)
+        self.choice = next(iter(self.op.inputs[2:]), None)
+        if self.choice is not None:
+            self.row_blocks = 1
+            self.block_panels = minimum(maximum(self.panels // _WANTED_UNITS, 1), self.most_panels)
+            self.scratch.reserve("listed", self.most_rows * INT64.itemsize)
+            self.scratch.reserve("done", self.right.shape[0])
+
     def right_batch(self, op: Op) -> Shape:
-        return op.inputs[2].shape if op.inputs[2:] else ()
+        return ()
 
     def panel_at(self, access: TensorAccess, unit: Unit, number: Dim) -> Value:
-        matrix: Dim = 0
-        for choice in self.op.inputs[2:]:
-            index = broadcast_index(self.result_index(unit.batch, 0, 0)[:-2], choice)
-            chosen = access.read(choice, index, Lanes())
-            matrix = access.code.symbol(chosen.minimum(int(self.right.shape[0]) - 1).maximum(0))
-        return access.address(self.right, [matrix, unit.panel + number, 0, 0])
+        """A unit's `batch` is the number of its matrix."""
+        return access.address(self.right, [unit.batch, unit.panel + number, 0, 0])
+
+    def _body(self, access: TensorAccess, first: Value, last: Value) -> None:
+        """With a choice, a unit is some columns of all rows, and reads each chosen matrix once."""
+        if self.choice is None:
+            super()._body(access, first, last)
+            return
+        code, done = access.code, self.scratch.at(access, "done")
+        most = code.symbol(self.block_panels, 1, self.most_panels)
+        with code.loop(last, first) as block:
+            with code.loop(self.right.shape[0]) as matrix:
+                code.store(done, code.constant(0, BYTE), matrix)
+            columns = block * most, *self.panels_from(access, block * most, most)
+            with code.loop(self.rows) as row:
+                matrix = code.symbol(self._chosen(access, row))
+                with code.when(code.load(done, BYTE, matrix).equals(0)):
+                    code.store(done, code.constant(1, BYTE), matrix)
+                    self._rows_that_choose(access, matrix, row, columns)
+
+    def _chosen(self, access: TensorAccess, row: Dim) -> Value:
+        assert self.choice is not None
+        index = broadcast_index(self.result_index(0, row, 0)[:-2], self.choice)
+        number = access.read(self.choice, index, Lanes())
+        return number.minimum(int(self.right.shape[0]) - 1).maximum(0)
+
+    def _rows_that_choose(
+        self, access: TensorAccess, matrix: Dim, first: Dim, columns: tuple[Dim, Dim, Dim]
+    ) -> None:
+        code, listed = access.code, self.scratch.at(access, "listed")
+        row, end = Variable(code.index(first)), code.index(self.rows)
+        with code.repeat(lambda: row.get() < end):
+            count = Variable(code.index(0))
+            with code.repeat(lambda: (row.get() < end) & (count.get() < self.most_rows)):
+                code.store(listed, row.get(), count.get())
+                chooses = self._chosen(access, code.symbol(row.get())).equals(code.index(matrix))
+                count.set(count.get() + chooses.to(INT64))
+                row.set(row.get() + 1)
+            with code.when(count.get() > 0):
+                unit = Unit(matrix, 0, code.symbol(count.get(), 1), *columns, listed)
+                self.start_rows(access, unit)
+                self.accumulate(access, unit)
+                self._epilogue(access, unit)
 
     def out_at(self, access: TensorAccess, row: Dim, panel: Dim) -> Value:
         place = row * self.out_stride + panel * self.width
@@ -51,6 +99,7 @@ class BlockMatMul(_SmallWeights):
     def __init__(self, group: Group, target: CpuTarget) -> None:
         super().__init__(group, target)
         self.runs, (least, most) = ceiling_divide(self.layout.depth, RUN), bounds(self.rows)
+        least = least if self.choice is None else 0
         self.reserve("row", self.runs * RUN)
         self.by_rows = (
             block_tiles.row_routine(self.layout) if least <= block_tiles.FEW_ROWS else None
@@ -65,7 +114,8 @@ class BlockMatMul(_SmallWeights):
         return [self.by_rows, *tiles] if self.by_rows else tiles
 
     def accumulate(self, access: TensorAccess, unit: Unit) -> None:
-        code, is_few = access.code, access.code.index(self.rows) <= block_tiles.FEW_ROWS
+        code, rows = access.code, self.rows if self.choice is None else unit.rows
+        is_few = code.index(rows) <= block_tiles.FEW_ROWS
         if self.by_rows:
             with code.when(is_few), code.loop(unit.rows) as row:
                 left = self._whole_runs(access, unit, row)
@@ -82,10 +132,10 @@ class BlockMatMul(_SmallWeights):
     def _whole_runs(self, access: TensorAccess, unit: Unit, row: Dim) -> Value:
         code, room = access.code, self.scratch.at(access, "row")
         if self.layout.depth % RUN == 0 and not self.copies_left:
-            return access.address(self.left, self.left_index(unit, unit.row + row, 0))
+            return access.address(self.left, self.left_index(unit, unit.row_at(row), 0))
 
         def copy(start: Dim, lanes: Lanes) -> None:
-            index = self.left_index(unit, unit.row + row, start + lanes.offset)
+            index = self.left_index(unit, unit.row_at(row), start + lanes.offset)
             code.store(
                 room, access.read(self.left, index, lanes).splat(lanes.count), start, lanes.mask
             )

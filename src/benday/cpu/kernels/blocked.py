@@ -25,7 +25,7 @@ from benday.cpu.kernels.tile import TileArguments, right_dtype, tile_height, til
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum
 from benday.ir.primitive import Kind
-from benday.ir.types import DType
+from benday.ir.types import INT64, DType
 from benday.ops.groups import Group
 from benday.ops.prepared import IN_PANELS
 
@@ -60,6 +60,14 @@ class Unit:
     panel: Dim
     panels: Dim
     columns: Dim
+    listed: Value | None = None
+    """The numbers of its rows, if they are not those from `row` on."""
+
+    def row_at(self, offset: Dim) -> Dim:
+        if self.listed is None:
+            return self.row + offset
+        code = self.listed.code
+        return code.symbol(code.load(self.listed, INT64, offset))
 
 
 class Scratch:
@@ -216,7 +224,7 @@ class Blocked(abc.ABC):
         """`body(slot, row)` for whole tiles of rows. Slots past the last row repeat it."""
         code = access.code
         with code.loop(ceiling_divide(unit.rows, self.height) * self.height) as slot:
-            body(slot, code.symbol(unit.row + minimum(slot, unit.rows - 1)))
+            body(slot, code.symbol(unit.row_at(minimum(slot, unit.rows - 1))))
 
     def packed_slab(
         self, access: TensorAccess, unit: Unit, weights: Value, start: Dim, last: Value, length: Dim
@@ -244,16 +252,20 @@ class Blocked(abc.ABC):
             batch, row_block = map(code.symbol, unravel(strip, [self.batches, row_blocks]))
             row, panel = row_block * block_rows, column_block * block_panels
             rows = self._part(access, self.rows, row, block_rows)
-            panels = self._part(access, self.panels, panel, block_panels)
-            columns = panels * self.width
-            if self.columns % self.width != 0:
-                columns = code.symbol(minimum(self.columns - panel * self.width, columns))
-            unit = Unit(batch, row, rows, panel, panels, columns)
+            unit = Unit(batch, row, rows, panel, *self.panels_from(access, panel, block_panels))
             with code.when(prepared.get().differs(code.index(strip))):
                 prepared.set(code.index(strip))
                 self.start_rows(access, unit)
             self.accumulate(access, unit)
             self._epilogue(access, unit)
+
+    def panels_from(self, access: TensorAccess, first: Dim, most: Dim) -> tuple[Dim, Dim]:
+        """How many panels a unit has, and how many columns."""
+        panels = self._part(access, self.panels, first, most)
+        columns = panels * self.width
+        if self.columns % self.width != 0:
+            columns = access.code.symbol(minimum(self.columns - first * self.width, columns))
+        return panels, columns
 
     @staticmethod
     def _part(access: TensorAccess, extent: Dim, start: Dim, length: Dim) -> Dim:
@@ -270,12 +282,13 @@ class Blocked(abc.ABC):
             if x not in self.op.inputs
         ]
         with code.loop(unit.rows) as row:
+            number = unit.row_at(row)
 
             def step(column: Dim, lanes: Lanes) -> None:
                 place = unit.panel * self.width + column + lanes.offset
-                index = self.result_index(unit.batch, unit.row + row, place)
+                index = self.result_index(unit.batch, number, place)
                 ahead = self.result_index(
-                    unit.batch, unit.row + row + _ROWS_FETCHED_AHEAD, place - lanes.offset
+                    unit.batch, number + _ROWS_FETCHED_AHEAD, place - lanes.offset
                 )
                 for tensor in cold:
                     code.prefetch(access.address(tensor, ahead))

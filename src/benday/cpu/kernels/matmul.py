@@ -9,7 +9,7 @@ from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels
 from benday.cpu.kernels.matrices import copy_rows, copy_transposing
 from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, broadcast_index, unravel
 from benday.cpu.target import CpuTarget
-from benday.ir.dimensions import Dim, Shape, ceiling_divide, maximum, nominal, product
+from benday.ir.dimensions import Dim, Shape, ceiling_divide, maximum, minimum, nominal, product
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.strides import placement
@@ -40,7 +40,7 @@ class MatMul(Blocked):
         own = self.right_batch(op)
         spread = (1,) * (len(self.shape) - 2 - len(own)) + own
         direct = self.left.shape[-1] == 1 or placement(self.left).strides[-1] == 1
-        self.transposes_left = not direct and runs_down(self.left)
+        self.transposes_left = not direct and runs_down(self.left) and len(op.inputs) == 2
         # Transposing reads several rows at once, which must then be neighbours.
         self.batch_axes = [a for a, n in enumerate(spread) if n != 1 or self.transposes_left]
         self.row_axes = [a for a in range(len(self.shape) - 1) if a not in self.batch_axes]
@@ -81,7 +81,9 @@ class MatMul(Blocked):
         def enter(slot: Dim, row: Dim) -> None:
             if self.copies_left:
                 room = self.scratch.at(access, "left")
-                pointer = code.address(room, self.dtype, (row - unit.row) * self.left_stride)
+                pointer = code.address(
+                    room, self.dtype, minimum(slot, unit.rows - 1) * self.left_stride
+                )
             else:
                 pointer = access.address(self.left, self.left_index(unit, row, 0))
             code.store(code.address(table, POINTER, slot), pointer)
@@ -97,7 +99,7 @@ class MatMul(Blocked):
         start, depth = start * self.terms, depth * self.terms
 
         def read(row: Dim, k: Dim, lanes: Lanes) -> Value:
-            return access.read(self.left, self.left_index(unit, unit.row + row, start + k), lanes)
+            return access.read(self.left, self.left_index(unit, unit.row_at(row), start + k), lanes)
 
         def write(row: Dim, k: Dim, lanes: Lanes, value: Value) -> None:
             code.store(room, value, row * self.left_stride * self.terms + k)
