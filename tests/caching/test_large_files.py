@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import subprocess
 import time
 from pathlib import Path
 
@@ -69,6 +70,18 @@ def test_one_number_that_changes_under_the_same_date_is_noticed(tmp_path, extern
         file.write(np.float32(777).tobytes())
     os.utime(holder, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert first_element(path) == 777
+
+
+def test_a_write_through_a_memory_map_is_noticed(tmp_path):
+    kind = subprocess.run(["stat", "-fc", "%T", tmp_path], capture_output=True, check=False).stdout
+    if b"tmpfs" in kind:
+        pytest.skip("a file in memory is never written back")
+    path = write(tmp_path / "model.onnx")
+    table = np.memmap(tmp_path / "data", np.float32, "r+", shape=TABLE.shape)
+    for number in 777, 778:
+        table[ROW, 0] = number
+        time.sleep(TICK)
+        assert first_element(path) == number
 
 
 def test_a_file_that_has_just_been_written_is_not_known_by_its_stamp(tmp_path, folder, monkeypatch):

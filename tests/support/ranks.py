@@ -292,7 +292,7 @@ def between_machines_sums_overlap_the_backward_pass(folder):
     assert_in_step(early, alone)
     assert_same_bits(early.weights(), late.weights())
     assert [x._parallel.overlap._prefers_early() for x in (early, late)] == [True, False]
-    assert len(set(early._parallel.overlap._finals(early.compile({"x": (1000, 6)})))) >= 5
+    assert max(len(set(finals)) for finals in early._parallel.overlap._known.values()) >= 5
 
 
 def train_until(folder, leave):

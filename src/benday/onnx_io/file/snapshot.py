@@ -23,11 +23,11 @@ from typing import Any, NamedTuple
 
 from benday import files
 from benday.caching.entries import Entry
-from benday.caching.stamps import Stamp, settled_stamp, stamp_of
+from benday.caching.stamps import Stamp, settled, stamp_of
 from benday.errors import InputError, ModelError
 from benday.ir.types import LARGEST_RANK, Array
 from benday.onnx_io.file import text, wire
-from benday.onnx_io.file.copies import Copy
+from benday.onnx_io.file.copies import LARGEST_IN_MEMORY, Copy
 from benday.onnx_io.file.locations import data_path
 
 MOST_NODES = 1_000_000
@@ -186,10 +186,11 @@ class Snapshot:
             self.from_file = self._status_of(path).st_nlink > 0
             self.own_paths = frozenset([files.entry(path), path.resolve()])
             if cached and self.from_file:
-                if self._recall(path, _record_of(path, stamp_of(path))):
+                stamp = stamp_of(path, LARGEST_IN_MEMORY)
+                record = _record_of(path, stamp)
+                if self._recall(path, record):
                     return
-                stamp = settled_stamp(path)
-                self._record = stamp and _record_of(path, stamp)
+                self._record = record if settled(path, stamp, LARGEST_IN_MEMORY) else None
         self._take(self._pieces_of_file(path))
 
     def _recall(self, model: Path, entry: Entry) -> bool:
@@ -340,7 +341,8 @@ class Snapshot:
         try:
             if location not in self._external:
                 path = self._resolve(location, what)
-                self._external[location] = path, settled_stamp(path) if self._record else None
+                stamp = settled(path, stamp_of(path)) if self._record else None
+                self._external[location] = path, stamp
             path, _ = self._external[location]
             size = path.stat().st_size
             offset = int(entries.get("offset", 0))
