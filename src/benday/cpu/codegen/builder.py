@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -68,6 +69,12 @@ class Variable:
         value.code.builder.store(value.splat(self._like.lanes).raw, self._slot)
 
 
+@functools.lru_cache(1024)
+def _integer(dtype: DType, literal: float) -> Any:
+    """A constant keeps its text once it has been printed, and a few of them recur everywhere."""
+    return llvm_type(dtype)(literal)
+
+
 @dataclass
 class _Scope:
     before: Any
@@ -115,7 +122,8 @@ class Code:
                 literal: float | int = float(dtype.type(number))
         else:
             literal = int(number) % (2 if dtype == BOOL else 1 << 8 * dtype.itemsize)
-        return Value(self, llvm_type(dtype)(literal), dtype).splat(lanes)
+        raw = llvm_type(dtype)(literal) if dtype.kind == "f" else _integer(dtype, literal)
+        return Value(self, raw, dtype).splat(lanes)
 
     def vector(self, numbers: Sequence[Any], dtype: DType) -> Value:
         elements = [self.constant(number, dtype) for number in numbers]
@@ -151,7 +159,10 @@ class Code:
         return max((self._symbols[symbol][1].lanes for symbol in symbols_of(dim)), default=1)
 
     def _level(self, dim: Dim) -> int:
-        return max((self._symbols[symbol][0] for symbol in symbols_of(dim)), default=0)
+        return max([0, *[self._symbols[symbol][0] for symbol in symbols_of(dim)]])
+
+    def _level_of(self, *atoms: Atom) -> int:
+        return max([0, *[self._symbols[symbol][0] for atom in atoms for symbol in atom.symbols]])
 
     def index(self, dim: Dim | Value) -> Value:
         """The expression's value, as an int64 scalar or vector."""
@@ -162,7 +173,7 @@ class Code:
         level = self._level(dim)
         known = self._scopes[level].known
         if dim not in known:
-            inner = {m: n for m, n in dim.terms.items() if self._level(from_terms({m: 1})) == level}
+            inner = {m: n for m, n in dim.terms.items() if self._level_of(*m) == level}
             outer = from_terms({m: n for m, n in dim.terms.items() if m not in inner})
             with self._at(level):
                 terms = [self._term(monomial, n) for monomial, n in inner.items()]
@@ -186,7 +197,7 @@ class Code:
     def _term(self, monomial: Monomial, coefficient: int) -> Value:
         if not monomial:
             return self.constant(coefficient, INT64)
-        *rest, last = sorted(monomial, key=lambda atom: self._level(from_terms({(atom,): 1})))
+        *rest, last = sorted(monomial, key=self._level_of)
         factor = from_terms({tuple(atom for atom in monomial if atom is not last): coefficient})
         if monomial.count(last) > 1:
             factor = from_terms({tuple(sorted(rest, key=lambda atom: atom.key)): coefficient})
@@ -196,7 +207,7 @@ class Code:
         if isinstance(atom, Symbol):
             return self._symbols[atom][1]
         assert isinstance(atom, Compound)
-        level = self._level(from_terms({(atom,): 1}))
+        level = self._level_of(atom)
         known = self._scopes[level].known
         if atom not in known:
             with self._at(level):
