@@ -96,6 +96,7 @@ def speed(name, settings, model, **targets):
     folder, sizes = language_models.folder(model), language_models.SIZES[model]
     limit = benday.measure_limits(settings.threads).bandwidth
     opened = {label: engine(folder, settings.threads) for label, engine in ENGINES.items()}
+    weights = opened["Benday"].weight_bytes()
     scores = {"decoding": [], "prompts": []}
 
     def over_genai(kind, title, values):
@@ -106,7 +107,7 @@ def speed(name, settings, model, **targets):
         rates = rates_in_turns(model, opened, length, settings)
         decoding = {label: each.decoding for label, each in rates.items()}
         yield over_genai("decoding", f"decoding after {length}", decoding)
-        read = decoding["Benday"] * sizes.bytes_for_a_token(length + DECODED / 2)
+        read = decoding["Benday"] * (weights + sizes.cache_bytes(length + DECODED / 2))
         bandwidths = {"Benday": read / 1e9, "the limit": limit / 1e9}
         yield cost(f"{name}, reading after {length}", "GB/s", bandwidths)
         if length > PROMPTS[0]:

@@ -21,6 +21,12 @@ class Benday:
     def tokens(self, prompt, count):
         return self._generator.tokens(prompt, count, stop_tokens=())
 
+    def weight_bytes(self):
+        """Those that the products of one token read."""
+        next(self.tokens([1], 1))
+        kernels = self._generator._decoder.session.program.kernels
+        return sum(kernel.bytes for kernel in kernels if kernel.kind == "matmul")
+
 
 class Genai:
     def __init__(self, folder, threads):

@@ -46,12 +46,9 @@ class Llama:
             "ffn_down": (self.width, self.inner),
         }
 
-    def bytes_for_a_token(self, cached):
-        """The codes and float32 scales of the file, and a cache of two bytes a number."""
-        layer = sum(rows * depth for rows, depth in self.matrices.values())
-        weights = self.layers * layer + self.vocabulary * self.width
-        cache = self.layers * 2 * self.key_heads * self.head_size * cached
-        return weights * (1 / 2 + 4 / self.block) + 2 * cache
+    def cache_bytes(self, tokens):
+        """At two bytes a number."""
+        return 2 * self.layers * 2 * self.key_heads * self.head_size * tokens
 
 
 SIZES = {
