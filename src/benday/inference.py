@@ -153,24 +153,21 @@ class InferenceSession(Session):
         """In place if a program can do that, and else with the state's tensors as plain feeds."""
         from benday.runtime.rerun import Rerun
 
-        given, was_empty = self._interface.checked(feeds, complete=False), not state._values
+        given = self._interface.checked(feeds, complete=False)
         wanted = state._unpaired_outputs if names is None else names
         returned = (*wanted, *(pair.output for pair in state._replaced))
         fetch, state._rerun = self._fetch(returned, given), None
         appending = fetch._replace(appended=state._growing, last_position=last_position)
-        if (
-            state._growing
-            and isinstance(self._model, OnnxModel)
-            and appending not in self._fed_back
-        ):
-            values = state._feeds(given, True, names is None)
+        state._begin(given, complete=names is None)
+        is_onnx = isinstance(self._model, OnnxModel)
+        if is_onnx and state._can_append() and appending not in self._fed_back:
+            values = state._feeds(given, in_place=True)
             try:
                 _, segment, call = self._first_segment(appending, values)
             except ShapeError as error:
                 raise clash(error, given | state._used_rows()) from None
             except CannotAppend:
                 self._fed_back.add(appending)
-                state._roll_back(was_empty)
             else:
                 assert segment.specialization is not None
                 changing = values.keys() - {pair.input for pair in state._growing}
@@ -180,7 +177,7 @@ class InferenceSession(Session):
                 )
                 return call.run()
         fetch = fetch._replace(names=(*returned, *(pair.output for pair in state._growing)))
-        return self._run(fetch, state._feeds(given, False, names is None))
+        return self._run(fetch, state._feeds(given, in_place=False))
 
     def _last_logits(self, name: str, feeds: Mapping[str, Any], state: State) -> Array:
         """`run([name], feeds, state=state)[0][:, -1]`, for less work."""

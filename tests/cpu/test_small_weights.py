@@ -4,6 +4,7 @@ import dataclasses
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper
 from onnx.numpy_helper import from_array
@@ -254,3 +255,22 @@ def test_gguf_formats_stay_near_their_size(format):
     session = benday.InferenceSession(model_of(nodes, rows_of(512), ["y"], 29, p=payload.ravel()))
     assert_product(runner(session), weights.T)
     assert session.program.memory.weight_bytes <= payload.size + weights.size * 0.7 / 8
+
+
+def test_weights_that_cross_a_cut_stay_small_in_the_disk_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("BENDAY_CACHE_DIR", str(tmp_path / "cache"))
+    codes = RANDOM.integers(-128, 128, (512, 512), np.int8)
+    nodes = [
+        node("DequantizeLinear", "q s", "w"),
+        helper.make_node("Compress", ["x", "keep"], ["rows"], axis=0),
+        node("MatMul", "rows w", "y"),
+    ]
+    inputs = rows_of(512) | {"keep": (TensorProto.BOOL, ["rows"])}
+    onnx.save(model_of(nodes, inputs, ["y"], q=codes, s=np.float32(0.5)), tmp_path / "m.onnx")
+    x = np.eye(2, 512, dtype=np.float32)
+    # The second session compiles its last segment from what the first one cached.
+    for keep in [False, False], [False, True]:
+        session = benday.InferenceSession(tmp_path / "m.onnx")
+        (y,) = session.run(None, {"x": x, "keep": keep})
+        np.testing.assert_array_equal(y, codes[:2][keep] / 2)
+    assert sum(x.stat().st_size for x in (tmp_path / "cache").rglob("*")) < 3 * codes.size

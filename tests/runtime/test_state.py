@@ -1,6 +1,7 @@
 """Runs with a state, against ONNX Runtime's runs that feed the past back."""
 
 import concurrent.futures
+import copy
 
 import numpy as np
 import onnx
@@ -133,7 +134,7 @@ def is_in_place(session):
         standard(),
         standard(", softcap = 2.0, scale = 0.5"),
         spelled_out(),
-        spelled_out("masked = Where(seen, scaled, lowest)"),
+        spelled_out("padded = Add(scaled, bias)  masked = Where(seen, padded, lowest)"),
         spelled_out("t = Tanh(scaled)  capped = Div(t, scale)  masked = Add(bias, capped)"),
     ],
     ids=range(8),
@@ -352,3 +353,72 @@ def test_most_tokens_need_no_new_binding(model, monkeypatch):
         feeds = feeds_for(session, state.length, length)
         np.testing.assert_allclose(stepped(session, state, feeds), other.run(feeds), 0, 2e-5)
     assert len(bound) < 14
+
+
+WINDOWED = """g (float[n] x, float[past_length] past_a, float[past_length_b] past_b)
+    => (float y, float[total] present_a, float[kept] present_b)
+    <int64[1] two = {-2}, int64[1] end = {99}> {
+    present_a = Concat <axis = 0> (past_a, x)  all = Concat <axis = 0> (past_b, x)
+    present_b = %s
+    y = ReduceMean <keepdims = 0> (present_b)
+}"""
+
+
+def test_tensors_of_unequal_lengths_keep_them():
+    session = opened(model_of(WINDOWED % "Identity(all)"))
+    state, feeds = (
+        session.new_state(),
+        {"x": [1], "past_a": [7] * 5, "past_b": np.ones(0, np.float32)},
+    )
+    assert session.run(None, feeds, state=state) == [1]
+    assert [len(x) for x in state.arrays().values()] == [6, 1]
+
+
+def test_a_window_survives_other_fetches_and_cannot_be_truncated():
+    session = opened(model_of(WINDOWED % "Slice(all, two, end)"))
+    state = session.new_state()
+    for number in range(5):
+        session.run(None, {"x": [number]}, state=state)
+    assert session.run(["y", "all"], {"x": [5]}, state=state)[0] == 4.5
+    with pytest.raises(benday.InputError, match="replaces 'past_b'"):
+        state.truncate(4)
+    assert (state.length, state.arrays()["past_b"].tolist()) == (6, [4, 5])
+
+
+def test_sizes_that_merely_have_different_names_do_not_grow():
+    session = opened(
+        model_of(
+            "g (float[unk_1, 4] x, float[unk_2, 4] h0) => (y, float[unk_3, 4] hn) {"
+            " hn = Add(h0, x) y = Neg(hn) }"
+        )
+    )
+    state, x = session.new_state(), floats(3, 4)
+    with pytest.raises(benday.InputError, match="feed its first value"):
+        session.run(None, {"x": x}, state=state)
+    session.run(None, {"x": x, "h0": x * 0}, state=state)
+    np.testing.assert_equal((session.run(None, {"x": x}, state=state), state.length), ([-2 * x], 0))
+
+
+def test_truncated_rows_cannot_come_back_and_copies_share_nothing():
+    session = opened(grouped())
+    state, token = session.new_state(), feeds_for(session, 3, 1)
+    stepped(session, state, feeds_for(session, 0, 6))
+    state.truncate(3)
+    with pytest.raises(benday.InputError, match="skip rows"):
+        stepped(session, state, feeds_for(session, 6, 1))
+    twins = copy.copy(state), copy.deepcopy(state)
+    stepped(session, state, token)
+    before = state.arrays()
+    for twin in twins:
+        stepped(session, twin, feeds_for(session, 3, 1))
+    np.testing.assert_equal(state.arrays(), before)
+
+
+@pytest.mark.parametrize(("batch", "length"), [(0, 2), (1, 0)])
+def test_a_run_may_have_no_queries(batch, length):
+    session = opened(standard())
+    assert stepped(session, session.new_state(), feeds_for(session, 0, length, batch)).shape == (
+        batch,
+        length,
+        64,
+    )

@@ -17,6 +17,8 @@ class Pair(NamedTuple):
     """The axis along which it grows, or None if each run replaces it."""
     fixed: bool = False
     """Whether it has its full size from the start, and runs fill its rows, as by TensorScatter."""
+    keeps_rows: bool = False
+    """Whether the nodes show that the output begins with all of the input."""
 
 
 class CannotAppend(Exception):

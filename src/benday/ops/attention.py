@@ -92,7 +92,8 @@ def attend_in_place(
     (batch, heads, queries, _), (_, shared, keys, size) = query.shape, value.shape
     # An even number, which does not depend on the threads, lest the result's bits do.
     pairs = minimum(
-        _WANTED_PARTS // (2 * batch * shared * queries), ceiling_divide(keys, 2 * _KEYS_IN_A_PART)
+        _WANTED_PARTS // maximum(2 * batch * shared * queries, 1),
+        ceiling_divide(keys, 2 * _KEYS_IN_A_PART),
     )
     bounds = _parts(first, stop, (batch, queries, maximum(2 * pairs, 1)))
     biases = [] if bias is None else [views.broadcast(bias, (batch, heads, queries, keys))]

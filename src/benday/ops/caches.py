@@ -14,7 +14,7 @@ from benday.ir.graph import Tensor
 from benday.ir.types import INT64, DType, compute_dtype
 from benday.ops import views
 from benday.ops.apply import apply
-from benday.ops.elementwise import CAST, converted, require
+from benday.ops.elementwise import CAST, converted, equal, require
 from benday.ops.indexing import iota, scatter, update_slice
 from benday.ops.reductions import reduce_max
 from benday.ops.sharing import shared_by_layers
@@ -50,7 +50,10 @@ class Cache(NamedTuple):
         return self._replace(room=room, length=length)
 
     def written(self, rows: Tensor, starts: Tensor, ends: Tensor | None = None) -> Cache:
-        """Each entry of the batch has a start of its own, and fewer rows that count if `ends`."""
+        """Each entry of the batch has a start of its own, and with `ends` a length too.
+
+        Without those the rows past `length` are zeros, and so a write may skip some.
+        """
         capacity, count, rank = self.room.shape[self.axis], rows.shape[self.axis], rows.rank
         places, length = _places(starts, ends, count, self.length, capacity, self.axis, rank)
         follows = [None if axis == self.axis else axis for axis in range(rank)]
@@ -82,11 +85,12 @@ def _places(
     """Where `count` new rows go, and the length after them."""
     starts = views.reshape(converted(starts, INT64), [starts.size, *[1] * (rank - 1)])
     # A shorter entry writes over its padding, but the longest would lose rows.
+    last = reduce_max(starts)
     starts = require(
         starts,
-        (reduce_max(starts) >= length) & (starts >= 0),
-        "the feeds would overwrite rows that the state holds: truncate it first, or count "
-        "those rows in the attention mask",
+        (last >= length if ends is None else equal(last, length)) & (starts >= 0),
+        "the feeds would overwrite or skip rows of the state: an attention mask must count the "
+        "state's rows and the new ones; to go back, truncate the state",
     )
     starts = require(starts, starts + count <= capacity, _FULL)
     shape = [count if each == axis else 1 for each in range(rank)]

@@ -23,6 +23,7 @@ _USUAL_NAMES = (
     *(("^", prefix) for prefix in ("new_", "next_", "updated_")),
 )
 """Substitutions that turn an input's name into its output's."""
+_LENGTHS = re.compile("(past|cache|kv).*(seq|len)|^past$", re.IGNORECASE)
 
 
 def chosen_pairs(interface: Interface, given: Mapping[str, str] | None) -> tuple[Pair, ...]:
@@ -72,12 +73,16 @@ def _usual_pairs(interface: Interface, outputs: Mapping[str, Port]) -> dict[str,
 
 
 def _axis_by_labels(past: Port, present: Port, fed_labels: set[Any]) -> int | None:
-    """The one axis whose size has a name of its own, and another in the output."""
+    """The one axis whose size is named as a past's length is, and otherwise in the output.
+
+    That the names differ is no evidence: many exporters give each open size a name of its own.
+    """
     axes = [
         axis
         for axis, (before, after) in enumerate(zip(past.shape or (), present.shape or ()))
         if isinstance(before, str) and before != after and before not in fed_labels
         if not isinstance(after, int)
+        if _LENGTHS.search(before) or f" {before} " in f" {after} "
     ]
     return axes[0] if len(axes) == 1 else None
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import math
 import mmap
 import numbers
@@ -79,9 +78,11 @@ class State:
             self.reset()
             return
         with self._lock:
-            if self._replaced and length < self._length:
+            lossy = [*self._replaced]
+            lossy += [] if self._has_room else [x for x in self._growing if not x.keeps_rows]
+            if lossy and length < self._length:
                 raise InputError(
-                    f"each run replaces {self._replaced[0].input!r}, so its earlier value is gone",
+                    f"each run replaces {lossy[0].input!r}, so its earlier value is gone",
                     hint="keep a copy() of the state to go back to",
                 )
             dropped, self._length = self._length - int(length), int(length)
@@ -96,10 +97,16 @@ class State:
     def copy(self) -> State:
         """A state that goes on from here by itself."""
         with self._lock:
-            twin = copy.copy(self)
+            twin = State.__new__(State)
+            vars(twin).update(vars(self))
             twin._lock, twin._rerun = threading.Lock(), None
             twin._values = self._with_room() if self._has_room else dict(self._values)
             return twin
+
+    __copy__ = copy
+
+    def __deepcopy__(self, _: object) -> State:
+        return self.copy()
 
     def arrays(self) -> dict[str, Array]:
         """Copies of what the next run would be fed, by the inputs' names. None before the first."""
@@ -111,8 +118,8 @@ class State:
 
     # A session calls these, with the lock held.
 
-    def _feeds(self, feeds: dict[str, Any], in_place: bool, complete: bool) -> dict[str, Any]:
-        """`feeds` and the state's tensors. If it is empty, `feeds` may give their first values."""
+    def _begin(self, feeds: Mapping[str, Any], complete: bool) -> None:
+        """If the state is empty, `feeds` may give its tensors' first values."""
         if complete:
             require_fed(self._unpaired_inputs, feeds)
         if not self._values:
@@ -120,6 +127,13 @@ class State:
         elif not self._values.keys().isdisjoint(feeds):
             name = next(name for name in feeds if name in self._values)
             raise InputError(f"the state feeds {name!r}", "leave it out, or reset() the state")
+
+    def _can_append(self) -> bool:
+        """Programs that append take one length for all tensors."""
+        lengths = {self._used(x).shape[_axis(x)] for x in self._growing if not x.fixed}
+        return bool(self._growing) and lengths <= {self._length}
+
+    def _feeds(self, feeds: dict[str, Any], in_place: bool) -> dict[str, Any]:
         if not in_place:
             return feeds | self._without_room()
         if not self._has_room:

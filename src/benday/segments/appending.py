@@ -28,7 +28,7 @@ class Appender:
         self._caches: dict[str, Cache] = {}
         count = scope.graph.input(LENGTH, INT64, ())
         scope.examples[count] = values[LENGTH]
-        scope.give_dims(count)
+        scope.give_dims(count, ("rows so far + 1",))
         assert count.dims is not None
         self._length: Dim = count.dims.item() - 1
         self.conditions = {
@@ -37,7 +37,8 @@ class Appender:
         """Inputs to take as constants, as a merged decoder's branches differ in their shapes."""
 
     def past(self, name: str, labels: Labels) -> Tensor:
-        scope, value, (_, _, axis, fixed) = self._scope, self._values[name], self.pairs[name]
+        scope, value, pair = self._scope, self._values[name], self.pairs[name]
+        axis, fixed = pair.axis, pair.fixed
         assert axis is not None
         if not fixed:
             labels = (*labels[:axis], "the state's capacity", *labels[axis + 1 :])

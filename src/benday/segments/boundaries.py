@@ -17,6 +17,7 @@ from benday.ir.primitive import PRIMITIVES, Primitive
 from benday.onnx_io.file import protos
 from benday.onnx_io.file.model import Model
 from benday.ops.folding import Folded
+from benday.ops.quantized import Matrices
 from benday.segments.partition import BoundaryInfo
 
 
@@ -46,7 +47,7 @@ class _Writer(pickle.Pickler):
             return Unrounded, (value.wide, value.dtype)
         if isinstance(value, Constant):
             # A tensor of the model is a partial call of `Model.read`.
-            is_lazy = isinstance(value.read, Folded | functools.partial)
+            is_lazy = isinstance(value.read, Folded | Matrices | functools.partial)
             read = value.read if is_lazy else functools.partial(np.asarray, value.read())
             return Constant, (value.key, read), (None, {"origins": value.origins})
         if isinstance(value, protos.TensorProto | protos.SparseTensorProto):

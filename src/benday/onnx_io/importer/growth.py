@@ -21,9 +21,9 @@ _INT8 = 4
 def growing_pairs(graph: ModelGraph) -> dict[tuple[str, str], Pair]:
     """Each output that is an input with more rows, by both names. Axes may be negative."""
     return {
-        (source, name): Pair(source, name, axis, fixed)
+        (source, name): Pair(source, name, axis, fixed, keeps_rows)
         for name in graph.outputs
-        for source, axis, fixed in _extended(graph, name)
+        for source, axis, fixed, keeps_rows in _extended(graph, name)
         if source in graph.inputs
     }
 
@@ -40,7 +40,7 @@ def _number(node: ModelNode, attribute: str, default: int = 0) -> int:
     return node.attributes[attribute].i if attribute in node.attributes else default
 
 
-def _extended(graph: ModelGraph, name: str) -> Iterator[tuple[str, int, bool]]:
+def _extended(graph: ModelGraph, name: str) -> Iterator[tuple[str, int, bool, bool]]:
     name = _unchanged(graph, name)
     node = graph.producers.get(name)
     if node is None or not node.inputs:
@@ -48,12 +48,17 @@ def _extended(graph: ModelGraph, name: str) -> Iterator[tuple[str, int, bool]]:
     position, first = node.outputs.index(name), _unchanged(graph, node.inputs[0])
     past = _PASTS.get(node.kind, {}).get(position, len(node.inputs))
     if past < len(node.inputs):
-        yield _unchanged(graph, node.inputs[past]), 2, False
+        yield (
+            _unchanged(graph, node.inputs[past]),
+            2,
+            False,
+            not _number(node, "sliding_window_cache"),
+        )
     elif node.kind == ("", "Concat"):
-        yield first, _number(node, "axis"), False
+        yield first, _number(node, "axis"), False, True
     elif node.kind == ("", "TensorScatter"):
         if "mode" not in node.attributes or node.attributes["mode"].s == b"linear":
-            yield first, _number(node, "axis", -2), True
+            yield first, _number(node, "axis", -2), True, False
     elif node.kind == ("", "If"):
         for branch in node.bodies.values():
             if position < len(branch.outputs):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,7 +11,7 @@ from benday.ir.types import FLOAT32
 from benday.ops.attention import HIDDEN, attend_in_place, visible_span
 from benday.ops.elementwise import CAST, where
 from benday.ops.products import MATMUL
-from benday.ops.views import BROADCAST, IDENTITY, RESHAPE, SLICE, TRANSPOSE, unchanged
+from benday.ops.views import BROADCAST, IDENTITY, RESHAPE, SLICE, TRANSPOSE
 from benday.passes.rewrites.table import number, padded_shape, reshaped, rewrites, transposed
 
 
@@ -21,7 +19,8 @@ class _Scores(NamedTuple):
     product: Op
     scale: float
     softcap: float
-    biases: list[Callable[[], Tensor]]
+    masks: list[Callable[[Tensor], Tensor]]
+    """Each takes the bias so far, and gives the next."""
 
 
 def _made_by(tensor: Tensor, name: str) -> list[Tensor]:
@@ -95,7 +94,7 @@ def _scores(x: Tensor) -> _Scores | None:
     if terms := _made_by(x, "Add"):
         for inner, bias in (terms, terms[::-1]):
             if inner.shape == x.shape and (found := _scores(inner)):
-                return found._replace(biases=[*found.biases, functools.partial(unchanged, bias)])
+                return found._replace(masks=[*found.masks, bias.__add__])
         return None
     if choice := _made_by(x, "Where"):
         condition, *branches = choice
@@ -103,8 +102,11 @@ def _scores(x: Tensor) -> _Scores | None:
         found = (
             _scores(inner) if inner.shape == x.shape and (number(filler) or 0) < HIDDEN else None
         )
-        added = [0 if branch is inner else filler for branch in branches]
-        return found and found._replace(biases=[*found.biases, lambda: where(condition, *added)])
+
+        def choose(bias: Tensor) -> Tensor:
+            return where(condition, *(bias if branch is inner else filler for branch in branches))
+
+        return found and found._replace(masks=[*found.masks, choose])
     (x, scale), softcap = _unscaled(x), 0.0
     if capped := _made_by(x, "Tanh"):
         (x, factor), softcap = _unscaled(capped[0]), scale
@@ -135,8 +137,9 @@ def attend_to_cache(op: Op) -> Tensor | None:
         return None
     if (key.shape[0], key.shape[2]) != (query.shape[0], weights.shape[3]):
         return None
-    terms = [make() for make in scores.biases] or [op.result.graph.constant(0, FLOAT32)]
-    bias = functools.reduce(operator.add, terms)
+    bias = op.result.graph.constant(0, FLOAT32)
+    for mask in scores.masks:
+        bias = mask(bias)
     bias = reshaped(bias, padded_shape(bias, 4))
     result = attend_in_place(
         query,
@@ -145,7 +148,7 @@ def attend_to_cache(op: Op) -> Tensor | None:
         *visible_span(bias, key.shape[2]),
         scale=scores.scale * factor * key_factor,
         softcap=scores.softcap,
-        bias=bias if scores.biases else None,
+        bias=bias if scores.masks else None,
         blind_is_zero=is_guarded,
     )
     return transposed(result, (0, 2, 1, 3))
