@@ -76,6 +76,27 @@ def quantized(name, settings):
     yield speedup(name, take_turns(bind(runners, feeds), settings), at_least=1.0)
 
 
+@row("qdq-vit-base", "vit")
+@row("qdq-mobilenet-v2", "mobilenet")
+@row("qdq-resnet50", "resnet50")
+def qdq(name, settings, model):
+    _, runners = open_engines(models.path(f"{model}-qdq"), settings.threads)
+    floats = engines.onnxruntime_session(models.path(model), settings.threads)
+    inputs = [models.feeds(model, seed=seed) for seed in range(8 if settings.quick else 48)]
+    exact = np.array([floats.run(None, feeds)[0] for feeds in inputs])
+    errors = {
+        engine: float(
+            np.linalg.norm([run(feeds)[0].copy() for feeds in inputs] - exact)
+            / np.linalg.norm(exact)
+        )
+        for engine, run in runners.items()
+    }
+    ours = errors.pop("Benday")
+    worst = max(errors, key=errors.get)
+    yield cost(f"{name} error", "of the norm", {"Benday": ours, worst: errors[worst]}, at_most=1.25)
+    yield speedup(name, take_turns(bind(runners, inputs[0]), settings), at_least=1.0)
+
+
 @row("piper")
 def piper(name, settings):
     session, runners = open_engines(models.path("piper"), settings.threads, openvino=False)

@@ -55,7 +55,8 @@ def _create(name, file):
         shutil.copyfile(hf_hub_download(*DOWNLOADS[name]), file)
     else:
         # A child process keeps PyTorch's thread pools out of the one that measures.
-        command = [sys.executable, "-m", "benchmarks.exports", name, file]
+        writer = "quantizing" if name.endswith("-qdq") else "exports"
+        command = [sys.executable, "-m", f"benchmarks.{writer}", name, file]
         subprocess.run(command, cwd=REPOSITORY, check=True, stdout=subprocess.DEVNULL)
 
 

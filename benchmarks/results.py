@@ -7,6 +7,7 @@ from benchmarks.rows import Figure
 SMALL_INFERENCE = ["minilm-1x16", "minilm-1x128", "resnet50"]
 INFERENCE = [*SMALL_INFERENCE, "minilm-8x256", "distilgpt2-1x64"]
 TRAINING = ["train-mlp", "train-cnn", "train-bert"]
+QDQ = ["qdq-resnet50", "qdq-mobilenet-v2", "qdq-vit-base"]
 RECURRENT = [f"train-{x}" for x in ("lstm-200", "lstm-1000", "gru", "bidirectional", "cell")]
 
 HEADER = "| Figure | Measured | Score | Target | Met |\n|---|---|---|---|---|"
@@ -25,6 +26,7 @@ def means(figures):
     for title, names, measure, target in [
         ("mean of MiniLM 1x16, 1x128 and ResNet-50", SMALL_INFERENCE, score, 1.0),
         ("mean of those, MiniLM 8x256 and distilgpt2", INFERENCE, score, 1.25),
+        ("mean of QDQ files", QDQ, score, 1.1),
         ("mean of training, over PyTorch eager", TRAINING, over_eager, 1.2),
         ("mean of training, over the faster peer", TRAINING, score, 1.6),
         ("mean of recurrent training", RECURRENT, score, 1.5),

@@ -18,7 +18,7 @@ from benday.ops import indexing, sliding, views
 from benday.ops.apply import apply
 from benday.ops.attention import attend_in_place
 from benday.ops.indexing import FIRST_EQUAL
-from benday.ops.integers import byte_matmul
+from benday.ops.integers import byte_conv, byte_matmul
 from benday.ops.quantized import Factor, WeightFormat, small_constant
 from benday.runtime.compile import compile_program
 from cpu_targets import memory_for
@@ -290,6 +290,21 @@ def byte_products(d):
 
 
 @case
+def byte_convolutions(d):
+    results = []
+    for groups, channels, size in (1, 3, 3), (1, 40, 3), (1, 64, 1), (2, 6, 2), (20, 1, 3):
+        image = d.input(
+            d.size(1, 2), groups * channels, d.size(5, 14), 9, dtype="uint8", low=0, high=256
+        )
+        outputs = groups * (d.number(1, 50) if channels > 1 else 1)
+        filters = d.array((outputs, channels, size, size), "int8", low=-128, high=128)
+        steps = {"strides": (d.number(1, 2), 1), "dilations": (1, d.number(1, 2))}
+        given = {"pads": ((1, 0), (d.number(0, 1),) * 2), "padding": d.number(0, 255), **steps}
+        results.append(byte_conv(image, d.ir.main.constant(filters), groups=groups, **given))
+    return results
+
+
+@case
 def numpy_operators(d):
     outer = benday.NumpyOperator(np.add.outer, lambda x, y: (x.dtype, (*x.shape, *y.shape)))
     return [outer(ops.transpose(d.input(d.size(1, 9), 5)), d.input(d.size())) * 2]
@@ -387,8 +402,14 @@ def test_kernels_compile_for_aarch64(name):
     assert elf_machines == {183}
 
 
-def test_the_cases_reach_every_primitive():
+def test_the_cases_reach_every_primitive(monkeypatch):
     irs = [drafted(name, 1, symbolic=True).ir for name in CASES]
-    irs += [prepare(ir, benday.Options(), jit.host_target()).ir for ir in irs]
     reached = {op.primitive.name for ir in irs for op in ir.main.ops}
+
+    def note(stage, state):
+        reached.update(op.primitive.name for op in state.ir.main.ops)
+
+    monkeypatch.setattr(benday.compiler, "observers", [note])
+    for ir in irs:
+        prepare(ir, benday.Options(), jit.host_target())
     assert reached == {name for name, each in PRIMITIVES.items() if each.kind is not Kind.CONTROL}

@@ -12,7 +12,7 @@ from benday.ops import views
 from benday.ops.apply import apply
 from benday.ops.elementwise import bitcast, bitwise_or, cast
 from benday.ops.folding import constant_value
-from benday.ops.integers import PACKED_INT8_MATMUL
+from benday.ops.integers import PACKED_INT8_CONV, PACKED_INT8_MATMUL
 
 _NEVER_SATURATES = 64
 """Two weights up to this size, each times 255, fit the int16 in which x86 adds them."""
@@ -21,17 +21,40 @@ _NEVER_SATURATES = 64
 def in_words(op: Op, target: CpuTarget) -> Tensor:
     """A ByteMatMul as the target does it fastest. Constant weights stay one byte an element."""
     left, right = op.inputs
-    terms = 4 if target.sums_bytes or (target.has("ssse3") and _is_small(right)) else 2
-    *batch, depth, columns = right.shape
-    count = ceiling_divide(depth, terms)
-    left, right = _lengthened(left, -1, count * terms), _lengthened(right, -2, count * terms)
-    rows = views.reshape(bitcast(right, "uint8"), [*batch, count, terms, columns])
+    terms = _terms(right, target)
+    depth = ceiling_divide(right.shape[-2], terms) * terms
+    left, words = _lengthened(left, -1, depth), _words(_lengthened(right, -2, depth), -2, terms)
+    return apply(PACKED_INT8_MATMUL, left if terms == 4 else cast(left, INT16), words, terms=terms)
+
+
+def conv_in_words(op: Op, target: CpuTarget) -> Tensor:
+    """A ByteConv, likewise. Each group's channels are filled up to whole words."""
+    (x, filters), groups = op.inputs, op.attributes["groups"]
+    terms = _terms(filters, target)
+    channels = ceiling_divide(filters.shape[1], terms) * terms
+    if channels != filters.shape[1]:
+        batch, _, *extents = x.shape
+        grouped = views.reshape(x, [batch, groups, filters.shape[1], *extents]) if groups > 1 else x
+        x = _lengthened(grouped, 1 + (groups > 1), channels)
+        x = views.reshape(x, [batch, groups * channels, *extents]) if groups > 1 else x
+    words = _words(_lengthened(filters, 1, channels), 1, terms)
+    x = x if terms == 4 else cast(x, INT16)
+    return apply(PACKED_INT8_CONV, x, words, terms=terms, **op.attributes)
+
+
+def _terms(weights: Tensor, target: CpuTarget) -> int:
+    return 4 if target.sums_bytes or (target.has("ssse3") and _is_small(weights)) else 2
+
+
+def _words(weights: Tensor, axis: int, terms: int) -> Tensor:
+    axis %= weights.rank
+    head, extent, tail = weights.shape[:axis], weights.shape[axis], weights.shape[axis + 1 :]
+    rows = views.reshape(bitcast(weights, "uint8"), [*head, extent // terms, terms, *tail])
     fields = [
-        cast(views.squeeze(row, -2), f"int{8 * terms}") << 8 * term
-        for term, row in enumerate(views.split(rows, [1] * terms, -2))
+        cast(views.squeeze(row, axis + 1), f"int{8 * terms}") << 8 * term
+        for term, row in enumerate(views.split(rows, [1] * terms, axis + 1))
     ]
-    left = left if terms == 4 else cast(left, INT16)
-    return apply(PACKED_INT8_MATMUL, left, functools.reduce(bitwise_or, fields), terms=terms)
+    return functools.reduce(bitwise_or, fields)
 
 
 def _is_small(weights: Tensor) -> bool:

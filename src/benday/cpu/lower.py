@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from benday import ops
-from benday.cpu.int8 import in_words
+from benday.cpu.int8 import conv_in_words, in_words
 from benday.cpu.small_weights import int8_product, small_lookup, small_product
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, nominal, product
@@ -20,7 +20,7 @@ from benday.ir.types import FLOAT32, compute_dtype
 from benday.ops import winograd
 from benday.ops.apply import apply
 from benday.ops.elementwise import COPY
-from benday.ops.integers import BYTE_MATMUL
+from benday.ops.integers import BYTE_CONV, BYTE_MATMUL
 from benday.ops.products import CONV, CONV_FILTER_GRADIENT
 from benday.ops.views import AFTER, RESHAPE
 from benday.options import Options
@@ -28,6 +28,8 @@ from benday.passes.sensitivity import Sensitivity
 
 _LARGE_REDUCTION = 1 << 16
 _FEW_RESULTS = 256
+_EXACT_IN_FLOAT32 = 512
+"""Products of bytes whose sum is below 2²⁴. Floats multiply faster than int32 does."""
 _ROWS_TO_HIDE_WEIGHTS = 13
 """A product with fewer rows takes as long as with these, waiting for its weights."""
 _TRANSFORM_CYCLES = 1.0
@@ -59,9 +61,11 @@ def lower(ir: Ir, options: Options, target: CpuTarget) -> None:
     ir.folding = False
 
 
-def _framed(x: Tensor, sizes: Any, *, strides: Any, dilations: Any, pads: Any, **_: Any) -> Tensor:
-    padded = ops.pad(x, [0, 0, *(low for low, _ in pads)], [0, 0, *(high for _, high in pads)])
-    return ops.cast(ops.windows(padded, sizes, strides, dilations), compute_dtype(x.dtype))
+def _framed(
+    x: Tensor, sizes: Any, padding: int, *, strides: Any, dilations: Any, pads: Any
+) -> Tensor:
+    lows, highs = ([0, 0, *side] for side in zip(*pads))
+    return ops.windows(ops.pad(x, lows, highs, padding), sizes, strides, dilations)
 
 
 def _channels_innermost(filters: Tensor) -> Tensor:
@@ -79,23 +83,26 @@ def _channels_innermost(filters: Tensor) -> Tensor:
 
 def _depthwise(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
     """One channel in each group leaves the register tile nothing to reuse: sum over windows."""
-    if op.primitive not in (CONV, CONV_FILTER_GRADIENT):
+    if op.primitive not in (CONV, BYTE_CONV, CONV_FILTER_GRADIENT):
         return None
     x, other = op.inputs
-    filters = other if op.primitive is CONV else op.result
+    filters = op.result if op.primitive is CONV_FILTER_GRADIENT else other
     if not 1 != op.attributes["groups"] == x.shape[1] == filters.shape[0]:
         return None
     rank, sizes = x.rank - 2, filters.shape[2:]
     geometry = {name: op.attributes[name] for name in ("strides", "dilations", "pads")}
-    framed = _framed(x, sizes, **geometry)
-    other = ops.cast(other, framed.dtype)
-    if op.primitive is CONV:
+    dtype = compute_dtype(op.result.dtype)
+    if op.primitive is BYTE_CONV and nominal(product(sizes)) <= _EXACT_IN_FLOAT32:
+        dtype = FLOAT32
+    framed = ops.cast(_framed(x, sizes, op.attributes.get("padding", 0), **geometry), dtype)
+    other = ops.cast(other, dtype)
+    if op.primitive is not CONV_FILTER_GRADIENT:
         weights = _channels_innermost(ops.reshape(other, (x.shape[1], *[1] * rank, *sizes)))
         total = ops.reduce_sum(framed * weights, range(x.rank, framed.rank), keepdims=True)
     else:
         terms = framed * ops.reshape(other, (*other.shape, *[1] * rank))
         total = ops.reduce_sum(terms, [0, *range(2, x.rank)], keepdims=True)
-    return ops.reshape(ops.cast(total, x.dtype), op.result.shape)
+    return ops.reshape(ops.cast(total, op.result.dtype), op.result.shape)
 
 
 def _after_depthwise(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
@@ -176,6 +183,8 @@ def _winograd(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
 
 
 def _byte_product(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
+    if op.primitive is BYTE_CONV:
+        return conv_in_words(op, target)
     return in_words(op, target) if op.primitive is BYTE_MATMUL else None
 
 
@@ -189,8 +198,8 @@ _RULES = [
     _Rule(int8_product, changes_rounding=True),
     _Rule(small_product),
     _Rule(small_lookup),
-    _Rule(_byte_product),
     _Rule(_depthwise),
+    _Rule(_byte_product),
     _Rule(_after_depthwise),
     _Rule(_winograd, changes_rounding=True),
     _Rule(_two_stage_reduction),

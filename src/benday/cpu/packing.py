@@ -12,6 +12,7 @@ from benday.ir.primitive import Kind
 from benday.ir.strides import dense_strides
 from benday.ir.types import compute_dtype
 from benday.ops.apply import apply
+from benday.ops.integers import PACKED_INT8_CONV
 from benday.ops.prepared import IN_PANELS, PACK
 from benday.ops.prepared_blocks import PACK_BLOCKS
 from benday.ops.products import CONV, CONV_FILTER_GRADIENT
@@ -22,6 +23,7 @@ from benday.passes.layout_requests import LayoutRequests, Order, linear
 
 BY_TILE: Order = (1, 0, 2)
 """Of Winograd's [points, tiles, channels]: a transform then touches one run of memory."""
+_CONVOLUTIONS = CONV, PACKED_INT8_CONV
 
 
 def channels_last(rank: int) -> Order:
@@ -42,8 +44,8 @@ class ProductRequests(LayoutRequests):
         packed = op.primitive is not CONV_FILTER_GRADIENT and self.is_prepackable(right)
         read = [left] if packed else [left, right]
         self.live.update([*read, *op.inputs[2:]])
-        if op.primitive in (CONV, CONV_FILTER_GRADIENT):
-            read = read[: 1 if op.primitive is CONV else 2]
+        if op.primitive in (*_CONVOLUTIONS, CONV_FILTER_GRADIENT):
+            read = read[: 1 if op.primitive in _CONVOLUTIONS else 2]
             self.orders.update((tensor, channels_last(tensor.rank)) for tensor in read)
         self.needs_strides.update(read)
 
@@ -71,9 +73,9 @@ class Packer(LayoutChooser):
             super().place_result(op)
 
     def _prepare_product(self, op: Op) -> list[Order]:
-        if op.primitive in (CONV, CONV_FILTER_GRADIENT):
+        if op.primitive in (*_CONVOLUTIONS, CONV_FILTER_GRADIENT):
             self._prepare_image(op)
-            if op.primitive is CONV:
+            if op.primitive in _CONVOLUTIONS:
                 self._prepare_filters(op)
                 return [channels_last(op.result.rank)]
             self._require_channels_last(op, 1)
@@ -123,9 +125,10 @@ class Packer(LayoutChooser):
         # With its padding in memory, a row of a window is one contiguous run. That matters for few
         # channels, and for the filter gradient, whose sums run along the rows of the image.
         few = nominal(x.shape[1]) < self.target.panel and attributes["groups"] == 1
-        if (few or op.primitive is not CONV) and any(pair != (0, 0) for pair in pads):
+        if (few or op.primitive is CONV_FILTER_GRADIENT) and any(pair != (0, 0) for pair in pads):
             start = len(x.graph.ops)
-            padded = ops.pad(x, [0, 0, *(a for a, _ in pads)], [0, 0, *(b for _, b in pads)])
+            lows, highs = ([0, 0, *side] for side in zip(*pads))
+            padded = ops.pad(x, lows, highs, attributes.get("padding", 0))
             self._viewed(x.graph, start)
             op.replace_input(0, padded)
             op.attributes = {**attributes, "pads": ((0, 0),) * len(pads)}

@@ -17,7 +17,7 @@ from benday.ir.primitive import Kind, primitive
 from benday.ir.types import INT32, Array, DType, TensorType
 from benday.ops.apply import broadcast_shapes
 from benday.ops.folding import evaluate
-from benday.ops.integers import PACKED_INT8_MATMUL
+from benday.ops.integers import PACKED_INT8_CONV, PACKED_INT8_MATMUL
 from benday.ops.prepared_blocks import PACK_BLOCKS
 from benday.ops.products import CONV, MATMUL, convolved_extents
 from benday.ops.sliding import Steps
@@ -98,14 +98,44 @@ def PANEL_CONV(
     return TensorType(x.dtype, (x.shape[0], groups * columns, *extents))
 
 
+def _filters(panels: Array, columns: int, sizes: Steps) -> Array:
+    groups, channels = len(panels), panels.shape[-2] // math.prod(sizes)
+    taps = _unpacked(panels, columns).reshape(groups, math.prod(sizes), channels, columns)
+    return taps.transpose(0, 3, 2, 1).reshape(groups * columns, channels, *sizes)
+
+
 @PANEL_CONV.meaning
 def _(x: Array, panels: Array, *, columns: int, sizes: Steps, **geometry: Any) -> Array:
-    groups = geometry["groups"]
-    channels = x.shape[1] // groups
-    taps = _unpacked(panels, columns).reshape(groups, math.prod(sizes), channels, columns)
-    filters = taps.transpose(0, 3, 2, 1).reshape(groups * columns, channels, *sizes)
-    return evaluate(CONV, [x, filters], geometry)
+    return evaluate(CONV, [x, _filters(panels, columns, sizes)], geometry)
 
 
-IN_PANELS = {MATMUL: PANEL_MATMUL, PACKED_INT8_MATMUL: PANEL_INT8_MATMUL, CONV: PANEL_CONV}
+@primitive("PanelInt8Conv", Kind.PRODUCT, differentiable=False, shown_as="PackedInt8Conv")
+def PANEL_INT8_CONV(
+    x: Tensor,
+    panels: Tensor,
+    *,
+    columns: Dim,
+    sizes: Steps,
+    groups: int,
+    terms: int,
+    padding: int,
+    **geometry: Any,
+) -> TensorType:
+    """A PackedInt8Conv by the Pack of its words."""
+    _require_panels(panels, product(sizes) * (x.shape[1] // (groups * terms)), columns)
+    extents = convolved_extents(x, sizes, **geometry)
+    return TensorType(INT32, (x.shape[0], groups * columns, *extents))
+
+
+@PANEL_INT8_CONV.meaning
+def _(x: Array, panels: Array, *, columns: int, sizes: Steps, **attributes: Any) -> Array:
+    return evaluate(PACKED_INT8_CONV, [x, _filters(panels, columns, sizes)], attributes)
+
+
+IN_PANELS = {
+    MATMUL: PANEL_MATMUL,
+    PACKED_INT8_MATMUL: PANEL_INT8_MATMUL,
+    CONV: PANEL_CONV,
+    PACKED_INT8_CONV: PANEL_INT8_CONV,
+}
 """What each product becomes when its right operand is in panels."""

@@ -13,6 +13,7 @@ from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.strides import apparent_strides, innermost_axis, placement
 from benday.ir.types import FLOAT32
+from benday.ops.elementwise import CAST
 from benday.ops.groups import Form, Group
 from benday.ops.prepared import PACKINGS
 from benday.ops.products import MATMUL
@@ -21,6 +22,8 @@ from benday.options import Options
 
 _MOST_OPS = 96
 _LONGEST_SEARCH = 96
+_LONGEST_DEQUANTIZATION = 3
+"""A Cast, a zero point and a scale."""
 
 
 @dataclass(eq=False)
@@ -42,6 +45,7 @@ def fuse(graph: Graph, options: Options, widest_heads: int | None = None) -> lis
     fuser = _Fuser()
     for position, op in enumerate(graph.ops):
         fuser.add(op, position, merge=options.fuse and options._in_place(op.nodes))
+    fuser.finish()
     outputs = {*graph.outputs, *graph.updates.values()}
     positions = {op: position for position, op in enumerate(graph.ops)}
     for node in set(fuser.nodes.values()):
@@ -83,6 +87,11 @@ def _alone(op: Op) -> Group:
     return Group(Form.ALONE, [op])
 
 
+def _widens_bytes(cast: Op) -> bool:
+    source = cast.inputs[0].dtype
+    return source.kind in "iu" and source.itemsize == 1 and cast.result.dtype == FLOAT32
+
+
 def _reduced(group: Group) -> Shape:
     return tuple(1 if axis in group.axes else n for axis, n in enumerate(group.shape))
 
@@ -104,6 +113,11 @@ class _Fuser:
 
     def __init__(self) -> None:
         self.nodes: dict[Tensor, _Node] = {}
+        self._dequantized: dict[Tensor, tuple[Op, int]] = {}
+        """For a short chain of ops from bytes to floats: its Cast, and its length so far.
+
+        It joins its reader before its source, so that only the bytes are stored between them.
+        """
 
     def add(self, op: Op, position: int, *, merge: bool) -> None:
         node = _Node(_alone(op), (position,), set(op.outputs), dict.fromkeys(op.inputs))
@@ -112,7 +126,29 @@ class _Fuser:
         self.nodes.update(dict.fromkeys(op.outputs, node))
         if not merge or node.loaded or op.reason:
             return
-        produced = [tensor for tensor in node.read if tensor in self.nodes]
+        chains = [self._dequantized[x] for x in op.inputs if x in self._dequantized]
+        varying = [tensor for tensor in op.inputs if tensor.role != "constant"]
+        if op.primitive is CAST and _widens_bytes(op):
+            self._dequantized[op.result] = op, 1
+            return
+        self._join_producers(op)
+        if op.kind is Kind.ELEMENTWISE and len(varying) == len(chains) == 1:
+            ((cast, length),) = chains
+            if length < _LONGEST_DEQUANTIZATION:
+                self._dequantized[op.result] = cast, length + 1
+                return
+        # The latest source comes first, as among the op's own operands.
+        sources = [cast for cast, _ in chains if cast.inputs[0] in self.nodes]
+        for cast in sorted(sources, key=lambda x: self.nodes[x.inputs[0]].rank, reverse=True):
+            if self.nodes[cast.result] is self.nodes[op.result]:
+                self._join_producers(cast)
+
+    def finish(self) -> None:
+        for cast in dict.fromkeys(cast for cast, _ in self._dequantized.values()):
+            self._join_producers(cast)
+
+    def _join_producers(self, op: Op) -> None:
+        produced = [tensor for tensor in dict.fromkeys(op.inputs) if tensor in self.nodes]
         for tensor in sorted(produced, key=lambda each: self.nodes[each].rank, reverse=True):
             if op.kind is Kind.ELEMENTWISE and tensor.shape == op.result.shape:
                 vectors = {innermost_axis(apparent_strides(x)) for x in (tensor, op.result)}

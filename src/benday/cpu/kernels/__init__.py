@@ -35,6 +35,7 @@ _BY_PRIMITIVE: dict[str, Callable[[Group, CpuTarget], NativeKernel]] = {
     "QuantizeRows": generate_quantization,
     "BlockGather": generate_lookup,
     "PanelConv": lambda group, target: Conv(group, target).kernel(),
+    "PanelInt8Conv": lambda group, target: Conv(group, target).kernel(),
     "ConvFilterGradient": lambda group, target: FilterGradient(group, target).kernel(),
     "WinogradOutliers": outliers.generate_search,
     "WinogradDirectGradient": outliers.generate_direct_gradient,

@@ -26,13 +26,14 @@ class Conv(Blocked):
         self.given, shape = op.attributes, op.result.shape
         groups, self.sizes = self.given["groups"], list(self.given["sizes"])
         self.pixels = [shape[0], *shape[2:]]
-        self.channels = self.depth = self.x.shape[1] // groups
-        inner = math.prod(self.sizes) * self.channels
+        self.channels = self.x.shape[1] // groups
+        self.depth = self.channels // self.given.get("terms", 1)
+        inner = math.prod(self.sizes) * self.depth
         super().__init__(group, target, groups, product(self.pixels), inner, shape[1] // groups)
         self.padded = [pair != (0, 0) for pair in self.given["pads"]]
         adjacent = placement(self.x).strides[-1] * self.given["dilations"][-1] == self.channels
         if adjacent and not self.padded[-1]:
-            self.depth, self.sizes[-1] = self.channels * self.sizes[-1], 1
+            self.depth, self.sizes[-1] = self.depth * self.sizes[-1], 1
         self.taps = math.prod(self.sizes)
         self.tapped = self.taps > 1
         self.scratch.reserve("table", self.taps * self.most_rows * 8)
@@ -47,7 +48,10 @@ class Conv(Blocked):
         table, zeros = self.scratch.at(access, "table"), self.scratch.at(access, "zeros")
         if any(self.padded):
             with code.loop(ceiling_divide(self.depth, self.width)) as step:
-                code.store(zeros, code.constant(0, self.dtype, self.width), step * self.width)
+                count = self.width * self.terms
+                code.store(
+                    zeros, code.constant(given.get("padding", 0), self.x.dtype, count), step * count
+                )
 
         def enter(slot: Dim, row: Dim) -> None:
             image, *place = unravel(row, self.pixels)
@@ -65,7 +69,7 @@ class Conv(Blocked):
     def accumulate(self, access: TensorAccess, unit: Unit) -> None:
         code, table = access.code, self.scratch.at(access, "table")
         panels = unit.batch * self.panels * self.inner * self.width
-        weights = code.address(access.pointers[self.filters], self.dtype, panels)
+        weights = code.address(access.pointers[self.filters], self.right_dtype, panels)
         # A slab is a part of the only tap, or some whole taps.
         if self.taps == 1:
             extent, slab = self.depth, code.symbol(even_blocks(self.depth, self.limits.slab, 8), 1)

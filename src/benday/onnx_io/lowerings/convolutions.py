@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benday import ops
 from benday.errors import ShapeError
 from benday.ir.dimensions import Dim, ceiling_divide, guard, maximum, pin, product
 from benday.ir.graph import Tensor
 from benday.onnx_io.importer.registry import lowers, sizes
+from benday.onnx_io.lowerings import qdq
 from benday.onnx_io.lowerings.common import (
     check_choice,
     check_length,
@@ -104,15 +105,11 @@ def conv(
 ) -> Tensor:
     _check_filters(x, filters, kernel_shape)
     window = geometry(x.shape[2:], filters.shape[2:], strides, dilations, pads, auto_pad)
-    result = ops.conv(
-        x,
-        filters,
-        strides=window.strides,
-        dilations=window.dilations,
-        pads=window.pads,
-        groups=group,
-    )
-    return _biased(result, bias)
+    given: dict[str, Any] = {
+        name: getattr(window, name) for name in ("strides", "dilations", "pads")
+    }
+    usual = ops.conv(x, filters, groups=group, **given)
+    return _biased(qdq.convolution(usual, x, filters, groups=group, **given), bias)
 
 
 @lowers("ConvTranspose")

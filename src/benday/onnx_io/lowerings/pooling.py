@@ -25,6 +25,7 @@ from benday.onnx_io.lowerings.common import (
     root,
 )
 from benday.onnx_io.lowerings.convolutions import Geometry, Ints, geometry
+from benday.onnx_io.lowerings.qdq import keeps_bytes
 from benday.ops.elementwise import to_compute_type
 from benday.ops.products import swap_last
 
@@ -87,6 +88,7 @@ def _window_sums(x: Tensor, window: Geometry) -> Tensor:
 
 
 @lowers("MaxPool")
+@keeps_bytes
 def max_pool(x: Tensor, *, storage_order: int = 0, node: Node, **attributes: Any) -> list[Tensor]:
     check_choice("storage_order", storage_order, (0, 1))
     _, window = _pool_geometry(x, **attributes)

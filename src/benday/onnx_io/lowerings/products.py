@@ -5,6 +5,7 @@ from __future__ import annotations
 from benday import ops
 from benday.ir.graph import Tensor
 from benday.onnx_io.importer.registry import lowers
+from benday.onnx_io.lowerings import qdq
 from benday.onnx_io.lowerings.common import as_float, check_broadcast, check_rank
 from benday.ops.apply import common_dtype
 from benday.ops.products import swap_last
@@ -12,7 +13,7 @@ from benday.ops.products import swap_last
 
 @lowers("MatMul")
 def matmul(left: Tensor, right: Tensor) -> Tensor:
-    return left @ right
+    return qdq.product(left @ right, left, right)
 
 
 @lowers("Gemm")
@@ -29,7 +30,7 @@ def gemm(
 ) -> Tensor:
     check_rank(right, 2, 2)
     left = swap_last(left) if transA and left.rank > 1 else left
-    result = left @ (swap_last(right) if transB else right)
+    result = qdq.product(left @ (swap_last(right) if transB else right), left, right, bool(transB))
     if addend is None or beta == 0:
         return result if alpha == 1 else ops.cast(as_float(result) * alpha, left.dtype)
     check_broadcast("C", addend, result.shape)

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from benday import ops
 from benday.errors import ModelError
 from benday.ir.dimensions import ceiling_divide, guard, product
@@ -24,7 +26,7 @@ from benday.ir.types import (
     largest_finite,
 )
 from benday.onnx_io.importer.registry import lowers
-from benday.onnx_io.lowerings import convolutions
+from benday.onnx_io.lowerings import convolutions, qdq
 from benday.onnx_io.lowerings.casts import convert
 from benday.onnx_io.lowerings.common import (
     along,
@@ -38,7 +40,7 @@ from benday.onnx_io.lowerings.weight_formats import dequantized_matrix
 from benday.ops.apply import normalize_axis
 from benday.ops.elementwise import to_compute_type
 from benday.ops.folding import constant_value
-from benday.ops.integers import byte_matmul
+from benday.ops.integers import byte_conv, byte_matmul
 from benday.ops.views import straight_through
 
 _UINT8 = as_dtype("uint8")
@@ -126,7 +128,10 @@ def quantize_linear(
         )
         return _saturated(to_compute_type(ops.cast(steps, exactness)), zero, dtype, saturate)
 
-    return with_parameters(formula, x, [scale] if zero is None else [scale, zero], axis, block_size)
+    usual = with_parameters(
+        formula, x, [scale] if zero is None else [scale, zero], axis, block_size
+    )
+    return qdq.after_quantizing(usual, x, scale, zero) if exactness == FLOAT32 else usual
 
 
 def _centred(x: Tensor, zero: Tensor | None) -> Tensor:
@@ -156,7 +161,8 @@ def dequantize_linear(
     parameters = [scale] if zero is None else [scale, zero]
     result = with_parameters(dequantized, x, parameters, axis, block_size)
     result = dequantized_matrix(x, scale, zero, axis, block_size) or result
-    return ops.cast(result, element_type(output_dtype) if output_dtype else scale.dtype)
+    usual = ops.cast(result, element_type(output_dtype) if output_dtype else scale.dtype)
+    return usual if block_size else qdq.after_dequantizing(usual, x, scale, zero, axis)
 
 
 @lowers("DynamicQuantizeLinear", since=11)
@@ -215,7 +221,7 @@ def _recoded(x: Tensor, zero: Tensor | None, dtype: str) -> tuple[Tensor, Tensor
     """The same differences from a byte of `dtype` and an int32 zero point, or None if it is 0."""
     zero = x.graph.constant(0, INT32) if zero is None else ops.cast(zero, INT32)
     if x.dtype != dtype:
-        x = ops.bitcast(ops.bitcast(x, _UINT8) ^ 128, dtype)
+        x = qdq.as_unsigned(x) if dtype == "uint8" else ops.bitcast(x ^ 128, dtype)
         zero = zero + (128 if dtype == "uint8" else -128)
     known = constant_value(zero)
     return x, zero if known is None or known.any() else None
@@ -277,6 +283,21 @@ def conv_integer(
     def convolve(image: Tensor, weights: Tensor) -> Tensor:
         return convolutions.conv(image, weights, group=group, kernel_shape=kernel_shape, **geometry)
 
+    (image, offset), (signed, filter_offset) = (
+        _recoded(x, zero, "uint8"),
+        _recoded(filters, filter_zero, "int8"),
+    )
+    padding = np.zeros(()) if offset is None else constant_value(offset)
+    if padding is not None and filter_offset is None:
+        # The float32 form checks the shapes.
+        usual = convolve(_steps(x, zero), _steps(filters, filter_zero))
+        window = convolutions.geometry(x.shape[2:], filters.shape[2:], **geometry)
+        steps = {name: getattr(window, name) for name in ("strides", "dilations", "pads")}
+        total = byte_conv(image, signed, padding=int(padding), groups=group, **steps)
+        if offset is not None:
+            sums = ops.reduce_sum(ops.cast(signed, INT32), range(1, signed.rank))
+            total = total - along(sums * offset, 1, total.rank)
+        return straight_through(total, usual)
     if group != 1:
         return convolve(_centred(x, zero), _centred(filters, filter_zero))
     check_rank(x, 3)

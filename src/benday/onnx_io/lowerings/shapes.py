@@ -10,6 +10,7 @@ from benday.ir.dimensions import Dim, ceiling_divide, guard, product
 from benday.ir.graph import Tensor
 from benday.onnx_io.importer.registry import Node, lowers, sizes
 from benday.onnx_io.lowerings.common import check_choice, check_length, check_rank, integers
+from benday.onnx_io.lowerings.qdq import keeps_bytes
 from benday.ops.apply import broadcast_shapes, normalize_axis
 from benday.ops.caches import cache_of, joined
 
@@ -25,6 +26,7 @@ def reshape_1(x: Tensor, *, shape: Sequence[int], consumed_inputs: Sequence[int]
 
 
 @lowers("Reshape", since=5)
+@keeps_bytes
 def reshape_5(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     return _reshape(x, sizes(shape), allowzero)
 
@@ -41,6 +43,7 @@ def _reshape(x: Tensor, wanted: list[Dim], allowzero: int) -> Tensor:
 
 
 @lowers("Flatten")
+@keeps_bytes
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     axis = axis if axis == x.rank else normalize_axis(axis, x.rank)
     return ops.reshape(x, [product(x.shape[:axis]), product(x.shape[axis:])])
@@ -52,6 +55,7 @@ def squeeze_1(x: Tensor, *, axes: Sequence[int] | None = None) -> Tensor:
 
 
 @lowers("Squeeze", since=13)
+@keeps_bytes
 def squeeze_13(x: Tensor, axes: Tensor | None = None) -> Tensor:
     return squeeze_1(x) if axes is None else _squeeze(x, integers(axes))
 
@@ -67,11 +71,13 @@ def unsqueeze_1(x: Tensor, *, axes: Sequence[int]) -> Tensor:
 
 
 @lowers("Unsqueeze", since=13)
+@keeps_bytes
 def unsqueeze_13(x: Tensor, axes: Tensor) -> Tensor:
     return ops.unsqueeze(x, integers(axes))
 
 
 @lowers("Transpose")
+@keeps_bytes
 def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
     return ops.transpose(x, perm)
 
