@@ -19,10 +19,11 @@ RANDOM = np.random.default_rng(0)
 NETWORK = """<ir_version: 9, opset_import: ["": 19]>
 g (float[batch, 3, 12, 12] x) => (float[batch, 10] y) <int64[3] tokens = {0, 32, 36}> {
     a = Conv <pads = [1, 1, 1, 1]> (x, first, first_bias)  b = Relu(a)
-    c = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (b)
+    p = MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]> (b)
+    c = Conv(p, square)
     d = Conv <group = 16, pads = [1, 1, 1, 1]> (c, depthwise)
     e = Conv <group = 2, pads = [1, 1, 1, 1]> (d, grouped)
-    f = Conv(e, pointwise)  g = Add(f, c)  h = Concat <axis = 1> (g, d)
+    f = Conv(e, pointwise)  g = Add(f, c)  h = Concat <axis = 1> (g, f)
     m = Conv(h, mixing)
     i = Reshape(m, tokens)  j = Transpose <perm = [0, 2, 1]> (i)  k = MatMul(j, matrix)
     l = Flatten(k)  y = Gemm <transB = 1> (l, head, head_bias)
@@ -34,6 +35,7 @@ SHAPES = {
     "grouped": (12, 8, 3, 3),
     "pointwise": (16, 12, 1, 1),
     "mixing": (32, 32, 1, 1),
+    "square": (16, 16, 1, 1),
     "matrix": (32, 5),
     "head": (10, 180),
     "head_bias": (10,),
@@ -96,7 +98,7 @@ def test_products_are_in_integers_and_only_bytes_are_stored(model):
         for op in kernel.ops
         if "Conv" in op or "MatMul" in op
     ]
-    assert len(products) == 6 and all("Int8" in op for op in products)
+    assert len(products) == 7 and all("Int8" in op for op in products)
     main = session.program.ir.main
     owners = {main[x.tensors[0][0]] for x in session.program.buffers if x.tensors[0][0] in main}
     assert [x for x in owners if x.dtype.itemsize > 2] == []
