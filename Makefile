@@ -12,8 +12,9 @@ demo: .venv/has-demo
 test: .venv/has-test
 	$(BIN)/python -m pytest -n 2 -q $(ARGS)
 
+# Some models iterate over sets, and the files that two processes export must name constants alike.
 test-exporters: .venv/has-test .venv/has-exporters
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 -q tests/exporters $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONHASHSEED=0 $(BIN)/python -m pytest -n 2 -q tests/exporters $(ARGS)
 
 # TensorFlow is large, and so has an environment of its own.
 test-keras: .venv/has-test build/keras/written
