@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from benday.errors import InputError, ShapeError, UnsupportedError
+from benday.ir.types import is_whole
 from benday.onnx_io import RANDOM_VARIABLES
 from benday.onnx_io.pairs import CannotAppend
 from benday.options import Options
@@ -52,7 +52,7 @@ class InferenceSession(Session):
         if sess_options is not None:
             raise InputError("sess_options is ONNX Runtime's", "use threads= and options= instead")
         _check_providers(providers)
-        if isinstance(seed, bool) or not isinstance(seed, numbers.Integral | None):
+        if not (seed is None or is_whole(seed)):
             raise InputError(f"seed cannot be {seed!r}", "give an integer, or None")
         self._program_cache.memory.seed(None if seed is None else int(seed))
         self._model: IrModel | OnnxModel

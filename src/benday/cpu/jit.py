@@ -88,11 +88,6 @@ def _module(name: str, text: str, target: CpuTarget) -> Iterator[tuple[Any, Any]
             yield machine, module
 
 
-def object_code(routine: Routine, target: CpuTarget) -> bytes:
-    """An object file that defines this routine alone, for any target."""
-    return _object_files([routine], target, on_disk=False)[routine.name]
-
-
 def assembly(routine: Routine, target: CpuTarget) -> str:
     """The routine's instructions, for people to read."""
     with _module(routine.name, _source(routine, target), target) as (machine, module):

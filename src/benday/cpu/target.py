@@ -11,6 +11,9 @@ import llvmlite
 if TYPE_CHECKING:
     from benday.passes.stages import Stage
 
+CACHE_LINE = 64
+"""In bytes."""
+
 
 @dataclass(frozen=True)
 class CpuTarget:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from benday.errors import InputError
 from benday.generation.decoder import Decoder
 from benday.generation.folder import read_folder
-from benday.generation.sampling import Sampler, check_argument, is_whole
+from benday.generation.sampling import Sampler, check_argument
+from benday.ir.types import is_whole
 from benday.options import Options
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from benday.errors import InputError, ModelError
+from benday.ir.types import is_whole
 
 if TYPE_CHECKING:
     from benday.ir.types import Array
@@ -17,10 +18,6 @@ if TYPE_CHECKING:
 _BLOCK = 256
 _EXTREME = 1e18
 """Temperatures and penalties are held between this and its inverse, lest float32 overflow."""
-
-
-def is_whole(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def _is_finite(value: object) -> bool:

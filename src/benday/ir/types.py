@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeAlias
+import numbers
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 import numpy.typing as npt
@@ -74,6 +75,11 @@ def is_small_float(dtype: DType) -> bool:
 def is_half(dtype: DType) -> bool:
     """Whether it is float16 or bfloat16."""
     return dtype.itemsize == 2 and is_float(dtype)
+
+
+def is_whole(value: object) -> TypeGuard[int]:
+    """Whether a user's argument is an integer of Python's or NumPy's, and no bool."""
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def largest_finite(dtype: DType) -> float:

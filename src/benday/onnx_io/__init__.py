@@ -5,3 +5,6 @@ RANDOM_COUNTER = "benday.random_counter"
 RANDOM_SEED = "benday.random_seed"
 """The hidden variable that a session fills, for the random operators that have no `seed`."""
 RANDOM_VARIABLES = (RANDOM_COUNTER, RANDOM_SEED)
+
+INT8_ACCURACY = 4
+"""The `accuracy_level` that lets a product round its activations to eight bits."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
-import numbers
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,7 @@ import numpy as np
 
 from benday.errors import InputError
 from benday.ir.dimensions import LARGEST_SYMBOL
-from benday.ir.types import FLOAT32
+from benday.ir.types import FLOAT32, is_whole
 from benday.onnx_io.pairs import LENGTH, Pair
 from benday.runtime.feeds import Interface, dense, require_fed
 from benday.runtime.pairing import chosen_pairs, first_shape
@@ -236,8 +235,7 @@ class State:
 
 
 def _is_count(value: object, most: int) -> bool:
-    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    return whole and 0 <= int(value) <= most  # type: ignore[call-overload]
+    return is_whole(value) and 0 <= int(value) <= most
 
 
 def _asks_for_halves(dtype: Any) -> bool:

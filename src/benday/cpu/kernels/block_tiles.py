@@ -14,7 +14,7 @@ from benday.cpu.codegen.builder import Code, Routine, Variable
 from benday.cpu.codegen.values import BYTE, POINTER, Value
 from benday.cpu.kernels.dot_int8 import ByteSums
 from benday.cpu.kernels.panels import RUN, PanelReader
-from benday.cpu.target import CpuTarget
+from benday.cpu.target import CACHE_LINE, CpuTarget
 from benday.ir.constants import digest
 from benday.ir.dimensions import Dim, ceiling_divide
 from benday.ir.types import FLOAT32, INT32, INT64
@@ -25,7 +25,6 @@ FEW_ROWS = 2
 
 _VECTORS = 2
 """In a panel."""
-_LINE = 64
 
 
 def _routine(
@@ -183,7 +182,9 @@ class _Int8Panel:
         following = code.address(given.panel, BYTE, given.records * self.layout.record_bytes)
         with code.loop(blocks) as block:
             # Each tile fetches its share of the next panel.
-            code.prefetch(code.address(following, BYTE, (tile * blocks + block) * _LINE), level=2)
+            code.prefetch(
+                code.address(following, BYTE, (tile * blocks + block) * CACHE_LINE), level=2
+            )
             self._add(rows, block, functools.partial(self._kept, block), totals)
         for n, pair in enumerate(totals):
             _store(code, given.out, (tile * height + n) * given.out_stride, pair)

@@ -19,7 +19,7 @@ from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.blocked import Scratch
 from benday.cpu.kernels.matrices import copy_rows, copy_transposing
 from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess, unravel
-from benday.cpu.target import CpuTarget
+from benday.cpu.target import CACHE_LINE, CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, minimum, pin, product
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, INT32
@@ -29,7 +29,6 @@ from benday.ops.groups import Group
 _KEYS = 64
 _HEIGHT = 4
 """Of the register tile for many queries."""
-_LINE = 64
 
 
 class _Unit(NamedTuple):
@@ -130,7 +129,7 @@ class _Emitter:
 
     def fetch(self, tensor: Tensor, key: Dim) -> None:
         """A cache lies in small pages, at whose ends the processor stops fetching ahead."""
-        for column in range(0, pin(tensor.shape[3]), _LINE // tensor.dtype.itemsize):
+        for column in range(0, pin(tensor.shape[3]), CACHE_LINE // tensor.dtype.itemsize):
             if tensor.strided is not None:
                 address = self.access.address(tensor, [*self.unit[:2], key, column])
                 self.code.prefetch(address, level=2)

@@ -12,7 +12,7 @@ from benday.cpu.codegen.builder import Code
 from benday.cpu.codegen.values import BYTE, Value
 from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess, unravel
-from benday.cpu.target import CpuTarget
+from benday.cpu.target import CACHE_LINE, CpuTarget
 from benday.ir.dimensions import Dim
 from benday.ir.types import FLOAT32, INT32
 from benday.ops.groups import Group
@@ -22,7 +22,6 @@ from benday.ops.quantized import UPPER_HALF, Factor
 RUN = WORD_BITS
 """The weights of a column that one turn of a loop reads. Each plane has whole words of them."""
 
-_LINE = 64
 _BYTES_FETCHED_AHEAD = 4096
 
 
@@ -90,7 +89,7 @@ class PanelReader:
         """Past a matrix's end lie, as a rule, the weights of the next product."""
         size = self.layout.record_bytes * RUN // self.layout.step
         start = self.code.address(self.record, BYTE, self.first // RUN * size)
-        for offset in range(0, size, _LINE):
+        for offset in range(0, size, CACHE_LINE):
             self.code.prefetch(self.code.address(start, BYTE, _BYTES_FETCHED_AHEAD + offset))
 
 

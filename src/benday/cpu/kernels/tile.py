@@ -21,12 +21,11 @@ import numpy as np
 from benday.cpu.codegen.builder import Code, Routine, Variable
 from benday.cpu.codegen.values import POINTER, Value
 from benday.cpu.kernels.dot_int8 import multiply_words
-from benday.cpu.target import CpuTarget
+from benday.cpu.target import CACHE_LINE, CpuTarget
 from benday.ir.dimensions import Dim, maximum
 from benday.ir.types import INT64, DType
 
 _UNROLL = 4
-_LINE = 64
 _COLUMNS_FOR_ONE_ROW = 64
 
 
@@ -116,7 +115,7 @@ class _Tiles:
     def __init__(self, code: Code, dtype: DType, block: TileArguments, terms: int) -> None:
         self.code, self.dtype, self.block, self.panel = code, dtype, block, code.target.panel
         self.terms, self.right_dtype = terms, right_dtype(dtype, terms)
-        self.fetches = max(1, self.panel * _UNROLL * self.right_dtype.itemsize // (2 * _LINE))
+        self.fetches = max(1, self.panel * _UNROLL * self.right_dtype.itemsize // (2 * CACHE_LINE))
         """In each turn of the inner loop: enough for two tiles to fetch every line between them."""
         self.multiply_add = multiply_words if terms > 1 else Value.multiply_add
 

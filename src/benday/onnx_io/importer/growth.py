@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from benday.onnx_io import INT8_ACCURACY
 from benday.onnx_io.file.model import Model
 from benday.onnx_io.file.structure import ModelGraph, ModelNode
 from benday.onnx_io.file.tensors import declared_shape
@@ -15,7 +16,6 @@ _PASTS = {
     ("com.microsoft", "MultiHeadAttention"): {1: 6, 2: 7},
 }
 """For the position of each present among the outputs, that of its past among the inputs."""
-_INT8 = 4
 
 
 def growing_pairs(graph: ModelGraph) -> dict[tuple[str, str], Pair]:
@@ -82,6 +82,7 @@ def head_sizes(model: Model) -> dict[str, int]:
 def rounds_to_int8(graph: ModelGraph) -> bool:
     """Whether the file lets some product round its activations to eight bits."""
     return any(
-        _number(node, "accuracy_level") == _INT8 or any(map(rounds_to_int8, node.bodies.values()))
+        _number(node, "accuracy_level") == INT8_ACCURACY
+        or any(map(rounds_to_int8, node.bodies.values()))
         for node in graph.nodes
     )

@@ -7,6 +7,7 @@ from benday.errors import ModelError, ShapeError, UnsupportedError
 from benday.ir.dimensions import ceiling_divide, guard, pin
 from benday.ir.graph import Tensor
 from benday.ir.types import as_dtype
+from benday.onnx_io import INT8_ACCURACY
 from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.quantization import dequantized, with_parameters
 from benday.onnx_io.lowerings.weight_formats import are_constants, in_blocks
@@ -15,13 +16,16 @@ from benday.ops.elementwise import converted, to_compute_type
 from benday.ops.products import swap_last
 
 _UINT8 = as_dtype("uint8")
-_INT8_ACCURACY = 4
+
+
+def _check_fields(packed: Tensor, bits: int) -> None:
+    if packed.dtype != _UINT8 or bits not in (1, 2, 4, 8):
+        raise ModelError(f"cannot read {packed.describe()} as bytes with fields of {bits} bits")
 
 
 def unpacked(packed: Tensor, bits: int, run: int = 1) -> Tensor:
     """The fields of the bytes along the last axis: the lowest of `run` bytes, then their next."""
-    if packed.dtype != _UINT8 or bits not in (1, 2, 4, 8):
-        raise ModelError(f"cannot read {packed.describe()} as bytes with fields of {bits} bits")
+    _check_fields(packed, bits)
     # Halving in steps, because constants do not fold where they grow eightfold at once.
     for width in (4, 2, 1)[: (8 // bits).bit_length() - 1]:
         *head, length = packed.shape
@@ -51,8 +55,7 @@ def quantized_matrices(
     int8_inputs: bool = False,
 ) -> Tensor:
     """Float32 [..., rows, depth] from bytes [..., rows, any], with a scale for each block."""
-    if packed.dtype != _UINT8 or bits not in (1, 2, 4, 8):
-        raise ModelError(f"cannot read {packed.describe()} as bytes with fields of {bits} bits")
+    _check_fields(packed, bits)
     leading, count = packed.shape[:-1], ceiling_divide(depth, block)
     if not guard(packed.shape[-1], ">=", ceiling_divide(depth * bits, 8)) or not guard(
         packed.shape[-1], "<=", ceiling_divide(count * block * bits, 8)
@@ -96,7 +99,7 @@ def matmul_in_blocks(
         raise ShapeError("K, N and block_size must be positive")
     packed, scales = ops.reshape(packed, [N, -1]), ops.reshape(scales, [N, -1])
     if groups is None:
-        rounds = accuracy_level == _INT8_ACCURACY
+        rounds = accuracy_level == INT8_ACCURACY
         weights = quantized_matrices(
             packed, scales, zeros, bits=bits, block=block_size, depth=K, int8_inputs=rounds
         )

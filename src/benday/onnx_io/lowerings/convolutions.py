@@ -33,6 +33,11 @@ class Geometry(NamedTuple):
     pads: tuple[tuple[Dim, Dim], ...]
 
     @property
+    def conv_attributes(self) -> dict[str, Any]:
+        """All but the sizes, which a convolution takes from its filters."""
+        return {"strides": self.strides, "dilations": self.dilations, "pads": self.pads}
+
+    @property
     def spans(self) -> list[int]:
         return [(size - 1) * dilation + 1 for size, dilation in zip(self.sizes, self.dilations)]
 
@@ -105,11 +110,8 @@ def conv(
 ) -> Tensor:
     _check_filters(x, filters, kernel_shape)
     window = geometry(x.shape[2:], filters.shape[2:], strides, dilations, pads, auto_pad)
-    given: dict[str, Any] = {
-        name: getattr(window, name) for name in ("strides", "dilations", "pads")
-    }
-    usual = ops.conv(x, filters, groups=group, **given)
-    return _biased(qdq.convolution(usual, x, filters, groups=group, **given), bias)
+    usual = ops.conv(x, filters, groups=group, **window.conv_attributes)
+    return _biased(qdq.convolution(usual, x, filters, groups=group, **window.conv_attributes), bias)
 
 
 @lowers("ConvTranspose")

@@ -11,6 +11,7 @@ from benday.errors import ModelError, ShapeError, UnsupportedError
 from benday.ir.dimensions import Dim, pin
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, is_float
+from benday.onnx_io import INT8_ACCURACY
 from benday.onnx_io.lowerings import activations
 from benday.onnx_io.lowerings.blocks import quantized_matrices, unpacked
 from benday.onnx_io.lowerings.common import check_choice, check_rank, check_shape, clamp
@@ -237,7 +238,7 @@ def quantized_mixture(
         "fc2": (packed2, scales2, zeros2, fc2_expert_weight_bits or expert_weight_bits, bias2),
         "fc3": (packed3, scales3, zeros3, fc3_expert_weight_bits or expert_weight_bits, bias3),
     }
-    rounds = accuracy_level == 4
+    rounds = accuracy_level == INT8_ACCURACY
     layers = [
         _Layer(name, _dequantized(name, packed, scales, zeros, bits, block_size, rounds), bias)
         for name, (packed, scales, zeros, bits, bias) in given.items()

@@ -150,12 +150,19 @@ def keeps_bytes(function: Function) -> Function:
     return cast(Function, lowering)
 
 
+def less_zero_point(
+    total: Tensor, axis: int, zero: Tensor | int, weights: Tensor, weights_axis: int | None
+) -> Tensor:
+    """From a product of bytes by `weights`, that of (bytes - zero). The axes are the columns'."""
+    summed = [each for each in range(weights.rank) if each != weights_axis]
+    sums = ops.reduce_sum(ops.cast(weights, INT32), summed)
+    return total - along(sums * zero, axis, total.rank)
+
+
 def _scaled(total: Tensor, x: Activation, weights: Weights, axis: int) -> Tensor:
     """`total` is the product of the bytes, whose columns lie along `axis` as the weights' do."""
     if x.zero:
-        summed = [each for each in range(weights.bytes.rank) if each != weights.axis]
-        sums = ops.reduce_sum(ops.cast(weights.bytes, INT32), summed)
-        total = total - along(sums * x.zero, axis, total.rank)
+        total = less_zero_point(total, axis, x.zero, weights.bytes, weights.axis)
     return ops.cast(total, FLOAT32) * along(weights.scales * x.scale, axis, total.rank)
 
 

@@ -292,11 +292,11 @@ def conv_integer(
         # The float32 form checks the shapes.
         usual = convolve(_steps(x, zero), _steps(filters, filter_zero))
         window = convolutions.geometry(x.shape[2:], filters.shape[2:], **geometry)
-        steps = {name: getattr(window, name) for name in ("strides", "dilations", "pads")}
-        total = byte_conv(image, signed, padding=int(padding), groups=group, **steps)
+        total = byte_conv(
+            image, signed, padding=int(padding), groups=group, **window.conv_attributes
+        )
         if offset is not None:
-            sums = ops.reduce_sum(ops.cast(signed, INT32), range(1, signed.rank))
-            total = total - along(sums * offset, 1, total.rank)
+            total = qdq.less_zero_point(total, 1, offset, signed, 0)
         return straight_through(total, usual)
     if group != 1:
         return convolve(_centred(x, zero), _centred(filters, filter_zero))
