@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 from benday.errors import InputError
 
+PRECISIONS = ("float32", "bfloat16")
+
 
 @dataclass(frozen=True)
 class Options:
-    """How a model is compiled. No setting changes what the model means."""
+    """How a model is compiled. No setting but `precision` changes what the model means."""
 
     inplace: bool = True
     """Views alias and results overwrite dead operands. Off: every op has storage of its own."""
@@ -26,8 +28,13 @@ class Options:
     """Keep compiled programs in the user's cache folder, or in `BENDAY_CACHE_DIR`."""
     out_of_place: Sequence[str] = ()
     """The names of nodes whose ops get storage of their own, as all do with `inplace` off."""
+    precision: str = "float32"
+    """With "bfloat16", products may round their operands to that type. Sums stay float32."""
 
     def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            hint = f"the precisions are {', '.join(PRECISIONS)}"
+            raise InputError(f"there is no precision named {self.precision!r}", hint=hint)
         for field in ("rewrites", "out_of_place"):
             names = getattr(self, field)
             if isinstance(names, str):

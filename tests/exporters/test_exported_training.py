@@ -91,6 +91,21 @@ def test_logits_are_those_of_pytorch_at_any_size(export):
         np.testing.assert_allclose(actual, expected, atol=1e-5 * np.abs(expected).max(), rtol=0)
 
 
+@pytest.mark.parametrize("export", sampled(EXPORTS, every=5, start=2), ids=str)
+def test_bfloat16_stays_near_float32(export):
+    batch, results = labelled(export, 0, "left"), []
+    for precision in ("float32", "bfloat16"):
+        options = benday.Options(precision=precision, poison=True)
+        inference = benday.InferenceSession(export.path(), options=options)
+        logits = logits_of(inference, export.architecture, [without_labels(batch)])
+        training = benday.TrainingSession(export.path(), LOSS, benday.SGD(), options=options)
+        gradients = [x.ravel() for x in training.gradients(batch).values()]
+        results.append((logits, np.concatenate(gradients)))
+    # A Relu whose operand changes its sign moves a gradient by far more than a rounding does.
+    for exact, near, tolerance in zip(*results, (0.03, 0.15), strict=True):
+        assert np.linalg.norm(near - exact) <= tolerance * np.linalg.norm(exact)
+
+
 @pytest.mark.parametrize("export", sampled(EXPORTS, every=9, start=1), ids=str)
 def test_steps_lower_the_loss_and_the_saved_file_runs_in_onnx_runtime(export, tmp_path):
     session = benday.TrainingSession(export.path(), LOSS, benday.Adam(lr=1e-3))

@@ -28,18 +28,23 @@ def in_words(op: Op, target: CpuTarget) -> Tensor:
 
 
 def conv_in_words(op: Op, target: CpuTarget) -> Tensor:
-    """A ByteConv, likewise. Each group's channels are filled up to whole words."""
+    """A ByteConv, likewise."""
     (x, filters), groups = op.inputs, op.attributes["groups"]
     terms = _terms(filters, target)
+    x, filters = with_whole_words(x, filters, groups, terms)
+    x = x if terms == 4 else cast(x, INT16)
+    return apply(PACKED_INT8_CONV, x, _words(filters, 1, terms), terms=terms, **op.attributes)
+
+
+def with_whole_words(x: Tensor, filters: Tensor, groups: int, terms: int) -> tuple[Tensor, Tensor]:
+    """A Conv's operands, with each group's channels filled up to a multiple of `terms`."""
     channels = ceiling_divide(filters.shape[1], terms) * terms
     if channels != filters.shape[1]:
         batch, _, *extents = x.shape
         grouped = views.reshape(x, [batch, groups, filters.shape[1], *extents]) if groups > 1 else x
         x = _lengthened(grouped, 1 + (groups > 1), channels)
         x = views.reshape(x, [batch, groups * channels, *extents]) if groups > 1 else x
-    words = _words(_lengthened(filters, 1, channels), 1, terms)
-    x = x if terms == 4 else cast(x, INT16)
-    return apply(PACKED_INT8_CONV, x, words, terms=terms, **op.attributes)
+    return x, _lengthened(filters, 1, channels)
 
 
 def _terms(weights: Tensor, target: CpuTarget) -> int:

@@ -49,7 +49,8 @@ def host_target() -> CpuTarget:
     triple, features = binding.get_process_triple(), binding.get_host_cpu_features()
     lanes = 16 if features.get("avx512bw") else 8 if features.get("avx") else 4
     registers = 16 if triple.startswith("x86") and lanes < 16 else 32
-    return CpuTarget(triple, binding.get_host_cpu_name(), features.flatten(), lanes, registers)
+    name, bfloat16 = binding.get_host_cpu_name(), bool(features.get("avx512bf16"))
+    return CpuTarget(triple, name, features.flatten(), lanes, registers, bfloat16)
 
 
 @functools.cache

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from benday import ops
-from benday.cpu.packing import read_panels
+from benday.cpu.packing import as_operand, read_panels
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import ceiling_divide
 from benday.ir.editing import prune
-from benday.ir.graph import Ir, Tensor
+from benday.ir.graph import Ir, Op, Tensor
 from benday.ir.loops import Loop
 from benday.ir.primitive import Kind
-from benday.ir.types import compute_dtype
 from benday.ops.apply import apply
 from benday.ops.control import LOOP
-from benday.ops.elementwise import COPY, converted
+from benday.ops.elementwise import COPY
+from benday.ops.prepared import terms_in_word
 from benday.ops.products import MATMUL
 from benday.ops.views import AFTER
 from benday.passes.bodies import drop_unused_inputs
@@ -40,7 +40,7 @@ def pack_before_loops(ir: Ir, target: CpuTarget) -> None:
 def _pack_invariants(loop: Loop, requests: LayoutRequests, panel: int) -> None:
     op, body = loop.op, loop.body
     fixed = set(body.inputs[loop.first_invariant :])
-    packed: dict[Tensor, Tensor] = {}
+    packed: dict[tuple[Tensor, str | None], Tensor] = {}
     for inner in body.ops:
         is_view = inner.kind is Kind.VIEW and inner.primitive is not AFTER
         if is_view and all(x in fixed or x.role == "constant" for x in inner.inputs):
@@ -48,27 +48,31 @@ def _pack_invariants(loop: Loop, requests: LayoutRequests, panel: int) -> None:
         matrix = inner.inputs[1] if inner.primitive is MATMUL else None
         if matrix is None or matrix not in fixed or requests.is_prepackable(matrix):
             continue
-        if matrix not in packed:
+        key = matrix, inner.attributes.get("precision")
+        if key not in packed:
             with body.ir.origin(*inner.nodes):
                 (outer,) = copy_ops(
                     body, op.result.graph, dict(zip(body.inputs, op.inputs)), [matrix]
                 )
-                op.inputs.append(_in_panels(outer, panel))
-            packed[matrix] = Tensor(body, op.inputs[-1].type, "input")
-            body.inputs.append(packed[matrix])
-        read_panels(inner, packed[matrix], matrix.shape[-1])
+                op.inputs.append(_in_panels(inner, outer, panel))
+            packed[key] = Tensor(body, op.inputs[-1].type, "input")
+            body.inputs.append(packed[key])
+        read_panels(inner, packed[key], matrix.shape[-1])
     op.attributes = {**op.attributes, "positions": (tuple(range(len(op.inputs))),)}
     prune(body)
     drop_unused_inputs(op)
 
 
-def _in_panels(matrix: Tensor, panel: int) -> Tensor:
+def _in_panels(reader: Op, matrix: Tensor, panel: int) -> Tensor:
     """What Pack gives, by a kernel."""
-    *leading, columns = matrix.shape
-    panels = ceiling_divide(columns, panel)
-    filled = ops.pad(matrix, [0] * matrix.rank, [*[0] * len(leading), panels * panel - columns])
-    ordered = ops.move_axis(ops.reshape(filled, (*leading, panels, panel)), -2, -3)
-    stored = apply(COPY, converted(ordered, compute_dtype(matrix.dtype)))
+    *batch, depth, columns = matrix.shape
+    terms = terms_in_word(reader.attributes.get("precision"))
+    rows, panels = ceiling_divide(depth, terms), ceiling_divide(columns, panel)
+    filling = [*[0] * len(batch), rows * terms - depth, panels * panel - columns]
+    filled = ops.pad(matrix, [0] * matrix.rank, filling)
+    split = ops.reshape(filled, (*batch, rows, terms, panels, panel))
+    ordered = ops.move_axis(ops.move_axis(split, -3, -1), -3, -4)
+    stored = apply(COPY, as_operand(reader, ordered))
     assert stored.producer is not None
     stored.producer.reason = "a matrix that changes is packed once for all trips"
-    return stored
+    return ops.reshape(stored, (*batch, panels, rows, panel * terms))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from benday import ops
-from benday.cpu.int8 import conv_in_words, in_words
+from benday.cpu.int8 import conv_in_words, in_words, with_whole_words
 from benday.cpu.small_weights import int8_product, small_lookup, small_product
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, nominal, product
@@ -175,7 +175,8 @@ def _winograd(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
         * channels
         / (2 * target.lanes)
     )
-    if cycles(tile) > 0.85 * direct:
+    # Winograd's method would magnify the error of bfloat16, so it stays in float32.
+    if cycles(tile) > (0.25 if "precision" in given else 0.85) * direct:
         return None
     if op.primitive is CONV:
         return winograd.convolve(x, filters, given["pads"], image.shape, tile)
@@ -186,6 +187,16 @@ def _byte_product(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
     if op.primitive is BYTE_CONV:
         return conv_in_words(op, target)
     return in_words(op, target) if op.primitive is BYTE_MATMUL else None
+
+
+def _paired_channels(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
+    """In bfloat16, a Conv reads two channels of a group at a time."""
+    if op.primitive is not CONV or "precision" not in op.attributes:
+        return None
+    x, filters = op.inputs
+    if filters.shape[1] % 2 == 0:
+        return None
+    return apply(CONV, *with_whole_words(x, filters, op.attributes["groups"], 2), **op.attributes)
 
 
 class _Rule(NamedTuple):
@@ -202,5 +213,6 @@ _RULES = [
     _Rule(_byte_product),
     _Rule(_after_depthwise),
     _Rule(_winograd, changes_rounding=True),
+    _Rule(_paired_channels),
     _Rule(_two_stage_reduction),
 ]

@@ -10,12 +10,12 @@ from benday.ir.dimensions import Dim, ceiling_divide, nominal, product
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.strides import dense_strides
-from benday.ir.types import compute_dtype
+from benday.ir.types import DType, as_dtype, compute_dtype
 from benday.ops.apply import apply
 from benday.ops.integers import PACKED_INT8_CONV
-from benday.ops.prepared import IN_PANELS, PACK
+from benday.ops.prepared import IN_PANELS, PACK, terms_in_word
 from benday.ops.prepared_blocks import PACK_BLOCKS
-from benday.ops.products import CONV, CONV_FILTER_GRADIENT
+from benday.ops.products import CONV, CONV_FILTER_GRADIENT, NARROW
 from benday.ops.winograd import IMAGES, WINOGRAD_INPUT, WINOGRAD_OUTPUT
 from benday.options import Options
 from benday.passes.layout import LayoutChooser, give_storage, order_of
@@ -114,7 +114,7 @@ class Packer(LayoutChooser):
 
     def _pack(self, op: Op, weight: Tensor, matrix: Tensor) -> None:
         panel = self.target.panel
-        packed = give_storage(apply(PACK, matrix, panel=panel, dtype=compute_dtype(matrix.dtype)))
+        packed = give_storage(apply(PACK, matrix, panel=panel, dtype=operand_dtype(op, matrix)))
         self.layouts.requests.append((op, weight, f"panels of {panel} columns"))
         read_panels(op, packed, matrix.shape[-1])
 
@@ -138,8 +138,8 @@ class Packer(LayoutChooser):
         x = op.inputs[position]
         if x.strided is None or x.strided.strides[1] != int(x.shape[1] != 1):
             x = self._copy(x, channels_last(x.rank), "Conv reads channels last")
-        if x.dtype != compute_dtype(x.dtype):
-            x = give_storage(ops.cast(x, compute_dtype(x.dtype)), channels_last(x.rank))
+        if x.dtype != operand_dtype(op, x):
+            x = give_storage(as_operand(op, x), channels_last(x.rank))
         op.replace_input(position, x)
 
     def _prepare_filters(self, op: Op) -> None:
@@ -158,17 +158,32 @@ class Packer(LayoutChooser):
         panels = ceiling_divide(outputs, panel)
         high = [0, panels * panel - outputs, 0, *[0] * len(sizes)]
         filled = ops.pad(grouped, [0] * grouped.rank, high)
-        split = ops.reshape(filled, (groups, panels, panel, channels, *sizes))
+        terms = terms_in_word(op.attributes.get("precision"))
+        split = ops.reshape(filled, (groups, panels, panel, channels // terms, terms, *sizes))
         self._viewed(graph, start)
-        order = (0, 1, *range(4, split.rank), 3, 2)
-        if split.dtype != compute_dtype(split.dtype):
-            stored = give_storage(ops.cast(split, compute_dtype(split.dtype)), order)
+        order = (0, 1, *range(5, split.rank), 3, 2, 4)
+        if split.dtype != operand_dtype(op, split):
+            stored = give_storage(as_operand(op, split), order)
         else:
             stored = self._copy(split, order, "filters that change are packed each run")
-        start, depth = len(graph.ops), product(sizes) * channels
-        matrix = ops.reshape(ops.transpose(stored, order), (groups, panels, depth, panel))
+        start, depth = len(graph.ops), product(sizes) * channels // terms
+        matrix = ops.reshape(ops.transpose(stored, order), (groups, panels, depth, panel * terms))
         self._viewed(graph, start)
         read_panels(op, matrix, outputs)
+
+
+def operand_dtype(op: Op, operand: Tensor) -> DType:
+    """The type in which the register tile reads it."""
+    precision = op.attributes.get("precision")
+    return compute_dtype(operand.dtype) if precision is None else as_dtype(precision)
+
+
+def as_operand(op: Op, x: Tensor) -> Tensor:
+    if x.dtype == operand_dtype(op, x):
+        return x
+    if "precision" in op.attributes:
+        return apply(NARROW, x, precision=op.attributes["precision"])
+    return ops.cast(x, compute_dtype(x.dtype))
 
 
 def read_panels(op: Op, panels: Tensor, columns: Dim) -> None:

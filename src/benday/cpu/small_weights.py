@@ -84,6 +84,8 @@ def small_product(
     if found is None or (rounds and not _takes_int8(found[0])):
         return None
     (matrices, gather), left, choice = found, op.inputs[0], []
+    if "precision" in op.attributes and gather is None and not matrices.format.bits:
+        return None
     if gather is not None:
         if (indices := _whole_rows(gather)) is None:
             return None

@@ -9,6 +9,7 @@ from benday.cpu.lower import lower
 from benday.cpu.packing import Packer, ProductRequests
 from benday.cpu.target import CpuTarget
 from benday.passes.fuse import fuse
+from benday.passes.precision import choose_precision, narrow_operands
 from benday.passes.stages import Compilation
 from benday.passes.widen import has_small_floats, read_halves_as_stored
 
@@ -19,6 +20,17 @@ _WIDEST_HEADS = 512
 @dataclasses.dataclass
 class CpuStages:
     target: CpuTarget
+
+    def choose_precision(self, state: Compilation) -> None:
+        if self._narrows(state):
+            choose_precision(state.ir, state.options.precision)
+
+    def narrow_operands(self, state: Compilation) -> None:
+        if self._narrows(state):
+            narrow_operands(state.ir, state.options.precision)
+
+    def _narrows(self, state: Compilation) -> bool:
+        return state.options.precision == "bfloat16" and self.target.bfloat16
 
     def lower(self, state: Compilation) -> None:
         lower(state.ir, state.options, self.target)

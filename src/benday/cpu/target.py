@@ -25,6 +25,8 @@ class CpuTarget:
     lanes: int
     """Float32 elements in one vector register."""
     registers: int
+    bfloat16: bool = False
+    """Whether products are faster in bfloat16. Without x86's instructions they are emulated."""
     generator: str = llvmlite.__version__
     """The cache keys code by its target, and another LLVM may write other code."""
 
@@ -37,8 +39,10 @@ class CpuTarget:
 
         stages = CpuStages(self)
         return (
+            stages.choose_precision,
             stages.lower,
             stages.widen_on_load,
+            stages.narrow_operands,
             stages.pack_before_loops,
             stages.choose_layouts,
             stages.fuse,

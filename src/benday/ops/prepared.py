@@ -23,19 +23,39 @@ from benday.ops.products import CONV, MATMUL, convolved_extents
 from benday.ops.sliding import Steps
 
 
+def terms_in_word(precision: str | None) -> int:
+    """How many neighbouring terms of a sum of floats one instruction takes."""
+    return 2 if precision == "bfloat16" else 1
+
+
 @primitive("Pack", Kind.OPAQUE, differentiable=False)
 def PACK(x: Tensor, *, panel: int, dtype: DType) -> TensorType:
     """[..., K, N] as [..., panels, K, panel], the last panel filled up with zeros.
+
+    In bfloat16, two rows are interleaved as one: [..., panels, K / 2, 2 * panel].
 
     The operand is a view of weights that the program does not write, so this is no kernel: it is
     done once, when the weights are loaded.
     """
     *batch, depth, columns = x.shape
-    return TensorType(dtype, (*batch, ceiling_divide(columns, panel), depth, panel))
+    terms = terms_in_word(dtype.name)
+    rows = ceiling_divide(depth, terms)
+    return TensorType(dtype, (*batch, ceiling_divide(columns, panel), rows, terms * panel))
 
 
 @PACK.meaning
 def _(x: Array, *, panel: int, dtype: DType) -> Array:
+    *batch, depth, columns = x.shape
+    if terms_in_word(dtype.name) == 2:
+        words = np.zeros((*batch, -(-depth // 2), columns), np.uint32)
+        for term in range(2):
+            bits = x[..., term::2, :].astype(dtype).view(np.uint16).astype(np.uint32)
+            words[..., : bits.shape[-2], :] |= bits << 16 * term
+        return _in_panels(words, panel, words.dtype).view(dtype)
+    return _in_panels(x, panel, dtype)
+
+
+def _in_panels(x: Array, panel: int, dtype: DType) -> Array:
     *batch, depth, columns = x.shape
     whole, rest = divmod(columns, panel)
     packed = np.empty((*batch, whole + bool(rest), depth, panel), dtype)
@@ -51,30 +71,39 @@ PACKINGS = (PACK, PACK_BLOCKS)
 
 
 def _unpacked(panels: Array, columns: int) -> Array:
-    *batch, count, depth, panel = panels.shape
-    return panels.swapaxes(-2, -3).reshape(*batch, depth, count * panel)[..., :columns]
+    terms = terms_in_word(panels.dtype.name)
+    *batch, count, rows, width = panels.shape
+    split = panels.reshape(*batch, count, rows, width // terms, terms)
+    matrix = np.moveaxis(split, (-4, -2), (-2, -1))
+    return matrix.reshape(*batch, rows * terms, count * width // terms)[..., :columns]
 
 
-def _require_panels(panels: Tensor, depth: Dim, columns: Dim) -> None:
-    count, rows, panel = panels.shape[-3:]
-    if not (guard(rows, "==", depth) and guard(count, "==", ceiling_divide(columns, panel))):
+def _require_panels(panels: Tensor, depth: Dim, columns: Dim, precision: str | None = None) -> None:
+    (count, rows, width), terms = panels.shape[-3:], terms_in_word(precision)
+    wanted = (rows, ceiling_divide(depth, terms)), (count, ceiling_divide(columns, width // terms))
+    if not all(guard(given, "==", needed) for given, needed in wanted):
         raise ShapeError(f"{panels.describe()} is not a {depth} x {columns} matrix in panels")
 
 
-def _product_shape(left: Tensor, panels: Tensor, depth: Dim, columns: Dim) -> Shape:
-    _require_panels(panels, depth, columns)
+def _product_shape(
+    left: Tensor, panels: Tensor, depth: Dim, columns: Dim, precision: str | None = None
+) -> Shape:
+    _require_panels(panels, depth, columns, precision)
     return (*broadcast_shapes(left.shape[:-2], panels.shape[:-3]), left.shape[-2], columns)
 
 
 @primitive("PanelMatMul", Kind.PRODUCT, differentiable=False, shown_as="MatMul")
-def PANEL_MATMUL(left: Tensor, panels: Tensor, *, columns: Dim) -> TensorType:
+def PANEL_MATMUL(
+    left: Tensor, panels: Tensor, *, columns: Dim, precision: str | None = None
+) -> TensorType:
     """A MatMul by the Pack of a matrix with this many columns."""
-    return TensorType(left.dtype, _product_shape(left, panels, left.shape[-1], columns))
+    return TensorType(left.dtype, _product_shape(left, panels, left.shape[-1], columns, precision))
 
 
 @PANEL_MATMUL.meaning
-def _(left: Array, panels: Array, *, columns: int) -> Array:
-    return evaluate(MATMUL, [left, _unpacked(panels, columns)], {})
+def _(left: Array, panels: Array, *, columns: int, **attributes: Any) -> Array:
+    right = _unpacked(panels, columns)[..., : left.shape[-1], :]
+    return evaluate(MATMUL, [left, right], attributes)
 
 
 @primitive("PanelInt8MatMul", Kind.PRODUCT, differentiable=False, shown_as="PackedInt8MatMul")
@@ -90,17 +119,25 @@ def _(left: Array, panels: Array, *, columns: int, terms: int) -> Array:
 
 @primitive("PanelConv", Kind.PRODUCT, differentiable=False, shown_as="Conv")
 def PANEL_CONV(
-    x: Tensor, panels: Tensor, *, columns: Dim, sizes: Steps, groups: int, **geometry: Any
+    x: Tensor,
+    panels: Tensor,
+    *,
+    columns: Dim,
+    sizes: Steps,
+    groups: int,
+    precision: str | None = None,
+    **geometry: Any,
 ) -> TensorType:
     """A Conv by the Pack of [groups, taps * channels, columns], for filters of these sizes."""
-    _require_panels(panels, product(sizes) * (x.shape[1] // groups), columns)
+    _require_panels(panels, product(sizes) * (x.shape[1] // groups), columns, precision)
     extents = convolved_extents(x, sizes, **geometry)
     return TensorType(x.dtype, (x.shape[0], groups * columns, *extents))
 
 
 def _filters(panels: Array, columns: int, sizes: Steps) -> Array:
-    groups, channels = len(panels), panels.shape[-2] // math.prod(sizes)
-    taps = _unpacked(panels, columns).reshape(groups, math.prod(sizes), channels, columns)
+    matrix = _unpacked(panels, columns)
+    groups, channels = len(panels), matrix.shape[-2] // math.prod(sizes)
+    taps = matrix.reshape(groups, math.prod(sizes), channels, columns)
     return taps.transpose(0, 3, 2, 1).reshape(groups * columns, channels, *sizes)
 
 

@@ -13,7 +13,7 @@ from benday.errors import ModelError, ShapeError
 from benday.ir.dimensions import Dim, Shape, ceiling_divide, guard, pin, product
 from benday.ir.graph import Tensor
 from benday.ir.primitive import Kind, primitive
-from benday.ir.types import BOOL, Array, DType, TensorType, is_float
+from benday.ir.types import BOOL, Array, DType, TensorType, as_dtype, is_float
 from benday.ops import views
 from benday.ops.aliases import written
 from benday.ops.apply import apply, as_dims, as_tensors, broadcast_shapes, common_dtype
@@ -34,6 +34,10 @@ def _exact(array: Array) -> Array:
     return array.astype(np.float64) if is_float(array.dtype) else widened(array)
 
 
+def _rounded(array: Array, precision: str | None) -> Array:
+    return array if precision is None else array.astype(as_dtype(precision))
+
+
 def product_shape(left: Tensor, right: Tensor) -> Shape:
     if not guard(left.shape[-1], "==", right.shape[-2]):
         raise ShapeError(
@@ -45,14 +49,29 @@ def product_shape(left: Tensor, right: Tensor) -> Shape:
     return (*batch, left.shape[-2], right.shape[-1])
 
 
+@primitive("Narrow", Kind.ELEMENTWISE, differentiable=False, shown_as="Cast")
+def NARROW(x: Tensor, *, precision: str) -> TensorType:
+    """A Cast of a product's operand to its precision. Subnormal numbers may become zero."""
+    return TensorType(as_dtype(precision), x.shape)
+
+
+NARROW.meaning(_rounded)
+
+
 @primitive("MatMul", Kind.PRODUCT)
-def MATMUL(left: Tensor, right: Tensor) -> TensorType:
-    """[..., M, K] by [..., K, N]; the leading axes broadcast."""
+def MATMUL(left: Tensor, right: Tensor, *, precision: str | None = None) -> TensorType:
+    """[..., M, K] by [..., K, N]; the leading axes broadcast.
+
+    Both are first rounded to the type that `precision` names: see `passes/precision.py`.
+    """
     shape = product_shape(left, right)
     return TensorType(_number_dtype(left, right), shape)
 
 
-MATMUL.meaning(lambda left, right: (_exact(left) @ _exact(right)).astype(left.dtype))
+@MATMUL.meaning
+def _(left: Array, right: Array, *, precision: str | None = None) -> Array:
+    sums = _exact(_rounded(left, precision)) @ _exact(_rounded(right, precision))
+    return np.asarray(sums.astype(left.dtype if precision is None else np.float32))
 
 
 def swap_last(x: Tensor) -> Tensor:
@@ -85,7 +104,14 @@ def matmul(left: Any, right: Any, *, inplace: bool = False) -> Tensor:
 
 @primitive("Conv", Kind.PRODUCT)
 def CONV(
-    x: Tensor, filters: Tensor, *, strides: Steps, dilations: Steps, pads: Pads, groups: int
+    x: Tensor,
+    filters: Tensor,
+    *,
+    strides: Steps,
+    dilations: Steps,
+    pads: Pads,
+    groups: int,
+    precision: str | None = None,
 ) -> TensorType:
     """[N, C, *extents] with [O, C / groups, *sizes]. Negative pads crop."""
     rank = x.rank - 2
@@ -123,11 +149,15 @@ def _patches(x: Array, sizes: Steps, groups: int, pads: Any, **steps: Steps) -> 
 
 
 @CONV.meaning
-def _(x: Array, filters: Array, *, groups: int, **geometry: Any) -> Array:
+def _(
+    x: Array, filters: Array, *, groups: int, precision: str | None = None, **geometry: Any
+) -> Array:
+    dtype = x.dtype if precision is None else np.float32
+    x, filters = _rounded(x, precision), _rounded(filters, precision)
     patches = _patches(x, filters.shape[2:], groups, **geometry)
     shape = (groups, len(filters) // groups, filters.shape[1], patches.shape[-1])
     result = np.einsum("ngc...t,goct->ngo...", patches, _exact(filters).reshape(shape))
-    return np.asarray(result.reshape(len(x), len(filters), *result.shape[3:]), dtype=x.dtype)
+    return np.asarray(result.reshape(len(x), len(filters), *result.shape[3:]), dtype=dtype)
 
 
 @CONV.gradient

@@ -105,6 +105,11 @@ class Sensitivity:
         # Even with learned weights, equal windows give equal sums and zeros give zero.
         return level < Level.EXACT and self._is_inexact(op)
 
+    def allows_narrowing(self, product: Op) -> bool:
+        """Whether its operands may lose most of their bits. A mask or a stencil passes all on."""
+        designed = any(self._source(x).role == "constant" for x in product.inputs)
+        return self.allows_rounding(product) and (not designed or self._is_inexact(product))
+
     def _raise(self, demands: Iterable[tuple[Tensor, Level]]) -> None:
         pending, levels = list(demands), self._levels
         while pending:

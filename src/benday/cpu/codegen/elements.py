@@ -11,7 +11,7 @@ import numpy as np
 
 from benday.cpu.codegen import maths
 from benday.cpu.codegen.builder import Variable
-from benday.cpu.codegen.formats import decode, encode, register, rounded, storage
+from benday.cpu.codegen.formats import decode, encode, narrow, register, rounded, storage
 from benday.cpu.codegen.maths import at_least
 from benday.cpu.codegen.values import Value
 from benday.ir.graph import Op
@@ -25,6 +25,8 @@ def compute(op: Op, operands: list[Value]) -> Value:
         return cast(operands[0], dtype)
     if name == "Bitcast":
         return decode(encode(operands[0], op.inputs[0].dtype).view(storage(dtype)), dtype)
+    if name == "Narrow":
+        return decode(narrow(operands[0]), dtype)
     if name == "Scale":
         return operands[0] * float(op.attributes["factor"])
     result = _RULES[name](*operands)

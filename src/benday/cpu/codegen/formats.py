@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from benday.cpu.codegen.values import Value
+from benday.cpu.codegen.values import Value, llvm_type
 from benday.cpu.target import CpuTarget
 from benday.errors import UnsupportedError
-from benday.ir.types import BOOL, FLOAT32, INT32, DType, is_float, is_signed
+from benday.ir.types import BOOL, FLOAT32, INT32, DType, as_dtype, is_float, is_signed
 
 _INT8, _UINT8, _UINT16, _UINT32 = map(np.dtype, ("int8", "uint8", "uint16", "uint32"))
 _MAGNITUDE, _INFINITY, _NAN = 0x7FFFFFFF, 0x7F800000, 0x7FC00000
@@ -51,6 +51,16 @@ _FORMATS = {
 }
 
 
+class _Widened(Value):
+    """A float32 that came from these bits of a bfloat16, and so goes back at no cost."""
+
+    __slots__ = ("bits",)
+
+    def __init__(self, bits: Value) -> None:
+        super().__init__(bits.code, (bits.to(INT32) << 16).view(FLOAT32).raw, FLOAT32, bits.lanes)
+        self.bits = bits
+
+
 def storage(dtype: DType) -> DType:
     """The plain type that is loaded and stored."""
     if register(dtype) == dtype and dtype != BOOL:
@@ -84,9 +94,9 @@ def decode(raw: Value, dtype: DType) -> Value:
         return raw.to(register(dtype)) << spare >> spare
     if dtype == np.float16 and has_feature(raw.code.target, "f16c"):
         return raw.view(dtype).to(FLOAT32)
-    code = raw.to(INT32)
     if dtype.name == "bfloat16":
-        return (code << 16).view(FLOAT32)
+        return _Widened(raw)
+    code = raw.to(INT32)
     if dtype.name == "float8_e8m0fnu":
         return code.equals(255).select(_NAN, (code << 23).maximum(1 << 22)).view(FLOAT32)
     return _decode_float(code, _format(dtype))
@@ -102,6 +112,8 @@ def encode(value: Value, dtype: DType) -> Value:
         return value.to(_UINT8) & (1 << _integer_bits(dtype)) - 1
     if dtype == np.float16 and has_feature(value.code.target, "f16c"):
         return value.to(dtype).view(_UINT16)
+    if dtype.name == "bfloat16" and isinstance(value, _Widened):
+        return value.bits
     bits = value.view(_UINT32)
     if dtype.name == "bfloat16":
         code = value.differs(value).select(bits >> 16 & 0x8000 | _NAN >> 16, _shorten(bits, 16))
@@ -112,6 +124,15 @@ def encode(value: Value, dtype: DType) -> Value:
     else:
         code = _encode_float(value, _format(dtype))
     return code.to(storage(dtype))
+
+
+def narrow(value: Value) -> Value:
+    """`encode` for bfloat16, in one instruction if there is one. That flushes subnormal numbers."""
+    code, dtype = value.code, as_dtype("bfloat16")
+    if isinstance(value, _Widened) or not code.target.has("avx512bf16"):
+        return encode(value, dtype)
+    short = code.builder.fptrunc(value.raw, llvm_type(dtype, value.lanes))
+    return value.like(short, dtype).view(_UINT16)
 
 
 def rounded(value: Value, dtype: DType) -> Value:

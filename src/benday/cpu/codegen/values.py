@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +19,13 @@ POINTER: DType = np.dtype(object)
 """Stands for LLVM's opaque pointer among the NumPy types of values."""
 
 
+class _BrainFloat(llvm.Type):  # type: ignore[misc]
+    """LLVM's bfloat, which `llvmlite` lacks. Only conversions and dot products take it."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
 @functools.cache
 def llvm_type(dtype: DType, lanes: int = 1) -> Any:
     """A boolean is one bit here; in memory it is a uint8."""
@@ -25,6 +33,8 @@ def llvm_type(dtype: DType, lanes: int = 1) -> Any:
         return llvm.VectorType(llvm_type(dtype), lanes)
     if dtype == POINTER:
         return llvm.PointerType()
+    if dtype.name == "bfloat16":
+        return _BrainFloat()
     if dtype.kind == "f":
         return {2: llvm.HalfType, 4: llvm.FloatType, 8: llvm.DoubleType}[dtype.itemsize]()
     return llvm.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
@@ -238,6 +248,16 @@ class Value:
         second = self if other is None else other
         raw = self.code.builder.shuffle_vector(self.raw, second.raw, mask)
         return Value(self.code, raw, self.dtype, len(chosen))
+
+    def piecewise(self, lanes: int, step: Callable[..., Value], *others: Value) -> Value:
+        """`step` on `lanes` of this and `others` at a time, for an instruction of one width."""
+        operands = self.unify(*others)
+        parts = [range(start, start + lanes) for start in range(0, operands[0].lanes, lanes)]
+        results = [step(*(operand.shuffle(part) for operand in operands)) for part in parts]
+        while len(results) > 1:
+            pairs = zip(results[::2], results[1::2])
+            results = [low.shuffle(range(2 * low.lanes), high) for low, high in pairs]
+        return results[0]
 
     def across(self, combine: Any) -> Value:
         """All lanes combined into a scalar, halves first."""

@@ -6,11 +6,16 @@ products is ordinary fused code: any mask, scale or spelling of softmax.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from benday.cpu.codegen.builder import Variable
+from benday.cpu.codegen.formats import narrow
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import NativeKernel
-from benday.cpu.kernels.blocked import Scratch, even_blocks, pack_panels
-from benday.cpu.kernels.matmul import runs_down
+from benday.cpu.kernels.blocked import Scratch, even_blocks, pack_panels, terms_of
+from benday.cpu.kernels.dot_bfloat16 import in_pairs
+from benday.cpu.kernels.matmul import is_in_pairs, runs_down
+from benday.cpu.kernels.matrices import Read, copy_rows
 from benday.cpu.kernels.nest import Nest
 from benday.cpu.kernels.point import Point, cost
 from benday.cpu.kernels.rows import Passes, Row
@@ -26,7 +31,7 @@ from benday.cpu.kernels.sums import Summation
 from benday.cpu.kernels.tile import TileArguments, tile_routine
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, minimum, product
-from benday.ir.graph import Tensor
+from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.types import FLOAT32
 from benday.ops.groups import Group
@@ -51,7 +56,68 @@ class _ScoreRow(Row):
     def deliver(self, passes: Passes, point: Point) -> None:
         weights = point[self.owner.second.inputs[0]].splat(point.lanes.count)
         point.store([x for x in passes.full_results if x in self.owner.group.results])
+        if terms_of(self.owner.second) == 2:
+            mask = point.lanes.mask
+            weights = narrow(weights) if mask is None else mask.select(narrow(weights), 0)
         self.access.code.store(self.row, weights, point.index[-1] - point.lanes.offset)
+
+
+class _Product:
+    """Some rows times the whole of a head's right operand, which is packed in scratch memory."""
+
+    def __init__(self, op: Op, name: str, scratch: Scratch, target: CpuTarget) -> None:
+        self.right, self.name, self.scratch = op.inputs[1], name, scratch
+        self.terms, self.width, self.columns = terms_of(op), target.panel, self.right.shape[-1]
+        self.depth = ceiling_divide(self.right.shape[-2], self.terms)
+        self.stride = (ceiling_divide(self.columns, self.width) + 1) * self.width
+        self.summation = Summation(tile_routine(FLOAT32, terms=self.terms), FLOAT32, self.depth)
+        scratch.reserve(f"{name} right", self.depth * self.stride * 4)
+        scratch.reserve(f"{name} sums", _ROWS_AT_ONCE * self.stride * 4)
+        scratch.reserve(f"{name} totals", self.summation.room(_ROWS_AT_ONCE * self.stride))
+
+    def _at(self, access: TensorAccess, part: str) -> Value:
+        return self.scratch.at(access, f"{self.name} {part}")
+
+    def in_words(self, access: TensorAccess, read: Read, axis: int) -> Read:
+        return in_pairs(access, read, axis, self.right.shape[-2]) if self.terms == 2 else read
+
+    def pack(self, access: TensorAccess, batch: Index) -> None:
+        def read(k: Dim, column: Dim, lanes: Lanes) -> Value:
+            return access.read(self.right, broadcast_index([*batch, k, column], self.right), lanes)
+
+        pack_panels(
+            access,
+            self._at(access, "right"),
+            FLOAT32,
+            self.depth * self.width,
+            self.depth,
+            self.columns,
+            self.in_words(access, read, 0),
+            transposing=runs_down(self.right),
+            ragged=self.columns % self.width != 0,
+        )
+
+    def multiply(self, access: TensorAccess, rows: Dim) -> Value:
+        """The sums for the rows that the table points at."""
+        packed, sums = self._at(access, "right"), self._at(access, "sums")
+        block = TileArguments(
+            table=self.scratch.at(access, "table"),
+            table_stride=0,
+            taps=1,
+            skip=0,
+            depth=self.depth,
+            left_step=1,
+            rows=rows,
+            right=packed,
+            panel_stride=self.depth * self.width,
+            panels=ceiling_divide(self.columns, self.width),
+            following=packed,
+            out=sums,
+            out_stride=self.stride,
+            accumulate=0,
+        )
+        self.summation.run(access.code, block, self._at(access, "totals"))
+        return sums
 
 
 class Attention:
@@ -73,81 +139,62 @@ class Attention:
         self.cycles = cost(between)
         self.block_rows = even_blocks(self.queries, _ROWS_IN_A_UNIT, target.tile_rows)
         self.scratch = Scratch()
-        self.summations: dict[str, Summation] = {}
-        for name, op in (("first", self.first), ("second", self.second)):
-            depth, columns = op.inputs[1].shape[-2:]
-            self.scratch.reserve(f"{name} right", depth * self._stride(columns) * 4)
-            sums = _ROWS_AT_ONCE * self._stride(columns)
-            self.summations[name] = Summation(tile_routine(FLOAT32), FLOAT32, depth)
-            self.scratch.reserve(f"{name} sums", sums * 4)
-            self.scratch.reserve(f"{name} totals", self.summations[name].room(sums))
+        self.scores = _Product(self.first, "scores", self.scratch, target)
+        self.mixture = _Product(self.second, "mixture", self.scratch, target)
+        queries = self.first.inputs[0]
+        paired = self.scores.terms == 2
+        self.copies_queries = not is_in_pairs(queries) if paired else queries.dtype != FLOAT32
+        self.query_stride = self.scores.depth + target.lanes
+        self.scratch.reserve("queries", self.copies_queries * _ROWS_AT_ONCE * self.query_stride * 4)
         self.scratch.reserve("table", _ROWS_AT_ONCE * 8)
         self.scratch.reserve("kept", len(self.passes.kept) * Row.length(self.nest) * 4)
 
-    def _stride(self, columns: Dim) -> Dim:
-        return (ceiling_divide(columns, self.width) + 1) * self.width
+    def _point_at(self, access: TensorAccess, rows: Dim, address: Callable[[Dim], Value]) -> None:
+        with access.code.loop(_ROWS_AT_ONCE) as slot:
+            table = self.scratch.at(access, "table")
+            access.code.store(table, address(minimum(slot, rows - 1)), slot)
 
-    def _pack(self, access: TensorAccess, name: str, right: Tensor, batch: Index) -> None:
-        depth, columns = right.shape[-2:]
-        pack_panels(
-            access,
-            self.scratch.at(access, f"{name} right"),
-            FLOAT32,
-            depth * self.width,
-            depth,
-            columns,
-            lambda k, column, lanes: access.read(
-                right, broadcast_index([*batch, k, column], right), lanes
-            ),
-            transposing=runs_down(right),
-            ragged=columns % self.width != 0,
-        )
+    def _point_at_queries(self, access: TensorAccess, batch: Index, start: Dim, rows: Dim) -> None:
+        code, queries, room = access.code, self.first.inputs[0], self.scratch.at(access, "queries")
 
-    def _multiply(self, access: TensorAccess, name: str, right: Tensor, rows: Dim) -> Value:
-        depth, columns = right.shape[-2:]
-        packed, sums = (self.scratch.at(access, f"{name} {part}") for part in ("right", "sums"))
-        block = TileArguments(
-            table=self.scratch.at(access, "table"),
-            table_stride=0,
-            taps=1,
-            skip=0,
-            depth=depth,
-            left_step=1,
-            rows=rows,
-            right=packed,
-            panel_stride=depth * self.width,
-            panels=ceiling_divide(columns, self.width),
-            following=packed,
-            out=sums,
-            out_stride=self._stride(columns),
-            accumulate=0,
+        def index(row: Dim, k: Dim = 0) -> Index:
+            return broadcast_index([*batch, start + row, k], queries)
+
+        def write(row: Dim, k: Dim, lanes: Lanes, value: Value) -> None:
+            code.store(room, value, row * self.query_stride + k)
+
+        if not self.copies_queries:
+            self._point_at(access, rows, lambda row: access.address(queries, index(row)))
+            return
+        read = self.scores.in_words(
+            access, lambda row, k, lanes: access.read(queries, index(row, k), lanes), 1
         )
-        self.summations[name].run(access.code, block, self.scratch.at(access, f"{name} totals"))
-        return sums
+        copy_rows(access, rows, self.scores.depth, self.target.lanes, read, write)
+        self._point_at(
+            access, rows, lambda row: code.address(room, FLOAT32, row * self.query_stride)
+        )
 
     def _rows(self, access: TensorAccess, batch: Index, start: Dim, rows: Dim) -> None:
-        code, table = access.code, self.scratch.at(access, "table")
-        (queries, keys), values = self.first.inputs, self.second.inputs[1]
-        with code.loop(_ROWS_AT_ONCE) as slot:
-            index = [*batch, start + minimum(slot, rows - 1), 0]
-            code.store(table, access.address(queries, broadcast_index(index, queries)), slot)
-        scores = self._multiply(access, "first", keys, rows)
+        code = access.code
+        self._point_at_queries(access, batch, start, rows)
+        scores = self.scores.multiply(access, rows)
+
+        def line(row: Dim) -> Value:
+            return code.address(scores, FLOAT32, row * self.scores.stride)
+
         with code.loop(rows) as row:
-            line = code.address(scores, FLOAT32, row * self._stride(self.keys))
-            kept = _ScoreRow(access, self.nest, self.scratch.at(access, "kept"), line, self)
+            kept = _ScoreRow(access, self.nest, self.scratch.at(access, "kept"), line(row), self)
             self.passes.emit(access, self.nest, [*batch, start + row, 0], Lanes(), kept)
-        with code.loop(_ROWS_AT_ONCE) as slot:
-            place = minimum(slot, rows - 1) * self._stride(self.keys)
-            code.store(table, code.address(scores, FLOAT32, place), slot)
-        sums, columns = self._multiply(access, "second", values, rows), values.shape[-1]
+        self._point_at(access, rows, line)
+        sums, stride = self.mixture.multiply(access, rows), self.mixture.stride
         with code.loop(rows) as row:
 
             def finish(column: Dim, lanes: Lanes) -> None:
-                value = code.load(sums, FLOAT32, row * self._stride(columns) + column, lanes.count)
+                value = code.load(sums, FLOAT32, row * stride + column, lanes.count)
                 index = [*batch, start + row, column + lanes.offset]
                 Point(access, index, lanes, {self.second.result: value}).store(self.results)
 
-            access.vector_loop(columns, self.width, finish)
+            access.vector_loop(self.mixture.columns, self.width, finish)
 
     def _body(self, access: TensorAccess, first: Value, last: Value) -> None:
         code = access.code
@@ -159,8 +206,8 @@ class Attention:
             batch = [code.symbol(i) for i in unravel(head, self.batch)]
             with code.when(packed.get().differs(code.index(head))):
                 packed.set(code.index(head))
-                self._pack(access, "first", self.first.inputs[1], batch)
-                self._pack(access, "second", self.second.inputs[1], batch)
+                self.scores.pack(access, batch)
+                self.mixture.pack(access, batch)
             rows = code.symbol(minimum(self.queries - block * block_rows, block_rows))
             with code.loop(ceiling_divide(rows, _ROWS_AT_ONCE)) as step:
                 count = code.symbol(minimum(rows - step * _ROWS_AT_ONCE, _ROWS_AT_ONCE))
@@ -177,5 +224,9 @@ class Attention:
             work=padded * (depths + 4 * self.cycles) // (2 * lanes),
             scratch=self.scratch.size,
             operations=2 * self.first.result.size * depths,
-            needs=[routine for each in self.summations.values() for routine in each.routines],
+            needs=[
+                routine
+                for each in (self.scores, self.mixture)
+                for routine in each.summation.routines
+            ],
         )

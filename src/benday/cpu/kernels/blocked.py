@@ -24,10 +24,11 @@ from benday.cpu.kernels.sums import Summation
 from benday.cpu.kernels.tile import TileArguments, right_dtype, tile_height, tile_routine
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum
+from benday.ir.graph import Op
 from benday.ir.primitive import Kind
 from benday.ir.types import INT64, DType
 from benday.ops.groups import Group
-from benday.ops.prepared import IN_PANELS
+from benday.ops.prepared import IN_PANELS, terms_in_word
 
 
 class BlockLimits(NamedTuple):
@@ -85,6 +86,11 @@ class Scratch:
         return access.code.address(access.scratch, BYTE, self._starts[name])
 
 
+def terms_of(product: Op) -> int:
+    """How many terms of a sum are in each word that the tile reads."""
+    return int(product.attributes.get("terms", terms_in_word(product.attributes.get("precision"))))
+
+
 def even_blocks(extent: Dim, most: int, multiple: int = 1) -> Dim:
     """A block length of at most `most` that leaves the last block nearly full."""
     blocks = maximum(ceiling_divide(extent, most), 1)
@@ -137,7 +143,7 @@ class Blocked(abc.ABC):
         self.op = next(op for op in group.ops if op.kind is Kind.PRODUCT)
         packed = self.op.primitive in IN_PANELS.values()
         self.dtype = formats.register(self.op.result.dtype)
-        self.terms: int = self.op.attributes.get("terms", 1)
+        self.terms = terms_of(self.op)
         self.right_dtype = right_dtype(self.dtype, self.terms)
         self.batches, self.rows, self.inner, self.columns = batches, rows, inner, columns
         (self.limits, self.height), self.width = self.block_limits(packed), target.panel

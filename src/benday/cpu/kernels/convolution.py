@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
+from benday.cpu.codegen import formats
 from benday.cpu.codegen.values import BYTE, POINTER, Value
-from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels
+from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels, terms_of
 from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, dot, unravel
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum, nominal, product
@@ -27,7 +28,7 @@ class Conv(Blocked):
         groups, self.sizes = self.given["groups"], list(self.given["sizes"])
         self.pixels = [shape[0], *shape[2:]]
         self.channels = self.x.shape[1] // groups
-        self.depth = self.channels // self.given.get("terms", 1)
+        self.depth = self.channels // terms_of(op)
         inner = math.prod(self.sizes) * self.depth
         super().__init__(group, target, groups, product(self.pixels), inner, shape[1] // groups)
         self.padded = [pair != (0, 0) for pair in self.given["pads"]]
@@ -48,9 +49,9 @@ class Conv(Blocked):
         table, zeros = self.scratch.at(access, "table"), self.scratch.at(access, "zeros")
         if any(self.padded):
             with code.loop(ceiling_divide(self.depth, self.width)) as step:
-                count = self.width * self.terms
+                count, dtype = self.width * self.terms, formats.storage(self.x.dtype)
                 code.store(
-                    zeros, code.constant(given.get("padding", 0), self.x.dtype, count), step * count
+                    zeros, code.constant(given.get("padding", 0), dtype, count), step * count
                 )
 
         def enter(slot: Dim, row: Dim) -> None:

@@ -31,11 +31,7 @@ def multiply_words(columns: Value, word: Value, total: Value) -> Value:
         total = total + (columns << 8 >> 8).to(INT32) * word.to(INT16).to(INT32)
         return total + (columns >> 8).to(INT32) * (word >> 16).to(INT16).to(INT32)
     lanes = min(target.lanes, 16 if target.has("avx512bw") else 8 if target.has("avx2") else 4)
-    parts = [range(start, start + lanes) for start in range(0, columns.lanes, lanes)]
-    sums = [_step(columns.shuffle(part), word.splat(lanes), total.shuffle(part)) for part in parts]
-    while len(sums) > 1:
-        sums = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(sums[::2], sums[1::2])]
-    return sums[0]
+    return columns.piecewise(lanes, _step, word, total)
 
 
 def _step(columns: Value, words: Value, total: Value) -> Value:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from benday.cpu.codegen.values import POINTER, Value
-from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels
-from benday.cpu.kernels.matrices import copy_rows, copy_transposing
+from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels, terms_of
+from benday.cpu.kernels.dot_bfloat16 import in_pairs
+from benday.cpu.kernels.matrices import Read, copy_rows, copy_transposing
 from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, broadcast_index, unravel
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, Shape, ceiling_divide, maximum, minimum, nominal, product
@@ -27,6 +28,11 @@ def runs_down(tensor: Tensor) -> bool:
     return strides[-2] == 1 and strides[-1] not in (0, 1)
 
 
+def is_in_pairs(tensor: Tensor) -> bool:
+    """Whether a matrix's rows, if they are contiguous, are whole words of bfloat16."""
+    return tensor.dtype.name == "bfloat16" and tensor.shape[-1] % 2 == 0
+
+
 class MatMul(Blocked):
     """Batch axes along which the right operand does not change count as rows."""
 
@@ -45,10 +51,12 @@ class MatMul(Blocked):
         self.batch_axes = [a for a, n in enumerate(spread) if n != 1 or self.transposes_left]
         self.row_axes = [a for a in range(len(self.shape) - 1) if a not in self.batch_axes]
         batches, rows = (product(self._extents(axes)) for axes in (self.batch_axes, self.row_axes))
-        inner = self.left.shape[-1] // op.attributes.get("terms", 1)
+        inner = ceiling_divide(self.left.shape[-1], terms_of(op))
         self.wide = self.transposes_left and nominal(inner) > _LONG
         super().__init__(group, target, batches, rows, inner, self.shape[-1])
-        self.copies_left = not direct or (self.terms == 1 and self.left.dtype != self.dtype)
+        self.paired = "precision" in op.attributes
+        converts = self.terms == 1 and self.left.dtype != self.dtype
+        self.copies_left = not direct or (not is_in_pairs(self.left) if self.paired else converts)
         self.slab = even_blocks(self.inner, self.limits.slab, self.slab_multiple)
         self.slabs = maximum(ceiling_divide(self.inner, self.slab), 1)
         # Rows that are a multiple of 4 KiB apart would fight over the same cache sets.
@@ -96,13 +104,18 @@ class MatMul(Blocked):
         """Where there is only one slab, the units of these rows share one copy."""
         code, room = access.code, self.scratch.at(access, "left")
         held = self.scratch.at(access, "start of left")
-        start, depth = start * self.terms, depth * self.terms
+        # Integers are copied one by one, and pairs as words.
+        scale = 1 if self.paired else self.terms
+        start, depth = start * scale, depth * scale
+
+        def element(row: Dim, k: Dim, lanes: Lanes) -> Value:
+            return access.read(self.left, self.left_index(unit, unit.row_at(row), k), lanes)
 
         def read(row: Dim, k: Dim, lanes: Lanes) -> Value:
-            return access.read(self.left, self.left_index(unit, unit.row_at(row), start + k), lanes)
+            return self._in_words(access, element, 1)(row, start + k, lanes)
 
         def write(row: Dim, k: Dim, lanes: Lanes, value: Value) -> None:
-            code.store(room, value, row * self.left_stride * self.terms + k)
+            code.store(room, value, row * self.left_stride * scale + k)
 
         with code.when(code.load(held, INT64).differs(code.index(start))):
             code.store(held, code.index(start))
@@ -110,6 +123,9 @@ class MatMul(Blocked):
                 copy_transposing(access, unit.rows, depth, read, write)
             else:
                 copy_rows(access, unit.rows, depth, self.target.lanes, read, write)
+
+    def _in_words(self, access: TensorAccess, read: Read, axis: int) -> Read:
+        return in_pairs(access, read, axis, self.left.shape[-1]) if self.paired else read
 
     def accumulate(self, access: TensorAccess, unit: Unit) -> None:
         code = access.code
@@ -134,9 +150,12 @@ class MatMul(Blocked):
     ) -> dict[str, Dim | Value]:
         room, stride = self.scratch.at(access, "right"), depth * self.width
 
-        def read(k: Dim, column: Dim, lanes: Lanes) -> Value:
-            index = [*batch, start + k, unit.panel * self.width + column]
+        def element(k: Dim, column: Dim, lanes: Lanes) -> Value:
+            index = [*batch, k, unit.panel * self.width + column]
             return access.read(self.right, broadcast_index(index, self.right), lanes)
+
+        def read(k: Dim, column: Dim, lanes: Lanes) -> Value:
+            return self._in_words(access, element, 0)(start + k, column, lanes)
 
         pack_panels(
             access,

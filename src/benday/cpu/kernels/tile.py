@@ -20,6 +20,7 @@ import numpy as np
 
 from benday.cpu.codegen.builder import Code, Routine, Variable
 from benday.cpu.codegen.values import POINTER, Value
+from benday.cpu.kernels.dot_bfloat16 import multiply_pairs
 from benday.cpu.kernels.dot_int8 import multiply_words
 from benday.cpu.target import CACHE_LINE, CpuTarget
 from benday.ir.dimensions import Dim, maximum
@@ -72,7 +73,7 @@ _POINTERS = ("table", "right", "following", "out")
 
 
 def right_dtype(dtype: DType, terms: int) -> DType:
-    return dtype if terms == 1 else np.dtype(f"int{8 * terms}")
+    return dtype if terms == 1 or dtype.kind == "f" else np.dtype(f"int{8 * terms}")
 
 
 def tile_height(dtype: DType, target: CpuTarget, terms: int = 1) -> int:
@@ -91,7 +92,7 @@ def tile_routine(
     narrow: bool = False,
     terms: int = 1,
 ) -> Routine:
-    """With several `terms`, each k is a word of that many small integers: see `multiply_words`."""
+    """With several `terms`, each k is a word of that many: small integers, or bfloat16."""
 
     def body(code: Code, *arguments: Value) -> None:
         block = TileArguments.of(code, arguments)
@@ -117,7 +118,8 @@ class _Tiles:
         self.terms, self.right_dtype = terms, right_dtype(dtype, terms)
         self.fetches = max(1, self.panel * _UNROLL * self.right_dtype.itemsize // (2 * CACHE_LINE))
         """In each turn of the inner loop: enough for two tiles to fetch every line between them."""
-        self.multiply_add = multiply_words if terms > 1 else Value.multiply_add
+        in_words = multiply_pairs if dtype.kind == "f" else multiply_words
+        self.multiply_add = in_words if terms > 1 else Value.multiply_add
 
     def emit(self) -> None:
         code, block = self.code, self.block
