@@ -9,6 +9,7 @@ from benday.errors import InputError
 from benday.ir.graph import Ir, Tensor
 from benday.memory.plan import Plan
 from benday.memory.storage import assign_storage
+from benday.onnx_io import RANDOM_COUNTER, RANDOM_VARIABLES
 from benday.options import Options
 from benday.passes import rewrites
 from benday.passes.schedule import schedule
@@ -20,11 +21,20 @@ observers: list[Callable[[str, Compilation], None]] = []
 
 
 def prepare(
-    source: Ir, options: Options, target: Target, outputs: Sequence[Tensor] | None = None
+    source: Ir,
+    options: Options,
+    target: Target,
+    outputs: Sequence[Tensor] | None = None,
+    *,
+    feed_random: bool = False,
 ) -> Plan:
-    """Plan the program that computes `outputs`, by default the main graph's. `source` is kept."""
+    """Plan the program that computes `outputs`, by default the main graph's. `source` is kept.
+
+    With `feed_random`, one that draws takes `RANDOM_VARIABLES` as inputs, after its own.
+    """
     _check_rewrites(options)
-    state = Compilation(source, simplify(source, options, outputs), options)
+    fed = RANDOM_VARIABLES if feed_random and RANDOM_COUNTER in source.main.variables else ()
+    state = Compilation(source, simplify(source, options, outputs, fed), options)
     _report("simplify", state)
     for stage in target.stages():
         stage(state)

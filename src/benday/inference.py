@@ -13,6 +13,7 @@ from benday.options import Options
 from benday.runtime.feeds import Port, clash, suggestion
 from benday.runtime.inspection import Timing
 from benday.runtime.program import Call, Program
+from benday.runtime.random_stream import RandomStream
 from benday.runtime.session import Session, either_spelling
 from benday.segments.models import IrModel, OnnxModel
 from benday.segments.segment_cache import Fetch, Segment, SegmentCache
@@ -54,7 +55,7 @@ class InferenceSession(Session):
         _check_providers(providers)
         if not (seed is None or is_whole(seed)):
             raise InputError(f"seed cannot be {seed!r}", "give an integer, or None")
-        self._program_cache.memory.seed(None if seed is None else int(seed))
+        self._program_cache.memory.random = RandomStream(None if seed is None else int(seed))
         self._model: IrModel | OnnxModel
         if type(model).__name__ == "Ir":
             self._model = IrModel(model)

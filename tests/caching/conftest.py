@@ -13,5 +13,7 @@ def folder(tmp_path, monkeypatch):
 def planned(monkeypatch):
     """Grows by one whenever the compiler runs."""
     calls, prepare = [], compiler.prepare
-    monkeypatch.setattr(compiler, "prepare", lambda *given: calls.append(1) or prepare(*given))
+    monkeypatch.setattr(
+        compiler, "prepare", lambda *given, **how: calls.append(1) or prepare(*given, **how)
+    )
     return calls

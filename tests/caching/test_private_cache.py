@@ -117,7 +117,9 @@ def test_entries_that_others_can_write_are_ignored_and_replaced(folder, monkeypa
     for entry in folder.glob("programs/*"):
         entry.chmod(mode)
     planned, prepare = [], compiler.prepare
-    monkeypatch.setattr(compiler, "prepare", lambda *given: planned.append(1) or prepare(*given))
+    monkeypatch.setattr(
+        compiler, "prepare", lambda *given, **how: planned.append(1) or prepare(*given, **how)
+    )
     run_file(folder)
     run_file(folder)
     assert (planned, modes(*folder.glob("programs/*"))) == ([1], {0o600})

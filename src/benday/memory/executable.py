@@ -76,6 +76,8 @@ class Executable(NamedTuple):
     stackings: list[arena.Stacking]
     variables: list[str]
     written: frozenset[str]
+    draws: bool
+    """Whether it takes the values of `RANDOM_VARIABLES` after its `inputs`."""
     poison: bool
     kernels: list[KernelRecord]
     buffers: list[BufferRecord]

@@ -87,6 +87,7 @@ class Placement:
         sizes = [buffer.size + arena.GUARD_BYTES * self.poison for buffer in self.arena]
         lifetimes = [(buffer.first, buffer.last) for buffer in self.arena]
         launches = {n: x.group for n, x in enumerate(self.plan.steps) if isinstance(x, Launch)}
+        fed = {x.name for x in main.inputs[len(given.inputs) :]}
         return Executable(
             code=None,
             inputs=[InputRecord(x.name, x.dtype, x.rank, x.dims is not None) for x in given.inputs],
@@ -95,7 +96,8 @@ class Placement:
             lifetimes=lifetimes,
             stackings=_stackings(lifetimes, sizes),
             variables=list(self.variables),
-            written=frozenset({*main.updates, *given.updates} & given.variables.keys()),
+            written=frozenset({*main.updates, *given.updates} & given.variables.keys() - fed),
+            draws=bool(fed),
             poison=self.poison,
             kernels=list(map(self._kernel_record, launches.values(), kernels)),
             buffers=self._buffer_records(list(launches)),

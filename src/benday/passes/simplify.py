@@ -14,6 +14,7 @@ from benday.errors import ModelError, UnsupportedError
 from benday.ir.dimensions import canonical, map_dimensions
 from benday.ir.editing import prune
 from benday.ir.graph import Graph, Ir, Tensor
+from benday.ir.types import INT64
 from benday.options import Options
 from benday.passes.copying import copy_inputs, copy_names, copy_ops
 from benday.passes.rewriter import Rewriter
@@ -24,8 +25,13 @@ MOST_REPEATED_OPS = 1_000_000
 """How many ops may be added by giving each call a copy of its graph."""
 
 
-def simplify(source: Ir, options: Options, outputs: Sequence[Tensor] | None = None) -> Ir:
-    """An `Ir` that computes `outputs`, by default the main graph's, and the variables' updates."""
+def simplify(
+    source: Ir, options: Options, outputs: Sequence[Tensor] | None = None, fed: Sequence[str] = ()
+) -> Ir:
+    """An `Ir` that computes `outputs`, by default the main graph's, and the variables' updates.
+
+    The names in `fed` become its last inputs, int64 scalars, in place of any such variables.
+    """
     wanted = source.main.outputs if outputs is None else [each._current() for each in outputs]
     for tensor in wanted:
         if tensor.graph is not source.main:
@@ -36,7 +42,7 @@ def simplify(source: Ir, options: Options, outputs: Sequence[Tensor] | None = No
     ir.folding, ir.wide, ir.continued = True, False, source.continued
     ir.frugal = source.frugal
     equalities = len(ir.symbols.replacements)
-    _copy_main(source.main, ir.main, wanted)
+    _copy_main(source.main, ir.main, wanted, fed)
     if source.wide and has_small_floats(source):
         widen(ir.main)
     rewriter = Rewriter(options)
@@ -81,14 +87,17 @@ def _check_nesting(main: Graph) -> None:
         )
 
 
-def _copy_main(source: Graph, main: Graph, wanted: Sequence[Tensor]) -> None:
+def _copy_main(source: Graph, main: Graph, wanted: Sequence[Tensor], fed: Sequence[str]) -> None:
     copies = copy_inputs(source, main)
     for old, new in copies.items():
         new.dims = None if old.dims is None else _canonical_elements(old.dims)
+    inputs = {name: main.input(name, INT64, ()) for name in fed}
     for name, variable in source.variables.items():
         assert variable.data is not None
-        copies[variable] = main.stored(variable.type, variable.data, name)
-    updates = {name: value._current() for name, value in source.updates.items()}
+        copies[variable] = (
+            inputs[name] if name in fed else main.stored(variable.type, variable.data, name)
+        )
+    updates = {name: value._current() for name, value in source.updates.items() if name not in fed}
     results = copy_ops(source, main, copies, [*wanted, *updates.values()])
     main.outputs = results[: len(wanted)]
     main.updates = dict(zip(updates, results[len(wanted) :], strict=True))

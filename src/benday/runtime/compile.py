@@ -31,10 +31,12 @@ def compile_program(
     outputs: Sequence[Tensor] | None = None,
     *,
     cached: bool = False,
+    feed_random: bool = False,
 ) -> Program:
     """The program that computes `outputs`, by default the main graph's.
 
     The weights of one that will be `cached` go to the disk cache as soon as they are packed.
+    With `feed_random`, it draws from `memory.random`, and not from variables.
     """
     if options.cache:
         # Before the compiler is imported, lest an upgrade meanwhile lend its name to older code.
@@ -44,7 +46,7 @@ def compile_program(
 
     _free_dead_graphs()
     backend = memory.backend
-    plan = prepare(ir, options, backend.target, outputs)
+    plan = prepare(ir, options, backend.target, outputs, feed_random=feed_random)
     placement = Placement(ir, plan, options.poison)
     placement.require_room(backend.capacity)
     generated = backend.compile(placement, options)

@@ -40,7 +40,7 @@ class _CachedProgram(NamedTuple):
     derived: dict[str, bytes]
     """The pickled initializers of the weights that are made from variables."""
     scalars: dict[str, Array]
-    """The first values of the variables that a session may lack, such as the random counter."""
+    """The first values of the variables that a session may lack."""
     examples: dict[str, Any]
     """The inputs that it was compiled for: their values where those mattered, else their types."""
 

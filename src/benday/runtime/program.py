@@ -14,6 +14,7 @@ from benday.memory.checker import check_placement
 from benday.memory.executable import Executable, Footprint
 from benday.runtime.feeds import Port, require_fed
 from benday.runtime.inspection import BufferInfo, KernelInfo, MemoryInfo, Timing
+from benday.runtime.random_stream import Draws, Tally
 from benday.runtime.session_memory import SessionMemory, Weight
 
 if TYPE_CHECKING:
@@ -41,8 +42,8 @@ class Call(NamedTuple):
     binding: Binding
     arrays: tuple[Array, ...]
 
-    def run(self) -> list[Array]:
-        return self.program.run(self.binding, self.arrays)
+    def run(self, draws: Draws | None = None) -> list[Array]:
+        return self.program.run(self.binding, self.arrays, draws)
 
     def time_kernels(self, runs: int) -> list[Timing]:
         return self.program.time_kernels(self.binding, self.arrays, runs)
@@ -97,8 +98,28 @@ class Program:
             check_placement(lifetimes, footprint.sizes, footprint.offsets, footprint.arena_bytes)
         return Binding(footprint, self._loaded.bind(footprint, self._memory.threads))
 
-    def run(self, binding: Binding, arrays: Sequence[Array]) -> list[Array]:
-        """`arrays` must be dense, aligned, of the inputs' types and the bound shapes."""
+    def run(
+        self, binding: Binding, arrays: Sequence[Array], draws: Draws | None = None
+    ) -> list[Array]:
+        """`arrays` must be dense, aligned, of the inputs' types and the bound shapes.
+
+        `draws` are those of the run that this call is part of, if it is not the whole run.
+        """
+        if not self._executable.draws:
+            return self._launch(binding, arrays)
+        if draws is None:
+            with Draws(self._memory.random, Tally(1)) as own:
+                return self.run(binding, arrays, own)
+        # Calls that take turns at the variables get their numbers in the same order.
+        with self._turn():
+            results = self._launch(binding, (*arrays, *draws.inputs()))
+            draws.advance()
+        return results
+
+    def _turn(self) -> contextlib.AbstractContextManager[object]:
+        return self._memory.lock if self._uses_variables else contextlib.nullcontext()
+
+    def _launch(self, binding: Binding, arrays: Sequence[Array]) -> list[Array]:
         if not self._uses_variables:
             return self._loaded.run(binding.arguments, arrays)
         with self._memory.lock:
@@ -173,13 +194,15 @@ class Program:
     def time_kernels(self, binding: Binding, arrays: Sequence[Array], runs: int) -> list[Timing]:
         """As `profile`, with the arguments of `run`."""
         memory, counts = self._memory, []
-        with memory.lock if self._uses_variables else contextlib.nullcontext():
+        if self._executable.draws:
+            arrays = (*arrays, *memory.random.inputs(0))
+        with self._turn():
             before = {name: memory.read(name) for name in self._executable.written}
             for _ in range(1 + max(runs, 1)):
                 timed, timers = self.timed(binding)
                 counts.append(timers)
                 try:
-                    self.run(timed, arrays)
+                    self._launch(timed, arrays)
                 finally:
                     memory.write(before)
         self._latest = binding

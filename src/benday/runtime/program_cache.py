@@ -165,10 +165,17 @@ class ProgramCache:
             return specializations.find(fit) or compile()
 
     def compile(
-        self, ir: Ir, outputs: Sequence[Tensor] | None = None, *, cached: bool = False
+        self,
+        ir: Ir,
+        outputs: Sequence[Tensor] | None = None,
+        *,
+        cached: bool = False,
+        feed_random: bool = False,
     ) -> Program:
         with self.lock:
-            program = compile_program(ir, self.options, self.memory, outputs, cached=cached)
+            program = compile_program(
+                ir, self.options, self.memory, outputs, cached=cached, feed_random=feed_random
+            )
             self.compilations += 1
             return program
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import threading
 import weakref
@@ -18,6 +17,7 @@ from benday.ir.types import Array, Bytes, DType
 from benday.machine import require_memory
 from benday.memory.arena import aligned
 from benday.onnx_io import RANDOM_SEED
+from benday.runtime.random_stream import RandomStream, seed_bits
 
 if TYPE_CHECKING:
     from benday.ir.graph import Ir
@@ -69,15 +69,12 @@ class SessionMemory:
         self._fresh: weakref.WeakSet[Weight] = weakref.WeakSet()
         self._first_values: dict[str, Callable[[], Array]] = {}
         self._storages: dict[str, Storage] = {}
-        self._unseeded = False
+        self.random = RandomStream()
         _memories.add(self)
 
-    def seed(self, seed: int | None) -> None:
-        """Seed the random operators. With None, each fork or copy gets new entropy too."""
-        self._unseeded = seed is None
-        # Hashed, so that the draws of nearby seeds are not those of each other's nodes or trips.
-        bits = os.urandom(8) if seed is None else hashlib.sha256(hex(seed).encode()).digest()
-        value = np.frombuffer(bits, np.int64, 1).reshape(())
+    def seed(self, seed: int) -> None:
+        """Seed the programs that draw from variables, as in training, and not from `random`."""
+        value = seed_bits(seed)
         self._first_values[RANDOM_SEED] = value.view
         if RANDOM_SEED in self._storages:
             self.write({RANDOM_SEED: value})
@@ -200,17 +197,16 @@ class SessionMemory:
         self.weights.update(found)
         return [found[x.key] for x in initializers]
 
-    def __getstate__(self) -> tuple[int, str, dict[str, Array], bool]:
+    def __getstate__(self) -> tuple[int, str, dict[str, Array], RandomStream]:
         with self.lock:
             values = {name: self.read(name) for name in self.names()}
-            return self.threads, self.device, values, self._unseeded
+            return self.threads, self.device, values, self.random
 
-    def __setstate__(self, state: tuple[int, str, dict[str, Array], bool]) -> None:
-        threads, device, values, unseeded = state
+    def __setstate__(self, state: tuple[int, str, dict[str, Array], RandomStream]) -> None:
+        threads, device, values, random = state
         SessionMemory.__init__(self, threads, device)
         self._first_values = {name: value.view for name, value in values.items()}
-        if unseeded:
-            self.seed(None)
+        self.random = random
 
 
 def parts(block: Block, sizes: Sequence[int]) -> Iterator[Block]:
@@ -227,8 +223,7 @@ _memories: weakref.WeakSet[SessionMemory] = weakref.WeakSet()
 def _renew_after_fork() -> None:
     for memory in _memories:
         memory.lock = threading.RLock()
-        if memory._unseeded:
-            memory.seed(None)
+        memory.random.renew()
 
 
 os.register_at_fork(after_in_child=_renew_after_fork)

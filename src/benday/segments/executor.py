@@ -12,6 +12,7 @@ from benday.onnx_io.ropes import Rope
 from benday.runtime.feeds import dense
 from benday.runtime.inspection import Timing
 from benday.runtime.program_cache import Specializations
+from benday.runtime.random_stream import Draws
 from benday.segments.segment_cache import Boundary, Junction, Route, SegmentCache, Selected
 from benday.segments.supply import SegmentSupply, Start
 
@@ -31,10 +32,13 @@ class SegmentExecutor:
         self._timed_runs = timed_runs
         self.timings: list[Timing] = []
         self._fresh: dict[int, Array] = {}
+        self._draws = Draws(supply.program_cache.memory.random, segments.draws)
 
     def results(self, first: Selected, feeds: Mapping[str, Any]) -> list[Any]:
         """The wanted tensors, sharing memory with nothing."""
-        return [self._own(value) for value in self._run_from(first, self._main, dict(feeds))]
+        with self._draws:
+            values = self._run_from(first, self._main, dict(feeds))
+        return [self._own(value) for value in values]
 
     def _own(self, value: Any) -> Any:
         if isinstance(value, list | Rope):
@@ -52,7 +56,7 @@ class SegmentExecutor:
             segment, call = selected
             if call and self._timed_runs:
                 self.timings += call.time_kernels(self._timed_runs)
-            results, junction = call.run() if call else [], segment.cut
+            results, junction = call.run(self._draws) if call else [], segment.cut
             assert junction is not None
             handover = junction.handover
             if route is self._main:

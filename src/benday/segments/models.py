@@ -50,7 +50,7 @@ class IrModel:
                     hint = suggestion(name, [port.name for port in self.interface.outputs])
                     raise InputError(f"the main graph has no tensor named {name!r}", hint)
             outputs = None if fetch.names is None else [ir.main[name] for name in fetch.names]
-            program = program_cache.compile(ir, outputs)
+            program = program_cache.compile(ir, outputs, feed_random=True)
             segments.first.put_first(Segment(Specialization.of(program, ir)))
         if selected := segments.first.items[0].fit(values):
             return selected

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from benday.runtime.program_cache import Specialization, Specializations
+from benday.runtime.random_stream import Tally
 
 if TYPE_CHECKING:
     from benday.ir.types import DType
@@ -106,5 +107,6 @@ class SegmentCache:
         self.main: Route | None = None
         self.fetch: Fetch | None = None
         """Both are set with the first segment."""
+        self.draws = Tally()
         self.bodies: dict[ModelGraph, Route] = {}
         self.loop_chunks: dict[ModelNode, ModelGraph] = {}

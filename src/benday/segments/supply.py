@@ -104,7 +104,8 @@ class SegmentSupply(NamedTuple):
         # The first segment is the session's `program`, so it has one even if it computes nothing.
         if ir.main.inputs or ir.main.outputs or first:
             guards = compiling.guards_of(lowered, values)
-            program = self.program_cache.compile(ir, cached=self.disk_cache is not None)
+            cached = self.disk_cache is not None
+            program = self.program_cache.compile(ir, cached=cached, feed_random=True)
             specialization = Specialization(program, guards)
         if cut is not None:
             handover = compiling.handover_at(cut, operators, pruned, values)
@@ -141,4 +142,4 @@ def _plan_again(
 
     route, position, boundary = start
     lowered = lower_segment(operators(), route.pruned(), position, examples, boundary.info())
-    return prepare(lowered.ir, options, target)
+    return prepare(lowered.ir, options, target, feed_random=True)
