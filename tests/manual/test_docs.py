@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import benday
-from benday.tools.cli import app
+from benday.tools.app import app
 from commands import benday_command
 from text_folders import write_folder
 

@@ -7,10 +7,9 @@ import time
 from pathlib import Path
 from typing import Any, Self
 
-import typer
-
 import benday
 from benday.tools import terminal
+from benday.tools.job import AgreedExit
 
 
 def protect_unfinished(path: Path) -> None:
@@ -68,4 +67,4 @@ class Checkpoints:
                     f"Stopped after step {self._session.steps} and saved {self._path}\n"
                     "hint: run the same command with --resume to go on"
                 )
-            raise typer.Exit(128 + stop)
+            raise AgreedExit(128 + stop)

@@ -6,42 +6,21 @@ import contextlib
 import errno
 import sys
 from collections.abc import Sequence
-from typing import Annotated
-
-import typer
 
 import benday
+from benday.launchers import parallel_job
 from benday.tools import terminal
-from benday.tools.bench import bench
-from benday.tools.cache import cache
-from benday.tools.check import check
-from benday.tools.generate import generate
-from benday.tools.report import report
-from benday.tools.run import run
-from benday.tools.train import train
-
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (run, generate, check, bench, train, report, cache):
-    app.command()(command)
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        terminal.say(f"benday {benday.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    """Run and train ONNX models as native code."""
+from benday.tools.job import ending_job_on_failure
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
+    is_rank = arguments[:1] == ["train"] and parallel_job() is not None
+    with ending_job_on_failure() if is_rank else contextlib.nullcontext():
+        _run_and_report(arguments)
+
+
+def _run_and_report(arguments: list[str]) -> None:
     try:
         _run(arguments)
     except benday.Error as error:
@@ -57,8 +36,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run(arguments: list[str]) -> None:
+    # Here, so that a rank which cannot import something still ends its job.
+    from benday.tools.app import app
+
     try:
         app(arguments, prog_name="benday")
+    except SystemExit as stop:
+        # Typer takes an EOFError for the end of an answer to a prompt, and drops its text.
+        cause = stop.__context__ and stop.__context__.__cause__
+        if isinstance(cause, EOFError):
+            raise cause from None
+        raise
     except OSError as error:
         # Typer prints the help itself. Whatever else writes raises a `benday.Error`.
         if error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import enum
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,10 +14,10 @@ import typer
 import benday
 from benday.destinations import check_destination
 from benday.files import sibling
-from benday.launchers import parallel_job
 from benday.tools import terminal
 from benday.tools.checkpointing import Checkpoints, protect_unfinished
 from benday.tools.feeds import Array, read_arrays, with_small_types
+from benday.tools.job import join_job
 from benday.tools.parameters import Json, ModelPath, Threads
 
 _LOSSES = {
@@ -42,7 +42,6 @@ def _option(panel: str, help: str, *names: str, **settings: Any) -> Any:
 
 
 def train(
-    context: typer.Context,
     model: ModelPath,
     data: Annotated[
         Path, _option("Task", "A row for each example, by input name.", metavar="DATA.npz")
@@ -116,7 +115,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a model on arrays from a NumPy file, and save it as ONNX."""
-    world = context.with_resource(_world())
+    world = join_job()
     leads = world is None or world.rank == 0
     checkpoint = checkpoint or sibling(output.parent / output.stem, ".checkpoint.safetensors")
     origin, share = checkpoint if resume else start_from, _share(validation)
@@ -189,27 +188,6 @@ def train(
         # The work is done, whether or not anyone reads of it.
         with contextlib.suppress(benday.Error):
             terminal.say(f"Saved {output} after {session.steps} steps")
-
-
-@contextlib.contextmanager
-def _world() -> Iterator[Any]:
-    """The communicator of all ranks, or None if this process is alone."""
-    if (job := parallel_job()) is None:
-        yield None
-        return
-    try:
-        from mpi4py import MPI, run
-    except (ImportError, RuntimeError) as error:
-        raise benday.UnsupportedError(
-            f"this is a task of a parallel job, as {job.variable} says, and needs mpi4py: {error}",
-            hint="install Benday with its `mpi` extra",
-        ) from error
-    try:
-        yield MPI.COMM_WORLD
-    except (benday.Error, KeyboardInterrupt):
-        # A rank that failed alone would wait at its exit for others that are waiting for it.
-        run.set_abort_status(1)
-        raise
 
 
 def _given(**options: Any) -> dict[str, Any]:

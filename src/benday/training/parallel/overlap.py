@@ -62,18 +62,19 @@ class Overlap:
         self, call: StepCall | None, agreed: Agreement, run: Callable[[StepCall | None], None]
     ) -> None:
         """Stage this rank's gradients by `run`, and sum them."""
-        started, timers, finals = time.perf_counter(), np.zeros((0, 2), np.int64), []
-        if call is not None and agreed.early:
-            program, binding, arrays = call.call
-            finals = self._finals(call)
-            binding, timers = program.timed(binding)
-            call = call._replace(call=Call(program, binding, arrays))
+        started, timers, finals = time.perf_counter(), np.zeros((0, 2), np.int64), list[int]()
 
         def ready(position: int) -> bool:
             # No loop follows a write to a variable, so a later kernel shows that it is past.
             return bool(finals and timers[finals[agreed.order[position]] + 1 :, 1].any())
 
+        # Whatever may fail lies inside, where the other ranks still get their buckets.
         with self._replicas.adding_up([self._buckets[number] for number in agreed.order], ready):
+            if call is not None and agreed.early:
+                program, binding, arrays = call.call
+                binding, timers = program.timed(binding)
+                finals = self._finals(call)
+                call = call._replace(call=Call(program, binding, arrays))
             run(call)
         if len(self._seconds[agreed.early]) < _TRIALS:
             self._seconds[agreed.early].append(time.perf_counter() - started)
