@@ -43,7 +43,77 @@ class CachedDecoder(nn.Module):
         return logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))
 
 
-def image_model(name):
+class ChannelsLast(nn.Sequential):
+    """A convolution of NHWC tensors. ONNX has only NCHW ones, so converters transpose around it."""
+
+    def __init__(self, before, after, size=1, stride=1, groups=1, normalized=True):
+        super().__init__(nn.Conv2d(before, after, size, stride, size // 2, groups=groups))
+        if normalized:
+            self.append(nn.BatchNorm2d(after))
+
+    def forward(self, x):
+        return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+class InvertedBlock(nn.Module):
+    def __init__(self, before, after, expansion, size, stride):
+        super().__init__()
+        wide = before * expansion
+        expand = [ChannelsLast(before, wide), nn.SiLU()] if expansion > 1 else []
+        self.mix = nn.Sequential(*expand, ChannelsLast(wide, wide, size, stride, wide), nn.SiLU())
+        self.gate = nn.Sequential(
+            ChannelsLast(wide, before // 4, normalized=False),
+            nn.SiLU(),
+            ChannelsLast(before // 4, wide, normalized=False),
+            nn.Sigmoid(),
+        )
+        self.project = ChannelsLast(wide, after)
+
+    def forward(self, x):
+        y = self.mix(x)
+        y = self.project(y * self.gate(y.mean((1, 2), keepdim=True)))
+        return x + y if x.shape == y.shape else y
+
+
+class EfficientNet(nn.Module):
+    """EfficientNet-B0 in TensorFlow's layout, which spares the benchmark TensorFlow itself."""
+
+    def __init__(self):
+        super().__init__()
+        layers, width = [ChannelsLast(3, 32, 3, 2), nn.SiLU()], 32
+        for count, after, expansion, size, stride in [
+            (1, 16, 1, 3, 1),
+            (2, 24, 6, 3, 2),
+            (2, 40, 6, 5, 2),
+            (3, 80, 6, 3, 2),
+            (3, 112, 6, 5, 1),
+            (4, 192, 6, 5, 2),
+            (1, 320, 6, 3, 1),
+        ]:
+            for index in range(count):
+                layers.append(InvertedBlock(width, after, expansion, size, 1 if index else stride))
+                width = after
+        self.body = nn.Sequential(*layers, ChannelsLast(width, 1280), nn.SiLU())
+        self.head = nn.Linear(1280, 1000)
+
+    def forward(self, image):
+        return self.head(self.body(image).mean((1, 2)))
+
+
+def calibrated(model, name):
+    """With fresh statistics the activations vanish, and any answer would pass for right."""
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    (images,) = models.feeds(name, batch=16, seed=2000).values()
+    with torch.no_grad():
+        model.train()(torch.from_numpy(images))
+    return model
+
+
+def transformers_model(name):
+    if name == "whisper-encoder":
+        return transformers.AutoModel.from_pretrained("openai/whisper-tiny").encoder
     if name in CLASSIFIERS:
         return transformers.AutoModelForImageClassification.from_pretrained(CLASSIFIERS[name])
     if name == "dinov2":
@@ -57,14 +127,7 @@ def image_model(name):
         )
     else:
         configuration = transformers.MobileNetV2Config(tf_padding=False, num_labels=1000)
-    model = transformers.AutoModelForImageClassification.from_config(configuration)
-    # With fresh statistics the activations vanish, and any answer would pass for right.
-    for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
-            module.momentum = 1.0
-    with torch.no_grad():
-        model.train()(torch.randn(4, 3, 224, 224))
-    return model
+    return calibrated(transformers.AutoModelForImageClassification.from_config(configuration), name)
 
 
 def export(module, feeds, outputs, file, dynamic=None, **settings):
@@ -109,9 +172,12 @@ def main(name, file):
         export(networks.build(name), feeds, ["logits"], file, (axes,), optimize=False)
     elif name.startswith("distilgpt2"):
         export_distilgpt2(name, file)
+    elif name == "nhwc":
+        torch.manual_seed(0)
+        export(calibrated(EfficientNet(), name), models.feeds(name), ["output"], file)
     else:
         feeds = models.feeds(name)
-        export(FirstOutput(image_model(name), list(feeds)), feeds, ["output"], file)
+        export(FirstOutput(transformers_model(name), list(feeds)), feeds, ["output"], file)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,28 @@ class Bert(nn.Module):
         return self.model(input_ids=x).logits
 
 
+class Vit(nn.Module):
+    """A vision transformer for images of 32x32, also without dropout."""
+
+    def __init__(self):
+        from transformers import ViTConfig, ViTForImageClassification
+
+        super().__init__()
+        configuration = ViTConfig(
+            hidden_size=192,
+            num_hidden_layers=6,
+            num_attention_heads=3,
+            intermediate_size=768,
+            image_size=32,
+            patch_size=4,
+            num_labels=10,
+        )
+        self.model = ViTForImageClassification(configuration)
+
+    def forward(self, x):
+        return self.model(pixel_values=x).logits
+
+
 class Recurrent(nn.Module):
     """Classifies sequences of 64 features, from all the outputs of a layer of 128 units."""
 
@@ -88,6 +110,7 @@ NETWORKS = {
     "train-mlp": mlp,
     "train-cnn": cnn,
     "train-bert": Bert,
+    "train-vit": Vit,
     "train-table": Table,
     **RECURRENT,
 }
