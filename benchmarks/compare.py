@@ -28,6 +28,10 @@ ROWS = {
     "mobilenet-v2": ("mobilenet", {}),
     "vit-base": ("vit", {}),
     "dinov2-small": ("dinov2", {}),
+    "whisper-encoder": ("whisper-encoder", {}),
+    "silero-vad": ("silero-vad", {}),
+    "ocr-detector": ("ocr-detector", {}),
+    "nhwc": ("nhwc", {}),
     "minilm-quantized-1x128": ("minilm-quantized", {"length": 128}),
     "piper": ("piper", {"length": 64}),
     "kokoro": ("kokoro", {"length": 16}),
@@ -35,6 +39,7 @@ ROWS = {
     "train-mlp": ("train-mlp", {"batch": 128}),
     "train-cnn": ("train-cnn", {"batch": 32}),
     "train-bert": ("train-bert", {"batch": 8, "length": 64}),
+    "train-vit": ("train-vit", {"batch": 16}),
 }
 # A last bit changes these models' outputs visibly. `python -m benchmarks` checks them in its way.
 CHAOTIC = {"minilm-quantized", "kokoro"}

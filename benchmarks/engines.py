@@ -4,16 +4,34 @@ Each is imported when it is opened, so that a process that measures one pays for
 """
 
 import functools
+from pathlib import Path
 
 import numpy as np
 
 ORACLE = "ONNX Runtime"
 
 
-def benday_session(model, threads):
+def processor_has(*flags):
+    return not set(flags).isdisjoint(Path("/proc/cpuinfo").read_text().split())
+
+
+def has_vnni():
+    """Without it the peers' integer sums may saturate, which is faster than exact ones."""
+    return processor_has("avx512_vnni", "avx_vnni")
+
+
+def bfloat16_has_targets():
+    """They suppose that the peers compute in bfloat16 too, and not on AMX's tiles."""
+    import openvino
+
+    default = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT")
+    return default == openvino.Type.bf16 and not processor_has("amx_bf16")
+
+
+def benday_session(model, threads, **options):
     import benday
 
-    return benday.InferenceSession(model, threads=threads)
+    return benday.InferenceSession(model, threads=threads, options=benday.Options(**options))
 
 
 def onnxruntime_session(model, threads):
@@ -25,18 +43,19 @@ def onnxruntime_session(model, threads):
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def openvino_runner(model, threads):
+def openvino_runner(model, threads, float32=True):
     import openvino
 
     core = openvino.Core()
     settings = {
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",
         "PERFORMANCE_HINT": "LATENCY",
         # Pinning would stick to the calling thread, which the other engines share.
         "ENABLE_CPU_PINNING": False,
         "ENABLE_HYPER_THREADING": True,
     }
+    if float32:
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
     return lambda feeds: list(request.infer(feeds, share_inputs=True, share_outputs=True).values())
 

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 import time
 
 import numpy as np
@@ -15,6 +16,10 @@ from benchmarks.timing import PAUSE, take_turns
 MIB = 2**20
 
 
+@row("nhwc", "nhwc")
+@row("ocr-detector", "ocr-detector")
+@row("silero-vad", "silero-vad")
+@row("whisper-encoder", "whisper-encoder")
 @row("dinov2-small", "dinov2")
 @row("vit-base", "vit")
 @row("mobilenet-v2", "mobilenet")
@@ -76,25 +81,45 @@ def quantized(name, settings):
     yield speedup(name, take_turns(bind(runners, feeds), settings), at_least=1.0)
 
 
+def rounding_error(name, settings, runners, model, at_most, **shape):
+    """The distance from the float32 model's outputs: Benday's, over the less accurate peer's."""
+    floats = engines.onnxruntime_session(models.path(model), settings.threads)
+    squares, whole = dict.fromkeys(runners, 0.0), 0.0
+    for seed in range(8 if settings.quick else 48):
+        feeds = models.feeds(model, seed=seed, **shape)
+        exact = floats.run(None, feeds)[0].astype(np.float64)
+        whole += np.square(exact).sum()
+        for engine, run in runners.items():
+            squares[engine] += np.square(run(feeds)[0] - exact).sum()
+    worst = max(squares.keys() - {"Benday"}, key=squares.get)
+    errors = {engine: math.sqrt(squares[engine] / whole) for engine in ("Benday", worst)}
+    return cost(f"{name} error", "of the norm", errors, at_most)
+
+
 @row("qdq-vit-base", "vit")
 @row("qdq-mobilenet-v2", "mobilenet")
 @row("qdq-resnet50", "resnet50")
 def qdq(name, settings, model):
     _, runners = open_engines(models.path(f"{model}-qdq"), settings.threads)
-    floats = engines.onnxruntime_session(models.path(model), settings.threads)
-    inputs = [models.feeds(model, seed=seed) for seed in range(8 if settings.quick else 48)]
-    exact = np.array([floats.run(None, feeds)[0] for feeds in inputs])
-    errors = {
-        engine: float(
-            np.linalg.norm([run(feeds)[0].copy() for feeds in inputs] - exact)
-            / np.linalg.norm(exact)
-        )
-        for engine, run in runners.items()
+    yield rounding_error(name, settings, runners, model, at_most=1.25)
+    seconds = take_turns(bind(runners, models.feeds(model)), settings)
+    yield speedup(name, seconds, at_least=1.0 if engines.has_vnni() else 0.9)
+
+
+@row("bfloat16-distilgpt2-1x64", "distilgpt2", length=64)
+@row("bfloat16-vit-base", "vit")
+@row("bfloat16-resnet50", "resnet50")
+@row("bfloat16-minilm-1x128", "minilm", length=128)
+def bfloat16(name, settings, model, **shape):
+    file = models.path(model)
+    session = engines.benday_session(file, settings.threads, precision="bfloat16")
+    runners = {
+        "Benday": functools.partial(session.run, None),
+        "OpenVINO": engines.openvino_runner(file, settings.threads, float32=False),
     }
-    ours = errors.pop("Benday")
-    worst = max(errors, key=errors.get)
-    yield cost(f"{name} error", "of the norm", {"Benday": ours, worst: errors[worst]}, at_most=1.25)
-    yield speedup(name, take_turns(bind(runners, inputs[0]), settings), at_least=1.0)
+    at_most, at_least = (1.25, 1.0) if engines.bfloat16_has_targets() else (None, None)
+    yield rounding_error(name, settings, runners, model, at_most, **shape)
+    yield speedup(name, take_turns(bind(runners, models.feeds(model, **shape)), settings), at_least)
 
 
 @row("piper")

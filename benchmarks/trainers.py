@@ -1,5 +1,6 @@
 """The training engines behind one interface: a function that takes a step and returns the loss."""
 
+import contextlib
 import functools
 import os
 
@@ -13,7 +14,7 @@ PLAIN_RATE = 0.1
 
 
 def takes_plain_steps(model):
-    return model not in ("train-mlp", "train-cnn", "train-bert")
+    return model not in ("train-mlp", "train-cnn", "train-bert", "train-vit")
 
 
 def benday_session(model, threads, **settings):
@@ -28,7 +29,7 @@ def benday_session(model, threads, **settings):
     )
 
 
-def torch_trainer(model, threads, wrap=lambda network: network):
+def torch_trainer(model, threads, wrap=lambda network: network, bfloat16=False):
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(models.FOLDER / "inductor"))
     import torch
 
@@ -40,11 +41,13 @@ def torch_trainer(model, threads, wrap=lambda network: network):
         optimizer = torch.optim.SGD(network.parameters(), PLAIN_RATE)
     else:
         optimizer = torch.optim.AdamW(network.parameters(), RATE, fused=True)
+    autocast = torch.autocast("cpu", torch.bfloat16) if bfloat16 else contextlib.nullcontext()
 
     def step(feeds):
         x, labels = torch.from_numpy(feeds["x"]), torch.from_numpy(feeds["labels"])
         optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(network(x), labels)
+        with autocast:
+            loss = torch.nn.functional.cross_entropy(network(x), labels)
         loss.backward()
         optimizer.step()
         return loss.item()
@@ -52,17 +55,20 @@ def torch_trainer(model, threads, wrap=lambda network: network):
     return step
 
 
-def open_trainer(engine, model, feeds, threads):
+def open_trainer(engine, model, feeds, threads, bfloat16=False):
     if engine == "Benday":
-        return functools.partial(benday_session(model, threads).step, feeds)
+        import benday
+
+        options = benday.Options(precision="bfloat16") if bfloat16 else None
+        return functools.partial(benday_session(model, threads, options=options).step, feeds)
     if engine == "PyTorch":
-        return functools.partial(torch_trainer(model, threads), feeds)
+        return functools.partial(torch_trainer(model, threads, bfloat16=bfloat16), feeds)
     import torch
 
-    return functools.partial(torch_trainer(model, threads, torch.compile), feeds)
+    return functools.partial(torch_trainer(model, threads, torch.compile, bfloat16), feeds)
 
 
-def check_losses(losses):
+def check_losses(losses, tolerance=1e-3):
     """Equal first losses show that the engines train the same weights in the same way."""
     for engine, values in losses.items():
-        np.testing.assert_allclose(values, losses["PyTorch"], rtol=1e-3, err_msg=engine)
+        np.testing.assert_allclose(values, losses["PyTorch"], rtol=tolerance, err_msg=engine)

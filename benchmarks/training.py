@@ -6,22 +6,34 @@ import itertools
 import numpy as np
 
 from benchmarks import models, trainers
+from benchmarks.engines import bfloat16_has_targets
 from benchmarks.probes import in_new_process, three_steps
 from benchmarks.rows import Figure, amount, cost, row, speedup
 from benchmarks.timing import take_turns
 
 
+def step_seconds(model, settings, shape, bfloat16=False):
+    feeds = models.feeds(model, **shape)
+    engines = ["Benday", "PyTorch"] + ([] if settings.quick else ["torch.compile"])
+    steps = {x: trainers.open_trainer(x, model, feeds, settings.threads, bfloat16) for x in engines}
+    losses = {engine: [step() for _ in range(3)] for engine, step in steps.items()}
+    # bfloat16 keeps eight bits, and the engines round in different places.
+    trainers.check_losses(losses, tolerance=2e-2 if bfloat16 else 1e-3)
+    return take_turns(steps, settings)
+
+
+@row("train-vit", batch=16)
 @row("train-bert", batch=8, length=64)
 @row("train-cnn", batch=32)
 @row("train-mlp", batch=128)
 def step(name, settings, **shape):
-    feeds = models.feeds(name, **shape)
-    engines = ["Benday", "PyTorch"] + ([] if settings.quick else ["torch.compile"])
-    steps = {
-        engine: trainers.open_trainer(engine, name, feeds, settings.threads) for engine in engines
-    }
-    trainers.check_losses({engine: [step() for _ in range(3)] for engine, step in steps.items()})
-    yield speedup(name, take_turns(steps, settings), at_least=1.1)
+    yield speedup(name, step_seconds(name, settings, shape), at_least=1.1)
+
+
+@row("bfloat16-train-bert", "train-bert", batch=8, length=64)
+def bfloat16_step(name, settings, model, **shape):
+    seconds = step_seconds(model, settings, shape, bfloat16=True)
+    yield speedup(name, seconds, at_least=1.5 if bfloat16_has_targets() else None)
 
 
 @row("train-cell", "train-cell", 200)
