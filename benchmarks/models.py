@@ -86,7 +86,7 @@ def _photographs():
 
 
 def _crop(random, height, width):
-    """Part of a photograph. On noise, a trained model's error under rounding says nothing."""
+    """Part of a photograph. Noise would calibrate and test other ranges than users' images."""
     image = random.choice(_photographs())[:, :: random.choice([1, -1])]
     times = max(height // image.shape[0], width // image.shape[1]) + 1
     image = image.repeat(times, 0).repeat(times, 1)

@@ -18,7 +18,7 @@ def step_seconds(model, settings, shape, bfloat16=False):
     steps = {x: trainers.open_trainer(x, model, feeds, settings.threads, bfloat16) for x in engines}
     losses = {engine: [step() for _ in range(3)] for engine, step in steps.items()}
     # bfloat16 keeps eight bits, and the engines round in different places.
-    trainers.check_losses(losses, tolerance=2e-2 if bfloat16 else 1e-3)
+    trainers.check_losses(losses, tolerance=1e-2 if bfloat16 else 1e-3)
     return take_turns(steps, settings)
 
 
