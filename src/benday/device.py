@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from benday.passes.stages import Stage
 
 DEVICES = {"cpu": "benday.cpu.backend:CpuBackend"}
-"""For each device's name, the class of its back end, which is imported on first use."""
+"""For each device's name, the class of its back end, which is imported on first use.
+
+It is called with the session's number of threads.
+"""
 
 
 class Target(Protocol):
@@ -115,10 +118,10 @@ class Backend(Protocol[OwnBlock]):
         """The contents, for changing. With `discard`, the caller will overwrite them all."""
 
 
-def open_device(name: str) -> Backend[Any]:
+def open_device(name: str, threads: int = 1) -> Backend[Any]:
     if not isinstance(name, str) or name not in DEVICES:
         raise InputError(
             f"there is no device named {name!r}", hint=f"use {' or '.join(map(repr, DEVICES))}"
         )
-    backend: Backend[Any] = pkgutil.resolve_name(DEVICES[name])()
+    backend: Backend[Any] = pkgutil.resolve_name(DEVICES[name])(threads)
     return backend

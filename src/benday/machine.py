@@ -1,4 +1,4 @@
-"""The CPUs and the memory that this process may use."""
+"""The CPUs, their caches and the memory that this process may use."""
 
 from __future__ import annotations
 
@@ -12,6 +12,17 @@ from pathlib import Path, PurePosixPath
 from benday.errors import Error, InputError
 
 _CONTROL_GROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def cache_sizes(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> dict[int, int]:
+    """The bytes of each level of data cache that the system tells of."""
+    sizes = {}
+    for cache in folder.glob("index*"):
+        with contextlib.suppress(OSError, ValueError):
+            level, kind, size = ((cache / x).read_text().strip() for x in ("level", "type", "size"))
+            if kind != "Instruction" and (kibibytes := int(size.removesuffix("K"))) > 0:
+                sizes[int(level)] = kibibytes << 10
+    return sizes
 
 
 def usable_cpus(control_groups: Path = _CONTROL_GROUPS, membership: Path = _MEMBERSHIP) -> int:

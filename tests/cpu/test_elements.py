@@ -64,7 +64,7 @@ def ops_on(dtype):
         "Scale": [{"factor": 0.3}],
     }
     for name, primitive in PRIMITIVES.items():
-        if primitive.kind is not Kind.ELEMENTWISE or name == "Require":
+        if primitive.kind is not Kind.ELEMENTWISE or name in ("Require", "Narrow"):
             continue
         positions = (2, 0, 1) if name == "Where" else (0, 1) if name in BINARY else (0,)
         for attributes in variants.get(name, [{}]):

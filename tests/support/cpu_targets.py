@@ -6,5 +6,5 @@ from benday.runtime.session_memory import SessionMemory
 
 def memory_for(target, threads):
     memory = SessionMemory(threads)
-    memory.backend = CpuBackend(target)
+    memory.backend = CpuBackend(threads, target)
     return memory

@@ -228,6 +228,9 @@ class NumpyProgram:
 class NumpyBackend:
     target, capacity, most_threads, shares_memory = NumpyTarget(), 1 << 30, 1, False
 
+    def __init__(self, threads):
+        pass
+
     def compile(self, placement, options):
         translator = Translator(placement)
         code = [translator.step(step) for step in placement.plan.steps]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -25,8 +26,10 @@ class CpuBackend:
     most_threads = MOST_THREADS
     shares_memory = True
 
-    def __init__(self, target: CpuTarget | None = None) -> None:
-        self.target = target or jit.host_target()
+    def __init__(self, threads: int, target: CpuTarget | None = None) -> None:
+        # Nearby numbers of threads share their compiled code.
+        planned = max(2, 1 << (min(threads, MOST_THREADS) - 1).bit_length())
+        self.target = target or dataclasses.replace(jit.host_target(), threads=planned)
         self._workspaces: list[HostBlock] = []
         """Those that no call is using."""
         self._outputs = Recycler()

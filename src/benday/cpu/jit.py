@@ -15,6 +15,7 @@ from llvmlite import binding
 
 from benday.caching import entries
 from benday.cpu.target import CpuTarget
+from benday.machine import cache_sizes
 from benday.meanwhile import Meanwhile
 
 if TYPE_CHECKING:
@@ -50,7 +51,8 @@ def host_target() -> CpuTarget:
     lanes = 16 if features.get("avx512bw") else 8 if features.get("avx") else 4
     registers = 16 if triple.startswith("x86") and lanes < 16 else 32
     name, bfloat16 = binding.get_host_cpu_name(), bool(features.get("avx512bf16"))
-    return CpuTarget(triple, name, features.flatten(), lanes, registers, bfloat16)
+    cache = cache_sizes().get(2, CpuTarget.cache)
+    return CpuTarget(triple, name, features.flatten(), lanes, registers, bfloat16, cache)
 
 
 @functools.cache

@@ -21,7 +21,8 @@ from benday.ops import winograd
 from benday.ops.apply import apply
 from benday.ops.elementwise import COPY
 from benday.ops.integers import BYTE_CONV, BYTE_MATMUL
-from benday.ops.products import CONV, CONV_FILTER_GRADIENT
+from benday.ops.prepared import DEPTHWISE_CONV
+from benday.ops.products import CONV, CONV_FILTER_GRADIENT, swap_last
 from benday.ops.views import AFTER, RESHAPE
 from benday.options import Options
 from benday.passes.sensitivity import Sensitivity
@@ -82,7 +83,7 @@ def _channels_innermost(filters: Tensor) -> Tensor:
 
 
 def _depthwise(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
-    """One channel in each group leaves the register tile nothing to reuse: sum over windows."""
+    """One channel in each group leaves the register tile nothing to reuse."""
     if op.primitive not in (CONV, BYTE_CONV, CONV_FILTER_GRADIENT):
         return None
     x, other = op.inputs
@@ -94,8 +95,13 @@ def _depthwise(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
     dtype = compute_dtype(op.result.dtype)
     if op.primitive is BYTE_CONV and nominal(product(sizes)) <= _EXACT_IN_FLOAT32:
         dtype = FLOAT32
-    framed = ops.cast(_framed(x, sizes, op.attributes.get("padding", 0), **geometry), dtype)
-    other = ops.cast(other, dtype)
+    other, padding = ops.cast(other, dtype), op.attributes.get("padding", 0)
+    # With few channels, the windows have their vectors along the image instead.
+    if op.primitive is not CONV_FILTER_GRADIENT and 2 * nominal(x.shape[1]) >= target.lanes:
+        taps = swap_last(ops.reshape(other, (x.shape[1], product(sizes))))
+        given = {"sizes": sizes, "dtype": op.result.dtype, "padding": padding}
+        return apply(DEPTHWISE_CONV, x, taps, **given, **geometry)
+    framed = ops.cast(_framed(x, sizes, padding, **geometry), dtype)
     if op.primitive is not CONV_FILTER_GRADIENT:
         weights = _channels_innermost(ops.reshape(other, (x.shape[1], *[1] * rank, *sizes)))
         total = ops.reduce_sum(framed * weights, range(x.rank, framed.rank), keepdims=True)
@@ -156,7 +162,7 @@ def _winograd(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
     if not plain or filters.shape[2:] != (3, 3) or x.dtype != FLOAT32 or image.size == 0:
         return None
     outputs, channels = filters.shape[:2]
-    if not (isinstance(outputs, int) and isinstance(channels, int)) or min(outputs, channels) < 32:
+    if not (isinstance(outputs, int) and isinstance(channels, int)) or min(outputs, channels) < 16:
         return None
     # A batch of unknown size may well be one image.
     images = image.shape[0] if isinstance(image.shape[0], int) else 1
@@ -176,7 +182,7 @@ def _winograd(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
         / (2 * target.lanes)
     )
     # Winograd's method would magnify the error of bfloat16, so it stays in float32.
-    if cycles(tile) > (0.25 if "precision" in given else 0.85) * direct:
+    if cycles(tile) > (0.4 if "precision" in given else 0.85) * direct:
         return None
     if op.primitive is CONV:
         return winograd.convolve(x, filters, given["pads"], image.shape, tile)

@@ -13,7 +13,7 @@ from benday.ir.strides import dense_strides
 from benday.ir.types import DType, as_dtype, compute_dtype
 from benday.ops.apply import apply
 from benday.ops.integers import PACKED_INT8_CONV
-from benday.ops.prepared import IN_PANELS, PACK, terms_in_word
+from benday.ops.prepared import DEPTHWISE_CONV, IN_PANELS, PACK, terms_in_word, terms_of
 from benday.ops.prepared_blocks import PACK_BLOCKS
 from benday.ops.products import CONV, CONV_FILTER_GRADIENT, NARROW
 from benday.ops.winograd import IMAGES, WINOGRAD_INPUT, WINOGRAD_OUTPUT
@@ -24,6 +24,7 @@ from benday.passes.layout_requests import LayoutRequests, Order, linear
 BY_TILE: Order = (1, 0, 2)
 """Of Winograd's [points, tiles, channels]: a transform then touches one run of memory."""
 _CONVOLUTIONS = CONV, PACKED_INT8_CONV
+_FEW_CHANNELS = 8
 
 
 def channels_last(rank: int) -> Order:
@@ -34,6 +35,10 @@ class ProductRequests(LayoutRequests):
     def ask(self, op: Op) -> None:
         if op.primitive in IMAGES:
             self._of_winograd(op)
+        elif op.primitive is DEPTHWISE_CONV:
+            self.live.update(op.inputs)
+            self.orders[op.inputs[0]] = channels_last(op.result.rank)
+            self.needs_strides.update(op.inputs)
         elif op.kind is Kind.PRODUCT:
             self._of_product(op)
         else:
@@ -73,6 +78,9 @@ class Packer(LayoutChooser):
             super().place_result(op)
 
     def _prepare_product(self, op: Op) -> list[Order]:
+        if op.primitive is DEPTHWISE_CONV:
+            self._prepare_depthwise(op)
+            return [channels_last(op.result.rank)]
         if op.primitive in (*_CONVOLUTIONS, CONV_FILTER_GRADIENT):
             self._prepare_image(op)
             if op.primitive in _CONVOLUTIONS:
@@ -92,6 +100,14 @@ class Packer(LayoutChooser):
                 reason = "a product needs strides"
                 op.replace_input(position, self._copy(tensor, order_of(tensor), reason))
         return [linear(op.result.rank)]
+
+    def _prepare_depthwise(self, op: Op) -> None:
+        x, taps = op.inputs
+        self.layouts.requests.append((op, x, "channels last"))
+        op.replace_input(0, self._with_channels_last(x))
+        if taps.strided is None or taps.strided.strides != dense_strides(taps.shape):
+            reason = "a depthwise filter is read with its channels innermost"
+            op.replace_input(1, self._copy(taps, linear(2), reason))
 
     def _place_winograd(self, op: Op) -> None:
         for position in IMAGES[op.primitive]:
@@ -124,7 +140,7 @@ class Packer(LayoutChooser):
         pads: Sequence[tuple[int, int]] = attributes["pads"]
         # With its padding in memory, a row of a window is one contiguous run. That matters for few
         # channels, and for the filter gradient, whose sums run along the rows of the image.
-        few = nominal(x.shape[1]) < self.target.panel and attributes["groups"] == 1
+        few = nominal(x.shape[1]) < _FEW_CHANNELS * terms_of(op) and attributes["groups"] == 1
         if (few or op.primitive is CONV_FILTER_GRADIENT) and any(pair != (0, 0) for pair in pads):
             start = len(x.graph.ops)
             lows, highs = ([0, 0, *side] for side in zip(*pads))
@@ -134,10 +150,13 @@ class Packer(LayoutChooser):
             op.attributes = {**attributes, "pads": ((0, 0),) * len(pads)}
         self._require_channels_last(op, 0)
 
-    def _require_channels_last(self, op: Op, position: int) -> None:
-        x = op.inputs[position]
+    def _with_channels_last(self, x: Tensor) -> Tensor:
         if x.strided is None or x.strided.strides[1] != int(x.shape[1] != 1):
-            x = self._copy(x, channels_last(x.rank), "Conv reads channels last")
+            return self._copy(x, channels_last(x.rank), "Conv reads channels last")
+        return x
+
+    def _require_channels_last(self, op: Op, position: int) -> None:
+        x = self._with_channels_last(op.inputs[position])
         if x.dtype != operand_dtype(op, x):
             x = give_storage(as_operand(op, x), channels_last(x.rank))
         op.replace_input(position, x)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
+from benday.cpu.chains import chain_convolutions
 from benday.cpu.loop_packing import pack_before_loops
 from benday.cpu.lower import lower
 from benday.cpu.packing import Packer, ProductRequests
@@ -50,5 +51,6 @@ class CpuStages:
         state.layouts = packer.choose(state.ir)
 
     def fuse(self, state: Compilation) -> None:
-        graphs = state.ir.graph_schedule()
-        state.groups = {graph: fuse(graph, state.options, _WIDEST_HEADS) for graph in graphs}
+        for graph in state.ir.graph_schedule():
+            groups = fuse(graph, state.options, _WIDEST_HEADS)
+            state.groups[graph] = chain_convolutions(graph, groups, state.options, self.target)

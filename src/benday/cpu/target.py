@@ -27,6 +27,10 @@ class CpuTarget:
     registers: int
     bfloat16: bool = False
     """Whether products are faster in bfloat16. Without x86's instructions they are emulated."""
+    cache: int = 1 << 19
+    """Bytes of second-level cache, the largest that a core has to itself."""
+    threads: int = 2
+    """How many the work is cut up for. Any number may run it, and all give the same bits."""
     generator: str = llvmlite.__version__
     """The cache keys code by its target, and another LLVM may write other code."""
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from benday.ir.dimensions import Dim, Shape, nominal
+from benday.ir.dimensions import Dim, Shape, nominal, product
 
 if TYPE_CHECKING:
     from benday.ir.graph import Tensor
@@ -58,7 +58,19 @@ def apparent_strides(tensor: Tensor) -> Shape:
     if op.primitive.strides_rule is None:
         return dense_strides(tensor.shape, axis_order(strides))
     placed = op.primitive.strides_rule(Strided(source, 0, strides), source, **op.attributes)
-    return dense_strides(tensor.shape) if placed is None else tuple(placed.strides)
+    if placed is not None:
+        return tuple(placed.strides)
+    whole = whole_innermost_axis(source, strides, tensor.shape)
+    return dense_strides(tensor.shape, sorted(range(tensor.rank), key=lambda axis: axis == whole))
+
+
+def whole_innermost_axis(source: Tensor, strides: Shape, shape: Shape) -> int | None:
+    """Where the innermost axis by these strides is after a reshape, if that leaves it whole."""
+    inner = innermost_axis(strides)
+    if inner is None:
+        return None
+    place = product(source.shape[:inner]), source.shape[inner]
+    return next((a for a, n in enumerate(shape) if (product(shape[:a]), n) == place), None)
 
 
 def innermost_axis(strides: Shape) -> int | None:

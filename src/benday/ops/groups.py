@@ -24,6 +24,8 @@ class Form(enum.Enum):
     """A product, and an epilogue over its result."""
     ATTENTION = enum.auto()
     """A product, passes over the rows of its result, and a second product, a block at a time."""
+    CHAIN = enum.auto()
+    """Convolutions with their epilogues, each of the one before, a band of the image at a time."""
     ALONE = enum.auto()
     """One op."""
     FREE = enum.auto()
@@ -40,6 +42,8 @@ class Group:
     axes: tuple[int, ...] = ()
     results: list[Tensor] = field(default_factory=list)
     """The tensors that it stores. The others never leave registers."""
+    links: list[Group] = field(default_factory=list)
+    """Of a chain: the groups that hold its ops. All but the last store only to scratch memory."""
 
     @property
     def operands(self) -> list[Tensor]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from benday.errors import ShapeError
 from benday.ir.dimensions import Dim, Shape, ceiling_divide, guard, product
-from benday.ir.graph import Tensor
+from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind, primitive
 from benday.ir.types import INT32, Array, DType, TensorType
 from benday.ops.apply import broadcast_shapes
@@ -26,6 +26,11 @@ from benday.ops.sliding import Steps
 def terms_in_word(precision: str | None) -> int:
     """How many neighbouring terms of a sum of floats one instruction takes."""
     return 2 if precision == "bfloat16" else 1
+
+
+def terms_of(product: Op) -> int:
+    """The same for any product."""
+    return int(product.attributes.get("terms", terms_in_word(product.attributes.get("precision"))))
 
 
 @primitive("Pack", Kind.OPAQUE, differentiable=False)
@@ -167,6 +172,26 @@ def PANEL_INT8_CONV(
 @PANEL_INT8_CONV.meaning
 def _(x: Array, panels: Array, *, columns: int, sizes: Steps, **attributes: Any) -> Array:
     return evaluate(PACKED_INT8_CONV, [x, _filters(panels, columns, sizes)], attributes)
+
+
+@primitive("DepthwiseConv", Kind.PRODUCT, differentiable=False, shown_as="Conv")
+def DEPTHWISE_CONV(
+    x: Tensor, taps: Tensor, *, sizes: Steps, dtype: DType, padding: int, **geometry: Any
+) -> TensorType:
+    """A Conv with a group for each channel, by filters as [taps, channels], in the taps' type.
+
+    The image has `padding` around it.
+    """
+    return TensorType(dtype, (*x.shape[:2], *convolved_extents(x, sizes, **geometry)))
+
+
+@DEPTHWISE_CONV.meaning
+def _(x: Array, taps: Array, *, sizes: Steps, dtype: DType, padding: int, **geometry: Any) -> Array:
+    operands = [x.astype(taps.dtype) - padding, taps.T.reshape(-1, 1, *sizes)]
+    sums = evaluate(CONV, operands, {"groups": x.shape[1], **geometry})
+    if padding:
+        sums = sums + padding * taps.sum(0).reshape(-1, *[1] * len(sizes))
+    return np.asarray(sums.astype(dtype))
 
 
 IN_PANELS = {

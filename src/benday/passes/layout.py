@@ -7,7 +7,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from benday.ir.dimensions import Dim, nominal, product, running_totals
+from benday.ir.dimensions import Dim, nominal, running_totals
 from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.loops import Loop, invariant_inputs
 from benday.ir.primitive import Kind
@@ -18,6 +18,7 @@ from benday.ir.strides import (
     dense_strides,
     innermost_axis,
     placement,
+    whole_innermost_axis,
 )
 from benday.ops.apply import apply
 from benday.ops.control import LOOP
@@ -37,6 +38,7 @@ _DEEPEST_READ = 12
 """A view without strides is read by code that grows with the views under it; this bounds it."""
 _LARGE_RESHAPE = 4096
 """From this size on, one transposing copy costs less than reading by division and remainder."""
+_LONG_AXIS = 16
 _STORED_LINEARLY = (
     "TopIndices",
     "Host",
@@ -85,6 +87,18 @@ def order_of(tensor: Tensor) -> Order:
 
 def _innermost(tensor: Tensor, order: Order) -> int | None:
     return innermost_axis(dense_strides(tensor.shape, order))
+
+
+def _whole_axis(reshape: Op) -> int | None:
+    source = reshape.inputs[0]
+    return whole_innermost_axis(source, apparent_strides(source), reshape.result.shape)
+
+
+def _is_slow_to_read(reshape: Op) -> bool:
+    """Along an axis that stays whole, all the lanes of a vector share one division."""
+    axis, result = _whole_axis(reshape), reshape.result
+    in_vectors = axis is not None and nominal(result.shape[axis]) >= _LONG_AXIS
+    return nominal(result.size) >= _LARGE_RESHAPE and not in_vectors
 
 
 class LayoutChooser:
@@ -209,9 +223,7 @@ class LayoutChooser:
         if rule is not None and source.strided is not None:
             result.strided = rule(source.strided, source, **op.attributes)
         reshaped = result.strided is None and live and op.inplace and op.primitive is RESHAPE
-        if reshaped and (
-            result in requests.needs_strides or nominal(result.size) >= _LARGE_RESHAPE
-        ):
+        if reshaped and (result in requests.needs_strides or _is_slow_to_read(op)):
             self._copy_for_reshape(op)
         if result.strided is None:
             self._depths[result] = 1 + sum(self._depths.get(tensor, 0) for tensor in op.inputs)
@@ -226,14 +238,8 @@ class LayoutChooser:
 
     def _copy_for_reshape(self, op: Op) -> None:
         source, result = op.inputs[0], op.result
-        natural = linear(result.rank)
-        inner = innermost_axis(apparent_strides(source))
-        if inner is not None:
-            # Keep the contiguous axis innermost if the reshape leaves it whole.
-            place = product(source.shape[:inner]), source.shape[inner]
-            for axis, extent in enumerate(result.shape):
-                if (product(result.shape[:axis]), extent) == place:
-                    natural = (*(each for each in natural if each != axis), axis)
+        whole = _whole_axis(op)
+        natural = tuple(sorted(range(result.rank), key=lambda axis: axis == whole))
         requested = self.requests.orders.get(result, natural)
         assert RESHAPE.strides_rule is not None
         for order in (reshaped_order(result, requested, source.shape), linear(source.rank)):

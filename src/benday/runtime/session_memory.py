@@ -61,7 +61,7 @@ class SessionMemory:
 
     def __init__(self, threads: int = 1, device: str = "cpu") -> None:
         self.device = device
-        self.backend: Backend[Any] = open_device(device)
+        self.backend: Backend[Any] = open_device(device, threads)
         self.threads = min(threads, self.backend.most_threads)
         self.lock = threading.RLock()
         """Held by whoever reads or writes variables."""

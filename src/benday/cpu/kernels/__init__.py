@@ -9,8 +9,11 @@ from benday.cpu.kernels import outliers, winograd
 from benday.cpu.kernels.attention import Attention
 from benday.cpu.kernels.block_matmul import BlockMatMul, Int8BlockMatMul
 from benday.cpu.kernels.cached_attention import CachedAttention
+from benday.cpu.kernels.chain import Chain
 from benday.cpu.kernels.convolution import Conv, FilterGradient
+from benday.cpu.kernels.depthwise import Depthwise
 from benday.cpu.kernels.host import generate_host
+from benday.cpu.kernels.interleave import generate_interleaving
 from benday.cpu.kernels.matmul import MatMul
 from benday.cpu.kernels.matrices import generate_transposition
 from benday.cpu.kernels.panels import generate_lookup
@@ -36,6 +39,7 @@ _BY_PRIMITIVE: dict[str, Callable[[Group, CpuTarget], NativeKernel]] = {
     "BlockGather": generate_lookup,
     "PanelConv": lambda group, target: Conv(group, target).kernel(),
     "PanelInt8Conv": lambda group, target: Conv(group, target).kernel(),
+    "DepthwiseConv": lambda group, target: Depthwise(group, target).kernel(),
     "ConvFilterGradient": lambda group, target: FilterGradient(group, target).kernel(),
     "WinogradOutliers": outliers.generate_search,
     "WinogradDirectGradient": outliers.generate_direct_gradient,
@@ -55,7 +59,10 @@ _BY_PRIMITIVE: dict[str, Callable[[Group, CpuTarget], NativeKernel]] = {
 def generate(group: Group, target: CpuTarget) -> NativeKernel:
     if group.form is Form.ATTENTION:
         return Attention(group, target).kernel()
+    if group.form is Form.CHAIN:
+        return Chain(group, target).kernel()
     for op in group.ops:
         if op.primitive.name in _BY_PRIMITIVE:
             return _BY_PRIMITIVE[op.primitive.name](group, target)
-    return generate_transposition(group, target) or generate_rows(group, target)
+    copy = generate_interleaving(group, target) or generate_transposition(group, target)
+    return copy or generate_rows(group, target)

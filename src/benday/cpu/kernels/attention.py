@@ -12,12 +12,12 @@ from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.formats import narrow
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import NativeKernel
-from benday.cpu.kernels.blocked import Scratch, even_blocks, pack_panels, terms_of
+from benday.cpu.kernels.blocked import Scratch, block_length, pack_panels
 from benday.cpu.kernels.dot_bfloat16 import in_pairs
 from benday.cpu.kernels.matmul import is_in_pairs, runs_down
 from benday.cpu.kernels.matrices import Read, copy_rows
 from benday.cpu.kernels.nest import Nest
-from benday.cpu.kernels.point import Point, cost
+from benday.cpu.kernels.point import Point, cost, finish_row
 from benday.cpu.kernels.rows import Passes, Row
 from benday.cpu.kernels.signature import (
     Index,
@@ -30,11 +30,12 @@ from benday.cpu.kernels.signature import (
 from benday.cpu.kernels.sums import Summation
 from benday.cpu.kernels.tile import TileArguments, tile_routine
 from benday.cpu.target import CpuTarget
-from benday.ir.dimensions import Dim, ceiling_divide, minimum, product
+from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum, product
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.types import FLOAT32
 from benday.ops.groups import Group
+from benday.ops.prepared import terms_of
 
 _ROWS_IN_A_UNIT = 144
 _ROWS_AT_ONCE = 24
@@ -137,7 +138,9 @@ class Attention:
         self.nest = Nest(shape, range(len(shape)), [len(shape) - 1], None)
         self.nest.vector, self.nest.width = self.nest.inner[0], 2 * self.width
         self.cycles = cost(between)
-        self.block_rows = even_blocks(self.queries, _ROWS_IN_A_UNIT, target.tile_rows)
+        blocks = ceiling_divide(target.threads, maximum(product(self.batch), 1))
+        blocks = maximum(blocks, ceiling_divide(self.queries, _ROWS_IN_A_UNIT))
+        self.block_rows = block_length(self.queries, blocks, target.tile_rows)
         self.scratch = Scratch()
         self.scores = _Product(self.first, "scores", self.scratch, target)
         self.mixture = _Product(self.second, "mixture", self.scratch, target)
@@ -188,13 +191,14 @@ class Attention:
         self._point_at(access, rows, line)
         sums, stride = self.mixture.multiply(access, rows), self.mixture.stride
         with code.loop(rows) as row:
-
-            def finish(column: Dim, lanes: Lanes) -> None:
-                value = code.load(sums, FLOAT32, row * stride + column, lanes.count)
-                index = [*batch, start + row, column + lanes.offset]
-                Point(access, index, lanes, {self.second.result: value}).store(self.results)
-
-            access.vector_loop(self.mixture.columns, self.width, finish)
+            finish_row(
+                access,
+                self.second.result,
+                code.address(sums, FLOAT32, row * stride),
+                self.mixture.columns,
+                lambda column: [*batch, start + row, column],
+                self.results,
+            )
 
     def _body(self, access: TensorAccess, first: Value, last: Value) -> None:
         code = access.code

@@ -16,8 +16,6 @@ from benday.ir.types import FLOAT32, INT64
 from benday.ops.groups import Group
 from benday.ops.prepared_blocks import PanelLayout
 
-_WANTED_UNITS = 12
-
 
 class _SmallWeights(MatMul):
     """The right operand is in panels of records, and a third operand may choose its matrix."""
@@ -34,7 +32,9 @@ class _SmallWeights(MatMul):
         self.choice = next(iter(self.op.inputs[2:]), None)
         if self.choice is not None:
             self.row_blocks = 1
-            self.block_panels = minimum(maximum(self.panels // _WANTED_UNITS, 1), self.most_panels)
+            self.block_panels = minimum(
+                maximum(self.panels // self.wanted_units, 1), self.most_panels
+            )
             self.scratch.reserve("listed", self.most_rows * INT64.itemsize)
             self.scratch.reserve("done", self.right.shape[0])
 

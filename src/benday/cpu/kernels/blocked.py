@@ -15,20 +15,19 @@ from typing import NamedTuple
 
 from benday.cpu.codegen import formats
 from benday.cpu.codegen.builder import Routine, Variable
-from benday.cpu.codegen.values import BYTE, Value
+from benday.cpu.codegen.values import BYTE, POINTER, Value
 from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.matrices import Read, copy_rows, copy_transposing
 from benday.cpu.kernels.point import Point, cost
 from benday.cpu.kernels.signature import Index, KernelSignature, Lanes, TensorAccess, unravel
 from benday.cpu.kernels.sums import Summation
 from benday.cpu.kernels.tile import TileArguments, right_dtype, tile_height, tile_routine
-from benday.cpu.target import CpuTarget
-from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum
-from benday.ir.graph import Op
+from benday.cpu.target import CACHE_LINE, CpuTarget
+from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum, nominal
 from benday.ir.primitive import Kind
 from benday.ir.types import INT64, DType
 from benday.ops.groups import Group
-from benday.ops.prepared import IN_PANELS, terms_in_word
+from benday.ops.prepared import IN_PANELS, terms_of
 
 
 class BlockLimits(NamedTuple):
@@ -40,17 +39,20 @@ class BlockLimits(NamedTuple):
 
 
 def _limits(target: CpuTarget, packed: bool) -> BlockLimits:
-    # Processors with 512-bit vectors have 1 MiB or more of second-level cache, others often half.
-    roomy = target.lanes >= 16
-    if packed:
-        return BlockLimits(rows=136, slab=1536 if roomy else 512, columns=64)
     # Copying an operand into scratch memory is repaid by a larger block.
-    return BlockLimits(rows=264, slab=512 if roomy else 256, columns=128)
+    rows, columns = (136, 64) if packed else (264, 128)
+    fitting = int(_SHARE_OF_CACHE * target.cache) // (4 * (rows + columns))
+    slab = fitting // _SHORTEST_SLAB * _SHORTEST_SLAB
+    return BlockLimits(rows, min(max(slab, _SHORTEST_SLAB), _LONGEST_SLAB), columns)
 
 
-_WANTED_UNITS, _WANTED_WIDE_UNITS = 12, 4
+_SHARE_OF_CACHE = 0.8
+"""For a slab of both operands."""
+_SHORTEST_SLAB, _LONGEST_SLAB = 128, 1536
 _ROWS_FETCHED_AHEAD = 4
 _ROWS_WORTH_HALVING = 84
+_SUMS_OF_A_TALL_UNIT = 1024
+"""Few enough that the memory system takes all of their prefetches at once."""
 
 
 @dataclass(frozen=True)
@@ -86,15 +88,16 @@ class Scratch:
         return access.code.address(access.scratch, BYTE, self._starts[name])
 
 
-def terms_of(product: Op) -> int:
-    """How many terms of a sum are in each word that the tile reads."""
-    return int(product.attributes.get("terms", terms_in_word(product.attributes.get("precision"))))
+def block_length(extent: Dim, blocks: Dim, multiple: int = 1) -> Dim:
+    """The length with which that many blocks, or fewer, cover the extent."""
+    return (
+        maximum(ceiling_divide(ceiling_divide(extent, maximum(blocks, 1)), multiple), 1) * multiple
+    )
 
 
 def even_blocks(extent: Dim, most: int, multiple: int = 1) -> Dim:
     """A block length of at most `most` that leaves the last block nearly full."""
-    blocks = maximum(ceiling_divide(extent, most), 1)
-    return maximum(ceiling_divide(ceiling_divide(extent, blocks), multiple), 1) * multiple
+    return block_length(extent, ceiling_divide(extent, most), multiple)
 
 
 def pack_panels(
@@ -148,29 +151,55 @@ class Blocked(abc.ABC):
         self.batches, self.rows, self.inner, self.columns = batches, rows, inner, columns
         (self.limits, self.height), self.width = self.block_limits(packed), target.panel
         self.panels = ceiling_divide(columns, self.width)
+        self.tall = packed and self._is_tall()
+        """Whether the weights stay in cache, while a few whole rows at a time stream past them."""
+        if self.tall:
+            whole = int(self.panels) * self.width
+            self.limits = BlockLimits(
+                max(self.height, _SUMS_OF_A_TALL_UNIT // whole), self.limits.slab, whole
+            )
         tail = columns % self.width
         self.narrow = isinstance(tail, int) and 0 < tail <= target.lanes
         self.most_rows = self.limits.rows // self.height * self.height
+        self.out_stride, self.most_panels = self.limits.columns, self.limits.columns // self.width
+        self.block_rows: Dim = self.most_rows
+        self.block_panels: Dim = self.most_panels
+        if not self.tall:
+            self._share_out(copies_right=not (packed or self.streams))
+        self.row_blocks = ceiling_divide(rows, self.block_rows)
+        self.scratch = Scratch()
+        self.reserve("out", self.most_rows * self.out_stride)
+
+    def _is_tall(self) -> bool:
+        if not (isinstance(self.inner, int) and isinstance(self.columns, int)):
+            return False
+        columns = int(self.panels) * self.width
+        fits = 0 < self.inner * columns * self.right_dtype.itemsize <= self.target.cache // 8
+        return fits and nominal(self.rows) >= max(columns, 2 * self.limits.rows)
+
+    def _share_out(self, *, copies_right: bool) -> None:
+        """Make the blocks small enough that all threads have some."""
+        rows, threads = self.rows, self.target.threads
         blocks = ceiling_divide(rows, self.most_rows)
-        if packed or self.streams:
+        if not copies_right:
             # Two threads that each take half of the rows keep them in their own caches.
             even = ceiling_divide(rows, 2 * self.most_rows) * 2
             blocks = maximum(blocks, minimum(even, ceiling_divide(rows, _ROWS_WORTH_HALVING)))
-        self.out_stride, self.most_panels = self.limits.columns, self.limits.columns // self.width
-        if self.wide:
-            across = maximum(batches * ceiling_divide(self.panels, self.most_panels), 1)
-            blocks = maximum(blocks, ceiling_divide(_WANTED_WIDE_UNITS, across))
-        tiles = ceiling_divide(rows, maximum(blocks, 1) * self.height)
-        self.block_rows = maximum(tiles, 1) * self.height
-        self.row_blocks = ceiling_divide(rows, self.block_rows)
-        # Narrow blocks give the threads enough units; few rows need wide ones to be worth a call.
-        balanced = batches * self.row_blocks * self.panels // _WANTED_UNITS
+        across = ceiling_divide(self.panels, self.most_panels) if self.wide else self.panels
+        least = threads if copies_right and not self.wide else 2 * threads
+        blocks = maximum(blocks, ceiling_divide(least, maximum(self.batches * across, 1)))
+        self.block_rows = block_length(rows, blocks, self.height)
+        # Narrow blocks balance the threads' shares; few rows need wide ones to be worth a call.
+        strips = self.batches * ceiling_divide(rows, self.block_rows)
+        balanced = strips * self.panels // self.wanted_units
         worthwhile = 1 if self.streams else ceiling_divide(self.height, maximum(rows, 1))
         self.block_panels = minimum(maximum(balanced, worthwhile), self.most_panels)
         if self.wide:
             self.block_panels = even_blocks(self.panels, self.most_panels)
-        self.scratch = Scratch()
-        self.reserve("out", self.most_rows * self.out_stride)
+
+    @property
+    def wanted_units(self) -> int:
+        return 4 * (self.target.threads + 1)
 
     def block_limits(self, packed: bool) -> tuple[BlockLimits, int]:
         """Those of a block, and the height of a tile."""
@@ -209,6 +238,16 @@ class Blocked(abc.ABC):
     @abc.abstractmethod
     def result_index(self, batch: Dim, row: Dim, column: Dim) -> Index: ...
 
+    def fetch_left(self, access: TensorAccess, slot: Dim, ahead: int) -> None:  # noqa: B027
+        """Ask for what is new in the row of the left operand that many after the one in `slot`."""
+
+    def fetch(self, access: TensorAccess, entry: Dim, distance: Dim, size: Dim) -> None:
+        """Ask for `size` bytes, `distance` past the address at that entry of the table."""
+        code = access.code
+        row = code.load(self.scratch.at(access, "table"), POINTER, entry)
+        with code.loop(ceiling_divide(size, CACHE_LINE)) as line:
+            code.prefetch(code.address(row, BYTE, distance + line * CACHE_LINE))
+
     def multiply(self, access: TensorAccess, unit: Unit, **arguments: Dim | Value) -> None:
         given = {
             "table": self.scratch.at(access, "table"),
@@ -226,10 +265,14 @@ class Blocked(abc.ABC):
         block = TileArguments(**{**given, **arguments})  # type: ignore[arg-type]
         self.summation.run(access.code, block, self.scratch.at(access, "totals"))
 
+    def slots(self, unit: Unit) -> Dim:
+        """Its rows, up to whole tiles."""
+        return ceiling_divide(unit.rows, self.height) * self.height
+
     def each_row(self, access: TensorAccess, unit: Unit, body: Callable[[Dim, Dim], None]) -> None:
         """`body(slot, row)` for whole tiles of rows. Slots past the last row repeat it."""
         code = access.code
-        with code.loop(ceiling_divide(unit.rows, self.height) * self.height) as slot:
+        with code.loop(self.slots(unit)) as slot:
             body(slot, code.symbol(unit.row_at(minimum(slot, unit.rows - 1))))
 
     def packed_slab(
@@ -243,6 +286,10 @@ class Blocked(abc.ABC):
             next_unit, code.address(right, self.right_dtype, length * self.width)
         )
         return {"right": right, "panel_stride": stride, "following": following}
+
+    @property
+    def column_blocks(self) -> Dim:
+        return ceiling_divide(self.panels, self.block_panels)
 
     def _body(self, access: TensorAccess, first: Value, last: Value) -> None:
         code = access.code
@@ -269,6 +316,8 @@ class Blocked(abc.ABC):
         """How many panels a unit has, and how many columns."""
         panels = self._part(access, self.panels, first, most)
         columns = panels * self.width
+        if self.tall:
+            return panels, self.columns
         if self.columns % self.width != 0:
             columns = access.code.symbol(minimum(self.columns - first * self.width, columns))
         return panels, columns
@@ -283,21 +332,23 @@ class Blocked(abc.ABC):
         # Weights and optimizer state were last touched a whole step ago.
         cold = [
             x
-            for x in access.signature.variables
-            if x.shape == self.op.result.shape and x in self.group.operands
-            if x not in self.op.inputs
+            for x in (access.signature.stored if self.tall else access.signature.variables)
+            if x.shape == self.op.result.shape and x not in self.op.inputs
+            if self.tall or x in self.group.operands
         ]
+        distance = 2 * self.most_rows if self.tall else _ROWS_FETCHED_AHEAD
         with code.loop(unit.rows) as row:
             number = unit.row_at(row)
+            if self.tall:
+                self.fetch_left(access, row, distance)
 
             def step(column: Dim, lanes: Lanes) -> None:
-                place = unit.panel * self.width + column + lanes.offset
-                index = self.result_index(unit.batch, number, place)
-                ahead = self.result_index(
-                    unit.batch, number + _ROWS_FETCHED_AHEAD, place - lanes.offset
-                )
+                place = unit.panel * self.width + column
+                index = self.result_index(unit.batch, number, place + lanes.offset)
                 for tensor in cold:
-                    code.prefetch(access.address(tensor, ahead))
+                    for part in range(0, lanes.count, CACHE_LINE // tensor.dtype.itemsize):
+                        ahead = self.result_index(unit.batch, number + distance, place + part)
+                        code.prefetch(access.address(tensor, ahead))
                 value = code.load(sums, self.dtype, row * self.out_stride + column, lanes.count)
                 Point(access, index, lanes, {self.op.result: value}).store(self.group.results)
 
@@ -315,7 +366,7 @@ class Blocked(abc.ABC):
         return KernelSignature(self.group).kernel(
             self.kind,
             self._body,
-            units=self.batches * self.row_blocks * ceiling_divide(self.panels, self.block_panels),
+            units=self.batches * self.row_blocks * self.column_blocks,
             work=padded * terms // (2 * lanes * at_once) + size * cost(self.group.ops) // lanes,
             scratch=self.scratch.size,
             operations=2 * size * terms,

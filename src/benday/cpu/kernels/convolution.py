@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 
 from benday.cpu.codegen import formats
+from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import BYTE, POINTER, Value
-from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels, terms_of
+from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels
 from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, dot, unravel
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum, nominal, product
@@ -14,6 +15,9 @@ from benday.ir.primitive import Kind
 from benday.ir.strides import placement
 from benday.ir.types import INT64
 from benday.ops.groups import Group
+from benday.ops.prepared import terms_of
+
+_POINTERS_AT_ONCE = 8
 
 
 class Conv(Blocked):
@@ -37,7 +41,12 @@ class Conv(Blocked):
             self.depth, self.sizes[-1] = self.depth * self.sizes[-1], 1
         self.taps = math.prod(self.sizes)
         self.tapped = self.taps > 1
-        self.scratch.reserve("table", self.taps * self.most_rows * 8)
+        room = self.most_rows + _POINTERS_AT_ONCE
+        self.scratch.reserve(
+            "table", (self.taps * self.most_rows + _POINTERS_AT_ONCE) * INT64.itemsize
+        )
+        for axis in range(len(self.pixels)):
+            self.scratch.reserve(f"places {axis}", room * INT64.itemsize)
         self.reserve("zeros", self.depth + self.width)
 
     def result_index(self, batch: Dim, row: Dim, column: Dim) -> Index:
@@ -54,18 +63,65 @@ class Conv(Blocked):
                     zeros, code.constant(given.get("padding", 0), dtype, count), step * count
                 )
 
-        def enter(slot: Dim, row: Dim) -> None:
-            image, *place = unravel(row, self.pixels)
-            with code.loop(self.taps) as tap:
-                steps = zip(place, given["strides"], unravel(tap, self.sizes), given["dilations"])
-                met = [i * a + t * b - low for (i, a, t, b), (low, _) in zip(steps, given["pads"])]
-                pointer = access.address(self.x, [image, unit.batch * self.channels, *met])
-                for position, extent, padded in zip(met, self.x.shape[2:], self.padded):
-                    for inside in access.within(position, extent) if padded else ():
-                        pointer = inside.select(pointer, zeros)
-                code.store(code.address(table, POINTER, tap * self.most_rows + slot), pointer)
+        def pixel(index: Index, tap: Dim) -> Value:
+            image, *place = index
+            steps = zip(place, given["strides"], unravel(tap, self.sizes), given["dilations"])
+            met = [i * a + t * b - low for (i, a, t, b), (low, _) in zip(steps, given["pads"])]
+            pointer = access.address(self.x, [image, unit.batch * self.channels, *met])
+            for position, extent, padded in zip(met, self.x.shape[2:], self.padded):
+                for inside in access.within(position, extent) if padded else ():
+                    pointer = inside.select(pointer, zeros)
+            return pointer
 
-        self.each_row(access, unit, enter)
+        if self.taps == 1:
+            # Where the image is dense, these divisions cancel.
+            def enter(slot: Dim, row: Dim) -> None:
+                code.store(code.address(table, POINTER, slot), pixel(unravel(row, self.pixels), 0))
+
+            self.each_row(access, unit, enter)
+            return
+        places = self._list_pixels(access, unit)
+        # A tap's last vector may reach into the entries of the next, which are written after it.
+        vectors = ceiling_divide(self.slots(unit), _POINTERS_AT_ONCE)
+        with code.loop(self.taps) as tap, code.loop(vectors) as vector:
+            slot = vector * _POINTERS_AT_ONCE
+            index = [code.symbol(code.load(x, INT64, slot, _POINTERS_AT_ONCE)) for x in places]
+            entries = code.address(table, POINTER, tap * self.most_rows + slot)
+            code.store(entries, pixel(index, tap).splat(_POINTERS_AT_ONCE))
+
+    def _list_pixels(self, access: TensorAccess, unit: Unit) -> list[Value]:
+        """For each axis, an array of each slot's place. Counting on needs no division."""
+        code = access.code
+        places = [self.scratch.at(access, f"places {axis}") for axis in range(len(self.pixels))]
+        counters = [Variable(code.index(i)) for i in unravel(unit.row, self.pixels)]
+        with code.loop(self.slots(unit)) as slot:
+            carry = code.index(slot + 1) < code.index(unit.rows)
+            for array, counter, extent in reversed([*zip(places, counters, self.pixels)]):
+                code.store(array, counter.get(), slot)
+                following = counter.get() + carry.to(INT64)
+                carry = following.equals(code.index(extent))
+                counter.set(carry.select(0, following))
+        return places
+
+    def fetch_left(self, access: TensorAccess, slot: Dim, ahead: int) -> None:
+        stride, size = self.given["strides"][-1], self.x.dtype.itemsize
+        pitch = placement(self.x).strides[-1] * stride * size
+        new = self.channels * size * min(stride, self.given["sizes"][-1])
+        lines = min(self.given["strides"][-2], self.sizes[-2]) if len(self.sizes) > 1 else 1
+        for line in range(lines):
+            tap = self.taps - 1 - line * self.sizes[-1]
+            self.fetch(access, tap * self.most_rows + slot, ahead * pitch, new)
+
+    def units_of(self, first: Dim, last: Dim) -> tuple[Dim, Dim]:
+        blocks = first // self.block_rows, ceiling_divide(last, self.block_rows)
+        return blocks[0] * self.column_blocks, blocks[1] * self.column_blocks
+
+    def pixels_before(self, unit: Dim) -> Dim:
+        return minimum(unit // self.column_blocks * self.block_rows, self.rows)
+
+    @property
+    def most_pixels(self) -> int:
+        return self.most_rows
 
     def accumulate(self, access: TensorAccess, unit: Unit) -> None:
         code, table = access.code, self.scratch.at(access, "table")
@@ -146,7 +202,7 @@ class FilterGradient(Blocked):
                 line = access.address(
                     self.x, [image, 0, *(i * s for i, s in zip(place, strides)), 0]
                 )
-                with code.loop(ceiling_divide(unit.rows, self.height) * self.height // 2) as pair:
+                with code.loop(self.slots(unit) // 2) as pair:
                     distances = code.load(offsets, INT64, 2 * pair, 2)
                     pointers = code.address(line, BYTE, distances)
                     code.store(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from benday.cpu.codegen.values import POINTER, Value
-from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels, terms_of
+from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels
 from benday.cpu.kernels.dot_bfloat16 import in_pairs
 from benday.cpu.kernels.matrices import Read, copy_rows, copy_transposing
 from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, broadcast_index, unravel
@@ -16,7 +16,7 @@ from benday.ir.primitive import Kind
 from benday.ir.strides import placement
 from benday.ir.types import INT64
 from benday.ops.groups import Group
-from benday.ops.prepared import IN_PANELS
+from benday.ops.prepared import IN_PANELS, terms_of
 
 _LONG = 512
 """Terms of a product. Those of a longer one come in several slabs."""
@@ -99,6 +99,11 @@ class MatMul(Blocked):
         self.each_row(access, unit, enter)
         if self.copies_left:
             code.store(self.scratch.at(access, "start of left"), code.index(-1))
+
+    def fetch_left(self, access: TensorAccess, slot: Dim, ahead: int) -> None:
+        if not self.copies_left:
+            pitch = placement(self.left).strides[-2] * self.left.dtype.itemsize
+            self.fetch(access, slot, ahead * pitch, self.inner * self.dtype.itemsize)
 
     def _copy_left(self, access: TensorAccess, unit: Unit, start: Dim, depth: Dim) -> None:
         """Where there is only one slab, the units of these rows share one copy."""

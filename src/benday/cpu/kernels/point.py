@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from benday.cpu.codegen import elements, maths
+from benday.cpu.codegen import elements, formats, maths
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, broadcast_index, unravel
@@ -123,6 +123,24 @@ class Point:
             with code.loop(count) as flat:
                 add(unravel(flat, sizes))
         return total.get()
+
+
+def finish_row(
+    access: TensorAccess,
+    product: Tensor,
+    sums: Value,
+    length: Dim,
+    index_of: Callable[[Dim], Index],
+    results: Sequence[Tensor],
+) -> None:
+    """The epilogue: compute and store `results` from a row of a product's `sums`."""
+    code, dtype = access.code, formats.register(product.dtype)
+
+    def step(column: Dim, lanes: Lanes) -> None:
+        given = {product: code.load(sums, dtype, column, lanes.count)}
+        Point(access, index_of(column + lanes.offset), lanes, given).store(results)
+
+    access.vector_loop(length, code.target.panel, step)
 
 
 def chosen_index(

@@ -113,7 +113,7 @@ class KernelSignature:
         """Whether some read needs true indices, not only their product with strides."""
         self._numbers: dict[Tensor, int] = {}
         self._spelled: dict[Dim, str] = {}
-        self._key: list[Any] = [group.form.name]
+        self._key: list[Any] = [group.form.name, [len(link.ops) for link in group.links]]
         for op in group.ops:
             self._note_op(op)
         for tensor in group.results:

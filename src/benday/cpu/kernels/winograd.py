@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.outliers import direct_routine
-from benday.cpu.kernels.point import Point, cost
+from benday.cpu.kernels.point import cost, finish_row
 from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
 from benday.cpu.kernels.squares import Square, Tile
 from benday.cpu.target import CpuTarget
@@ -108,15 +108,15 @@ def generate_output(group: Group, target: CpuTarget) -> NativeKernel:
                 code.call(routine.name, *pointers, x.shape[1], channels, stride)
             rows, columns = (minimum(n - i, size) for n, i in zip(extents, tile.corner))
             with code.loop(rows) as down, code.loop(columns) as across:
-
-                def finish(channel: Dim, lanes: Lanes) -> None:
-                    place = (down * size + across) * stride + channel
-                    value = code.load(access.scratch, FLOAT32, place, lanes.count)
-                    pixel = tile.corner[0] + down, tile.corner[1] + across
-                    index = [tile.image, channel + lanes.offset, *pixel]
-                    Point(access, index, lanes, {op.result: value}).store(group.results)
-
-                access.vector_loop(channels, target.panel, finish)
+                pixel = tile.corner[0] + down, tile.corner[1] + across
+                finish_row(
+                    access,
+                    op.result,
+                    code.address(access.scratch, FLOAT32, (down * size + across) * stride),
+                    channels,
+                    lambda channel: [tile.image, channel, *pixel],
+                    group.results,
+                )
 
     work = products.size + op.result.size * cost(group.ops) // target.lanes
     scratch = sums * FLOAT32.itemsize + Square.room(x, target.lanes)

@@ -1,0 +1,142 @@
+"""Conv with a group for each channel. A unit is a run of pixels along the image, with all channels.
+
+For each vector of channels the run's sums stay in registers, so that one load serves all the
+windows that hold it. Pixels are found through a table, in which padding points at a blank one.
+"""
+
+from __future__ import annotations
+
+import math
+
+from benday.cpu.codegen import formats
+from benday.cpu.codegen.builder import Variable
+from benday.cpu.codegen.values import POINTER, Value
+from benday.cpu.kernel import NativeKernel
+from benday.cpu.kernels.blocked import Scratch, even_blocks
+from benday.cpu.kernels.point import cost, finish_row
+from benday.cpu.kernels.signature import Index, KernelSignature, Lanes, TensorAccess, unravel
+from benday.cpu.target import CpuTarget
+from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum, product
+from benday.ir.types import INT64
+from benday.ops.groups import Group
+from benday.ops.prepared import DEPTHWISE_CONV
+
+_MOST_UNROLLED_TAPS = 9
+_POINTERS_AT_ONCE = 8
+
+
+class Depthwise:
+    def __init__(self, group: Group, target: CpuTarget) -> None:
+        self.group, self.target = group, target
+        self.op = next(op for op in group.ops if op.primitive is DEPTHWISE_CONV)
+        (self.x, self.taps), self.given = self.op.inputs, self.op.attributes
+        batch, self.channels, *lines, self.width = self.op.result.shape
+        self.lines, self.dtype = [batch, *lines], formats.register(self.taps.dtype)
+        *sizes, across = self.given["sizes"]
+        self.unrolled = across if across <= _MOST_UNROLLED_TAPS else 1
+        self.looped = [*sizes, across // self.unrolled]
+        """The taps that a loop runs over. Each stands for `unrolled` of them along the run."""
+        most = max(8, target.registers // 2 - 2)
+        self.run = int(even_blocks(self.width, most)) if isinstance(self.width, int) else most
+        self.runs = ceiling_divide(self.width, self.run)
+        stride, dilation = self.given["strides"][-1], self.given["dilations"][-1]
+        self.readers: dict[int, list[tuple[int, int]]] = {}
+        """By its distance from the first, the pixels of the run and the taps that meet an input."""
+        for pixel in range(self.run):
+            for tap in range(self.unrolled):
+                self.readers.setdefault(pixel * stride + tap * dilation, []).append((pixel, tap))
+        self.span = -(-len(self.readers) // _POINTERS_AT_ONCE) * _POINTERS_AT_ONCE
+        self.stride = ceiling_divide(self.channels, target.panel) * target.panel
+        self.scratch = Scratch()
+        self.scratch.reserve("table", math.prod(self.looped) * self.span * INT64.itemsize)
+        self.scratch.reserve("blank", self.stride * self.x.dtype.itemsize)
+        self.scratch.reserve("sums", self.run * self.stride * self.op.result.dtype.itemsize)
+
+    def units_of(self, first: Dim, last: Dim) -> tuple[Dim, Dim]:
+        width = maximum(self.width, 1)
+        start = first // width * self.runs + first % width // self.run
+        return start, last // width * self.runs + ceiling_divide(last % width, self.run)
+
+    def pixels_before(self, unit: Dim) -> Dim:
+        runs = maximum(self.runs, 1)
+        return minimum(
+            unit // runs * self.width + unit % runs * self.run, product(self.lines) * self.width
+        )
+
+    @property
+    def most_pixels(self) -> int:
+        return self.run
+
+    def _find_inputs(self, access: TensorAccess, image: Dim, place: Index) -> None:
+        code, given = access.code, self.given
+        distances = sorted(self.readers)
+        distances += distances[-1:] * (self.span - len(distances))
+        with code.loop(math.prod(self.looped)) as tap:
+            steps = zip(place, given["strides"], unravel(tap, self.looped), given["dilations"])
+            *met, start = (
+                i * a + t * b - low for (i, a, t, b), (low, _) in zip(steps, given["pads"])
+            )
+            for first in range(0, self.span, _POINTERS_AT_ONCE):
+                along = code.symbol(code.vector(distances[first:][:_POINTERS_AT_ONCE], INT64))
+                index = [*met, start + along]
+                pointers = access.address(self.x, [image, 0, *index])
+                for position, extent in zip(index, self.x.shape[2:], strict=True):
+                    for inside in access.within(position, extent):
+                        pointers = inside.select(pointers, self.scratch.at(access, "blank"))
+                table = code.address(
+                    self.scratch.at(access, "table"), POINTER, tap * self.span + first
+                )
+                code.store(table, pointers.splat(_POINTERS_AT_ONCE))
+
+    def _sum(self, access: TensorAccess, channel: Dim, lanes: Lanes) -> None:
+        code, table, stored = access.code, self.scratch.at(access, "table"), self.x.dtype
+        sums = [Variable(code.constant(0, self.dtype, lanes.count)) for _ in range(self.run)]
+        with code.loop(math.prod(self.looped)) as line:
+            weights = [
+                access.read(self.taps, [line * self.unrolled + tap, channel + lanes.offset], lanes)
+                for tap in range(self.unrolled)
+            ]
+            for entry, distance in enumerate(sorted(self.readers)):
+                pointer = code.load(table, POINTER, line * self.span + entry)
+                raw = code.load(pointer, formats.storage(stored), channel, lanes.count, lanes.mask)
+                value = formats.decode(raw, stored).to(self.dtype)
+                for pixel, tap in self.readers[distance]:
+                    sums[pixel].set(value.multiply_add(weights[tap], sums[pixel].get()))
+        for pixel, total in enumerate(sums):
+            value = total.get().to(self.op.result.dtype)
+            code.store(self.scratch.at(access, "sums"), value, pixel * self.stride + channel)
+
+    def _body(self, access: TensorAccess, first: Value, last: Value) -> None:
+        code, result, panel = access.code, self.op.result, self.target.panel
+        padding = code.constant(self.given["padding"], formats.storage(self.x.dtype), panel)
+        with code.loop(self.stride // panel) as step:
+            code.store(self.scratch.at(access, "blank"), padding, step * panel)
+        with code.loop(last, first) as unit:
+            image, *line, run = map(code.symbol, unravel(unit, [*self.lines, self.runs]))
+            start = run * self.run
+            self._find_inputs(access, image, [*line, start])
+            access.vector_loop(
+                self.channels, self.target.lanes, lambda at, lanes: self._sum(access, at, lanes)
+            )
+            with code.loop(minimum(self.width - start, self.run)) as pixel:
+                finish_row(
+                    access,
+                    result,
+                    code.address(
+                        self.scratch.at(access, "sums"), result.dtype, pixel * self.stride
+                    ),
+                    self.channels,
+                    lambda channel: [image, channel, *line, start + pixel],
+                    self.group.results,
+                )
+
+    def kernel(self) -> NativeKernel:
+        size, taps = self.op.result.size, self.taps.shape[0]
+        return KernelSignature(self.group).kernel(
+            "depthwise",
+            self._body,
+            units=product(self.lines) * self.runs,
+            work=size * (taps + cost(self.group.ops)) // self.target.lanes,
+            scratch=self.scratch.size,
+            operations=2 * size * taps,
+        )
