@@ -108,7 +108,10 @@ class Sensitivity:
     def allows_narrowing(self, product: Op) -> bool:
         """Whether its operands may lose most of their bits. A mask or a stencil passes all on."""
         designed = any(self._source(x).role == "constant" for x in product.inputs)
-        return self.allows_rounding(product) and (not designed or self._is_inexact(product))
+        # An optimizer chooses by the size of a gradient, but never has a tie to break.
+        in_training = bool(self._trained) and self[product.result] < Level.EXACT
+        allowed = in_training or self.allows_rounding(product)
+        return allowed and (not designed or self._is_inexact(product))
 
     def _raise(self, demands: Iterable[tuple[Tensor, Level]]) -> None:
         pending, levels = list(demands), self._levels
