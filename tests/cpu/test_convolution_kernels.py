@@ -78,6 +78,17 @@ def test_depthwise(seed):
     assert "depthwise" in net.kinds
 
 
+@pytest.mark.parametrize(("width", "seed"), [(2, 0), (2, 1), (4, 1), (4, 2), (8, 2)])
+def test_narrow_groups_keep_a_nan_to_themselves(width, seed):
+    net = Network(seed, 5 * width, (6, 17), symbolic=seed == 1)
+    net.ir.main.outputs = [net.conv(net.x, 5 * width, (3, 3), 5, pads=[(1, 1)] * 2, strides=(1, 2))]
+    net.check(host(seed))
+    assert "depthwise" in net.kinds
+    net.feed[0, width, 2, 2] = np.nan
+    spoiled = np.isnan(net.run(host(seed))).any((0, 2, 3))
+    assert np.flatnonzero(spoiled).tolist() == [*range(width, 2 * width)]
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_narrow_layers_on_a_large_image(seed):
     dtype = "uint8" if seed % 4 == 3 else "float32"

@@ -19,14 +19,14 @@ from benday.ir.primitive import Kind
 from benday.ir.types import FLOAT32, compute_dtype
 from benday.ops import winograd
 from benday.ops.apply import apply
-from benday.ops.elementwise import COPY
 from benday.ops.integers import BYTE_CONV, BYTE_MATMUL
 from benday.ops.prepared import DEPTHWISE_CONV
-from benday.ops.products import CONV, CONV_FILTER_GRADIENT, swap_last
+from benday.ops.products import CONV, CONV_FILTER_GRADIENT
 from benday.ops.views import AFTER, RESHAPE
 from benday.options import Options
 from benday.passes.sensitivity import Sensitivity
 
+_GEOMETRY = "strides", "dilations", "pads"
 _LARGE_REDUCTION = 1 << 16
 _FEW_RESULTS = 256
 _EXACT_IN_FLOAT32 = 512
@@ -69,41 +69,40 @@ def _framed(
     return ops.windows(ops.pad(x, lows, highs, padding), sizes, strides, dilations)
 
 
-def _channels_innermost(filters: Tensor) -> Tensor:
-    stored = ops.move_axis(filters, 0, -1)
-    if stored.role != "constant":
-        stored = apply(COPY, stored)
-        assert stored.producer is not None
-        stored.producer.reason = "a depthwise filter is read with its channels innermost"
-    ir = filters.graph.ir
-    ir.folding = False
-    restored = ops.move_axis(stored, -1, 0)
-    ir.folding = True
-    return restored
-
-
 def _depthwise(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
-    """One channel in each group leaves the register tile nothing to reuse."""
+    """A group that fills little of a vector leaves the register tile little to reuse."""
+    if op.primitive not in (CONV, BYTE_CONV):
+        return None
+    (x, filters), groups = op.inputs, op.attributes["groups"]
+    (outputs, width, *sizes), dtype = filters.shape, compute_dtype(op.result.dtype)
+    widest = target.lanes // 2 if op.primitive is CONV else 1
+    if groups == 1 or outputs != x.shape[1] or width not in (1, 2, 4, 8) or int(width) > widest:
+        return None
+    if 2 * nominal(outputs) < target.lanes:
+        return None
+    if op.primitive is BYTE_CONV and nominal(product(sizes)) <= _EXACT_IN_FLOAT32:
+        dtype = FLOAT32
+    taps = ops.transpose(
+        ops.reshape(ops.cast(filters, dtype), (outputs, width, product(sizes))), (2, 1, 0)
+    )
+    given = {name: op.attributes.get(name, 0) for name in (*_GEOMETRY, "padding")}
+    return apply(DEPTHWISE_CONV, x, taps, sizes=tuple(sizes), dtype=op.result.dtype, **given)
+
+
+def _sums_of_windows(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
+    """Depthwise filters' gradients, and depthwise convolutions of too few channels for a vector."""
     if op.primitive not in (CONV, BYTE_CONV, CONV_FILTER_GRADIENT):
         return None
     x, other = op.inputs
     filters = op.result if op.primitive is CONV_FILTER_GRADIENT else other
     if not 1 != op.attributes["groups"] == x.shape[1] == filters.shape[0]:
         return None
-    rank, sizes = x.rank - 2, filters.shape[2:]
-    geometry = {name: op.attributes[name] for name in ("strides", "dilations", "pads")}
-    dtype = compute_dtype(op.result.dtype)
-    if op.primitive is BYTE_CONV and nominal(product(sizes)) <= _EXACT_IN_FLOAT32:
-        dtype = FLOAT32
-    other, padding = ops.cast(other, dtype), op.attributes.get("padding", 0)
-    # With few channels, the windows have their vectors along the image instead.
-    if op.primitive is not CONV_FILTER_GRADIENT and 2 * nominal(x.shape[1]) >= target.lanes:
-        taps = swap_last(ops.reshape(other, (x.shape[1], product(sizes))))
-        given = {"sizes": sizes, "dtype": op.result.dtype, "padding": padding}
-        return apply(DEPTHWISE_CONV, x, taps, **given, **geometry)
-    framed = ops.cast(_framed(x, sizes, padding, **geometry), dtype)
+    rank, sizes, dtype = x.rank - 2, filters.shape[2:], compute_dtype(op.result.dtype)
+    geometry = {name: op.attributes[name] for name in _GEOMETRY}
+    framed = ops.cast(_framed(x, sizes, op.attributes.get("padding", 0), **geometry), dtype)
+    other = ops.cast(other, dtype)
     if op.primitive is not CONV_FILTER_GRADIENT:
-        weights = _channels_innermost(ops.reshape(other, (x.shape[1], *[1] * rank, *sizes)))
+        weights = ops.reshape(other, (x.shape[1], *[1] * rank, *sizes))
         total = ops.reduce_sum(framed * weights, range(x.rank, framed.rank), keepdims=True)
     else:
         terms = framed * ops.reshape(other, (*other.shape, *[1] * rank))
@@ -111,7 +110,7 @@ def _depthwise(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
     return ops.reshape(ops.cast(total, op.result.dtype), op.result.shape)
 
 
-def _after_depthwise(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
+def _after_windows(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
     """An element-wise op joins the kernel that sums windows, by taking on their unit axes."""
     if op.kind is not Kind.ELEMENTWISE:
         return None
@@ -216,8 +215,9 @@ _RULES = [
     _Rule(small_product),
     _Rule(small_lookup),
     _Rule(_depthwise),
+    _Rule(_sums_of_windows),
     _Rule(_byte_product),
-    _Rule(_after_depthwise),
+    _Rule(_after_windows),
     _Rule(_winograd, changes_rounding=True),
     _Rule(_paired_channels),
     _Rule(_two_stage_reduction),

@@ -107,7 +107,7 @@ class Packer(LayoutChooser):
         op.replace_input(0, self._with_channels_last(x))
         if taps.strided is None or taps.strided.strides != dense_strides(taps.shape):
             reason = "a depthwise filter is read with its channels innermost"
-            op.replace_input(1, self._copy(taps, linear(2), reason))
+            op.replace_input(1, self._copy(taps, linear(3), reason))
 
     def _place_winograd(self, op: Op) -> None:
         for position in IMAGES[op.primitive]:

@@ -178,19 +178,19 @@ def _(x: Array, panels: Array, *, columns: int, sizes: Steps, **attributes: Any)
 def DEPTHWISE_CONV(
     x: Tensor, taps: Tensor, *, sizes: Steps, dtype: DType, padding: int, **geometry: Any
 ) -> TensorType:
-    """A Conv with a group for each channel, by filters as [taps, channels], in the taps' type.
+    """A Conv whose groups have as few outputs as inputs, most often one, in the type of `taps`.
 
-    The image has `padding` around it.
+    Those are the filters as [taps, a group's inputs, outputs]. The image has `padding` around it.
     """
     return TensorType(dtype, (*x.shape[:2], *convolved_extents(x, sizes, **geometry)))
 
 
 @DEPTHWISE_CONV.meaning
 def _(x: Array, taps: Array, *, sizes: Steps, dtype: DType, padding: int, **geometry: Any) -> Array:
-    operands = [x.astype(taps.dtype) - padding, taps.T.reshape(-1, 1, *sizes)]
-    sums = evaluate(CONV, operands, {"groups": x.shape[1], **geometry})
+    operands = [x.astype(taps.dtype) - padding, taps.T.reshape(*taps.shape[:0:-1], *sizes)]
+    sums = evaluate(CONV, operands, {"groups": x.shape[1] // taps.shape[1], **geometry})
     if padding:
-        sums = sums + padding * taps.sum(0).reshape(-1, *[1] * len(sizes))
+        sums = sums + padding * taps.sum((0, 1)).reshape(-1, *[1] * len(sizes))
     return np.asarray(sums.astype(dtype))
 
 

@@ -1,4 +1,4 @@
-"""Conv with a group for each channel. A unit is a run of pixels along the image, with all channels.
+"""Conv in groups of one channel or a few. A unit is a run of pixels, with all their channels.
 
 For each vector of channels the run's sums stay in registers, so that one load serves all the
 windows that hold it. Pixels are found through a table, in which padding points at a blank one.
@@ -90,18 +90,24 @@ class Depthwise:
 
     def _sum(self, access: TensorAccess, channel: Dim, lanes: Lanes) -> None:
         code, table, stored = access.code, self.scratch.at(access, "table"), self.x.dtype
+        members = int(self.taps.shape[1])
         sums = [Variable(code.constant(0, self.dtype, lanes.count)) for _ in range(self.run)]
         with code.loop(math.prod(self.looped)) as line:
-            weights = [
-                access.read(self.taps, [line * self.unrolled + tap, channel + lanes.offset], lanes)
-                for tap in range(self.unrolled)
-            ]
-            for entry, distance in enumerate(sorted(self.readers)):
-                pointer = code.load(table, POINTER, line * self.span + entry)
-                raw = code.load(pointer, formats.storage(stored), channel, lanes.count, lanes.mask)
-                value = formats.decode(raw, stored).to(self.dtype)
-                for pixel, tap in self.readers[distance]:
-                    sums[pixel].set(value.multiply_add(weights[tap], sums[pixel].get()))
+            for member in range(members):
+                index = [member, channel + lanes.offset]
+                weights = [
+                    access.read(self.taps, [line * self.unrolled + tap, *index], lanes)
+                    for tap in range(self.unrolled)
+                ]
+                spread = [lane - lane % members + member for lane in range(lanes.count)]
+                for entry, distance in enumerate(sorted(self.readers)):
+                    pointer = code.load(table, POINTER, line * self.span + entry)
+                    raw = code.load(
+                        pointer, formats.storage(stored), channel, lanes.count, lanes.mask
+                    )
+                    value = formats.decode(raw, stored).to(self.dtype).shuffle(spread)
+                    for pixel, tap in self.readers[distance]:
+                        sums[pixel].set(value.multiply_add(weights[tap], sums[pixel].get()))
         for pixel, total in enumerate(sums):
             value = total.get().to(self.op.result.dtype)
             code.store(self.scratch.at(access, "sums"), value, pixel * self.stride + channel)
@@ -131,7 +137,7 @@ class Depthwise:
                 )
 
     def kernel(self) -> NativeKernel:
-        size, taps = self.op.result.size, self.taps.shape[0]
+        size, taps = self.op.result.size, product(self.taps.shape[:2])
         return KernelSignature(self.group).kernel(
             "depthwise",
             self._body,
