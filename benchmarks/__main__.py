@@ -24,6 +24,7 @@ FAMILIES = [
     "inference",
     "loops",
     "overheads",
+    "schedule",
     "training",
     "replicas",
     "growth",

@@ -18,8 +18,8 @@ from benday.ir.types import INT32, INT64
 
 _FIELD = 20
 _MASK = (1 << _FIELD) - 1
-_CHUNK_WORK = 4000
-_CHUNKS_PER_THREAD = 32
+CHUNK_WORK = 4000
+CHUNKS_PER_THREAD = 32
 _SPINS_PER_YIELD = 128
 _SPINS_BEFORE_CALLER_YIELDS = 2048
 _PATIENCE_IN_A_RUN, _PATIENCE_BETWEEN_RUNS = 20_000_000, 500_000
@@ -97,7 +97,7 @@ HELP = Routine("benday_help", (INT64,) * 3, _help)
 
 def share(code: Code, pool: Words, threads: Value, work: Value, wake: Value) -> None:
     """Run the job that the caller has described in `pool`, all but its number of chunks."""
-    most = (work / _CHUNK_WORK).minimum(threads * _CHUNKS_PER_THREAD).minimum(pool[Shared.UNITS])
+    most = (work / CHUNK_WORK).minimum(threads * CHUNKS_PER_THREAD).minimum(pool[Shared.UNITS])
     members = threads.minimum(most)
     # Unless a chunk is one unit, equal shares are worth more than a few extra chunks.
     chunks = most.equals(pool[Shared.UNITS]).select(most, most / members * members)
