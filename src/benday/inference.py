@@ -110,6 +110,8 @@ class InferenceSession(Session):
             segments, segment, call = self._first_segment(fetch, values)
             if segment.cut is None:
                 return call.run()
+            if (handover := segment.cut.handover).is_whole:
+                return handover.converted(call.run())
             return self._executor(segments).results((segment, call), values)
         except ShapeError as error:
             raise clash(error, values) from None

@@ -21,6 +21,8 @@ INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+STRING: DType = np.dtype(object)
+"""Of arrays of `str`. No tensor of a graph has it."""
 
 LARGEST_RANK = 32
 

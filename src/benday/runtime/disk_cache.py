@@ -144,10 +144,10 @@ class DiskCache:
 
 
 def _type_of(value: Any) -> Any:
-    """All that a program knows of an input: of a sequence, only that it is one."""
+    """All that a program knows of an input: of a sequence or a map, only that it is one."""
     if isinstance(value, np.ndarray):
         return _Type(value.dtype, value.shape)
-    return None if value is None else []
+    return None if value is None else {} if isinstance(value, dict) else []
 
 
 def _plan(replan: Replan, examples: Mapping[str, Any], note: Any) -> Plan:

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from benday.errors import InputError, ShapeError, UnsupportedError
-from benday.ir.types import Array, DType, is_float, is_integer
+from benday.ir.types import STRING, Array, DType, is_float, is_integer
 from benday.machine import require_memory
 from benday.runtime.dlpack import as_array
+from benday.runtime.object_feeds import check_map, fed_strings, typed_map
 
 if TYPE_CHECKING:
     import onnx
@@ -25,6 +26,7 @@ _CONTIGUOUS_AND_ALIGNED = 0x101
 _ONNX_NAMES = {
     "float32": "float",
     "float64": "double",
+    "object": "string",
     "float4_e2m1fn": "float4e2m1",
     "float6_e2m3fn": "float6e2m3",
     "float6_e3m2fn": "float6e3m2",
@@ -53,6 +55,8 @@ class Port(NamedTuple):
     shape: tuple[int | str | None, ...] | None
     wrappers: tuple[str, ...] = ()
     """Of "optional" and "seq", those that hold the tensor, outermost first."""
+    keys: DType | None = None
+    """Set for a map, whose values are single elements of `dtype`."""
 
     @staticmethod
     def of_tensor(tensor: Tensor) -> Port:
@@ -67,14 +71,20 @@ class Port(NamedTuple):
         while (kind := type.WhichOneof("value")) in ("optional_type", "sequence_type"):
             wrappers.append("seq" if kind == "sequence_type" else "optional")
             type = getattr(type, kind).elem_type
+        keys = None
+        if kind == "map_type":
+            keys, type = element_type(type.map_type.key_type), type.map_type.value_type
+            kind = type.WhichOneof("value")
         tensor = type.tensor_type
         try:
             if kind not in ("tensor_type", None):
-                raise UnsupportedError(f"a {kind.removesuffix('_type')} is not supported")
+                where = "" if keys is None else " in a map"
+                raise UnsupportedError(f"a {kind.removesuffix('_type')}{where} is not supported")
             dtype = element_type(tensor.elem_type) if tensor.elem_type else None
         except UnsupportedError as error:
             raise UnsupportedError(f"{name!r}: {error.message}", error.hint) from None
-        return Port(name, dtype, declared_shape(tensor), tuple(wrappers))
+        shape = declared_shape(tensor) if keys is None else None
+        return Port(name, dtype, shape, tuple(wrappers), keys)
 
     @property
     def is_fixed(self) -> bool:
@@ -84,6 +94,8 @@ class Port(NamedTuple):
     def info(self) -> ValueInfo:
         name = "undefined" if self.dtype is None else self.dtype.name
         type = f"tensor({_ONNX_NAMES.get(name, name.replace('_', ''))})"
+        if self.keys is not None:
+            type = f"map({_ONNX_NAMES.get(self.keys.name, self.keys.name)},{type})"
         for wrapper in reversed(self.wrappers):
             type = f"{wrapper}({type})"
         return ValueInfo(self.name, [] if "seq" in self.wrappers else list(self.shape or ()), type)
@@ -107,6 +119,9 @@ class Port(NamedTuple):
 
     def converted(self, value: Any) -> Any:
         """The value as dense arrays of the declared type. The value itself is never changed."""
+        if not self.wrappers and self.keys is not None:
+            check_map(self.name, value, self.keys)
+            return typed_map(self.name, value, self._array(list(value.values())))
         if not self.wrappers:
             return self.shaped(self._array(value))
         inner = self._replace(wrappers=self.wrappers[1:])
@@ -118,6 +133,8 @@ class Port(NamedTuple):
         return [inner._replace(shape=None).converted(element) for element in value]
 
     def _array(self, value: Any) -> Array:
+        if self.dtype is not None and self.dtype == STRING:
+            return fed_strings(self.name, value)
         is_python = isinstance(value, list | tuple | range) or type(value) in (bool, int, float)
         try:
             array = as_array(value)
@@ -158,7 +175,7 @@ class Port(NamedTuple):
 def dense(array: Any) -> Array:
     if type(array) is np.ndarray and array.flags.num & 0x101 == _CONTIGUOUS_AND_ALIGNED:
         return array
-    return np.array(array, order="C")
+    return np.array(array, STRING if isinstance(array, str) else None, order="C")
 
 
 class Interface:
@@ -212,7 +229,7 @@ class Interface:
                 or value.flags.num & 0x101 != _CONTIGUOUS_AND_ALIGNED
             ):
                 values[name] = value = self.port(name).converted(value)
-                if type(value) is np.ndarray:
+                if type(value) is np.ndarray and value.dtype != STRING:
                     accepted[name] = value.dtype, value.shape
         if len(values) < len(self.ports):
             for name in self._optional:
@@ -233,7 +250,7 @@ class Interface:
         arrays = {}
         for name, listed in {**given, **shapes}.items():
             port = self.port(name)
-            if "seq" in port.wrappers or port.dtype is None:
+            if "seq" in port.wrappers or port.dtype is None or port.keys is not None:
                 raise InputError(f"input {name!r} needs more than a shape", "run the model instead")
             try:
                 arrays[name] = np.broadcast_to(np.zeros((), port.dtype), listed)  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ from benday.onnx_io.importer.resolver import Resolver, blamed
 from benday.onnx_io.lowerings.sequences import TAKE_ROPES
 from benday.runtime.program_cache import Guards, pinning_nodes
 from benday.segments.host_call import HostCall
-from benday.segments.partition import Cut, Lowered, PrunedGraph
+from benday.segments.partition import Cut, KnownConstant, Lowered, PrunedGraph
 from benday.segments.segment_cache import Handover
 
 
@@ -49,11 +49,31 @@ def handover_at(
         by_python=cut.by_python,
         outputs=cut.outputs,
         carriers=cut.carriers,
-        host_call=_host_call(operators, node) if node else None,
+        host_call=node and (_text_call(operators, node, cut, pruned, values) or _host_call(operators, node)),
         results=results,
         dead=[name for name in held if pruned.last_read.get(name, -1) < position],
         wanted=pruned.wanted if position == len(pruned.nodes) else None,
+        conversions=cut.conversions,
+        is_whole=cut.is_whole,
     )
+
+
+def _text_call(
+    operators: Resolver, node: ModelNode, cut: Cut, pruned: PrunedGraph, values: Mapping[str, Any]
+) -> HostCall | None:
+    if not cut.for_text or (text_op := operators.text_op(node)) is None:
+        return None
+    constants = {}
+    with blamed(node):
+        function = text_op.bound(operators.attributes(node))
+        for name in set(node.reads) - values.keys():
+            if name in pruned.graph.initializers:
+                constants[name] = operators.model.read(pruned.graph.initializers[name])
+            elif isinstance(known := cut.boundary.of.get(name), KnownConstant):
+                constants[name] = known.data.read()
+    # A copy, because a view would keep the model's file mapped.
+    held = {name: array.copy() for name, array in constants.items()}
+    return HostCall(node.name, node.operator, node.inputs, function, "declared types", held)
 
 
 def _host_call(operators: Resolver, node: ModelNode) -> HostCall | None:

@@ -31,7 +31,7 @@ class SegmentExecutor:
         self._supply, self._segments, self._main = supply, segments, segments.main
         self._timed_runs = timed_runs
         self.timings: list[Timing] = []
-        self._fresh: dict[int, Array] = {}
+        self._fresh: dict[int, Any] = {}
         self._draws = Draws(supply.program_cache.memory.random, segments.draws)
 
     def results(self, first: Selected, feeds: Mapping[str, Any]) -> list[Any]:
@@ -41,7 +41,11 @@ class SegmentExecutor:
         return [self._own(value) for value in values]
 
     def _own(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return dict(value)
         if isinstance(value, list | Rope):
+            if self._fresh.pop(id(value), None) is value:
+                return value
             return [self._own(element) for element in value]
         if value is not None and value.dtype.names:
             return rounded(value)
@@ -59,6 +63,7 @@ class SegmentExecutor:
             results, junction = call.run(self._draws) if call else [], segment.cut
             assert junction is not None
             handover = junction.handover
+            handover.converted(results)
             if route is self._main:
                 self._fresh = {id(result): result for result in results}
             for index, dtype in handover.carriers:
@@ -78,7 +83,10 @@ class SegmentExecutor:
         if (host_call := handover.host_call) is None:
             results = self._interpreter(route, junction, values).run()
         else:
+            values.update(host_call.constants)
             operands = self._read(host_call.inputs, route, junction, values)
+            for name in host_call.constants:
+                del values[name]
             try:
                 results = host_call.run(operands, self.timings if self._timed_runs else None)
             except Exception:
@@ -90,9 +98,8 @@ class SegmentExecutor:
                 raise ModelError(f"{node.describe()}: it has no output {position} to call {name!r}")
             if name:
                 value = results[position]
-                values[name] = (
-                    value if value is None or type(value) in (list, Rope) else dense(value)
-                )
+                is_held = value is None or isinstance(value, list | Rope | dict)
+                values[name] = value if is_held else dense(value)
 
     def _read(
         self, names: Sequence[str], route: Route, junction: Junction, values: dict[str, Any]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from benday.ir.types import Array
 from benday.onnx_io.importer import unrounded
 from benday.onnx_io.ropes import listed
 from benday.runtime.inspection import KernelInfo, Timing
@@ -20,6 +21,8 @@ class HostCall(NamedTuple):
     function: Callable[..., Any]
     """With the node's attributes bound."""
     takes: Literal["declared types", "ropes", "any floats"]
+    constants: Mapping[str, Array] = {}
+    """Inputs that need not be read from the model."""
 
     def run(self, operands: Sequence[Any], timings: list[Timing] | None) -> Sequence[Any]:
         start = time.perf_counter()

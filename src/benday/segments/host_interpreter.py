@@ -14,6 +14,7 @@ from benday.machine import require_memory
 from benday.onnx_io.file.structure import ModelGraph, ModelNode
 from benday.onnx_io.importer import control, unrounded
 from benday.onnx_io.importer.resolver import Resolver, blamed
+from benday.onnx_io.objects import is_text
 from benday.onnx_io.ropes import listed
 from benday.ops.apply import normalize_axis
 from benday.runtime.feeds import Port, dense
@@ -52,7 +53,8 @@ class HostInterpreter:
     def _boundary_value(self, name: str) -> BoundaryValue:
         boundary = self._junction.boundary.info().of
         if name in self._values:
-            return boundary.get(name) or ShapeHint()
+            hint = boundary.get(name) or ShapeHint()
+            return ShapeHint(from_text=True) if is_text(self._values[name]) else hint
         if name in self._pruned.graph.initializers:
             return KnownConstant(*self._model.stored(self._pruned.graph.initializers[name]))
         return boundary[name] if name else None
@@ -102,7 +104,7 @@ class HostInterpreter:
             operands = [self._values.get(name) for name in node.inputs]
         else:
             operands = [self.value(name) for name in node.inputs]
-            key = tuple(None if x is None else (x.dtype, x.ndim) for x in operands)
+            key = tuple((x.dtype, x.ndim) if isinstance(x, np.ndarray) else None for x in operands)
             if key not in expansions:
                 with blamed(node):
                     body = self._operators.expansion(node, unrounded.rounded(operands))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,17 +13,19 @@ from benday.errors import InputError
 from benday.ir.constants import Constant, digest
 from benday.ir.dimensions import Dim, canonical
 from benday.ir.graph import Ir, Tensor
-from benday.ir.types import FLOAT32, Array, DType, TensorType, is_half
+from benday.ir.types import FLOAT32, STRING, Array, DType, TensorType, is_half
 from benday.onnx_io.file.structure import ModelGraph
 from benday.onnx_io.importer import unrounded
 from benday.onnx_io.importer.control import CONTROL
 from benday.onnx_io.importer.importer import Importer, Operand
 from benday.onnx_io.importer.main_scope import Labels, MainScope
-from benday.onnx_io.importer.registry import NeedsPython
+from benday.onnx_io.importer.registry import NeedsPython, NeedsText
 from benday.onnx_io.importer.resolver import Resolver
+from benday.onnx_io.objects import is_text
 from benday.onnx_io.pairs import CannotAppend, Pair
 from benday.ops.elementwise import retype
 from benday.segments.appending import Appender, at_last_position
+from benday.segments.ordering import text_first
 
 
 class KnownConstant(NamedTuple):
@@ -39,6 +41,8 @@ class ShapeHint(NamedTuple):
     sizes: Labels = ()
     elements: Labels | None = None
     """The same for its elements, if those are sizes."""
+    from_text: bool = False
+    """Keeps apart the segments of a function that is called with strings and with numbers."""
 
 
 BoundaryValue: TypeAlias = KnownConstant | ShapeHint | None
@@ -70,7 +74,7 @@ class PrunedGraph:
         self.graph, self.wanted = graph, tuple(wanted)
         self.appended, self.last_position = appended, last_position
         wanted = [*wanted, *(pair.output for pair in appended)]
-        self.nodes = graph.needed(wanted)
+        self.nodes = text_first(graph, graph.needed(wanted))
         self.last_read = {name: n for n, node in enumerate(self.nodes) for name in node.reads}
         self.last_read.update(dict.fromkeys(wanted, len(self.nodes)))
 
@@ -88,6 +92,12 @@ class Cut:
     carriers: tuple[tuple[int, DType], ...]
     """The positions of the outputs that are unrounded, and the types of their arrays."""
     boundary: BoundaryInfo
+    conversions: tuple[tuple[int, Callable[[Array], Any]], ...] = ()
+    """The positions of the outputs that stand for strings or maps, and what makes those."""
+    for_text: bool = False
+    """Whether it is for its strings or maps that Python must run the node."""
+    is_whole: bool = False
+    """Whether the outputs, once converted, are exactly the wanted values."""
 
 
 class Lowered(NamedTuple):
@@ -118,9 +128,11 @@ def lower_segment(
         if known is None and name in boundary.of:
             return None
         if isinstance(known, KnownConstant):
-            tensor = main.stored(*known)
+            tensor = scope.constant(*known)
         elif name not in values:
             raise InputError(f"input {name!r} is not fed", hint="add it to the feeds")
+        elif is_text(value) or isinstance(value, dict):
+            raise NeedsText
         elif not isinstance(value, np.ndarray):
             raise NeedsPython("it takes a sequence or an optional")
         elif appender and name in appender.pairs:
@@ -144,13 +156,13 @@ def lower_segment(
     appender = Appender(scope, pruned.appended, values) if pruned.appended else None
     is_first = start == 0 and pruned.graph is operators.model.graph
     for name in pruned.graph.inputs if is_first else ():
-        if isinstance(values.get(name), np.ndarray):
+        if isinstance(values.get(name), np.ndarray) and not is_text(values[name]):
             enter(name)
-    end, by_python = start, False
+    end, by_python, for_text = start, False, False
     while end < len(pruned.nodes):
         inputs, symbols = len(main.inputs), len(importer.ir.symbols.symbols)
         if need := scope.advance(pruned.nodes[end]):
-            by_python = isinstance(need, NeedsPython)
+            by_python, for_text = isinstance(need, NeedsPython), isinstance(need, NeedsText)
             # Its traceback leads back to this frame, and would keep the session alive.
             del need
             for tensor in main.inputs[inputs:]:
@@ -161,12 +173,23 @@ def lower_segment(
         end += 1
 
     def is_tensor(name: str) -> bool:
-        return isinstance(
-            scope.values.get(name, values.get(name, np.empty(0))), Tensor | np.ndarray
-        )
+        if name in pruned.graph.initializers and name not in values:
+            return operators.model.stored(pruned.graph.initializers[name])[0].dtype != STRING
+        value = scope.values.get(name, values.get(name, np.empty(0)))
+        return isinstance(value, Tensor | np.ndarray) and not is_text(value)
 
     if is_first and end == len(pruned.nodes) and all(map(is_tensor, pruned.wanted)):
-        results = [scope.tensor(name) for name in pruned.wanted]
+        later = {n: scope.deferred[x] for n, x in enumerate(pruned.wanted) if x in scope.deferred}
+        results = [
+            later[n].tensor if n in later else scope.tensor(x) for n, x in enumerate(pruned.wanted)
+        ]
+        if later and appender:
+            raise CannotAppend
+        if later:
+            converts = tuple((n, each.convert) for n, each in later.items())
+            whole = Cut(end, False, [(x, None) for x in pruned.wanted], (), BoundaryInfo({}))
+            whole.conversions, whole.is_whole = converts, True
+            return Lowered(importer.finish(results), scope.exact, whole)
         if pruned.last_position:
             results[0] = at_last_position(results[0])
         results += [appender.finish()] if appender else []
@@ -174,9 +197,18 @@ def lower_segment(
     if appender:
         raise CannotAppend
     tensors, names, known = _crossing(scope, pruned, end, values, boundary)
+    conversions = []
+    for name, deferred in scope.deferred.items():
+        if pruned.last_read.get(name, -1) >= end:
+            conversions.append((len(tensors), deferred.convert))
+            tensors.append(deferred.tensor)
+            names.append((name, None))
+            known[name] = ShapeHint(from_text=True)
+    if for_text:
+        known |= dict.fromkeys(filter(None, pruned.nodes[end].outputs), ShapeHint(from_text=True))
     host_op = operators.host_op(pruned.nodes[end]) if by_python else None
     if host_op and host_op.shape and pruned.nodes[end].outputs:
-        known[pruned.nodes[end].outputs[0]] = ShapeHint(host_op.shape)
+        known[pruned.nodes[end].outputs[0]] = ShapeHint(host_op.shape, from_text=for_text)
     is_last = end == len(pruned.nodes) and pruned.graph is operators.model.graph
     halves = [] if is_last else [(n, x) for n, x in enumerate(tensors) if is_half(x.dtype)]
     for position, tensor in halves:
@@ -184,7 +216,8 @@ def lower_segment(
     carriers = tuple((position, unrounded.carrier(x.dtype)) for position, x in halves)
     ir = importer.finish(tensors)
     ir.continued = not is_last
-    return Lowered(ir, scope.exact, Cut(end, by_python, names, carriers, BoundaryInfo(known)))
+    cut = Cut(end, by_python, names, carriers, BoundaryInfo(known), tuple(conversions), for_text)
+    return Lowered(ir, scope.exact, cut)
 
 
 class _SegmentScope(MainScope):

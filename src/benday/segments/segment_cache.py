@@ -9,7 +9,7 @@ from benday.runtime.program_cache import Specialization, Specializations
 from benday.runtime.random_stream import Tally
 
 if TYPE_CHECKING:
-    from benday.ir.types import DType
+    from benday.ir.types import Array, DType
     from benday.onnx_io.file.structure import ModelGraph, ModelNode
     from benday.onnx_io.pairs import Pair
     from benday.runtime.program import Call
@@ -64,6 +64,14 @@ class Handover(NamedTuple):
     """The values that nothing reads after that."""
     wanted: tuple[str, ...] | None
     """The graph's results, if it ends here."""
+    conversions: tuple[tuple[int, Callable[[Array], Any]], ...]
+    is_whole: bool
+    """These two are the `Cut`'s as well."""
+
+    def converted(self, results: list[Any]) -> list[Any]:
+        for position, convert in self.conversions:
+            results[position] = convert(results[position])
+        return results
 
 
 class Junction:

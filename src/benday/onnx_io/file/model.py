@@ -7,11 +7,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from benday.errors import ModelError
 from benday.ir.constants import SMALL, Constant, digest
-from benday.ir.types import Array, TensorType
+from benday.ir.types import FLOAT32, INT64, STRING, Array, TensorType
 from benday.onnx_io.file import protos, tensors
 from benday.onnx_io.file.snapshot import Snapshot
 from benday.onnx_io.file.structure import ModelNode, domain_of, is_annotation, opsets_of, read_graph
@@ -77,7 +78,7 @@ class Model:
         read = functools.partial(self.read, proto)
         if isinstance(proto, protos.TensorProto):
             type = tensors.type_of(proto)
-            if math.prod(proto.dims) <= SMALL:
+            if type.dtype != STRING and math.prod(proto.dims) <= SMALL:
                 return self._small.setdefault(serialized, (type, Constant.of(read())))
             tensors.check_length(proto, _place(self.snapshot, proto))
         else:
@@ -85,14 +86,25 @@ class Model:
             type = tensors.type_of(dense)
         return type, Constant(digest(self.snapshot.identity, serialized), read)
 
-    def attributes(self, node: ModelNode) -> dict[str, Any]:
-        """A node's attributes as lowerings take them. Only a custom domain's see annotations."""
-        custom = node.domain not in ("", "com.microsoft")
+    def attributes(self, node: ModelNode, as_arrays: bool = False) -> dict[str, Any]:
+        """A node's attributes as lowerings take them. Only a custom domain's see annotations.
+
+        With `as_arrays`, lists of numbers and of strings are vectors.
+        """
+        custom = node.domain not in ("", "com.microsoft") and not as_arrays
         return {
-            name: self._attribute(proto)
+            name: self._vector(proto) if as_arrays else self._attribute(proto)
             for name, proto in node.attributes.items()
             if custom or not is_annotation(name)
         }
+
+    def _vector(self, proto: protos.AttributeProto) -> Any:
+        field = _REPEATED.get(proto.type)
+        if field == "strings":
+            return tensors.decoded(proto.strings, f"attribute {proto.name!r}")
+        if field in ("floats", "ints"):
+            return np.array(getattr(proto, field), FLOAT32 if field == "floats" else INT64)
+        return self._attribute(proto)
 
     def _attribute(self, proto: protos.AttributeProto) -> Any:
         if proto.type in _SINGLE:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from benday.errors import ModelError, UnsupportedError
-from benday.ir.types import BOOL, LARGEST_RANK, Array, DType, TensorType, as_dtype
+from benday.errors import ModelError
+from benday.ir.types import BOOL, LARGEST_RANK, STRING, Array, DType, TensorType, as_dtype
 from benday.onnx_io.file import protos
 
 _LEADS_TO_TENSORS = {
@@ -47,10 +47,7 @@ def native_type(code: int) -> DType | None:
 def element_type(code: int) -> DType:
     """The NumPy type of a `TensorProto.DataType`."""
     if code == protos.TensorProto.STRING:
-        raise UnsupportedError(
-            "tensors of strings are not supported",
-            hint="handle text outside the model, and feed it numbers",
-        )
+        return STRING
     if (dtype := native_type(code)) is not None:
         return dtype
     from onnx import helper
@@ -83,6 +80,8 @@ def type_of(proto: protos.TensorProto) -> TensorType:
 
 
 def _values_field(code: int) -> str:
+    if code == protos.TensorProto.STRING:
+        return "string_data"
     return _NATIVE[code][1] if code in _NATIVE else "int32_data"
 
 
@@ -95,11 +94,9 @@ def _packed_bits(dtype: DType) -> int:
 
 def check_length(proto: protos.TensorProto, place: tuple[int, int] | None) -> None:
     """Refuse a tensor whose data does not fit its shape. `place` is that of data set aside."""
-    if proto.data_type == protos.TensorProto.STRING:
-        return
     type = type_of(proto)
     size, bits = math.prod(proto.dims), _packed_bits(type.dtype)
-    if place is not None or proto.HasField("raw_data"):
+    if type.dtype != STRING and (place is not None or proto.HasField("raw_data")):
         given = len(proto.raw_data) if place is None else place[1]
         needed, unit = (size * bits + 7) // 8, "bytes"
     else:
@@ -115,6 +112,8 @@ def check_length(proto: protos.TensorProto, place: tuple[int, int] | None) -> No
 def decode(proto: protos.TensorProto, raw: Array | None) -> Array:
     """The value of a tensor, whose data is the bytes `raw` if it has been set aside."""
     dtype = type_of(proto).dtype
+    if dtype == STRING:
+        return decoded(proto.string_data, f"tensor {proto.name!r}").reshape(tuple(proto.dims))
     if raw is not None and _packed_bits(dtype) >= 8:
         array = raw.view(dtype).reshape(tuple(proto.dims))
     elif proto.data_type in _NATIVE and not proto.HasField("segment"):
@@ -128,6 +127,16 @@ def decode(proto: protos.TensorProto, raw: Array | None) -> Array:
         array = numpy_helper.to_array(proto).astype(dtype, copy=False)
     # Kernels rely on a boolean's byte being 0 or 1.
     return np.asarray(array.view(np.uint8) != 0) if dtype == BOOL else array
+
+
+def decoded(texts: Iterable[bytes], owner: str) -> Array:
+    try:
+        return np.fromiter(map(bytes.decode, texts), STRING)
+    except UnicodeDecodeError as error:
+        raise ModelError(
+            f"{owner} holds {error.object[:40]!r}, which is not UTF-8",
+            hint="encode the model's strings as UTF-8",
+        ) from None
 
 
 def _listed(proto: protos.TensorProto, dtype: DType) -> Array:
@@ -167,6 +176,8 @@ def densify(proto: protos.SparseTensorProto, read: Callable[[protos.TensorProto]
     values, indices = read(proto.values), read(proto.indices)
     try:
         dense = np.zeros(tuple(proto.dims), values.dtype)
+        if values.dtype == STRING:
+            dense.fill("")
         if indices.ndim == 1:
             dense.reshape(-1)[indices] = values
         else:

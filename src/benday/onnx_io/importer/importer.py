@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -12,13 +11,17 @@ import numpy as np
 
 from benday import ops
 from benday.errors import ModelError
+from benday.ir.constants import Constant
 from benday.ir.graph import Graph, Ir, Tensor
+from benday.ir.types import STRING, TensorType
 from benday.onnx_io import RANDOM_COUNTER, RANDOM_SEED
 from benday.onnx_io.file.structure import ModelGraph, ModelNode
 from benday.onnx_io.importer import measuring, unrounded
 from benday.onnx_io.importer.registry import (
+    Deferred,
     Lowering,
     NeedsPython,
+    NeedsText,
     NeedsValue,
     Node,
     without_rounding,
@@ -106,6 +109,7 @@ class Scope:
         self.importer, self.source, self.graph = importer, source, graph
         self.outer, self.random_key, self.inlined = outer, random_key, inlined
         self.values: dict[str, Operand] = {"": None}
+        self.deferred: dict[str, Deferred] = {}
         self.used: Collection[str] = ()
         """The names that something will read."""
         self.origin: tuple[str, ...] = ()
@@ -116,11 +120,18 @@ class Scope:
     def find(self, name: str) -> Operand:
         """The value of that name, in whichever graph holds it."""
         if name not in self.values:
+            if name in self.deferred:
+                raise NeedsText
             if name not in self.source.initializers:
                 return self.outer(name)
             stored = self.importer.model.stored(self.source.initializers[name])
-            self.define(name, self.graph.stored(*stored))
+            self.define(name, self.constant(*stored))
         return self.values[name]
+
+    def constant(self, type: TensorType, data: Constant) -> Tensor:
+        if type.dtype == STRING:
+            raise NeedsText
+        return self.graph.stored(type, data)
 
     def operand(self, name: str) -> Operand:
         return self._captured(self.find(name))
@@ -178,12 +189,15 @@ class Scope:
         with self.graph, self.importer.ir.origin(*self.origin or [node.name]), blamed(node):
             results = self._measured_results(node)
             for position, name in enumerate(node.outputs):
-                if name and position < len(results) and results[position] is not None:
-                    self.define(name, self._captured(results[position]))
+                result = results[position] if name and position < len(results) else None
+                if isinstance(result, Deferred):
+                    self.deferred[name] = result
+                elif result is not None:
+                    self.define(name, self._captured(result))
                 elif name and (name in self.used or not node.bodies):
                     raise ModelError(f"it has no output {position} to call {name!r}")
 
-    def _measured_results(self, node: ModelNode) -> Sequence[Operand]:
+    def _measured_results(self, node: ModelNode) -> Sequence[Operand | Deferred]:
         while self.measurements:
             try:
                 return self._results(node)
@@ -199,18 +213,22 @@ class Scope:
                 return [measuring.non_zero(self.measurements, node, self.tensor(node.inputs[0]))]
         return self._results(node)
 
-    def _results(self, node: ModelNode) -> Sequence[Operand]:
+    def _results(self, node: ModelNode) -> Sequence[Operand | Deferred]:
         importer, operators = self.importer, self.importer.operators
         lowering, host_op = operators.lowering(node), operators.host_op(node)
         if not operators.is_replaced(node):
             check_signature(node)
             if node.kind == ("", "Constant") and list(node.attributes) == ["value"]:
-                return [self.graph.stored(*importer.model.stored(node.attributes["value"].t))]
+                return [self.constant(*importer.model.stored(node.attributes["value"].t))]
+            if node.kind == ("", "Identity") and node.inputs[0] in self.deferred:
+                return [self.deferred[node.inputs[0]]]
         if lowering is None and host_op is None:
             if function := operators.function(node):
                 return importer.control.call(self, node, function)
             if operators.is_control_flow(node):
                 return importer.control.by_operator[node.operator](self, node)
+            if operators.text_op(node):
+                raise NeedsText
         if host_op is not None:
             operands = [self.operand(name) for name in node.inputs]
             if node.operator == "Identity" and isinstance(operands[0], list):
@@ -226,14 +244,18 @@ class Scope:
         return without_rounding(lambda *given: inner.lower_all(given))(*operands)
 
     def _plain_operand(self, name: str) -> Operand:
-        with contextlib.suppress(NeedsPython):
+        try:
             if not isinstance(value := self.operand(name), list):
                 return value
+        except NeedsText:
+            raise
+        except NeedsPython:
+            pass
         raise ModelError(f"it takes tensors, but {name!r} is a sequence or an absent optional")
 
-    def _apply(self, node: ModelNode, lowering: Lowering, operands: list[Operand]) -> list[Operand]:
+    def _apply(self, node: ModelNode, lowering: Lowering, operands: list[Operand]) -> list[Operand | Deferred]:
         importer = self.importer
-        attributes = importer.model.attributes(node)
+        attributes = importer.operators.attributes(node)
         if lowering.takes_node:
             key_of = self._key_of if "seed" in attributes else self._unseeded_key_of
             attributes["node"] = Node(
@@ -248,7 +270,7 @@ class Scope:
         while operands and operands[-1] is None:
             operands.pop()
         results = lowering.function(*operands, **attributes)
-        return [results] if isinstance(results, Tensor) else list(results)
+        return [results] if isinstance(results, Tensor | Deferred) else list(results)
 
     def _folded(
         self, node: ModelNode, function: Callable[..., Any], operands: list[Operand]

@@ -11,7 +11,7 @@ from benday import ops
 from benday.errors import Error, InputError, ShapeError, UnsupportedError
 from benday.ir.dimensions import Dim, pin, substitute
 from benday.ir.graph import Graph, Ir, Tensor
-from benday.ir.types import Array, is_float
+from benday.ir.types import STRING, Array, is_float
 from benday.onnx_io.file.constants import held_in
 from benday.onnx_io.file.model import Model
 from benday.onnx_io.file.structure import ModelNode
@@ -20,7 +20,7 @@ from benday.onnx_io.importer.control import CONTROL
 from benday.onnx_io.importer.importer import BY_NUMPY, Importer, Operand, only_tensors
 from benday.onnx_io.importer.main_scope import MainScope
 from benday.onnx_io.importer.measuring import Measurements
-from benday.onnx_io.importer.registry import NeedsPython, NeedsValue, Unmeasured
+from benday.onnx_io.importer.registry import NeedsPython, NeedsText, NeedsValue, Unmeasured
 from benday.onnx_io.importer.resolver import Custom, Resolver
 from benday.onnx_io.lowerings.sequences import OpenLength
 
@@ -112,6 +112,8 @@ def lower_model(
     for name, proto in held.items():
         if name not in scope.values:
             type, data = model.stored(proto)
+            if type.dtype == STRING:
+                continue
             varies = training and is_float(type.dtype) if variables is None else name in variables
             scope.values[name] = ir.main.stored(type, data, name if varies else None).named(name)
     for position, node in enumerate(nodes):
@@ -121,7 +123,15 @@ def lower_model(
             _refuse_host_ops(operators, nodes[position:])
             scope.finish([need.tensor])
             raise
-    results = [scope.find(name) for name in wanted]
+    results = []
+    for name in wanted:
+        try:
+            results.append(scope.find(name))
+        except NeedsText:
+            raise UnsupportedError(
+                f"output {name!r} holds strings or maps",
+                f"{_ONLY_IN_A_SESSION}; ask only for tensors of numbers",
+            ) from None
     for name, result in zip(wanted, results):
         if not isinstance(result, Tensor):
             raise UnsupportedError(f"output {name!r} is a sequence", _ONLY_IN_A_SESSION)
@@ -187,6 +197,8 @@ def _input(
     declared = scope.source.declared[name]
     if not declared.HasField("tensor_type"):
         raise UnsupportedError(f"input {name!r} is no tensor", _ONLY_IN_A_SESSION)
+    if element_type(declared.tensor_type.elem_type) == STRING:
+        raise UnsupportedError(f"input {name!r} holds strings", _ONLY_IN_A_SESSION)
     labels = declared_shape(declared.tensor_type)
     if shape is None and example is not None:
         shape = scope.open_sizes(name, example.shape, labels or ())

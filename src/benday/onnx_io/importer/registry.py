@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from benday.ops.folding import constant_value, known_dims
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
+
+ML = "ai.onnx.ml"
+"""The domain of the classical models. Its own lowerings get their lists as arrays."""
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,44 @@ def runs_on_host(
     return register
 
 
+class TextOp(NamedTuple):
+    """What Python does for an operator that is given strings or a map."""
+
+    function: Callable[..., Any]
+    prepares: bool
+    """Whether it takes only the attributes, and gives a function of the inputs that pickles."""
+
+    def bound(self, attributes: dict[str, Any]) -> Callable[..., Any]:
+        if not self.prepares:
+            return functools.partial(self.function, **attributes)
+        prepared: Callable[..., Any] = self.function(**attributes)
+        return prepared
+
+
+TEXT_OPS: dict[tuple[str, str], TextOp] = {}
+
+
+def runs_on_text(
+    operator: str, *, domain: str = "", prepares: bool = False
+) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        TEXT_OPS[domain, operator] = TextOp(function, prepares)
+        return function
+
+    return register
+
+
+class Deferred(NamedTuple):
+    """Strings or maps that Python makes of a tensor once the segment has run.
+
+    A lowering may return one. It cuts the graph only where a node other than Identity reads it.
+    """
+
+    tensor: Tensor
+    convert: Callable[[Array], Any]
+    """It pickles, and its result shares no memory with anything."""
+
+
 class NeedsPython(Exception):
     """A node cannot be part of a native program. `cause` is what a single graph would report.
 
@@ -132,6 +173,16 @@ class NeedsPython(Exception):
         self.reason, self.cause, self.mend = reason, cause, mend
         self.culprit: str | None = None
         """The innermost node that was being lowered."""
+
+
+class NeedsText(NeedsPython):
+    """A node takes or makes strings or maps."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "it works on strings or maps, which only Python holds",
+            mend="convert text to numbers outside the model",
+        )
 
 
 class NeedsValue(Exception):

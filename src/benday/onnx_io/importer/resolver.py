@@ -19,17 +19,21 @@ from benday.onnx_io.file.structure import (
     read_function,
     too_deep,
 )
-from benday.onnx_io.importer import eliminate_sequences, parameters
+from benday.onnx_io.importer import by_positions, eliminate_sequences, parameters
 from benday.onnx_io.importer.registry import (
     HOST_OPS,
     LOWERINGS,
+    ML,
+    TEXT_OPS,
     HostOp,
     Lowering,
     NeedsPython,
     NeedsValue,
+    TextOp,
     Unmeasured,
 )
 from benday.onnx_io.importer.schemas import is_from_the_future, schema_of, signature_of
+from benday.onnx_io.objects import is_text
 from benday.ops.host import NumpyOperator
 
 Custom = Mapping[str | tuple[str, str], Callable[..., Any]]
@@ -121,6 +125,13 @@ class Resolver:
         custom = self._custom.get(node.qualified_operator) or self._custom.get(node.operator)
         return custom if isinstance(custom, HostOp) else None
 
+    def text_op(self, node: ModelNode) -> TextOp | None:
+        is_rewritten = node.lowered_by is not None or node.rows_along is not None
+        return None if is_rewritten or self.is_replaced(node) else TEXT_OPS.get(node.kind)
+
+    def attributes(self, node: ModelNode) -> dict[str, Any]:
+        return self.model.attributes(node, node.domain == ML and not self.is_replaced(node))
+
     def is_control_flow(self, node: ModelNode) -> bool:
         return not node.domain and node.operator in _CONTROL_FLOW and not self.is_replaced(node)
 
@@ -150,6 +161,10 @@ class Resolver:
 
     def expansion(self, node: ModelNode, operands: Sequence[Any]) -> ModelGraph:
         """The function body that the operator's schema gives for these tensors or arrays."""
+        if any(isinstance(x, dict) or is_text(x) for x in operands):
+            if self.is_replaced(node) or not by_positions.applies_to(node):
+                raise ModelError("it takes numbers, not strings or maps", "convert them first")
+            return by_positions.body(node, operands)
         from onnx import helper
 
         schema = schema_of(*node.kind, node.opset)
@@ -177,7 +192,7 @@ class Resolver:
         def size_of(node: ModelNode, depth: int) -> int:
             """In nodes, with all calls expanded. The recursion is as deep as the nesting."""
             bodies = list(node.bodies.values())
-            if self.lowering(node) is None and self.host_op(node) is None:
+            if not (self.lowering(node) or self.host_op(node) or self.text_op(node)):
                 with blamed(node):
                     function = self.function(node)
                 if function:
@@ -258,12 +273,8 @@ def _type_proto(tensor: Any) -> protos.TypeProto:
 
 
 def _reason(node: ModelNode) -> str:
-    if node.domain == "ai.onnx.ml":
-        return "the classical models of ai.onnx.ml are not supported"
     if node.domain == "com.microsoft.nchwc":
         return "ORT_ENABLE_ALL laid it out for one processor; optimize with ORT_ENABLE_EXTENDED"
-    if node.operator.startswith(("String", "Regex")):
-        return "strings are not supported"
     if node.kind in LOWERINGS:
         return f"supported from opset {LOWERINGS[node.kind][0].since}, not in opset {node.opset}"
     return "not implemented" if schema_of(*node.kind, node.opset) else "unknown operator"

@@ -50,7 +50,7 @@ def newest_opset() -> int:
 
 def is_from_the_future(opset: int) -> bool:
     """Whether operators may have changed in it, in ways that no schema here knows of."""
-    return opset > _table()["opset"] and opset > newest_opset()
+    return opset > _table()["domains"][""] and opset > newest_opset()
 
 
 @functools.lru_cache(1024)
@@ -58,10 +58,11 @@ def signature_of(domain: str, operator: str, opset: int) -> Signature | None:
     """None for an operator that has no schema."""
     if domain in _WITHOUT_SCHEMAS:
         return None
-    if domain or opset > _table()["opset"]:
+    if opset > _table()["domains"].get(domain, -1):
         schema = schema_of(domain, operator, opset)
         return None if schema is None else Signature.of(schema)
-    for since, inputs, *attributes in reversed(_table()["operators"].get(operator, ())):
+    name = f"{domain}.{operator}" if domain else operator
+    for since, inputs, *attributes in reversed(_table()["operators"].get(name, ())):
         if since <= opset:
             return Signature(list(map(tuple, inputs)), *attributes)
     return None

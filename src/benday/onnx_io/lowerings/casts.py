@@ -17,8 +17,10 @@ from benday.ir.types import (
     is_integer,
     largest_finite,
 )
-from benday.onnx_io.importer.registry import lowers
+from benday.onnx_io.file import protos
+from benday.onnx_io.importer.registry import Deferred, lowers
 from benday.onnx_io.lowerings.common import as_float, check_choice, clamp, element_type
+from benday.onnx_io.objects import spelled
 
 _MANTISSA_BITS = 23
 _NAN_EXPONENT = 255
@@ -61,7 +63,10 @@ def _biased_exponent(x: Tensor, saturate: int, round_mode: str) -> Tensor:
 
 
 @lowers("Cast", since=6)
-def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor | Deferred:
+    if to == protos.TensorProto.STRING:
+        wide = as_float(x) if is_float(x.dtype) else x
+        return Deferred(wide if wide.dtype.kind in "biuf" else ops.cast(x, INT32), spelled)
     return convert(x, element_type(to), saturate, round_mode)
 
 

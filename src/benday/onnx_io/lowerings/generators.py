@@ -13,7 +13,7 @@ from benday.ir.constants import Constant
 from benday.ir.dimensions import Dim, ceiling_divide, guard, maximum
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, INT64, Array, TensorType, as_dtype, compute_dtype
-from benday.onnx_io.importer.registry import Node, fixed, lowers, sizes
+from benday.onnx_io.importer.registry import NeedsText, Node, fixed, lowers, sizes
 from benday.onnx_io.lowerings.common import (
     along,
     check_rank,
@@ -23,6 +23,7 @@ from benday.onnx_io.lowerings.common import (
     positions,
     scalar,
 )
+from benday.onnx_io.objects import is_text
 from benday.ops.apply import common_dtype, normalize_axis
 from benday.ops.elementwise import to_compute_type
 from benday.ops.folding import known_dims
@@ -42,6 +43,8 @@ def constant(*, node: Node, **given: Any) -> Tensor:
     ((attribute, value),) = given.items()
     if attribute in _NUMBER_ATTRIBUTES:
         return node.graph.constant(value, _NUMBER_ATTRIBUTES[attribute])
+    if attribute in ("value_string", "value_strings") or is_text(value):
+        raise NeedsText
     if not isinstance(value, np.ndarray):
         raise UnsupportedError(f"a Constant with {attribute} is not supported")
     return node.graph.stored(TensorType(as_dtype(value.dtype), value.shape), Constant.of(value))
