@@ -14,7 +14,7 @@ from benday.cpu.kernels import generate
 from benday.cpu.target import CpuTarget
 from benday.ir.primitive import PRIMITIVES, Kind
 from benday.memory.plan import Launch
-from benday.ops import indexing, sliding, views
+from benday.ops import indexing, sliding, trees, views
 from benday.ops.apply import apply
 from benday.ops.attention import attend_in_place
 from benday.ops.indexing import FIRST_EQUAL
@@ -22,6 +22,7 @@ from benday.ops.integers import byte_conv, byte_matmul
 from benday.ops.quantized import Factor, WeightFormat, small_constant
 from benday.runtime.compile import compile_program
 from cpu_targets import memory_for
+from forests import LEAVES, random_forest
 from reference import interpret
 
 CASES = {}
@@ -358,6 +359,18 @@ def drafted(name, seed, *, symbolic=False, empty=False):
     draft = Draft([zlib.crc32(name.encode()), seed], symbolic, empty)
     draft.ir.main.outputs = CASES[name](draft)
     return draft
+
+
+@case
+def forests(d):
+    return [
+        trees.tree_scores(
+            d.input(d.size(), 5),
+            *random_forest(d.random, "float32", 11, 3)[:3],
+            leaves=LEAVES,
+            targets=3,
+        )
+    ]
 
 
 def check(draft, target, options):

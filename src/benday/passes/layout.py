@@ -41,6 +41,7 @@ _LARGE_RESHAPE = 4096
 _LONG_AXIS = 16
 _STORED_LINEARLY = (
     "TopIndices",
+    "TreeScores",
     "Host",
     "PartialAttention",
     "QuantizeRows",

@@ -25,6 +25,7 @@ from benday.cpu.kernels.serial import (
     generate_top_indices,
     generate_update,
 )
+from benday.cpu.kernels.trees import generate_tree_scores
 from benday.cpu.target import CpuTarget
 from benday.ops.groups import Form, Group
 
@@ -51,6 +52,7 @@ _BY_PRIMITIVE: dict[str, Callable[[Group, CpuTarget], NativeKernel]] = {
     "CumProd": generate_running_total,
     "FirstEqual": generate_first_equal,
     "TopIndices": generate_top_indices,
+    "TreeScores": generate_tree_scores,
     "Host": generate_host,
     "PartialAttention": lambda group, target: CachedAttention(group, target).kernel(),
 }
