@@ -12,8 +12,10 @@ from onnx import numpy_helper
 
 import benday
 import benday.onnx_io.lowerings
+from against_runtime import one_node
 from benday.ir.types import is_float
-from benday.onnx_io.importer.registry import HOST_OPS, LOWERINGS
+from benday.onnx_io.importer import by_positions
+from benday.onnx_io.importer.registry import HOST_OPS, LOWERINGS, ML, TEXT_OPS
 from differences import project
 from node_cases import feeds_of, node_cases
 from operator_cases import CASES
@@ -60,6 +62,17 @@ OPERANDS_OF_CODES = {
     **dict.fromkeys(("ConvInteger", "MatMulInteger"), "q, q"),
     **dict.fromkeys(("QLinearConv", "QLinearMatMul"), "q, step, zero, q, step, zero, wide, zero"),
 }
+# No node case has these. Each has its number of outputs and its attributes.
+CLASSICAL = {
+    "FeatureVectorizer": (1, {"inputdimensions": [2]}),
+    "Imputer": (1, {"imputed_value_floats": [1.0]}),
+    "LinearClassifier": (2, {"coefficients": [1.0, 2.0], "classlabels_ints": [0, 1]}),
+    "LinearRegressor": (1, {"coefficients": [1.0, 2.0]}),
+    "Normalizer": (1, {}),
+    "SVMClassifier": (2, {"coefficients": [1.0] * 4, "rho": [0.0], "classlabels_ints": [0, 1]}),
+    "SVMRegressor": (1, {"coefficients": [1.0, 2.0], "rho": [0.0]}),
+    "Scaler": (1, {"offset": [1.0], "scale": [2.0]}),
+}
 
 
 def examples():
@@ -82,6 +95,9 @@ def examples():
         chain = onnx.parser.parse_model(QUANTIZED.format(operator, operands))
         for name in (operator, "DynamicQuantizeLinear"):
             found["", name].append((chain, feeds))
+    for operator, (outputs, attributes) in CLASSICAL.items():
+        x = np.linspace(0.1, 0.9, 4, dtype=np.float32).reshape(2, 2)
+        found[ML, operator].append(one_node(operator, x, outputs=outputs, domain=ML, **attributes))
     return found
 
 
@@ -108,9 +124,13 @@ def has_gradient(model, feeds):
 def how_it_runs(kind, schema):
     if kind[1] in CONTROL_FLOW:
         return CONTROL_FLOW[kind[1]]
+    if kind == (ML, "ZipMap"):
+        return "host"
+    if kind[0] == ML and kind in LOWERINGS and kind in TEXT_OPS:
+        return "native or host"
     if kind in LOWERINGS:
         return "native or host" if kind in HOST_OPS and kind[1] != "Identity" else "native"
-    if kind in HOST_OPS:
+    if kind in HOST_OPS or kind in TEXT_OPS:
         return "host"
     return "function body" if schema.has_function or schema.has_context_dependent_function else None
 
@@ -132,8 +152,10 @@ def tables():
         flows = any(has_gradient(*sample) for sample in samples[kind])
         rows.append(f"| {name} | {listed} | {how} | {'yes' if flows else 'no'} |")
     others = defaultdict(list)
-    for kind in sorted({*LOWERINGS, *HOST_OPS} - history.keys()):
+    on_text = [kind for kind in TEXT_OPS if kind[0] != by_positions.DOMAIN]
+    for kind in sorted({*LOWERINGS, *HOST_OPS, *on_text} - history.keys()):
         others[kind[0] or "ai.onnx", how_it_runs(kind, None)].append(kind[1])
+    refusals = ["\n## Refused operators\n", ", ".join(refused) + "."] if refused else []
     return "\n".join(
         [
             "\n## Standard operators\n",
@@ -144,8 +166,8 @@ def tables():
             "| Domain | Runs as | Operators |",
             "|---|---|---|",
             *(f"| {' | '.join(group)} | {', '.join(names)} |" for group, names in others.items()),
-            "\n## Refused operators\n",
-            ", ".join(refused) + ".\n",
+            *refusals,
+            "",
         ]
     )
 

@@ -25,7 +25,7 @@ def compare(actual, expected, rtol, atol):
             compare(*pair, rtol, atol)
     else:
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        if expected.dtype.kind in "biu":
+        if expected.dtype.kind in "biuO":
             np.testing.assert_array_equal(actual, expected)
             return
         if expected.dtype.name == "bfloat16":

@@ -200,15 +200,15 @@ def test_all_unsupported_operators_are_listed_at_once():
     with pytest.raises(benday.UnsupportedError, match=r"(?s)'one', 'inner'.*onnx\.ml") as caught:
         session_of("""
         g (float[1] x) => (float[1] y) {
-          [one] a = local.Odd(x)  b = local.Wrap(a)  [two] y = ai.onnx.ml.Scaler(b)
+          [one] a = local.Odd(x)  b = local.Wrap(a)  [two] y = ai.onnx.ml.Stretcher(b)
         }
         <function> Wrap (x) => (y) { [inner] y = local.Odd(x) }""")
     assert sorted(node for node, _, _ in caught.value.nodes) == ["inner", "one", "two"]
 
 
-def test_strings_are_refused_by_name():
+def test_strings_are_refused_by_name_in_a_single_graph():
     with pytest.raises(benday.UnsupportedError, match=r"'text'.*strings"):
-        session_of("g (string[1] text) => (string[1] y) { y = Identity(text) }")
+        benday.load(parse("g (string[1] text) => (string[1] y) { y = Identity(text) }"))
 
 
 @pytest.mark.parametrize("name", ["a\"b'c", "line\nbreak", "%1", "100%s", "名前 🙂", "{x}\\"])

@@ -44,12 +44,15 @@ def handover_at(
     node = pruned.nodes[cut.end] if cut.by_python else None
     position, results = cut.end + cut.by_python, node.outputs if node else ()
     held = [*values, *(name for name, _ in cut.outputs), *results]
+    call = None
+    if node is not None:
+        call = _text_call(operators, node, cut, pruned, values) or _host_call(operators, node)
     return Handover(
         end=cut.end,
         by_python=cut.by_python,
         outputs=cut.outputs,
         carriers=cut.carriers,
-        host_call=node and (_text_call(operators, node, cut, pruned, values) or _host_call(operators, node)),
+        host_call=call,
         results=results,
         dead=[name for name in held if pruned.last_read.get(name, -1) < position],
         wanted=pruned.wanted if position == len(pruned.nodes) else None,

@@ -36,6 +36,10 @@ class Finding:
 
 def differs(actual: Any, expected: Any) -> str | None:
     """How two results differ by more than a change in the order of sums explains, if they do."""
+    if isinstance(actual, dict) and isinstance(expected, dict):
+        if actual.keys() != expected.keys():
+            return "in its keys"
+        return differs(*(np.array([x[key] for key in expected]) for x in (actual, expected)))
     if not (isinstance(actual, np.ndarray) and isinstance(expected, np.ndarray)):
         if type(actual) is not type(expected) or len(actual or ()) != len(expected or ()):
             return "in its number of tensors"
@@ -54,14 +58,16 @@ def differs(actual: Any, expected: Any) -> str | None:
     if not wrong.any():
         return None
     at = np.unravel_index(wrong.argmax(), wrong.shape)
+    form = "" if actual.dtype.kind in "OU" else ".7g"
     return (
         f"in {wrong.sum()} of {wrong.size} elements, first at {shape_text(at)}: "
-        f"{actual[at]:.7g} against {expected[at]:.7g}"
+        f"{actual[at]:{form}} against {expected[at]:{form}}"
     )
 
 
 def _count(test: Callable[[Array], Array], value: Any) -> int:
     arrays = value if isinstance(value, list) else [] if value is None else [value]
+    arrays = [np.array(list(x.values())) if isinstance(x, dict) else x for x in arrays]
     return sum(int(test(x).sum()) for x in arrays if "float" in x.dtype.name)
 
 

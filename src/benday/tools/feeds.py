@@ -34,7 +34,7 @@ def read_arrays(path: str | Path, only: Collection[str] | None = None) -> Array 
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise benday.InputError(
             f"cannot read {str(path)!r}: {getattr(error, 'strerror', None) or error}",
-            hint="give a file of numbers that numpy.save or numpy.savez wrote",
+            hint="give a file of numbers, or of strings as dtype=str, from numpy.save or savez",
         ) from error
 
 
@@ -81,7 +81,9 @@ def with_small_types(feeds: Mapping[str, Array], inputs: Sequence[Any]) -> dict[
     dtypes = {each.name: dtype for each in inputs if (dtype := element_type(each)) is not None}
     return {
         name: _narrowed(name, array, dtypes[name])
-        if name in dtypes and array.dtype == storable(dtypes[name]) != dtypes[name]
+        if name in dtypes
+        and dtypes[name].kind != "O"
+        and array.dtype == storable(dtypes[name]) != dtypes[name]
         else array
         for name, array in feeds.items()
     }
@@ -109,17 +111,21 @@ def _narrowed(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
 
 def storable(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The type itself, or for one that NumPy's files cannot hold, one that holds its values."""
+    if dtype.kind == "O":
+        return np.dtype(str)
     if dtype.isbuiltin != 2:
         return dtype
     return np.dtype(np.float32 if "float" in dtype.name else np.int8)
 
 
 def element_type(declared: Any) -> np.dtype[Any] | None:
-    """None for a sequence, an optional, or a tensor whose type the model leaves open."""
+    """None for a sequence, a map, an optional, or a tensor whose type the model leaves open."""
     if not declared.type.startswith("tensor("):
         return None
     name = declared.type.removeprefix("tensor(").removesuffix(")")
     name = {"float": "float32", "double": "float64"}.get(name, name)
+    if name == "string":
+        return np.dtype(object)
     if name in np.sctypeDict:
         return np.dtype(name)
     import onnx
@@ -177,9 +183,12 @@ def _generate(declared: Any, shape: tuple[int, ...], random: np.random.Generator
     if dtype is None:
         raise benday.InputError(
             f"cannot generate input {declared.name!r}, a {declared.type}",
-            hint="feed sequences and optionals from Python",
+            hint="feed sequences, maps and optionals from Python",
         )
     try:
+        if dtype.kind == "O":
+            # It reads as a word and as a number.
+            return np.full(shape, "10", dtype)
         # Ones suit token numbers, masks and sizes alike, where random integers would not.
         if "float" not in dtype.name:
             return np.ones(shape, dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -56,14 +57,14 @@ def run(
 
     if as_json:
         records = [
-            {"name": name, "dtype": array.dtype.name, "shape": array.shape}
+            {"name": name, "dtype": _type_name(array), "shape": array.shape}
             | ({"values": _plain(array).tolist()} if output is None else {})
             for name, array in results.items()
         ]
         terminal.print_json({"outputs": records, "file": output and str(output)})
         return
     terminal.print_table(
-        (name, f"{array.dtype.name}{terminal.shape_text(array.shape)}", _preview(array))
+        (name, f"{_type_name(array)}{terminal.shape_text(array.shape)}", _preview(array))
         for name, array in results.items()
     )
     if output is not None:
@@ -81,15 +82,26 @@ def _require_all(session: benday.InferenceSession, feeds: dict[str, Array]) -> N
 
 
 def _flattened(values: dict[str, Any]) -> dict[str, Array]:
-    """Each element of a sequence under NAME/INDEX. An absent optional is left out."""
+    """Each element of a sequence under NAME/INDEX. An absent optional is left out.
+
+    The maps of a classifier, which all have the same keys, are NAME/keys and NAME/values.
+    """
     arrays = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
     for name, value in values.items():
-        for index, element in enumerate(value if isinstance(value, list) else ()):
+        parts: Iterable[tuple[object, Array]] = enumerate(value if isinstance(value, list) else ())
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            rows = np.array([list(row.values()) for row in value], np.float32)
+            parts = [("keys", np.array(list(value[0]))), ("values", rows)]
+        for index, element in parts:
             key = f"{name}/{index}"
             while key in arrays:
                 key += "_"
             arrays[key] = element
     return arrays
+
+
+def _type_name(array: Array) -> str:
+    return "string" if array.dtype.kind in "OU" else array.dtype.name
 
 
 def _plain(array: Array) -> Array:
@@ -98,7 +110,7 @@ def _plain(array: Array) -> Array:
 
 def _preview(array: Array) -> str:
     first = _plain(array.flat[:_VALUES_SHOWN]).tolist()
-    words = [f"{value:.6g}" if isinstance(value, float) else str(value) for value in first]
+    words = [f"{value:.6g}" if isinstance(value, float) else repr(value) for value in first]
     return " ".join(words) + " ..." * (array.size > _VALUES_SHOWN)
 
 

@@ -48,6 +48,8 @@ _HOLDS = {
 }
 _NODES = {"graph": 1, "function": 7}
 _GRAPH, _INITIALIZER = 7, 5
+_PLAIN_LISTS = (7, 8, 9)
+"""An attribute's floats, ints and strings."""
 _DIMS, _DATA_TYPE, _NAME, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 8, 9, 13, 14
 # The bits of an element in a file, by its number in `TensorProto.DataType`.
 _BITS = {
@@ -308,6 +310,9 @@ class Snapshot:
                 )
                 pieces += [data[kept : field.start], wire.message(field.number, inner)]
                 kept = field.end
+            elif kind == "attribute" and field.number in _PLAIN_LISTS:
+                # It has one value, and a forest's lists have a field for each of a million nodes.
+                break
         return b"".join([*pieces, data[kept:end]])
 
     def _tensor(self, data: wire.Contents, start: int, end: int) -> bytes:

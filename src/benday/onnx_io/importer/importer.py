@@ -253,7 +253,9 @@ class Scope:
             pass
         raise ModelError(f"it takes tensors, but {name!r} is a sequence or an absent optional")
 
-    def _apply(self, node: ModelNode, lowering: Lowering, operands: list[Operand]) -> list[Operand | Deferred]:
+    def _apply(
+        self, node: ModelNode, lowering: Lowering, operands: list[Operand]
+    ) -> list[Operand | Deferred]:
         importer = self.importer
         attributes = importer.operators.attributes(node)
         if lowering.takes_node:

@@ -9,7 +9,7 @@ from typing import Any
 import benday.onnx_io.lowerings  # noqa: F401  Fills the table.
 from benday.errors import UnsupportedError
 from benday.ir.graph import Tensor
-from benday.onnx_io.importer.registry import LOWERINGS, Node
+from benday.onnx_io.importer.registry import LOWERINGS, Deferred, Node
 
 
 def lower(
@@ -29,4 +29,6 @@ def lower(
         raise UnsupportedError(f"Benday has no lowering of {operator!r} for opset {opset}")
     extra = {"node": dataclasses.replace(node, opset=opset)} if versions[-1].takes_node else {}
     results = versions[-1].function(*inputs, **attributes, **extra)
+    if isinstance(results, Deferred):
+        raise UnsupportedError(f"{operator} makes strings here, which no tensor can hold")
     return [results] if isinstance(results, Tensor) else list(results)

@@ -22,7 +22,7 @@ def image_decoder(encoded: Array, *, pixel_format: str = "RGB") -> Array:
         given = f"{encoded.dtype.name}{list(encoded.shape)}"
         raise ShapeError(f"it takes a file's bytes as a vector of uint8, not {given}")
     try:
-        from PIL import Image
+        from PIL import Image, UnidentifiedImageError
     except ModuleNotFoundError:
         raise UnsupportedError(
             "decoding images needs Pillow, which is not installed", hint="install benday[images]"
@@ -34,7 +34,7 @@ def image_decoder(encoded: Array, *, pixel_format: str = "RGB") -> Array:
             shallow = Image.fromarray((np.array(image) >> 8).astype(np.uint8)) if is_deep else image
             pixels = np.array(shallow.convert("L" if pixel_format == "Grayscale" else "RGB"))
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        reason = "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else error
+        reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(
             f"cannot decode the image: {reason}",
             hint="feed a whole BMP, JPEG, JPEG 2000, PNG, PNM, TIFF or WebP file",

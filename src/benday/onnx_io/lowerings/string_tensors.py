@@ -10,7 +10,17 @@ from typing import Any
 import numpy as np
 
 from benday.errors import InputError, ModelError, ShapeError
-from benday.ir.types import BOOL, FLOAT64, INT64, STRING, Array, DType, extreme, is_float, largest_finite
+from benday.ir.types import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    STRING,
+    Array,
+    DType,
+    extreme,
+    is_float,
+    largest_finite,
+)
 from benday.onnx_io.file.tensors import element_type
 from benday.onnx_io.importer.registry import runs_on_text
 from benday.onnx_io.lowerings.host import unique

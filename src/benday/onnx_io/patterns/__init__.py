@@ -1,1 +1,1 @@
-"""Regular expressions in RE2's dialect. Python's own differ in syntax, and may backtrack for ever."""
+"""Regular expressions in RE2's dialect. Python's differ in syntax, and may backtrack for ever."""

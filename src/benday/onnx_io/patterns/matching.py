@@ -88,7 +88,9 @@ class Pattern:
     def _state(self, steps: frozenset[int], before: str) -> _State:
         return self._states.setdefault((steps, before), _State(self, steps, before))
 
-    def move(self, steps: frozenset[int], before: str, character: str) -> tuple[bool, _State | None]:
+    def move(
+        self, steps: frozenset[int], before: str, character: str
+    ) -> tuple[bool, _State | None]:
         self._moves += 1
         if self._moves > _MOST_MOVES:
             self._forget()
