@@ -173,11 +173,12 @@ def test_a_processor_without_the_instructions_stays_in_float32():
     )
 
 
-def test_geometry_masks_and_what_is_floored_stay_in_float32():
+def test_geometry_masks_transforms_and_what_is_floored_stay_in_float32():
     p = Problem()
     p.ir.main.outputs = [
         p.input(50, 1) @ p.input(1, 32),
         p.input(3, 40) @ p.ir.main.constant(np.tri(40, dtype=np.float32)),
+        p.input(3, 40) @ np.float32(np.cos(np.outer(range(40), range(40)) * np.pi / 20)),
         ops.floor(p.input(30, 40) @ p.weight(40, 30) * 10),
     ]
     for result, expected in zip(p.run(HOST), p.run(HOST, benday.Options()), strict=True):

@@ -148,3 +148,10 @@ def test_caches_are_read_from_the_system(tmp_path):
             (folder / name).write_text(fact + "\n")
     assert cache_sizes(tmp_path) == {1: 48 << 10, 2: 1280 << 10}
     assert cache_sizes(tmp_path / "missing") == {}
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(4, 1), (40, 1), (16, 16), (2, 2)])
+def test_bytes_sum_the_padding_around_an_empty_image(channels, groups):
+    net = Network(0, channels, (0, 2), dtype="uint8")
+    net.ir.main.outputs = [net.conv(net.x, channels, (1, 1), groups, pads=((1, 1),) * 2)]
+    assert net.check(host()).any()

@@ -12,7 +12,7 @@ from benday import ops
 from benday.cpu.int8 import conv_in_words, in_words, with_whole_words
 from benday.cpu.small_weights import int8_product, small_lookup, small_product
 from benday.cpu.target import CpuTarget
-from benday.ir.dimensions import Dim, nominal, product
+from benday.ir.dimensions import Dim, nominal, product, prove
 from benday.ir.editing import prune, redirect, substitute
 from benday.ir.graph import Ir, Op, Tensor
 from benday.ir.primitive import Kind
@@ -80,12 +80,13 @@ def _depthwise(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
         return None
     if 2 * nominal(outputs) < target.lanes:
         return None
-    if op.primitive is BYTE_CONV and nominal(product(sizes)) <= _EXACT_IN_FLOAT32:
+    if op.primitive is BYTE_CONV and prove(product(sizes), "<=", _EXACT_IN_FLOAT32):
         dtype = FLOAT32
     taps = ops.transpose(
         ops.reshape(ops.cast(filters, dtype), (outputs, width, product(sizes))), (2, 1, 0)
     )
-    given = {name: op.attributes.get(name, 0) for name in (*_GEOMETRY, "padding")}
+    given = {name: op.attributes[name] for name in _GEOMETRY}
+    given["padding"] = op.attributes.get("padding", 0)
     return apply(DEPTHWISE_CONV, x, taps, sizes=tuple(sizes), dtype=op.result.dtype, **given)
 
 

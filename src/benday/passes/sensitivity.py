@@ -22,7 +22,7 @@ from benday.ir.types import BOOL, Array, is_float
 from benday.ops.control import CALL, LOOP
 from benday.ops.folding import constant_value
 from benday.ops.quantized import stored_small
-from benday.ops.views import sources
+from benday.ops.views import CONCAT, sources
 
 
 class Level(enum.IntEnum):
@@ -106,12 +106,19 @@ class Sensitivity:
         return level < Level.EXACT and self._is_inexact(op)
 
     def allows_narrowing(self, product: Op) -> bool:
-        """Whether its operands may lose most of their bits. A mask or a stencil passes all on."""
-        designed = any(self._source(x).role == "constant" for x in product.inputs)
+        """Whether its operands may lose most of their bits.
+
+        A mask, a stencil or a Fourier basis would pass all of them on.
+        """
         # An optimizer chooses by the size of a gradient, but never has a tie to break.
         in_training = bool(self._trained) and self[product.result] < Level.EXACT
-        allowed = in_training or self.allows_rounding(product)
-        return allowed and (not designed or self._is_inexact(product))
+        if not (in_training or self.allows_rounding(product)):
+            return False
+        origins = [self._source(x) for x in product.inputs if not x.produced_by(CONCAT)]
+        constants = [x for x in origins if x.role == "constant"]
+        if any(self._holds(_peak_at_one, x) for x in constants):
+            return False
+        return not constants or self._is_inexact(product)
 
     def _raise(self, demands: Iterable[tuple[Tensor, Level]]) -> None:
         pending, levels = list(demands), self._levels
@@ -210,6 +217,11 @@ class Sensitivity:
 
 def _are_large(values: Array) -> bool:
     return abs(float(values.flat[0])) >= _ROUNDING_SHIFT <= float(np.abs(values).min())
+
+
+def _peak_at_one(values: Array) -> bool:
+    """As cosines do, windowed or not, and learned weights all but never."""
+    return max(float(values.max()), -float(values.min())) == 1
 
 
 def _look_learned(weights: Array) -> bool:

@@ -30,7 +30,11 @@ _WINDOWS_IN_A_UNIT = 4
 
 
 class Banded(Protocol):
-    """A kernel whose units make the pixels in their order."""
+    """A kernel whose units make the pixels in their order.
+
+    A unit must write only its own pixels, and read only the lines that their windows meet: no
+    others are in memory.
+    """
 
     @property
     def most_pixels(self) -> int:

@@ -52,7 +52,9 @@ def empty_tensors(op: Op) -> Tensor | None:
     if op.kind is Kind.UPDATE and 0 in op.inputs[1].shape:
         return op.inputs[0]
     sums = op.kind in (Kind.PRODUCT, Kind.INDEXED) and op.primitive is not GATHER
-    return filled(op.result, 0) if sums else None
+    # A ByteConv still sums the padding around an empty image.
+    pads = op.attributes.get("padding") and 0 not in op.inputs[1].shape
+    return filled(op.result, 0) if sums and not pads else None
 
 
 @rewrites(RESHAPE, TRANSPOSE, SLICE, BROADCAST, PAD, CONCAT)
