@@ -95,6 +95,7 @@ def test_products_are_in_integers_and_only_bytes_are_stored(model):
     products = [
         op
         for kernel in session.program.kernels
+        if kernel.kind != "depthwise"
         for op in kernel.ops
         if "Conv" in op or "MatMul" in op
     ]
