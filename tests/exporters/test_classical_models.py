@@ -70,7 +70,12 @@ PIPELINES = {
     "double logistic": ("doubles", "three", False, [preprocessing.StandardScaler(), logistic()]),
     "ridge": ("floats", "amounts", False, [preprocessing.RobustScaler(), linear_model.Ridge()]),
     "ridge classifier": ("floats", "yes or no", False, [linear_model.RidgeClassifier()]),
-    "linear svc": ("floats", "three", False, [preprocessing.Normalizer("l1"), svm.LinearSVC()]),
+    "hinge": (
+        "floats",
+        "three",
+        False,
+        [preprocessing.Normalizer("l1"), linear_model.SGDClassifier(random_state=0)],
+    ),
     "svc": ("floats", "names", True, [svm.SVC(probability=True, random_state=0)]),
     "binary svc": ("floats", "two", False, [svm.SVC(kernel="poly")]),
     "voting svc": ("floats", "three", False, [svm.NuSVC(kernel="sigmoid")]),
@@ -140,7 +145,7 @@ def declared(name, x, module=types):
 def converted(pipeline, inputs, zipmap):
     last = pipeline.steps[-1][1]
     settings = {"target_opset": {"": 21, "ai.onnx.ml": 3}}
-    if is_classifier(last) and not isinstance(last, svm.LinearSVC):
+    if is_classifier(last):
         settings["options"] = {id(last): {"zipmap": zipmap}}
     if isinstance(last, ensemble.ExtraTreesRegressor):
         # The operator gives float32, and ONNX Runtime refuses a file that declares double.

@@ -13,13 +13,12 @@ from benday.onnx_io.importer import schemas
 
 def test_the_table_of_signatures_is_that_of_the_schemas():
     """If this fails, run scripts/signature_table.py."""
-    operators = {each.name for each in defs.get_all_schemas_with_history() if not each.domain}
-    for opset in range(min(schemas._table()["opset"], defs.onnx_opset_version()) + 1):
-        for operator in operators:
-            schema = schemas.schema_of("", operator, opset)
-            assert schemas.signature_of("", operator, opset) == (
-                schema and schemas.Signature.of(schema)
-            )
+    newest = {"": defs.onnx_opset_version(), "ai.onnx.ml": defs.onnx_ml_opset_version()}
+    kinds = {(x.domain, x.name) for x in defs.get_all_schemas_with_history() if x.domain in newest}
+    for kind in kinds:
+        for opset in range(min(schemas._table()["domains"][kind[0]], newest[kind[0]]) + 1):
+            schema = schemas.schema_of(*kind, opset)
+            assert schemas.signature_of(*kind, opset) == (schema and schemas.Signature.of(schema))
 
 
 @pytest.mark.parametrize("code", sorted(helper.get_all_tensor_dtypes() - {8, 14, 15}))

@@ -148,7 +148,7 @@ def test_the_command_line(from_text, tmp_path):
     for options in ([], ["--run"]):
         verdict = benday_command("check", path, "--json", *options).json
         assert (verdict["ok"], verdict["trainable"]) == (True, False)
-        assert "strings" in verdict["why_untrainable"]
+        assert ("strings" if from_text else "trees") in verdict["why_untrainable"]
     label, maps = peer_of(model).run(None, feeds)
     printed = benday_command("run", path, "--input", given, "--json").json["outputs"][0]
     assert (printed["dtype"], printed["values"]) == ("string", label.tolist())
@@ -162,12 +162,20 @@ def test_the_command_line(from_text, tmp_path):
 
 @pytest.mark.parametrize(
     ("from_text", "output", "cause"),
-    [(True, "p", "'x' holds strings"), (False, "maps", "'maps' holds strings or maps")],
+    [(True, "p", "'x' holds strings"), (False, "p", "'trees'.*no gradient, so 'weight'")],
 )
 def test_training_says_what_it_cannot_take(from_text, output, cause):
     model, feeds = classifier(from_text)
     with pytest.raises(benday.UnsupportedError, match=cause):
         benday.TrainingSession(model, output, benday.SGD(0.1)).step(feeds)
+
+
+def test_a_single_graph_gives_the_scores_but_no_maps():
+    model, feeds = classifier(from_text=False)
+    with pytest.raises(benday.UnsupportedError, match="'label' holds strings or maps"):
+        benday.load(model)
+    session = benday.InferenceSession(benday.load(model, outputs=["p"]))
+    assert_same(session.run(None, feeds), benday.InferenceSession(model).run(["p"], feeds))
 
 
 def test_a_single_graph_names_the_node_that_needs_strings():

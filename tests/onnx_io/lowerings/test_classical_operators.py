@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import benday
-from against_runtime import ML, check, one_node, results_of, text
+from against_runtime import ML, check, model_of, one_node, results_of, text
 from random_forests import forest, rows
 
 TRANSFORMS = ["NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO", "PROBIT"]
@@ -165,6 +165,37 @@ def test_double_thresholds_divide_floats_exactly(nudge):
         for dtype in ("float32", "float64")
     ]
     np.testing.assert_allclose(*results, atol=1e-6)
+
+
+@pytest.mark.parametrize("operator", ["Div", "Mul"])
+def test_scaled_features_meet_their_thresholds_exactly(operator):
+    x, (offset, scale) = np.arange(1, 60, dtype=np.float32)[:, None], np.float32([0.3, 0.7])
+    scaled = (x[:, 0] - offset) / scale if operator == "Div" else (x[:, 0] - offset) * scale
+    stumps = np.arange(len(x)).tolist()
+    trees = {
+        "nodes_treeids": np.repeat(stumps, 3).tolist(),
+        "nodes_nodeids": [0, 1, 2] * len(x),
+        "nodes_modes": ["BRANCH_EQ", "LEAF", "LEAF"] * len(x),
+        "nodes_values": np.repeat(scaled * scale, 3).tolist(),
+        "nodes_featureids": [0] * 3 * len(x),
+        "nodes_truenodeids": [1] * 3 * len(x),
+        "nodes_falsenodeids": [2] * 3 * len(x),
+        "target_treeids": stumps,
+        "target_nodeids": [1] * len(x),
+        "target_ids": [0] * len(x),
+        "target_weights": [1.0] * len(x),
+    }
+    nodes = [
+        helper.make_node("Sub", ["x", "offset"], ["centred"]),
+        helper.make_node(operator, ["centred", "scale"], ["once"]),
+        helper.make_node("Scaler", ["once"], ["twice"], domain=ML, scale=[float(scale)]),
+        helper.make_node(
+            "TreeEnsembleRegressor", ["twice"], ["y"], domain=ML, n_targets=1, **trees
+        ),
+    ]
+    held = [numpy_helper.from_array(offset, "offset"), numpy_helper.from_array(scale, "scale")]
+    (y,) = results_of(model_of(nodes, {"x": x}, ["y"], initializers=held), {"x": x})
+    assert (y == 1).all()
 
 
 def damaged(name, position, value):

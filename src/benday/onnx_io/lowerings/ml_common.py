@@ -14,8 +14,8 @@ from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, INT64, STRING, Array
 from benday.onnx_io.importer.registry import Deferred
 from benday.onnx_io.lowerings.common import check_choice, check_rank
-from benday.ops.reductions import first_position
 from benday.onnx_io.objects import strings_at
+from benday.ops.reductions import first_position
 
 NO_FLOATS, NO_INTEGERS, NO_STRINGS = (np.zeros(0, dtype) for dtype in (FLOAT32, INT64, STRING))
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")

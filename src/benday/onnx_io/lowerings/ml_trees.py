@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from benday import ops
-from benday.errors import ModelError
+from benday.errors import ModelError, UnsupportedError
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, FLOAT64, INT64, STRING, Array, is_float
 from benday.onnx_io.importer.registry import ML, Deferred, lowers
@@ -48,6 +48,7 @@ def _scores(
     if targets < 1:
         raise ModelError(f"n_targets is {targets}, but must be positive")
     roots, splits, votes, tree_of_leaf = forest
+    _refuse_training(x)
     x = tree_rows(x, splits.features)
     if members is not None:
         members = members._replace(values=thresholds_in(x.dtype, members.values, np.array(Mode.EQ)))
@@ -62,6 +63,20 @@ def _scores(
         members=members,
     )
     return scores / len(roots) if aggregate == "AVERAGE" else scores
+
+
+def _refuse_training(x: Tensor) -> None:
+    """A weight before the trees would get the gradient 0, and silently stay as it is."""
+    pending, reached = [x], {x}
+    for tensor in pending:
+        if tensor.role == "variable":
+            raise UnsupportedError(
+                f"trees have no gradient, so {tensor.name!r} cannot be trained through them",
+                hint="leave it out of `trainable`, or fit the model again in its own library",
+            )
+        sources = tensor.producer.inputs if tensor.producer else ()
+        pending += [y for y in dict.fromkeys(sources) if is_float(y.dtype) and y not in reached]
+        reached.update(sources)
 
 
 def _plus(scores: Tensor, bases: Array) -> Tensor:

@@ -120,12 +120,8 @@ def tokenizer(
     elif separators:
         split = functools.partial(_between, list(map(Pattern, separators)), mincharnum)
     else:
-        split = functools.partial(_matching, Pattern(tokenexp), mincharnum)
+        split = functools.partial(Pattern(tokenexp).tokens, shortest=mincharnum)
     return functools.partial(_tokens, split, bool(mark), pad_value)
-
-
-def _matching(pattern: Pattern, shortest: int, text: str) -> list[str]:
-    return [text[start:end] for start, end in pattern.spans(text, shortest)]
 
 
 def _between(separators: Sequence[Pattern], shortest: int, text: str) -> list[str]:

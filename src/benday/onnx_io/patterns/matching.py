@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from benday.errors import ModelError
-from benday.onnx_io.patterns.syntax import Anchor, Characters, Choice, Series, Tree, parse
+from benday.onnx_io.patterns.syntax import Anchor, Characters, Choice, Repeat, Series, Tree, parse
 
 _MOST_PARTS = 100_000
 _MOST_MOVES = 100_000
@@ -29,6 +31,22 @@ def _holds(anchor: str, before: str, after: str) -> bool:
     return side == "" or (side == "\n" and anchor in "^$")
 
 
+def _as_run(tree: Tree) -> re.Pattern[str] | None:
+    """Python's faster engine serves `[ranges]+`, which is scikit-learn's pattern of a word."""
+    while isinstance(tree, Choice | Series) and len(tree.parts) == 1:
+        tree = tree.parts[0]
+    if not isinstance(tree, Repeat) or (tree.least, tree.most) != (1, None):
+        return None
+    if not isinstance(whole := tree.part, Characters):
+        return None
+    parts = whole.parts or (dataclasses.replace(whole, negated=False),)
+    if any(x.negated or x.any_case or not x.ranges for x in parts):
+        return None
+    ends = [f"\\U{ord(end):08x}" for part in parts for end in part.ranges]
+    ranges = "".join(f"{first}-{last}" for first, last in zip(ends[::2], ends[1::2]))
+    return re.compile(f"[{'^' * whole.negated}{ranges}]+")
+
+
 class _State(dict[str, "tuple[bool, _State | None]"]):
     """By the next character: whether a match ends before it, and the state after it."""
 
@@ -47,7 +65,8 @@ class Pattern:
         self._text, self._parts = text, 0
         self._steps: list[tuple[Characters | Anchor | None, list[int]]] = [(None, [])]
         """What each tests, and the steps that may follow it."""
-        self._first = frozenset([self._add(parse(text), _ACCEPT)])
+        tree = parse(text)
+        self._first, self._run = frozenset([self._add(tree, _ACCEPT)]), _as_run(tree)
         self._forget()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -118,6 +137,11 @@ class Pattern:
                 return False
             state = following
         return state[""][0]
+
+    def tokens(self, text: str, shortest: int) -> list[str]:
+        if self._run is not None:
+            return [token for token in self._run.findall(text) if len(token) >= shortest]
+        return [text[start:end] for start, end in self.spans(text, shortest)]
 
     def spans(self, text: str, shortest: int) -> Iterator[tuple[int, int]]:
         """The matches of at least `shortest` characters, which do not overlap."""
