@@ -47,7 +47,9 @@ def damaged(makers, seed):
 def bits(value):
     if isinstance(value, list):
         return [bits(each) for each in value]
-    return None if value is None else (value.shape, value.tobytes())
+    if value is None:
+        return None
+    return value.shape, value.tolist() if value.dtype == object else value.tobytes()
 
 
 def attempt(makers, seed):

@@ -99,6 +99,8 @@ def unsqueeze(x: Array, given: Array | None = None, *, axes: Sequence[int] = ())
 
 @runs_on_text("Transpose")
 def transpose(x: Array, *, perm: Sequence[int] | None = None) -> Array:
+    if perm is not None and sorted(perm) != list(range(x.ndim)):
+        raise ShapeError(f"perm {perm} does not order the axes of the shape {list(x.shape)}")
     return x.transpose(perm)
 
 

@@ -106,8 +106,13 @@ def tokenizer(
     separators: Sequence[str] = (),
     tokenexp: str = "",
 ) -> Callable[[Array], Array]:
-    if not (isinstance(separators, list | tuple) and isinstance(pad_value, str)):
-        raise ModelError("separators must be a list of strings, and pad_value one string")
+    # It has no schema that would have checked these.
+    texts = [pad_value, tokenexp, *(separators if isinstance(separators, list | tuple) else [0])]
+    if not all(isinstance(x, str) for x in texts) or {type(mark), type(mincharnum)} != {int}:
+        raise ModelError(
+            "an attribute has the wrong type",
+            hint="mark and mincharnum are integers, separators a list of strings, the rest strings",
+        )
     if not (separators or tokenexp):
         raise ModelError("it needs the attribute 'separators' or 'tokenexp'")
     if mincharnum < 1:
