@@ -22,6 +22,7 @@ from benchmarks.rows import ROWS, Settings
 
 FAMILIES = [
     "inference",
+    "trees",
     "loops",
     "overheads",
     "schedule",

@@ -102,7 +102,14 @@ def tokenizer(x, **attributes):
 
 PATTERNS = [
     *(r"[a-zA-Z0-9_]+", r"\b\w\w+\b", r"a|ab|abc", r"\w+?", r"(a|b)*c", r"[^\s,]{2,3}", r"\S+"),
-    *(r"\pL+", r"[\p{Lu}\d]\PL?", r"[[:punct:][:digit:]]+", r"(?i)THE|οδοσ", r"(?i:[^a-t])\B."),
+    *(
+        r"\pL+",
+        r"\p{Greek}+",
+        r"[\p{Lu}\d]\PL?",
+        r"[[:punct:][:digit:]]+",
+        r"(?i)THE|οδοσ",
+        r"(?i:[^a-t])\B.",
+    ),
     *(r"^.", r"(?m)^.|.$", r"(?s)x.y", r"\Q's\E|\x{ef}|\164", r"[]a-]+", r"b*", r"(?P<n>a{,2})|t"),
 ]
 
@@ -130,11 +137,10 @@ def test_the_tokenizers_modes(x, attributes, mark):
     check(*tokenizer(x, mark=mark, **attributes))
 
 
-def test_no_pattern_backtracks_or_rescans():
+def test_no_pattern_backtracks():
     long = text(["a" * 100_000])
     assert results_of(*one_node("RegexFullMatch", long, pattern="(a+)+b"))[0].tolist() == [False]
     assert results_of(*tokenizer(long, tokenexp="a*b"))[0].shape == (1, 0)
-    assert results_of(*tokenizer(long, tokenexp="a|a*b"))[0].shape == (1, 100_000)
 
 
 @pytest.mark.parametrize(

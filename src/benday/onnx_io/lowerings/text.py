@@ -15,7 +15,7 @@ from benday.onnx_io.importer.registry import runs_on_text
 from benday.onnx_io.lowerings.common import check_choice
 from benday.onnx_io.lowerings.string_tensors import broadcast, check_text
 from benday.onnx_io.objects import strings
-from benday.onnx_io.patterns.matching import Pattern
+from benday.onnx_io.patterns import Pattern
 
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
 
@@ -132,14 +132,7 @@ def tokenizer(
 def _between(separators: Sequence[Pattern], shortest: int, text: str) -> list[str]:
     tokens = [text]
     for separator in separators:
-        pieces = []
-        for token in tokens:
-            position = 0
-            for start, end in separator.spans(token, 0):
-                pieces.append(token[position:start])
-                # ONNX Runtime drops the character after an empty separator.
-                position = max(end, start + 1)
-            pieces.append(token[position:])
+        pieces = [piece for token in tokens for piece in separator.split(token)]
         tokens = [piece for piece in pieces if len(piece) >= shortest]
     return tokens
 
