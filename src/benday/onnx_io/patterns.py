@@ -1,4 +1,4 @@
-"""Regular expressions as ONNX's operators use them: RE2's, with the longest of the first matches."""
+"""Regular expressions as ONNX uses them: those of RE2, with the longest of the first matches."""
 
 from __future__ import annotations
 
