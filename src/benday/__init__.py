@@ -7,7 +7,14 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from benday.errors import CheckpointError, Error, InputError, ModelError, UnsupportedError
+from benday.errors import (
+    CheckpointError,
+    Error,
+    InputError,
+    ModelError,
+    StoppedError,
+    UnsupportedError,
+)
 from benday.options import Options
 
 if TYPE_CHECKING:
@@ -65,6 +72,7 @@ __all__ = [
     "Options",
     "Program",
     "RMSprop",
+    "StoppedError",
     "Tensor",
     "TextGenerator",
     "TrainingSession",
@@ -80,7 +88,7 @@ __all__ = [
 ]
 
 # Names load on first use, so that running a cached program imports neither onnx nor the compiler.
-_SUBMODULES = ("autodiff", "backend", "cache", "ops")
+_SUBMODULES = ("autodiff", "backend", "cache", "onnxruntime", "ops")
 _MODULES = {
     "Adagrad": "training.optimizers",
     "Adam": "training.optimizers",

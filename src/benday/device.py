@@ -76,8 +76,8 @@ class Loaded(Protocol):
     def run(self, arguments: Any, inputs: Sequence[Array]) -> list[Array]:
         """Fresh outputs. Several threads may be here at once, unless the program has variables.
 
-        A failed check raises its `Check.error`, and a host op its own exception. Those, and
-        Ctrl-C, may end a run only before the step `Plan.commit`.
+        A failed check raises its `Check.error`, and a host op its own exception. Those, Ctrl-C
+        and `stopping.check`, may end a run only before the step `Plan.commit`.
         """
 
 

@@ -19,6 +19,10 @@ class ModelError(Error):
     """The model or graph is malformed."""
 
 
+class NotOnnxError(ModelError):
+    """The bytes do not parse as a model."""
+
+
 class ShapeError(ModelError):
     """The shapes of an op's operands do not fit together."""
 
@@ -36,3 +40,7 @@ class InputError(Error):
 
 class CheckpointError(Error):
     """A checkpoint is damaged or belongs to another model."""
+
+
+class StoppedError(Error):
+    """A run was asked to stop, and did."""

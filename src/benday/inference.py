@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from benday import stopping
 from benday.errors import InputError, ShapeError, UnsupportedError
 from benday.ir.types import is_whole
 from benday.onnx_io import RANDOM_VARIABLES
+from benday.onnx_io.file.declarations import ModelMetadata
 from benday.onnx_io.pairs import CannotAppend
 from benday.options import Options
-from benday.runtime.feeds import Port, clash, suggestion
+from benday.runtime.feeds import Port, ValueInfo, clash, suggestion
 from benday.runtime.inspection import Timing
 from benday.runtime.program import Call, Program
 from benday.runtime.random_stream import RandomStream
@@ -33,7 +35,8 @@ class InferenceSession(Session):
 
     `model` is a path, serialized bytes, an `onnx.ModelProto` or a `benday.Ir`. `lowerings` adds
     operators, as for `benday.load`. With a `seed`, random operators draw the same sequence in every
-    session. Any number of threads may call `run`.
+    session. `sizes` fixes the axes of inputs that have these names or denotations. Any number of
+    threads may call `run`.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class InferenceSession(Session):
         lowerings: Mapping[Any, Callable[..., Any]] | None = None,
         seed: int | None = None,
         device: str = "cpu",
+        sizes: Mapping[str, int] | None = None,
     ) -> None:
         super().__init__(threads, options, device)
         if sess_options is not None:
@@ -58,16 +62,34 @@ class InferenceSession(Session):
         self._program_cache.memory.random = RandomStream(None if seed is None else int(seed))
         self._model: IrModel | OnnxModel
         if type(model).__name__ == "Ir":
+            if sizes:
+                raise InputError("sizes= is for ONNX models", "build the Ir with those sizes")
             self._model = IrModel(model)
             self._program_cache.memory.declare(model)
         else:
-            self._model = OnnxModel(model, lowerings or {}, self._program_cache)
+            self._model = OnnxModel(model, lowerings or {}, self._program_cache, _sizes(sizes))
         self._interface = self._model.interface
         self._fed_back: set[Fetch] = set()
         """Those for which no program appends in place."""
 
     def get_providers(self) -> list[str]:
         return [_PROVIDER]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        if isinstance(self._model, IrModel):
+            return ModelMetadata(graph_name=self._model.ir.main.name)
+        return self._model.metadata(self._program_cache)
+
+    def infer_outputs(self) -> list[ValueInfo]:
+        """As `get_outputs`, with the ranks and sizes that follow from the graph filled in."""
+        ports = self._interface.outputs
+        if isinstance(self._model, IrModel) or all(x.is_fixed or x.wrappers for x in ports):
+            return self.get_outputs()
+        shapes = self._model.output_shapes(self._program_cache)
+        return [
+            (port if shape is None else port._replace(shape=shape)).info
+            for port, shape in zip(ports, shapes)
+        ]
 
     def run(
         self,
@@ -78,15 +100,19 @@ class InferenceSession(Session):
         output_names: Sequence[str] | None = None,
         input_feed: Mapping[str, Any] | None = None,
         state: State | None = None,
+        stop: Callable[[], bool] | None = None,
     ) -> list[Any]:
         """Fresh arrays for these tensors of the main graph; for None, the model's outputs.
 
         `output_names` and `input_feed` are ONNX Runtime's keywords for `names` and `feeds`.
         A `state` feeds its inputs and takes its outputs, which None then leaves out.
+        `stop` is asked at the start and about every 50 ms; if it says yes, `StoppedError` follows.
         """
         if run_options is not None:
             raise InputError("run_options is ONNX Runtime's, and would be ignored", "leave it out")
         names, feeds = either_spelling(names, feeds, output_names, input_feed)
+        if stop is not None:
+            return self._run_until(stop, names, feeds, state)
         names = None if names is None else _names(names)
         if state is not None:
             return self._run_with(state, names, feeds)
@@ -104,6 +130,22 @@ class InferenceSession(Session):
         from benday.runtime.state import State
 
         return State(self._interface, capacity, pairs, dtype)
+
+    def _run_until(
+        self,
+        stop: Callable[[], bool],
+        names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        state: State | None,
+    ) -> list[Any]:
+        if not callable(stop):
+            raise InputError(f"stop cannot be {stop!r:.60}", "give a function, as event.is_set")
+        before = stopping.condition.set(stop)
+        try:
+            stopping.check()
+            return InferenceSession.run(self, names, feeds, state=state)
+        finally:
+            stopping.condition.reset(before)
 
     def _run(self, fetch: Fetch, values: Mapping[str, Any]) -> list[Any]:
         try:
@@ -277,6 +319,17 @@ def _names(names: Sequence[str]) -> tuple[str, ...] | None:
     if listed is None or isinstance(names, str):
         raise InputError(f"the outputs cannot be {names!r:.60}", "give a list of names, or None")
     return listed or None
+
+
+def _sizes(sizes: Mapping[str, int] | None) -> dict[str, int]:
+    if not isinstance(sizes, Mapping | None):
+        raise InputError(f"sizes cannot be {sizes!r:.60}", 'give a dict such as {"batch": 1}')
+    for name, size in (sizes or {}).items():
+        if not (isinstance(name, str) and is_whole(size) and 0 <= size < 2**63):
+            raise InputError(
+                f"the size of {name!r} cannot be {size!r}", "give a name and a whole number from 0"
+            )
+    return {name: int(size) for name, size in (sizes or {}).items()}
 
 
 def _check_providers(providers: Sequence[Any] | None) -> None:

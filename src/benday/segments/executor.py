@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from benday import stopping
 from benday.errors import ModelError
 from benday.ir.types import Array
 from benday.onnx_io.importer.unrounded import rounded
@@ -53,6 +54,7 @@ class SegmentExecutor:
 
     def _run_from(self, selected: Selected, route: Route, values: dict[str, Any]) -> list[Any]:
         while True:
+            stopping.check()
             segment, call = selected
             if call and self._timed_runs:
                 self.timings += call.time_kernels(self._timed_runs)

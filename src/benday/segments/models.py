@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from benday.errors import InputError, ModelError, ShapeError
+from benday.onnx_io.file.declarations import Declared, ModelMetadata, fix_sizes, inferred_shapes
 from benday.runtime.disk_cache import DiskCache
 from benday.runtime.feeds import Interface, Port, require_fed, suggestion
 from benday.runtime.program_cache import ProgramCache, Specialization
@@ -14,10 +15,14 @@ from benday.segments.segment_cache import Boundary, Fetch, Route, Segment, Segme
 from benday.segments.supply import SegmentSupply, Start
 
 if TYPE_CHECKING:
+    import onnx
+
     from benday.ir.graph import Ir
     from benday.onnx_io.importer.resolver import Resolver
     from benday.segments.executor import SegmentExecutor
     from benday.segments.partition import BoundaryInfo, PrunedGraph
+
+Fact = TypeVar("Fact")
 
 
 class IrModel:
@@ -68,18 +73,39 @@ class OnnxModel:
     """An ONNX model, which is parsed only if the disk cache lacks something."""
 
     def __init__(
-        self, model: Any, lowerings: Mapping[Any, Callable[..., Any]], program_cache: ProgramCache
+        self,
+        model: Any,
+        lowerings: Mapping[Any, Callable[..., Any]],
+        program_cache: ProgramCache,
+        sizes: Mapping[str, int],
     ) -> None:
         from benday.onnx_io.file.snapshot import Snapshot
 
         # Nothing identifies the code of a user's own lowerings.
         self._cached = program_cache.options.cache and not lowerings
         self._snapshot, self._lowerings = Snapshot(model, cached=self._cached), dict(lowerings)
+        self._sizes = dict(sorted(sizes.items()))
+        self.interface = self._fact(program_cache, "interface", self._read_interface)
+
+    def metadata(self, program_cache: ProgramCache) -> ModelMetadata:
+        return self._fact(program_cache, "metadata", lambda: ModelMetadata._of(self._proto))
+
+    def output_shapes(self, program_cache: ProgramCache) -> list[Declared | None]:
+        return self._fact(program_cache, "output shapes", lambda: inferred_shapes(self._proto))
+
+    @property
+    def _proto(self) -> onnx.ModelProto:
+        return self._operators().model.proto
+
+    def _fact(self, program_cache: ProgramCache, key: str, read: Callable[[], Fact]) -> Fact:
+        """Plain data about the model, from the disk cache if that has it."""
         disk_cache = self._disk_cache(program_cache)
-        known = disk_cache.get("interface") if disk_cache else None
-        self.interface: Interface = known or self._read_interface()
-        if disk_cache and not known:
-            disk_cache.put("interface", self.interface)
+        fact: Fact | None = disk_cache.get(key) if disk_cache else None
+        if fact is None:
+            fact = read()
+            if disk_cache:
+                disk_cache.put(key, fact)
+        return fact
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_resolver"}
@@ -87,7 +113,8 @@ class OnnxModel:
     def _disk_cache(self, program_cache: ProgramCache) -> DiskCache | None:
         if not (self._cached and self._snapshot.from_file):
             return None
-        return DiskCache(self._snapshot.identity, program_cache.options, program_cache.memory)
+        identity = self._snapshot.identity, self._sizes
+        return DiskCache(identity, program_cache.options, program_cache.memory)
 
     def _operators(self) -> Resolver:
         """The parsed model. Threads that race to parse it all get the same one."""
@@ -96,7 +123,9 @@ class OnnxModel:
             from benday.onnx_io.file.model import Model
             from benday.onnx_io.importer.resolver import Resolver
 
-            parsed = Resolver(Model(self._snapshot), self._lowerings)
+            model = Model(self._snapshot)
+            fix_sizes(model.proto.graph, self._sizes)
+            parsed = Resolver(model, self._lowerings)
             resolver = vars(self).setdefault("_resolver", parsed)
         return resolver
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from benday import machine
+from benday import machine, stopping
 from benday.cpu import jit
 from benday.cpu.blocks import LARGE, HostBlock, Recycler, allocate
 from benday.cpu.driver import callbacks
@@ -142,6 +142,7 @@ class LoadedProgram:
     def _finish(self, status: int, arguments: BoundTable, workspace: HostBlock) -> None:
         # The driver returns now and then, so that Python can raise KeyboardInterrupt.
         while status == Status.PAUSED:
+            stopping.check()
             status = self._pool.drive(arguments.address, workspace.address, 0)
         if status == Status.DONE:
             return

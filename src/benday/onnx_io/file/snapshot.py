@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 from benday import files
 from benday.caching.entries import Entry
 from benday.caching.stamps import Stamp, settled, stamp_of
-from benday.errors import InputError, ModelError
+from benday.errors import InputError, ModelError, NotOnnxError
 from benday.ir.types import LARGEST_RANK, Array
 from benday.onnx_io.file import text, wire
 from benday.onnx_io.file.copies import LARGEST_IN_MEMORY, Copy
@@ -138,34 +138,34 @@ class Snapshot:
                 hint="express repetition as a Loop",
             )
 
-    def refusal(self) -> ModelError:
+    def refusal(self) -> NotOnnxError:
         """Why these bytes are no model."""
         head = self.read(0, min(self._copy.size, 256)).tobytes()
         if not head:
-            return ModelError(f"{self.label} is empty", "export or download it again")
+            return NotOnnxError(f"{self.label} is empty", "export or download it again")
         for offset, mark, name, hint in _OTHER_FORMATS:
             if head.startswith(mark, offset):
-                return ModelError(f"{self.label} is {name}, not an ONNX model", hint)
+                return NotOnnxError(f"{self.label} is {name}, not an ONNX model", hint)
         head = head.lstrip().lower()
         if head.startswith(_LFS_POINTER):
-            return ModelError(
+            return NotOnnxError(
                 f"{self.label} is a Git LFS pointer, not the model that it points to", _PULL
             )
         if text.format_seen(head):
-            return ModelError(
+            return NotOnnxError(
                 f"{self.label} is in one of ONNX's text formats",
                 hint="give it as a file whose name ends in .onnxtxt, .json or .textproto",
             )
         if head.startswith(b"<"):
-            return ModelError(
+            return NotOnnxError(
                 f"{self.label} is an HTML or XML page, not an ONNX model", _DOWNLOAD_RAW
             )
         if head.startswith((b"pk\3\4", b"\x80")):
-            return ModelError(
+            return NotOnnxError(
                 f"{self.label} is a zip archive or a pickle, not an ONNX model",
                 hint="if it is a PyTorch checkpoint, convert it with torch.onnx.export",
             )
-        return ModelError(
+        return NotOnnxError(
             f"{self.label} is truncated, damaged or not an ONNX model",
             hint="export or download it again",
         )

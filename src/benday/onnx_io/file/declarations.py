@@ -1,0 +1,92 @@
+"""What a model says about itself: its metadata, and the shapes of its inputs and outputs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, TypeAlias
+
+from benday.errors import InputError
+
+if TYPE_CHECKING:
+    import onnx
+
+Declared: TypeAlias = tuple[int | str | None, ...]
+
+_NO_VERSION = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """Spelled as ONNX Runtime spells it, down to the version of a model that has none."""
+
+    producer_name: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+    version: int = _NO_VERSION
+    custom_metadata_map: Mapping[str, str] = field(default_factory=dict)
+
+    @staticmethod
+    def _of(model: onnx.ModelProto) -> ModelMetadata:
+        return ModelMetadata(
+            model.producer_name,
+            model.graph.name,
+            model.domain,
+            model.doc_string,
+            model.graph.doc_string,
+            model.model_version if model.HasField("model_version") else _NO_VERSION,
+            {entry.key: entry.value for entry in model.metadata_props},
+        )
+
+
+def fix_sizes(graph: onnx.GraphProto, sizes: Mapping[str, int]) -> None:
+    """Give a number to each axis of an input whose name or denotation is in `sizes`."""
+    by_denotation = {key.upper(): size for key, size in sizes.items() if key}
+    for value in graph.input:
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+            size = sizes.get(dim.dim_param) if dim.dim_param else None
+            if size is None and (size := by_denotation.get(dim.denotation.upper())) is None:
+                continue
+            if dim.HasField("dim_value") and 0 <= dim.dim_value != size:
+                raise InputError(
+                    f"axis {axis} of input {value.name!r}, {dim.denotation}, cannot be {size}: "
+                    f"the model fixes it at {dim.dim_value}",
+                    hint="leave that size out",
+                )
+            dim.dim_value = size
+
+
+def inferred_shapes(model: onnx.ModelProto) -> list[Declared | None]:
+    """Those of the outputs: what the file declares, and what ONNX's inference adds to that."""
+    import onnx
+
+    from benday.onnx_io.file.tensors import declared_shape
+
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    names = set()
+    for dim in _dimensions(copy.graph):
+        names.add(dim.dim_param)
+        # Inference would do arithmetic on the -1 that some exporters write for an open size.
+        if dim.dim_value < 0:
+            dim.ClearField("dim_value")
+    with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        copy = onnx.shape_inference.infer_shapes(copy)
+    shapes = [declared_shape(value.type.tensor_type) for value in copy.graph.output]
+    # Inference makes up a name for each size that it cannot tell.
+    return [
+        shape and tuple(x if isinstance(x, int) or x in names else None for x in shape)
+        for shape in shapes
+    ]
+
+
+def _dimensions(graph: onnx.GraphProto) -> Iterator[onnx.TensorShapeProto.Dimension]:
+    for value in (*graph.input, *graph.value_info, *graph.output):
+        yield from value.type.tensor_type.shape.dim
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _dimensions(attribute.g)
