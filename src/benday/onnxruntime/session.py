@@ -1,0 +1,269 @@
+"""ONNX Runtime's `InferenceSession`, over Benday's."""
+
+from __future__ import annotations
+
+import copy
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import benday
+from benday.onnxruntime import background, devices, errors, node_args
+from benday.onnxruntime.binding import IOBinding
+from benday.onnxruntime.node_args import NodeArg
+from benday.onnxruntime.options import RunOptions, SessionOptions
+from benday.onnxruntime.process import defaults
+from benday.onnxruntime.values import OrtValue, held_by
+
+if TYPE_CHECKING:
+    from benday.onnx_io.file.declarations import ModelMetadata
+    from benday.onnxruntime.profiling import Trace
+
+
+class InferenceSession:
+    """Of `kwargs`, those that ONNX Runtime knows steer its optimizers and providers: none matters.
+
+    Libraries read `_model_path`, `_model_bytes`, `_sess_options`, `_inputs_meta` and
+    `_outputs_meta`, so those have ONNX Runtime's names.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[str | tuple[str, dict[Any, Any]]] | None = None,
+        provider_options: Sequence[dict[Any, Any]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(path_or_bytes, str | bytes | os.PathLike):
+            raise TypeError(
+                f"a {type(path_or_bytes).__name__} is no model: give a path or serialized bytes"
+            )
+        if not isinstance(sess_options, SessionOptions | None):
+            raise TypeError(
+                f"sess_options cannot be a {type(sess_options).__module__}."
+                f"{type(sess_options).__name__}: give a benday.onnxruntime.SessionOptions"
+            )
+        devices.check_providers(providers, provider_options)
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
+        self._model_path = None if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
+        self._sess_options = options = copy.deepcopy(sess_options or SessionOptions())
+        self._trace: Trace | None = None
+        if options.enable_profiling:
+            from benday.onnxruntime import profiling
+
+            self._trace = profiling.Trace(options.profile_file_prefix)
+        try:
+            self._session = session = _opened(path_or_bytes, options)
+        except benday.Error as error:
+            raise errors.translated(error, self._model_path) from None
+        self._inputs_meta = [NodeArg(info) for info in session.get_inputs()]
+        self._outputs_meta = node_args.outputs_of(session)
+        self._output_names = [each.name for each in self._outputs_meta]
+        self._output_types = {each.name: each.type for each in self._outputs_meta}
+        self._required = {x.name for x in self._inputs_meta if not x.type.startswith("optional")}
+        self._dtypes = {name: port.dtype for name, port in session._interface.ports.items()}
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        """The named outputs, or for None all of them."""
+        return self._run(output_names, input_feed, run_options)
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: background.Callback,
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Return at once. Another thread calls `callback(results, user_data, error)`."""
+        self._require_fed(input_feed)
+        names, feeds = copy.copy(output_names), dict(input_feed)
+        background.start(lambda: self._run(names, feeds, run_options), callback, user_data)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        self._require_fed(input_dict_ort_values)
+        feeds = {name: held_by(x, f"input {name!r}") for name, x in input_dict_ort_values.items()}
+        results = self._run(output_names, feeds, run_options)
+        names = self._wanted(output_names) or self._output_names
+        return [OrtValue(x, self._output_types[name]) for name, x in zip(names, results)]
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
+        if getattr(iobinding, "_session", None) is not self:
+            raise ValueError("the binding is not this session's: make one with io_binding()")
+        iobinding._run(run_options)
+
+    def _run(
+        self, names: Sequence[str] | None, feeds: Mapping[str, Any], options: RunOptions | None
+    ) -> list[Any]:
+        """All runs come here, and not through `run`, which subclasses override."""
+        if type(feeds) is not dict or len(feeds) < len(self._dtypes):
+            self._require_fed(feeds)
+        dtypes = self._dtypes
+        for name, value in feeds.items():
+            if type(value) is not np.ndarray or value.dtype != dtypes.get(name):
+                feeds = self._unwrapped(feeds)
+                break
+        if names is not None:
+            names = self._wanted(names)
+        if options is not None and not isinstance(options, RunOptions):
+            raise TypeError(f"run_options cannot be {options!r:.60}: give a RunOptions, or None")
+        stop = None if options is None else options._is_terminated
+        trace = self._trace
+        start = 0 if trace is None else time.time_ns()
+        try:
+            results = self._session.run(names, feeds, stop=stop)
+        except benday.Error as error:
+            self._require_fed(feeds)
+            raise errors.translated(error) from None
+        if trace is not None:
+            trace.add_run(start)
+        return results
+
+    def _wanted(self, names: Sequence[str] | None) -> Sequence[str] | None:
+        """None for all the outputs, so that both ways to ask for them share their programs."""
+        if names is None or (type(names) is list and names == self._output_names):
+            return None
+        if isinstance(names, str) or not hasattr(names, "__len__"):
+            raise TypeError(f"the outputs cannot be {names!r:.60}: give a list of names, or None")
+        for name in names:
+            if name not in self._output_types:
+                raise _unknown("output", name, self._output_names)
+        return list(names)
+
+    def _unwrapped(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        """Without OrtValues and Nones. It refuses the arrays that only Benday would convert."""
+        values = {}
+        for name, value in feeds.items():
+            if isinstance(value, OrtValue):
+                value = value._value
+            if value is None:
+                continue
+            wanted = self._dtypes.get(name)
+            is_integers = isinstance(value, np.ndarray) and value.dtype.kind in "iu"
+            if is_integers and wanted is not None and value.dtype.newbyteorder("=") != wanted:
+                raise errors.InvalidArgument(
+                    f"input {name!r} must be {wanted.name}, not {value.dtype.name}",
+                    hint=f"cast it with .astype({wanted.name!r}) if that is meant",
+                )
+            values[name] = value
+        self._require_fed(values)
+        return values
+
+    def _require_fed(self, feeds: Mapping[str, Any]) -> None:
+        if not hasattr(feeds, "keys"):
+            raise TypeError(f"the feeds must be a dict, not a {type(feeds).__name__}")
+        if missing := self._required.difference(feeds.keys()):
+            raise errors.MissingInputs(
+                f"the inputs {sorted(missing)} are not among the feeds {list(feeds)}", "add them"
+            ) from None
+
+    def _require_input(self, name: str) -> None:
+        if name not in self._dtypes:
+            raise _unknown("input", name, list(self._dtypes))
+
+    def get_inputs(self) -> list[NodeArg]:
+        return self._inputs_meta
+
+    def get_outputs(self) -> list[NodeArg]:
+        return self._outputs_meta
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return [NodeArg(info) for info in self._session.get_overridable_initializers()]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._session.get_modelmeta()
+
+    def get_session_options(self) -> SessionOptions:
+        return self._sess_options
+
+    def get_input_memory_infos(self) -> list[devices.OrtMemoryInfo]:
+        return [devices.CPU_MEMORY] * len(self._inputs_meta)
+
+    def get_output_memory_infos(self) -> list[devices.OrtMemoryInfo]:
+        return [devices.CPU_MEMORY] * len(self._outputs_meta)
+
+    def get_providers(self) -> list[str]:
+        return [devices.PROVIDER]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {devices.PROVIDER: {}}
+
+    def set_providers(
+        self,
+        providers: Sequence[str | tuple[str, dict[Any, Any]]] | None = None,
+        provider_options: Sequence[dict[Any, Any]] | None = None,
+    ) -> None:
+        devices.check_providers(providers, provider_options)
+
+    def enable_fallback(self) -> None:
+        """No effect: there is no other provider to fall back from."""
+
+    def disable_fallback(self) -> None:
+        """No effect: there is no other provider to fall back from."""
+
+    def set_ep_dynamic_options(self, options: dict[str, str]) -> None:
+        """No effect: the CPU's provider has none."""
+
+    def create_ortvalue_from_shape_and_type(
+        self,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str,
+        device_id: int = 0,
+        vendor_id: int = -1,
+    ) -> OrtValue:
+        return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type)
+
+    def get_profiling_start_time_ns(self) -> int:
+        return 0 if self._trace is None else self._trace.start
+
+    def end_profiling(self) -> str:
+        """Write the trace and return its path, which is empty if profiling is off."""
+        trace, self._trace = self._trace, None
+        return "" if trace is None else trace.write()
+
+
+def _opened(
+    model: str | bytes | os.PathLike[str], options: SessionOptions
+) -> benday.InferenceSession:
+    if options._canceled:
+        raise errors.ModelLoadCanceled("loading is canceled", "clear the options' flag to load")
+    threads = options.intra_op_num_threads if options.use_per_session_threads else defaults.threads
+    # ONNX Runtime chooses for itself when given -1 too.
+    is_default = isinstance(threads, int | np.integer) and threads <= 0
+    session = benday.InferenceSession(
+        model, threads=None if is_default else threads, seed=defaults.seed, sizes=options._sizes
+    )
+    if path := os.fspath(options.optimized_model_filepath):
+        if path.endswith(".ort"):
+            raise errors.NotImplemented(f"Benday cannot write {path!r}", "end the name in .onnx")
+        # Callers go on to read this file. What Benday optimizes is no longer ONNX, so it is a copy.
+        benday.save(model, path)
+    return session
+
+
+def _unknown(kind: str, name: object, known: Sequence[str]) -> errors.InvalidArgument:
+    from benday.runtime.feeds import suggestion
+
+    return errors.InvalidArgument(
+        f"the model has no {kind} named {name!r}", suggestion(name, known)
+    )
