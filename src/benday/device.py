@@ -73,8 +73,13 @@ class Loaded(Protocol):
     def timed(self, arguments: Any, timers: Array) -> Any:
         """Arguments whose runs add each kernel's nanoseconds and launches to its timers' row."""
 
-    def run(self, arguments: Any, inputs: Sequence[Array]) -> list[Array]:
+    def run(
+        self, arguments: Any, inputs: Sequence[Array], offered: Mapping[int, Array] | None = None
+    ) -> list[Array]:
         """Fresh outputs. Several threads may be here at once, unless the program has variables.
+
+        In place of a fresh one, it may write and return the dense array that is `offered` for that
+        position, if the type and shape fit. Those overlap nothing.
 
         A failed check raises its `Check.error`, and a host op its own exception. Those, Ctrl-C
         and `stopping.check`, may end a run only before the step `Plan.commit`.

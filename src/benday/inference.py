@@ -12,6 +12,7 @@ from benday.onnx_io import RANDOM_VARIABLES
 from benday.onnx_io.file.declarations import ModelMetadata
 from benday.onnx_io.pairs import CannotAppend
 from benday.options import Options
+from benday.runtime import buffers
 from benday.runtime.feeds import Port, ValueInfo, clash, suggestion
 from benday.runtime.inspection import Timing
 from benday.runtime.program import Call, Program
@@ -101,19 +102,25 @@ class InferenceSession(Session):
         input_feed: Mapping[str, Any] | None = None,
         state: State | None = None,
         stop: Callable[[], bool] | None = None,
+        into: Mapping[str, Array] | None = None,
     ) -> list[Any]:
         """Fresh arrays for these tensors of the main graph; for None, the model's outputs.
 
         `output_names` and `input_feed` are ONNX Runtime's keywords for `names` and `feeds`.
         A `state` feeds its inputs and takes its outputs, which None then leaves out.
         `stop` is asked at the start and about every 50 ms; if it says yes, `StoppedError` follows.
+        The outputs named in `into` go into those arrays, which may also be feeds.
         """
         if run_options is not None:
             raise InputError("run_options is ONNX Runtime's, and would be ignored", "leave it out")
         names, feeds = either_spelling(names, feeds, output_names, input_feed)
         if stop is not None:
-            return self._run_until(stop, names, feeds, state)
+            return self._run_until(stop, names, feeds, state, into)
         names = None if names is None else _names(names)
+        if into is not None:
+            if state is not None:
+                raise InputError("a run cannot have both state= and into=", "leave one out")
+            return self._run_into(into, names, feeds)
         if state is not None:
             return self._run_with(state, names, feeds)
         values = self._interface.checked(feeds, names is None)
@@ -137,21 +144,34 @@ class InferenceSession(Session):
         names: Sequence[str] | None,
         feeds: Mapping[str, Any],
         state: State | None,
+        into: Mapping[str, Array] | None,
     ) -> list[Any]:
         if not callable(stop):
             raise InputError(f"stop cannot be {stop!r:.60}", "give a function, as event.is_set")
         before = stopping.condition.set(stop)
         try:
             stopping.check()
-            return InferenceSession.run(self, names, feeds, state=state)
+            return InferenceSession.run(self, names, feeds, state=state, into=into)
         finally:
             stopping.condition.reset(before)
 
-    def _run(self, fetch: Fetch, values: Mapping[str, Any]) -> list[Any]:
+    def _run_into(
+        self, into: Mapping[str, Array], names: tuple[str, ...] | None, feeds: Mapping[str, Any]
+    ) -> list[Any]:
+        wanted = names or [port.name for port in self._interface.outputs]
+        targets = buffers.in_order(into, wanted)
+        values = self._interface.checked(feeds, names is None)
+        results = self._run(self._fetch(names, values), values, targets)
+        return buffers.filled(targets, results, wanted)
+
+    def _run(
+        self, fetch: Fetch, values: Mapping[str, Any], targets: Sequence[Array | None] = ()
+    ) -> list[Any]:
         try:
             segments, segment, call = self._first_segment(fetch, values)
             if segment.cut is None:
-                return call.run()
+                offered = buffers.writable_at_once(targets, call.arrays) if targets else None
+                return call.run(None, offered)
             return self._executor(segments).results((segment, call), values)
         except ShapeError as error:
             raise clash(error, values) from None

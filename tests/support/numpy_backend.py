@@ -161,7 +161,7 @@ class NumpyProgram:
     def timed(self, arguments, timers):
         return *arguments[:2], timers
 
-    def run(self, arguments, inputs):
+    def run(self, arguments, inputs, offered=None):
         footprint, code, timers = arguments
         arena = np.full(footprint.arena_bytes, GARBAGE, np.uint8)
         outputs = [np.empty(shape, dtype) for shape, dtype, _ in footprint.outputs]

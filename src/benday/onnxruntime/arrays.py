@@ -82,22 +82,3 @@ def from_capsule(capsule: Any) -> Array:
     )
     interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)).view(array.dtype)
-
-
-def overwrite(target: Array, source: Any, what: str) -> None:
-    require_alike(target, source, what)
-    target[...] = source
-
-
-def require_alike(target: Array, source: Any, what: str) -> None:
-    """That `source` can be copied into `target` as it is."""
-    if not isinstance(source, np.ndarray):
-        raise InvalidArgument(f"{what} is no tensor, so it cannot go into a buffer")
-    if source.shape != target.shape or source.dtype != target.dtype:
-        raise InvalidArgument(
-            f"{what} is {source.dtype}{list(source.shape)}, "
-            f"but its buffer is {target.dtype}{list(target.shape)}",
-            hint="give a buffer of that type and shape",
-        )
-    if not target.flags.writeable:
-        raise InvalidArgument(f"the buffer for {what} is read-only", "give a writable array")

@@ -18,10 +18,7 @@ if TYPE_CHECKING:
 
 
 class IOBinding:
-    """Inputs are read where they lie, at each run.
-
-    A bound buffer is filled once the run has succeeded, so it may also be one of the inputs.
-    """
+    """Inputs are read where they lie, at each run. An output's buffer may also be an input."""
 
     def __init__(self, session: InferenceSession) -> None:
         self._session = session
@@ -104,11 +101,6 @@ class IOBinding:
         if not self._buffers:
             raise InvalidArgument("no output is bound", "call bind_output for each one you need")
         names = list(self._buffers)
-        results = dict(zip(names, self._session._run(names, self._inputs, run_options)))
-        filled = [(name, x) for name, x in self._buffers.items() if x is not None]
-        for name, buffer in filled:
-            arrays.require_alike(buffer, results[name], f"output {name!r}")
-        for name, buffer in filled:
-            buffer[...] = results[name]
-            results[name] = buffer
-        self._results = results
+        into = {name: buffer for name, buffer in self._buffers.items() if buffer is not None}
+        results = self._session._run(names, self._inputs, run_options, into or None)
+        self._results = dict(zip(names, results))

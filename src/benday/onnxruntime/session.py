@@ -19,6 +19,7 @@ from benday.onnxruntime.process import defaults
 from benday.onnxruntime.values import OrtValue, held_by
 
 if TYPE_CHECKING:
+    from benday.ir.types import Array
     from benday.onnx_io.file.declarations import ModelMetadata
     from benday.onnxruntime.profiling import Trace
 
@@ -112,7 +113,11 @@ class InferenceSession:
         iobinding._run(run_options)
 
     def _run(
-        self, names: Sequence[str] | None, feeds: Mapping[str, Any], options: RunOptions | None
+        self,
+        names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        options: RunOptions | None,
+        into: Mapping[str, Array] | None = None,
     ) -> list[Any]:
         """All runs come here, and not through `run`, which subclasses override."""
         if type(feeds) is not dict or len(feeds) < len(self._dtypes):
@@ -130,7 +135,7 @@ class InferenceSession:
         trace = self._trace
         start = 0 if trace is None else time.time_ns()
         try:
-            results = self._session.run(names, feeds, stop=stop)
+            results = self._session.run(names, feeds, stop=stop, into=into)
         except benday.Error as error:
             self._require_fed(feeds)
             raise errors.translated(error) from None

@@ -124,9 +124,14 @@ class OrtValue:
         target, source = self.numpy(), data.numpy() if isinstance(data, OrtValue) else data
         if not isinstance(source, np.ndarray):
             raise TypeError(f"a {type(data).__name__} is no data: give an array or an OrtValue")
-        if source.size == target.size:
-            source = source.reshape(target.shape)
-        arrays.overwrite(target, source, "the new data")
+        if source.size != target.size or source.dtype != target.dtype:
+            raise InvalidArgument(
+                f"{source.dtype}{list(source.shape)} cannot replace {target.dtype}{self.shape()}",
+                hint="give as many elements of that type",
+            )
+        if not target.flags.writeable:
+            raise InvalidArgument("this OrtValue is read-only", "make it from a writable array")
+        target[...] = source.reshape(target.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)

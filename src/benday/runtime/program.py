@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from benday.ir.graph import Ir
     from benday.ir.types import Array
     from benday.memory.plan import Plan
+
+Offered: TypeAlias = "Mapping[int, Array] | None"
+"""Arrays that outputs may be written into: see `Loaded.run`."""
 
 _KEPT_BINDINGS = 128
 _KEPT_LAUNCHES = 1 << 14
@@ -42,8 +45,8 @@ class Call(NamedTuple):
     binding: Binding
     arrays: tuple[Array, ...]
 
-    def run(self, draws: Draws | None = None) -> list[Array]:
-        return self.program.run(self.binding, self.arrays, draws)
+    def run(self, draws: Draws | None = None, offered: Offered = None) -> list[Array]:
+        return self.program.run(self.binding, self.arrays, draws, offered)
 
     def time_kernels(self, runs: int) -> list[Timing]:
         return self.program.time_kernels(self.binding, self.arrays, runs)
@@ -99,35 +102,41 @@ class Program:
         return Binding(footprint, self._loaded.bind(footprint, self._memory.threads))
 
     def run(
-        self, binding: Binding, arrays: Sequence[Array], draws: Draws | None = None
+        self,
+        binding: Binding,
+        arrays: Sequence[Array],
+        draws: Draws | None = None,
+        offered: Offered = None,
     ) -> list[Array]:
         """`arrays` must be dense, aligned, of the inputs' types and the bound shapes.
 
         `draws` are those of the run that this call is part of, if it is not the whole run.
         """
         if not self._executable.draws:
-            return self._launch(binding, arrays)
+            return self._launch(binding, arrays, offered)
         if draws is None:
             with Draws(self._memory.random, Tally(1)) as own:
-                return self.run(binding, arrays, own)
+                return self.run(binding, arrays, own, offered)
         # Calls that take turns at the variables get their numbers in the same order.
         with self._turn():
-            results = self._launch(binding, (*arrays, *draws.inputs()))
+            results = self._launch(binding, (*arrays, *draws.inputs()), offered)
             draws.advance()
         return results
 
     def _turn(self) -> contextlib.AbstractContextManager[object]:
         return self._memory.lock if self._uses_variables else contextlib.nullcontext()
 
-    def _launch(self, binding: Binding, arrays: Sequence[Array]) -> list[Array]:
+    def _launch(
+        self, binding: Binding, arrays: Sequence[Array], offered: Offered = None
+    ) -> list[Array]:
         if not self._uses_variables:
-            return self._loaded.run(binding.arguments, arrays)
+            return self._loaded.run(binding.arguments, arrays, offered)
         with self._memory.lock:
             for weight in self._derived:
                 if weight.stale:
                     self._memory.refresh(weight)
             self._memory.changing(self._executable.written)
-            return self._loaded.run(binding.arguments, arrays)
+            return self._loaded.run(binding.arguments, arrays, offered)
 
     def timed(self, binding: Binding) -> tuple[Binding, Array]:
         """A binding whose runs add each kernel's nanoseconds and launches to a row of the array.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -18,9 +18,12 @@ from benday.device import Patch
 from benday.memory.arena import GUARD_BYTES, aligned
 
 if TYPE_CHECKING:
-    from benday.ir.types import Array
+    from benday.ir.types import Array, DType
     from benday.memory.executable import Executable, Footprint
     from benday.memory.formulas import Formula
+
+_NUMPY_ALIGNMENT = 16
+"""That of fresh outputs, which is all that kernels may rely on."""
 
 
 class NativeCode(NamedTuple):
@@ -112,7 +115,12 @@ class LoadedProgram:
         timed.address = timed.table.ctypes.data
         return timed
 
-    def run(self, arguments: BoundTable, inputs: Sequence[Array]) -> list[Array]:
+    def run(
+        self,
+        arguments: BoundTable,
+        inputs: Sequence[Array],
+        offered: Mapping[int, Array] | None = None,
+    ) -> list[Array]:
         pool, free = self._pool, self._workspaces
         if arguments.threads > pool.threads:
             pool.grow(arguments.threads)
@@ -125,7 +133,12 @@ class LoadedProgram:
             workspace = HostBlock(allocate(arguments.workspace_bytes * 5 // 4))
         if self._executable.poison:
             return self._run_poisoned(arguments, inputs, workspace)
-        if arguments.has_large_output:
+        if offered:
+            outputs = [
+                self._output(offered.get(position), *output)
+                for position, output in enumerate(arguments.outputs)
+            ]
+        elif arguments.has_large_output:
             outputs = [
                 np.empty(shape, dtype) if size < LARGE else self._outputs.empty(shape, dtype, size)
                 for shape, dtype, size in arguments.outputs
@@ -138,6 +151,14 @@ class LoadedProgram:
             self._finish(status, arguments, workspace)
         free.append(workspace)
         return outputs
+
+    def _output(
+        self, offered: Array | None, shape: tuple[int, ...], dtype: DType, size: int
+    ) -> Array:
+        fits = offered is not None and offered.shape == shape and offered.dtype == dtype
+        if offered is not None and fits and offered.ctypes.data % _NUMPY_ALIGNMENT == 0:
+            return offered
+        return np.empty(shape, dtype) if size < LARGE else self._outputs.empty(shape, dtype, size)
 
     def _finish(self, status: int, arguments: BoundTable, workspace: HostBlock) -> None:
         # The driver returns now and then, so that Python can raise KeyboardInterrupt.
