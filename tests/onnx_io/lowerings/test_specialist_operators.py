@@ -213,6 +213,15 @@ def test_a_negative_real_bin_lies_on_the_side_of_the_phase_pi(length):
     np.testing.assert_allclose(result[real] @ [1, 1j], expected[real], rtol=1e-5)
 
 
+def test_a_real_bin_that_cancels_exactly_has_a_phase():
+    """As a vocoder asks for it: by the arctangent of a quotient, which 0 / 0 would spoil."""
+    x = np.arange(1, 9, dtype=np.float32).repeat(20).reshape(8, 20, 1) / 64
+    real, imaginary = run_node("DFT", 17, x, onesided=1)[:, -1].T
+    assert not real.any() and imaginary.all()
+    assert np.abs(imaginary).max() < 1e-15
+    assert not run_node("DFT", 17, 0 * x, onesided=1).any()
+
+
 @pytest.mark.parametrize("scale_shape", [(2,), (2, 20)])
 def test_a_quantized_lstm_is_the_float_one_with_the_same_weights(scale_shape):
     stored = [codes("uint8", 2, rows, 20) for rows in (3, 5)]

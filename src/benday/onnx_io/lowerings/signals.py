@@ -58,8 +58,11 @@ def _transform(x: Tensor, sign: int, bins: int) -> Tensor:
         if parts == 1:
             # These bins are real. A negative one has the phase pi, but PyTorch's exporter spells
             # atan2 so that an imaginary part of exactly 0 gives -pi. Lean off the branch cut.
-            lean = float(np.finfo(x.dtype).eps) ** 2
-            roots[:, 2 * np.arange(bins) % length == 0] *= 1 - lean * 1j
+            # That atan2 is also NaN at 0 / 0, and a smooth signal's last bin often cancels to
+            # exactly 0. So the lean is a little uneven, and does not cancel with it.
+            epsilon = float(np.finfo(x.dtype).eps)
+            lean = epsilon**2 * (1 + 8 * epsilon * (-1.0) ** np.arange(length))
+            roots[:, 2 * np.arange(bins) % length == 0] *= 1 - lean[:, None] * 1j
         basis = np.stack([roots, roots * 1j][:parts], 1).view(np.float64)
         result = ops.reshape(x, [rows, length * parts]) @ basis.reshape(length * parts, 2 * bins)
         return ops.reshape(result, [rows, bins, 2])
