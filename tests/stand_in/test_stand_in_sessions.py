@@ -112,6 +112,26 @@ def test_the_runs_that_are_refused(ort, names, feeds, error):
 
 
 @both
+def test_an_input_without_axes_takes_any_shape(ort):
+    session = opened(ort, "(float x) => (float y) { y = Neg(x) }")
+    for x in (X, X[0, :1], X[0, 0, ...], X):
+        np.testing.assert_array_equal(session.run(None, {"x": x})[0], -x, strict=True)
+
+
+@both
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_one_element_serves_where_a_node_wants_a_scalar(ort, shape):
+    text = """(int64 n) => (int64[m] y) <int64 one = {1}> {
+        large = Greater(n, one)
+        y = If(large) <
+            then_branch = a () => (int64[m] r) { r = Range(one, n, one) },
+            else_branch = b () => (int64[m] s) { s = Range(one, one, one) }
+        >
+    }"""
+    assert opened(ort, text).run(None, {"n": np.full(shape, 4)})[0].tolist() == [1, 2, 3]
+
+
+@both
 def test_the_errors_of_models_and_nodes(ort, tmp_path):
     with pytest.raises(error_class(ort, "NoSuchFile")):
         ort.InferenceSession(tmp_path / "absent.onnx")

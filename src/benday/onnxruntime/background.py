@@ -39,7 +39,7 @@ def _report(run: Callable[[], list[Any]], callback: Callback, user_data: Any) ->
 def _threads() -> ThreadPoolExecutor:
     from concurrent.futures import ThreadPoolExecutor
 
-    return ThreadPoolExecutor(max(2, usable_cpus()), "benday-run-async")
+    return ThreadPoolExecutor(max(2, usable_cpus()), "run_async")
 
 
 os.register_at_fork(after_in_child=_threads.cache_clear)

@@ -258,6 +258,9 @@ def _opened(
     session = benday.InferenceSession(
         model, threads=None if is_default else threads, seed=defaults.seed, sizes=options._sizes
     )
+    # To ONNX Runtime, an input without axes is one of any shape, and exporters rely on that.
+    ports = session._interface.ports
+    ports.update({name: x._replace(shape=None) for name, x in ports.items() if x.shape == ()})
     if path := os.fspath(options.optimized_model_filepath):
         if path.endswith(".ort"):
             raise errors.NotImplemented(f"Benday cannot write {path!r}", "end the name in .onnx")
