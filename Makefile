@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-exporters test-keras test-optimum lint benchmark clean
+.PHONY: demo test test-exporters test-keras test-optimum test-libraries lint benchmark clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -40,6 +40,20 @@ build/optimum-cases/written: tests/exporters/optimum_cases.py | build/optimum/in
 build/optimum/installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet 'optimum-onnx[onnxruntime]' torch==2.13.0
+	@touch $@
+
+# ARGS=--time also times both engines, and ARGS=rapidocr runs one library.
+test-libraries: build/libraries/installed
+	build/libraries/bin/python tests/libraries/compare.py --optimum build/optimum $(ARGS)
+
+# This environment ends up with no ONNX Runtime, and with links to optimum's PyTorch.
+build/libraries/installed: tests/libraries/requirements.txt | build/optimum/installed
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $< --editable .
+	$(@D)/bin/python -m pip uninstall --quiet --yes onnxruntime
+	$(@D)/bin/python -m pip install --quiet --no-deps silero-vad==6.3 sentence-transformers==5.2.3
+	for name in torch torchgen; do \
+		ln -s $(CURDIR)/build/optimum/lib/*/site-packages/$$name $(@D)/lib/*/site-packages; done
 	@touch $@
 
 lint: .venv/has-test .venv/has-dev
