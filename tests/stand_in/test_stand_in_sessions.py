@@ -187,7 +187,7 @@ def test_sizes_that_cannot_be_are_refused():
 def test_threads_and_the_seed_take_effect(monkeypatch):
     options = ours.SessionOptions()
     options.intra_op_num_threads = 3
-    assert opened(ours, PAIR, options)._session.threads == 3
+    assert opened(ours, PAIR, options)._sess.session.threads == 3
     options.intra_op_num_threads = "many"
     with pytest.raises(error_class(ours, "InvalidArgument"), match="many"):
         opened(ours, PAIR, options)
@@ -368,3 +368,20 @@ def test_the_bindings_that_are_refused(ort):
 def test_a_pointer_that_cannot_be_read_is_refused(element_type, shape, pointer, words):
     with pytest.raises(benday.InputError, match=words):
         opened(ours).io_binding().bind_input("x", "cpu", 0, element_type, shape, pointer)
+
+
+@both
+def test_a_subclass_may_use_any_name_that_the_real_class_leaves_free(ort):
+    taken = set(dir(opened(real)))
+    assert not {name for name in dir(opened(ort)) if not name.startswith("__")} - taken
+
+    class Wrapper(ort.InferenceSession):
+        def __init__(self, source):
+            super().__init__(source)
+            self._output_names, self._session = ["z"], None
+
+        def _run(self, x):
+            return self.run(self._output_names, {"x": x})
+
+    (z,) = Wrapper(model(PAIR).SerializeToString())._run(X)
+    assert z.tolist() == (-X).tolist()

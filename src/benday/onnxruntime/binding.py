@@ -21,14 +21,14 @@ class IOBinding:
     """Inputs are read where they lie, at each run. An output's buffer may also be an input."""
 
     def __init__(self, session: InferenceSession) -> None:
-        self._session = session
+        self._runner = session._sess
         self._inputs: dict[str, Any] = {}
         self._buffers: dict[str, Array | None] = {}
         """By output, in the order of binding. None leaves the memory to the run."""
         self._results: dict[str, Any] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
-        self._session._require_input(name)
+        self._runner.require_input(name)
         self._inputs[name] = arr_on_cpu
 
     def bind_input(
@@ -72,7 +72,7 @@ class IOBinding:
 
     def get_outputs(self) -> list[OrtValue]:
         """In the order of binding. They share the memory of the buffers."""
-        types = self._session._output_types
+        types = self._runner.output_types
         return [OrtValue(value, types.get(name)) for name, value in self._results.items()]
 
     def get_outputs_as_ortvaluevector(self) -> list[OrtValue]:
@@ -80,7 +80,7 @@ class IOBinding:
 
     def copy_outputs_to_cpu(self) -> list[Any]:
         for name, value in self._results.items():
-            if value is None and "optional" not in self._session._output_types.get(name, ""):
+            if value is None and "optional" not in self._runner.output_types.get(name, ""):
                 raise InvalidArgument(f"output {name!r} has no value", "call run_with_iobinding")
         return [copy.deepcopy(value) for value in self._results.values()]
 
@@ -102,5 +102,5 @@ class IOBinding:
             raise InvalidArgument("no output is bound", "call bind_output for each one you need")
         names = list(self._buffers)
         into = {name: buffer for name, buffer in self._buffers.items() if buffer is not None}
-        results = self._session._run(names, self._inputs, run_options, into or None)
+        results = self._runner.run(names, self._inputs, run_options, into or None)
         self._results = dict(zip(names, results))

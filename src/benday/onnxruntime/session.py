@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -16,12 +15,11 @@ from benday.onnxruntime.binding import IOBinding
 from benday.onnxruntime.node_args import NodeArg
 from benday.onnxruntime.options import RunOptions, SessionOptions
 from benday.onnxruntime.process import defaults
+from benday.onnxruntime.runner import Runner
 from benday.onnxruntime.values import OrtValue, held_by
 
 if TYPE_CHECKING:
-    from benday.ir.types import Array
     from benday.onnx_io.file.declarations import ModelMetadata
-    from benday.onnxruntime.profiling import Trace
 
 
 class InferenceSession:
@@ -52,21 +50,18 @@ class InferenceSession:
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
         self._sess_options = options = copy.deepcopy(sess_options or SessionOptions())
-        self._trace: Trace | None = None
+        trace = None
         if options.enable_profiling:
             from benday.onnxruntime import profiling
 
-            self._trace = profiling.Trace(options.profile_file_prefix)
+            trace = profiling.Trace(options.profile_file_prefix)
         try:
-            self._session = session = _opened(path_or_bytes, options)
+            session = _opened(path_or_bytes, options)
         except benday.Error as error:
             raise errors.translated(error, self._model_path) from None
+        self._sess = Runner(session, trace)
         self._inputs_meta = [NodeArg(info) for info in session.get_inputs()]
         self._outputs_meta = node_args.outputs_of(session)
-        self._output_names = [each.name for each in self._outputs_meta]
-        self._output_types = {each.name: each.type for each in self._outputs_meta}
-        self._required = {x.name for x in self._inputs_meta if not x.type.startswith("optional")}
-        self._dtypes = {name: port.dtype for name, port in session._interface.ports.items()}
 
     def run(
         self,
@@ -75,7 +70,7 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         """The named outputs, or for None all of them."""
-        return self._run(output_names, input_feed, run_options)
+        return self._sess.run(output_names, input_feed, run_options)
 
     def run_async(
         self,
@@ -86,9 +81,9 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> None:
         """Return at once. Another thread calls `callback(results, user_data, error)`."""
-        self._require_fed(input_feed)
+        self._sess.require_fed(input_feed)
         names, feeds = copy.copy(output_names), dict(input_feed)
-        background.start(lambda: self._run(names, feeds, run_options), callback, user_data)
+        background.start(lambda: self._sess.run(names, feeds, run_options), callback, user_data)
 
     def run_with_ort_values(
         self,
@@ -96,11 +91,11 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, OrtValue],
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
-        self._require_fed(input_dict_ort_values)
+        self._sess.require_fed(input_dict_ort_values)
         feeds = {name: held_by(x, f"input {name!r}") for name, x in input_dict_ort_values.items()}
-        results = self._run(output_names, feeds, run_options)
-        names = self._wanted(output_names) or self._output_names
-        return [OrtValue(x, self._output_types[name]) for name, x in zip(names, results)]
+        results = self._sess.run(output_names, feeds, run_options)
+        names = self._sess.wanted(output_names) or self._sess.output_names
+        return [OrtValue(x, self._sess.output_types[name]) for name, x in zip(names, results)]
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
@@ -108,82 +103,9 @@ class InferenceSession:
     def run_with_iobinding(
         self, iobinding: IOBinding, run_options: RunOptions | None = None
     ) -> None:
-        if getattr(iobinding, "_session", None) is not self:
+        if getattr(iobinding, "_runner", None) is not self._sess:
             raise ValueError("the binding is not this session's: make one with io_binding()")
         iobinding._run(run_options)
-
-    def _run(
-        self,
-        names: Sequence[str] | None,
-        feeds: Mapping[str, Any],
-        options: RunOptions | None,
-        into: Mapping[str, Array] | None = None,
-    ) -> list[Any]:
-        """All runs come here, and not through `run`, which subclasses override."""
-        if type(feeds) is not dict or len(feeds) < len(self._dtypes):
-            self._require_fed(feeds)
-        dtypes = self._dtypes
-        for name, value in feeds.items():
-            if type(value) is not np.ndarray or value.dtype != dtypes.get(name):
-                feeds = self._unwrapped(feeds)
-                break
-        if names is not None:
-            names = self._wanted(names)
-        if options is not None and not isinstance(options, RunOptions):
-            raise TypeError(f"run_options cannot be {options!r:.60}: give a RunOptions, or None")
-        stop = None if options is None else options._is_terminated
-        trace = self._trace
-        start = 0 if trace is None else time.time_ns()
-        try:
-            results = self._session.run(names, feeds, stop=stop, into=into)
-        except benday.Error as error:
-            self._require_fed(feeds)
-            raise errors.translated(error) from None
-        if trace is not None:
-            trace.add_run(start)
-        return results
-
-    def _wanted(self, names: Sequence[str] | None) -> Sequence[str] | None:
-        """None for all the outputs, so that both ways to ask for them share their programs."""
-        if names is None or (type(names) is list and names == self._output_names):
-            return None
-        if isinstance(names, str) or not hasattr(names, "__len__"):
-            raise TypeError(f"the outputs cannot be {names!r:.60}: give a list of names, or None")
-        for name in names:
-            if name not in self._output_types:
-                raise _unknown("output", name, self._output_names)
-        return list(names)
-
-    def _unwrapped(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
-        """Without OrtValues and Nones. It refuses the arrays that only Benday would convert."""
-        values = {}
-        for name, value in feeds.items():
-            if isinstance(value, OrtValue):
-                value = value._value
-            if value is None:
-                continue
-            wanted = self._dtypes.get(name)
-            is_integers = isinstance(value, np.ndarray) and value.dtype.kind in "iu"
-            if is_integers and wanted is not None and value.dtype.newbyteorder("=") != wanted:
-                raise errors.InvalidArgument(
-                    f"input {name!r} must be {wanted.name}, not {value.dtype.name}",
-                    hint=f"cast it with .astype({wanted.name!r}) if that is meant",
-                )
-            values[name] = value
-        self._require_fed(values)
-        return values
-
-    def _require_fed(self, feeds: Mapping[str, Any]) -> None:
-        if not hasattr(feeds, "keys"):
-            raise TypeError(f"the feeds must be a dict, not a {type(feeds).__name__}")
-        if missing := self._required.difference(feeds.keys()):
-            raise errors.MissingInputs(
-                f"the inputs {sorted(missing)} are not among the feeds {list(feeds)}", "add them"
-            ) from None
-
-    def _require_input(self, name: str) -> None:
-        if name not in self._dtypes:
-            raise _unknown("input", name, list(self._dtypes))
 
     def get_inputs(self) -> list[NodeArg]:
         return self._inputs_meta
@@ -192,10 +114,10 @@ class InferenceSession:
         return self._outputs_meta
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return [NodeArg(info) for info in self._session.get_overridable_initializers()]
+        return [NodeArg(info) for info in self._sess.session.get_overridable_initializers()]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._session.get_modelmeta()
+        return self._sess.session.get_modelmeta()
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options
@@ -239,11 +161,11 @@ class InferenceSession:
         return OrtValue.ortvalue_from_shape_and_type(shape, element_type, device_type)
 
     def get_profiling_start_time_ns(self) -> int:
-        return 0 if self._trace is None else self._trace.start
+        return 0 if self._sess.trace is None else self._sess.trace.start
 
     def end_profiling(self) -> str:
         """Write the trace and return its path, which is empty if profiling is off."""
-        trace, self._trace = self._trace, None
+        trace, self._sess.trace = self._sess.trace, None
         return "" if trace is None else trace.write()
 
 
@@ -267,11 +189,3 @@ def _opened(
         # Callers go on to read this file. What Benday optimizes is no longer ONNX, so it is a copy.
         benday.save(model, path)
     return session
-
-
-def _unknown(kind: str, name: object, known: Sequence[str]) -> errors.InvalidArgument:
-    from benday.runtime.feeds import suggestion
-
-    return errors.InvalidArgument(
-        f"the model has no {kind} named {name!r}", suggestion(name, known)
-    )
