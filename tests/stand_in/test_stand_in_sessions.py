@@ -16,6 +16,7 @@ import benday.onnxruntime as ours
 from onnx_text import parse
 
 both = pytest.mark.parametrize("ort", [real, ours], ids=["real", "ours"])
+CPU = "CPUExecutionProvider"
 X = np.arange(-3, 3, dtype=np.float32).reshape(2, 3)
 PAIR = "(float[n, 3] x) => (float[n, 3] y, float[n, 3] z) { y = Relu(x)  z = Neg(x) }"
 ENDLESS = """(float x) => (float y) {
@@ -385,3 +386,44 @@ def test_a_subclass_may_use_any_name_that_the_real_class_leaves_free(ort):
 
     (z,) = Wrapper(model(PAIR).SerializeToString())._run(X)
     assert z.tolist() == (-X).tolist()
+
+
+@both
+@pytest.mark.filterwarnings("ignore:.*the CPU is used")
+@pytest.mark.parametrize(
+    "arguments",
+    [([CPU], []), ([CPU], [None]), ([CPU], [{}, {}]), ([(CPU, {})], {}), ({CPU},)],
+)
+def test_malformed_providers_fall_back_too(ort, arguments):
+    session = opened(ort, PAIR, None, *arguments)
+    assert (session._providers, session._provider_options) == ([CPU], {CPU: {}})
+
+
+@both
+def test_outputs_may_be_named_by_any_iterable(ort):
+    session = opened(ort)
+    (z,) = session.run((name for name in "z"), {"x": X})
+    (value,) = session.run_with_ort_values(["z"], {"x": ort.OrtValue.ortvalue_from_numpy(X)})
+    assert z.tolist() == value.numpy().tolist() == (-X).tolist()
+
+
+@both
+def test_editing_the_metadata_changes_no_later_answer(ort):
+    session = opened(ort)
+    session.get_modelmeta().custom_metadata_map["stride"] = 32
+    assert session.get_modelmeta().custom_metadata_map == {}
+    assert session._model_meta.graph_name == "graph"
+
+
+@both
+def test_the_errors_for_no_bytes_and_for_a_folder(ort, tmp_path):
+    with pytest.raises(error_class(ort, "InvalidArgument")):
+        ort.InferenceSession(b"")
+    with pytest.raises(error_class(ort, "InvalidProtobuf")):
+        ort.InferenceSession(tmp_path)
+
+
+@both
+def test_enumerations_print_as_their_names(ort):
+    mode = ort.ExecutionMode.ORT_PARALLEL
+    assert str(mode) == f"{mode}" == "ExecutionMode.ORT_PARALLEL"

@@ -1,9 +1,15 @@
 """ONNX Runtime's enumerations, with its numbers."""
 
-from enum import IntEnum
+from enum import Enum, IntEnum
 
 
-class GraphOptimizationLevel(IntEnum):
+class _Enum(IntEnum):
+    """Prints as its name, as the real ones do."""
+
+    __str__ = Enum.__str__
+
+
+class GraphOptimizationLevel(_Enum):
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
     ORT_ENABLE_EXTENDED = 2
@@ -11,49 +17,49 @@ class GraphOptimizationLevel(IntEnum):
     ORT_ENABLE_ALL = 99
 
 
-class ExecutionMode(IntEnum):
+class ExecutionMode(_Enum):
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
-class ExecutionOrder(IntEnum):
+class ExecutionOrder(_Enum):
     DEFAULT = 0
     PRIORITY_BASED = 1
     MEMORY_EFFICIENT = 2
 
 
-class OrtAllocatorType(IntEnum):
+class OrtAllocatorType(_Enum):
     INVALID = -1
     ORT_DEVICE_ALLOCATOR = 0
     ORT_ARENA_ALLOCATOR = 1
 
 
-class OrtMemType(IntEnum):
+class OrtMemType(_Enum):
     CPU_INPUT = -2
     CPU_OUTPUT = -1
     CPU = -1
     DEFAULT = 0
 
 
-class OrtDeviceMemoryType(IntEnum):
+class OrtDeviceMemoryType(_Enum):
     DEFAULT = 0
     HOST_ACCESSIBLE = 5
 
 
-class OrtMemoryInfoDeviceType(IntEnum):
+class OrtMemoryInfoDeviceType(_Enum):
     CPU = 0
     GPU = 1
     FPGA = 2
     NPU = 3
 
 
-class OrtHardwareDeviceType(IntEnum):
+class OrtHardwareDeviceType(_Enum):
     CPU = 0
     GPU = 1
     NPU = 2
 
 
-class OrtDeviceVendorId(IntEnum):
+class OrtDeviceVendorId(_Enum):
     NONE = 0
     AMD = 0x1002
     NVIDIA = 0x10DE
@@ -64,7 +70,7 @@ class OrtDeviceVendorId(IntEnum):
     INTEL = 0x8086
 
 
-class OrtExecutionProviderDevicePolicy(IntEnum):
+class OrtExecutionProviderDevicePolicy(_Enum):
     DEFAULT = 0
     PREFER_CPU = 1
     PREFER_NPU = 2

@@ -104,8 +104,19 @@ _COUNTERPARTS: tuple[tuple[type[Error], type[Error]], ...] = (
 )
 
 
-def translated(error: Error, path: str | None = None) -> Error:
-    """With the same words. `path` is that of a model which failed to load."""
+def of_loading(error: Error, model: str | bytes | os.PathLike[str]) -> Error:
+    if isinstance(error, ModelError):
+        if model == b"":
+            return InvalidArgument(error.message, error.hint)
+        if not isinstance(model, bytes) and not os.path.exists(model):
+            return NoSuchFile(error.message, error.hint)
+        if not isinstance(model, bytes) and os.path.isdir(model):
+            return InvalidProtobuf(error.message, error.hint)
+    return translated(error)
+
+
+def translated(error: Error) -> Error:
+    """With the same words."""
     if type(error).__module__ == __name__:
         return error
     if isinstance(error, StoppedError):
@@ -114,7 +125,5 @@ def translated(error: Error, path: str | None = None) -> Error:
         unknown = UnknownOperators(error.message, error.hint)
         unknown.nodes = error.nodes
         return unknown
-    if isinstance(error, ModelError) and path is not None and not os.path.exists(path):
-        return NoSuchFile(error.message, error.hint)
     kind = next((theirs for ours, theirs in _COUNTERPARTS if isinstance(error, ours)), Fail)
     return kind(error.message, error.hint)

@@ -62,12 +62,13 @@ class Runner:
         """None for all the outputs, so that both ways to ask for them share their programs."""
         if names is None or (type(names) is list and names == self.output_names):
             return None
-        if isinstance(names, str) or not hasattr(names, "__len__"):
+        if isinstance(names, str) or not hasattr(names, "__iter__"):
             raise TypeError(f"the outputs cannot be {names!r:.60}: give a list of names, or None")
-        for name in names:
+        listed = list(names)
+        for name in listed:
             if name not in self.output_types:
                 raise _unknown("output", name, self.output_names)
-        return list(names)
+        return listed
 
     def _unwrapped(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         """Without OrtValues and Nones. It refuses the arrays that only Benday would convert."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,10 +24,9 @@ if TYPE_CHECKING:
 
 
 class InferenceSession:
-    """Of `kwargs`, those that ONNX Runtime knows steer its optimizers and providers: none matters.
+    """Of `kwargs` only `enable_fallback` matters: ONNX Runtime's others steer its optimizers.
 
-    Libraries read `_model_path`, `_model_bytes`, `_sess_options`, `_inputs_meta` and
-    `_outputs_meta`, so those have ONNX Runtime's names.
+    Libraries read private attributes such as `_model_path`, so all have ONNX Runtime's names.
     """
 
     def __init__(
@@ -46,7 +46,15 @@ class InferenceSession:
                 f"sess_options cannot be a {type(sess_options).__module__}."
                 f"{type(sess_options).__name__}: give a benday.onnxruntime.SessionOptions"
             )
-        devices.check_providers(providers, provider_options)
+        try:
+            devices.check_providers(providers, provider_options)
+        except ValueError as error:
+            # ONNX Runtime falls back here too, so working programs have such arguments.
+            if not int(kwargs.get("enable_fallback", 1)):
+                raise
+            warnings.warn(f"{error}; the CPU is used", stacklevel=2)
+        self._providers = [devices.PROVIDER]
+        self._provider_options: dict[str, dict[str, str]] = {devices.PROVIDER: {}}
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
         self._sess_options = options = copy.deepcopy(sess_options or SessionOptions())
@@ -58,7 +66,7 @@ class InferenceSession:
         try:
             session = _opened(path_or_bytes, options)
         except benday.Error as error:
-            raise errors.translated(error, self._model_path) from None
+            raise errors.of_loading(error, path_or_bytes) from None
         self._sess = Runner(session, trace)
         self._inputs_meta = [NodeArg(info) for info in session.get_inputs()]
         self._outputs_meta = node_args.outputs_of(session)
@@ -82,7 +90,10 @@ class InferenceSession:
     ) -> None:
         """Return at once. Another thread calls `callback(results, user_data, error)`."""
         self._sess.require_fed(input_feed)
-        names, feeds = copy.copy(output_names), dict(input_feed)
+        names = (
+            list(output_names) if isinstance(output_names, Iterator) else copy.copy(output_names)
+        )
+        feeds = dict(input_feed)
         background.start(lambda: self._sess.run(names, feeds, run_options), callback, user_data)
 
     def run_with_ort_values(
@@ -93,8 +104,8 @@ class InferenceSession:
     ) -> list[OrtValue]:
         self._sess.require_fed(input_dict_ort_values)
         feeds = {name: held_by(x, f"input {name!r}") for name, x in input_dict_ort_values.items()}
-        results = self._sess.run(output_names, feeds, run_options)
         names = self._sess.wanted(output_names) or self._sess.output_names
+        results = self._sess.run(names, feeds, run_options)
         return [OrtValue(x, self._sess.output_types[name]) for name, x in zip(names, results)]
 
     def io_binding(self) -> IOBinding:
@@ -117,7 +128,12 @@ class InferenceSession:
         return [NodeArg(info) for info in self._sess.session.get_overridable_initializers()]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return self._sess.session.get_modelmeta()
+        # Callers edit the map in place, and ONNX Runtime gives them a copy.
+        return copy.deepcopy(self._sess.session.get_modelmeta())
+
+    @property
+    def _model_meta(self) -> ModelMetadata:
+        return self.get_modelmeta()
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options
