@@ -6,6 +6,7 @@ import pickle
 import queue
 import threading
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime as real
@@ -427,3 +428,45 @@ def test_the_errors_for_no_bytes_and_for_a_folder(ort, tmp_path):
 def test_enumerations_print_as_their_names(ort):
     mode = ort.ExecutionMode.ORT_PARALLEL
     assert str(mode) == f"{mode}" == "ExecutionMode.ORT_PARALLEL"
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e5m2fnuz"])
+def test_small_floats_leave_by_dlpack_as_pytorch_asks_for_them(name):
+    array = X.astype(getattr(ml_dtypes, name))
+    shared = ours.OrtValue.from_dlpack(ours.OrtValue.ortvalue_from_numpy(array)._get_c_value())
+    assert (shared.numpy().dtype, shared.data_ptr()) == (array.dtype, array.ctypes.data)
+
+
+LABELS = """
+    <ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 3]>
+    graph (float[n, 3] x) => (string[] label, seq(map(int64, float)) chances) {
+        label, scores = ai.onnx.ml.LinearClassifier <
+            coefficients = [0.0, 1.0, 0.0, 1.0, 0.0, 1.0], intercepts = [0.0, 0.0],
+            classlabels_strings = ["cold", "warm"]> (x)
+        chances = ai.onnx.ml.ZipMap <classlabels_int64s = [5, 3]> (scores)
+    }"""
+
+
+@both
+def test_strings_and_maps_come_out_of_every_kind_of_run(ort, tmp_path):
+    onnx.save(onnx.parser.parse_model(LABELS), path := tmp_path / "model.onnx")
+    for source in (path, path, path.read_bytes()):
+        session = ort.InferenceSession(source)
+        assert described(session)[1:] == [
+            ("label", "tensor(string)", ["n"]),
+            ("chances", "seq(map(int64,tensor(float)))", []),
+        ]
+        binding = session.io_binding()
+        binding.bind_cpu_input("x", X)
+        binding.bind_output("label")
+        binding.bind_output("chances")
+        session.run_with_iobinding(binding)
+        for label, chances in (session.run(None, {"x": X}), binding.copy_outputs_to_cpu()):
+            assert label.tolist() == ["cold", "warm"]
+            assert chances == [{3: -4.0, 5: -2.0}, {3: 2.0, 5: 1.0}]
+    label, chances = session.run_with_ort_values(None, {"x": ort.OrtValue.ortvalue_from_numpy(X)})
+    assert (label.element_type(), label.shape()) == (onnx.TensorProto.STRING, [2])
+    assert not chances.is_tensor()
+    assert not chances.is_tensor_sequence()
+    with pytest.raises(RuntimeError):
+        chances.element_type()

@@ -101,6 +101,8 @@ class OrtValue:
     def element_type(self) -> int:
         from benday.onnx_io.file.protos import TensorProto
 
+        if "map(" in self.data_type():
+            raise InvalidArgument(f"{self._type} has no element type", "check is_tensor() first")
         name = self.data_type().rpartition("tensor(")[2].rstrip(")")
         return int(TensorProto.DataType.Value(name.upper()))
 
@@ -133,11 +135,17 @@ class OrtValue:
             raise InvalidArgument("this OrtValue is read-only", "make it from a writable array")
         target[...] = source.reshape(target.shape)
 
+    def _get_c_value(self) -> OrtValue:
+        """PyTorch's exporter reads small floats from this, by DLPack."""
+        return self
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **request: Any) -> Any:
-        return self.numpy().__dlpack__(**request)
+        from benday.runtime.dlpack import exported
+
+        return exported(self.numpy(), **request)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.numpy().__dlpack_device__()

@@ -1,4 +1,4 @@
-"""Reading other libraries' tensors by DLPack, where `numpy.from_dlpack` alone would not do."""
+"""Sharing tensors with other libraries by DLPack, where NumPy alone would not do."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _SMALL_FLOATS = {
     (13, 8): "float8_e5m2fnuz",
     (14, 8): "float8_e8m0fnu",
 }
+_CODES = {name: code for (code, _), name in _SMALL_FLOATS.items()}
 _UNSIGNED = 1
 # Where a capsule of each name has its DLTensor.
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
@@ -42,6 +43,20 @@ class _Tensor(ctypes.Structure):
     )
 
 
+def _tensor_in(capsule: Any) -> _Tensor:
+    name = _capsule_name(capsule)
+    return _Tensor.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
+
+
+def exported(array: Array, **request: Any) -> Any:
+    """As `array.__dlpack__`, for small floats too."""
+    if (code := _CODES.get(array.dtype.name)) is None:
+        return array.__dlpack__(**request)
+    capsule = array.view(f"u{array.itemsize}").__dlpack__(**request)
+    _tensor_in(capsule).code = code
+    return capsule
+
+
 class _AsBits:
     """Exports a tensor of small floats as one of unsigned integers, and notes the true `dtype`."""
 
@@ -51,9 +66,8 @@ class _AsBits:
 
     def __dlpack__(self, **request: Any) -> Any:
         capsule = self._source.__dlpack__(**request)
-        name = _capsule_name(capsule)
-        if name in _TENSOR_OFFSETS:
-            tensor = _Tensor.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
+        if _capsule_name(capsule) in _TENSOR_OFFSETS:
+            tensor = _tensor_in(capsule)
             self.dtype = _SMALL_FLOATS.get((tensor.code, tensor.bits))
             if self.dtype:
                 tensor.code = _UNSIGNED
