@@ -461,7 +461,9 @@ def test_strings_and_maps_come_out_of_every_kind_of_run(ort, tmp_path):
         binding.bind_output("label")
         binding.bind_output("chances")
         session.run_with_iobinding(binding)
-        for label, chances in (session.run(None, {"x": X}), binding.copy_outputs_to_cpu()):
+        # The real package can crash when it copies these outputs.
+        copies = [binding.copy_outputs_to_cpu()] if ort is ours else []
+        for label, chances in (session.run(None, {"x": X}), *copies):
             assert label.tolist() == ["cold", "warm"]
             assert chances == [{3: -4.0, 5: -2.0}, {3: 2.0, 5: 1.0}]
     label, chances = session.run_with_ort_values(None, {"x": ort.OrtValue.ortvalue_from_numpy(X)})
