@@ -235,3 +235,11 @@ def test_xgboost(kind, y, objective):
     booster = kind(**SMALL, objective=objective, n_jobs=1).fit(TABLE, y)
     model = onnxmltools.convert_xgboost(booster, initial_types=[declared("x", TABLE, tool_types)])
     assert compare(model, {"x": TABLE}).compilations == 1
+
+
+def test_the_paths_and_leaves_of_a_forest():
+    forest = ensemble.RandomForestClassifier(2, max_depth=3, random_state=0).fit(NUMBERS, THREE)
+    options = {"zipmap": False, "decision_path": True, "decision_leaf": True}
+    model = convert_sklearn(forest, "model", [declared("x", NUMBERS)], options=options)
+    leaves = compare(model, {"x": NUMBERS}).run(["decision_leaf"], {"x": NUMBERS})[0]
+    assert leaves.tolist() == forest.apply(NUMBERS).tolist()

@@ -264,3 +264,11 @@ def test_no_rows_give_no_results():
     trees = forest("class", [0]) | {"classlabels_strings": ["a", "b"]}
     labels, scores = ours("TreeEnsembleClassifier", X[:0], **trees)
     assert (labels.dtype, labels.shape, scores.shape) == (object, (0,), (0, 2))
+
+
+@pytest.mark.parametrize("aggregate", ["SUM", "AVERAGE", "MIN", "MAX"])
+@pytest.mark.parametrize("targets", [1, 2])
+def test_a_leaf_that_votes_twice_for_a_target(aggregate, targets):
+    trees = forest("target", [0, targets - 1, 0])
+    settings = {"n_targets": targets, "aggregate_function": aggregate}
+    check(*one_node("TreeEnsembleRegressor", rows(), domain=ML, **settings, **trees))

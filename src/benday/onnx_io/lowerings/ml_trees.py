@@ -94,7 +94,14 @@ def tree_regressor(
 ) -> Tensor:
     bases = floats_in(attributes, "base_values")
     check_count("base_values", bases, 0, n_targets)
-    scores = _scores(x, read_forest(attributes, "target"), n_targets, aggregate_function)
+    forest = read_forest(attributes, "target")
+    if n_targets == 1:
+        # As in ONNX Runtime. For a decision path, skl2onnx repeats a leaf's weight for each class.
+        # A vote for another target stays, to be refused.
+        kept = forest.votes.targets != 0
+        kept[np.unique(forest.votes.leaves, return_index=True)[1]] = True
+        forest = forest._replace(votes=Votes(*(column[kept] for column in forest.votes)))
+    scores = _scores(x, forest, n_targets, aggregate_function)
     return finished(ops.cast(_plus(scores, bases), FLOAT32), post_transform)
 
 
