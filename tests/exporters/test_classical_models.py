@@ -121,6 +121,10 @@ PIPELINES = {
             tree.DecisionTreeClassifier(),
         ],
     ),
+    "hashed": (
+        *("colours", "two", False),
+        [feature_extraction.FeatureHasher(8, input_type="string", dtype=np.float32)],
+    ),
     "tf-idf": ("texts", "names", True, [TfidfVectorizer(ngram_range=(1, 2)), logistic()]),
     "counts": (
         *("texts", "two", False),

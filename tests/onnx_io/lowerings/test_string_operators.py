@@ -193,3 +193,11 @@ def test_images_name_their_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     with pytest.raises(benday.UnsupportedError, match=r"benday\[images\]"):
         results_of(*case)
+
+
+@pytest.mark.parametrize("settings", [{}, {"positive": 0, "seed": -7}])
+@pytest.mark.parametrize(
+    "x", [GRID, SENTENCES, np.int32([[0, -3]]), np.int64([2**40]), np.float32([1.5, 0])]
+)
+def test_murmur_hash(x, settings):
+    check(*one_node("MurmurHash3", x, domain="com.microsoft", **settings))
