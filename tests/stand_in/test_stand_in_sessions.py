@@ -55,6 +55,8 @@ def described(session):
         "(float[n, 3] x) => (float[p, q] y) { y = Neg(x) }",
         "(float[-1, 3] x) => (float[-1, -1] y) { y = Concat<axis = 0>(x, x) }",
         "(float[] x) => (float[] y) { y = Neg(x) }",
+        "(float[?, 3] x) => (float[?, 5] y) { h = Neg(x)  y = Identity(h) }",
+        "(float[?, 3] x) => (float[?] y) { h = Neg(x)  y = Identity(h) }",
         "(float[2] x, float[2] w) => (float[] y) <float[2] w = {1, 2}> { y = Add(x, w) }",
         "(float[n] x) => (seq(float[n]) s, float[] y) { s = SequenceConstruct(x)  y = Neg(x) }",
     ],

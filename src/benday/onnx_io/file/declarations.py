@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
@@ -63,8 +62,6 @@ def inferred_shapes(model: onnx.ModelProto) -> list[Declared | None]:
     """Those of the outputs: what the file declares, and what ONNX's inference adds to that."""
     import onnx
 
-    from benday.onnx_io.file.tensors import declared_shape
-
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     names = set()
@@ -73,14 +70,41 @@ def inferred_shapes(model: onnx.ModelProto) -> list[Declared | None]:
         # Inference would do arithmetic on the -1 that some exporters write for an open size.
         if dim.dim_value < 0:
             dim.ClearField("dim_value")
-    with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        copy = onnx.shape_inference.infer_shapes(copy)
-    shapes = [declared_shape(value.type.tensor_type) for value in copy.graph.output]
+    shapes, is_consistent = _output_shapes(copy, strict=True)
+    if not is_consistent:
+        # Converters declare some outputs wrongly, and ONNX Runtime then tells the true shape.
+        declared = _output_shapes(copy)[0]
+        for value in copy.graph.output:
+            if value.type.HasField("tensor_type"):
+                value.type.tensor_type.ClearField("shape")
+        shapes = [y if _clash(x, y) else x for x, y in zip(declared, _output_shapes(copy)[0])]
     # Inference makes up a name for each size that it cannot tell.
     return [
         shape and tuple(x if isinstance(x, int) or x in names else None for x in shape)
         for shape in shapes
     ]
+
+
+def _output_shapes(
+    model: onnx.ModelProto, strict: bool = False
+) -> tuple[list[Declared | None], bool]:
+    """And whether inference succeeded. If not, they are as declared."""
+    import onnx
+
+    from benday.onnx_io.file.tensors import declared_shape
+
+    try:
+        model, succeeded = onnx.shape_inference.infer_shapes(model, strict_mode=strict), True
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        succeeded = False
+    return [declared_shape(value.type.tensor_type) for value in model.graph.output], succeeded
+
+
+def _clash(left: Declared | None, right: Declared | None) -> bool:
+    if left is None or right is None:
+        return False
+    sizes = [(a, b) for a, b in zip(left, right) if isinstance(a, int) and isinstance(b, int)]
+    return len(left) != len(right) or any(a != b for a, b in sizes)
 
 
 def _dimensions(graph: onnx.GraphProto) -> Iterator[onnx.TensorShapeProto.Dimension]:
