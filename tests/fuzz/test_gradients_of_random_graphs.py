@@ -158,7 +158,10 @@ def test_a_graph_for_each_recipe():
 
 def test_every_operator_with_a_gradient_has_a_recipe():
     page = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
-    listed = set(re.findall(r"^\| (?:\S+\.)?(\w+) \|.*\| yes \|$", page, re.MULTILINE))
+    # Those of ai.onnx.ml are in test_classical_operators.py.
+    listed = set(
+        re.findall(r"^\| (?!ai.onnx.ml)(?:\S+\.)?(\w+) \|.*\| yes \|$", page, re.MULTILINE)
+    )
     # Differences say nothing of a straight-through gradient: see test_quantized_gradients.py.
     quantized = {name for name in listed if re.search("uantize|QLinear|Integer", name)}
     sequences = {name for name in listed if "Sequence" in name}

@@ -5,7 +5,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import benday
-from against_runtime import ML, check, model_of, one_node, results_of, text
+from against_runtime import ML, check, model_of, one_node, peer_of, results_of, text
 from random_forests import forest, rows
 
 TRANSFORMS = ["NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO", "PROBIT"]
@@ -272,3 +272,42 @@ def test_a_leaf_that_votes_twice_for_a_target(aggregate, targets):
     trees = forest("target", [0, targets - 1, 0])
     settings = {"n_targets": targets, "aggregate_function": aggregate}
     check(*one_node("TreeEnsembleRegressor", rows(), domain=ML, **settings, **trees))
+
+
+VECTORS = {"support_vectors": numbers(20), "kernel_type": "RBF", "kernel_params": [0.7, 0.0, 3.0]}
+CLASSES = {"classlabels_ints": [0, 1, 2], "coefficients": numbers(12), "intercepts": numbers(3)}
+DIFFERENTIABLE = {
+    "ArrayFeatureExtractor": {},
+    "FeatureVectorizer": {"inputdimensions": [3]},
+    "Imputer": {"imputed_value_floats": [9.0], "replaced_value_float": np.nan},
+    "LinearClassifier": {**CLASSES, "post_transform": "SOFTMAX"},
+    "LinearRegressor": {"coefficients": numbers(8), "intercepts": numbers(2), "targets": 2},
+    "Normalizer": {"norm": "L2"},
+    "Scaler": {"offset": numbers(4), "scale": numbers(4, 1)},
+    "SVMRegressor": {**VECTORS, "coefficients": numbers(5), "n_supports": 5, "rho": [0.1]},
+    "SVMClassifier": {
+        **VECTORS,
+        "classlabels_ints": [0, 1, 2],
+        "coefficients": numbers(10),
+        "rho": numbers(3),
+        "vectors_per_class": [2, 1, 2],
+    },
+}
+
+
+@pytest.mark.parametrize("operator", DIFFERENTIABLE)
+def test_gradients_are_the_peers_differences(operator):
+    inputs = [X[:3], np.array([3, 0, 3])][: 1 + (operator == "ArrayFeatureExtractor")]
+    outputs = 2 if operator.endswith("Classifier") else 1
+    model, feeds = one_node(
+        operator, *inputs, outputs=outputs, domain=ML, **DIFFERENTIABLE[operator]
+    )
+    (name, x), peer, random = next(iter(feeds.items())), peer_of(model), np.random.default_rng(0)
+    factors = random.standard_normal(peer.run(None, feeds)[-1].shape, np.float32)
+    ir = benday.load(model, {key: feed.shape for key, feed in feeds.items()})
+    loss = benday.ops.reduce_sum(ir.main.outputs[-1] * factors)
+    ir.main.outputs = benday.grad(loss, ir.main.inputs[:1])
+    [gradient] = benday.InferenceSession(ir).run(None, feeds)
+    step = 1e-3 * random.standard_normal(x.shape, np.float32)
+    high, low = (peer.run(None, {**feeds, name: x + each})[-1] for each in (step, -step))
+    np.testing.assert_allclose(np.sum(gradient * step), np.sum((high - low) * factors) / 2, 0.01)
