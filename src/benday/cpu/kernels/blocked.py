@@ -352,9 +352,11 @@ class Blocked(abc.ABC):
                 value = code.load(sums, self.dtype, row * self.out_stride + column, lanes.count)
                 Point(access, index, lanes, {self.op.result: value}).store(self.group.results)
 
-            tail = self.columns % self.width
+            # A short row would waste much of its time on the empty half of its last panel.
+            width = self.target.lanes if self.tall and self.narrow else self.width
+            tail = self.columns % width
             access.vector_loop(
-                unit.columns, self.width, step, tail=tail if isinstance(tail, int) else None
+                unit.columns, width, step, tail=tail if isinstance(tail, int) else None
             )
 
     def kernel(self) -> NativeKernel:
