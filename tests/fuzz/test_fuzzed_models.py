@@ -59,7 +59,8 @@ def attempt(makers, seed):
 
     def results(poison):
         options = benday.Options(poison=poison)
-        return bits(benday.InferenceSession(data, threads=1, options=options).run(None, feeds))
+        session = benday.InferenceSession(data, threads=1, options=options, seed=0)
+        return bits(session.run(None, feeds))
 
     try:
         poisoned = results(poison=True)
