@@ -11,7 +11,6 @@ from benday.cpu.packing import channels_last
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, nominal, product
 from benday.ir.graph import Graph, Op, Tensor
-from benday.ir.primitive import Kind
 from benday.ir.strides import Strided, dense_strides
 from benday.ops.groups import Form, Group
 from benday.ops.prepared import DEPTHWISE_CONV, PANEL_CONV, PANEL_INT8_CONV
@@ -21,10 +20,6 @@ _OPEN_SIDE = 128
 """The least that an open height or width is taken for. Such networks are fed large images."""
 _MOST_REPEATED = 0.08
 """Of a link's work."""
-
-
-def convolution_of(link: Group) -> Op:
-    return next(op for op in link.ops if op.kind is Kind.PRODUCT)
 
 
 def window_lines(convolution: Op) -> int:
@@ -52,7 +47,7 @@ def chain_convolutions(
         chains[group] = [group]
         if not _can_link(group, options):
             continue
-        reader = convolution_of(group)
+        reader = group.product
         image = reader.inputs[0]
         if image in makers and image not in returned and _is_private(image, reader, makers[image]):
             links = [*chains[makers[image]], group]
@@ -73,7 +68,7 @@ def _chain(links: list[Group]) -> Group:
 def _can_link(group: Group, options: Options) -> bool:
     if group.form is not Form.PRODUCT or group.may_stop or not options._in_place(group.nodes):
         return False
-    op = convolution_of(group)
+    op = group.product
     dense = op.primitive in (PANEL_CONV, PANEL_INT8_CONV) and op.attributes["groups"] == 1
     return (dense or op.primitive is DEPTHWISE_CONV) and op.result.size != 0
 
@@ -95,7 +90,7 @@ def _bytes(tensor: Tensor, count: Dim) -> int:
 
 def _pays(links: list[Group], target: CpuTarget) -> bool:
     """Whether the latest image is too large for the caches, while the chain's needs fit in one."""
-    convolutions = [convolution_of(link) for link in links]
+    convolutions = [link.product for link in links]
     image = convolutions[-1].inputs[0]
     # A batch of unknown size may well be one image.
     batch = image.shape[0] if isinstance(image.shape[0], int) else 1

@@ -21,7 +21,7 @@ from benday.ops import winograd
 from benday.ops.apply import apply
 from benday.ops.integers import BYTE_CONV, BYTE_MATMUL
 from benday.ops.prepared import DEPTHWISE_CONV
-from benday.ops.products import CONV, CONV_FILTER_GRADIENT
+from benday.ops.products import CONV, CONV_FILTER_GRADIENT, padded_image
 from benday.ops.views import AFTER, RESHAPE
 from benday.options import Options
 from benday.passes.sensitivity import Sensitivity
@@ -65,8 +65,7 @@ def lower(ir: Ir, options: Options, target: CpuTarget) -> None:
 def _framed(
     x: Tensor, sizes: Any, padding: int, *, strides: Any, dilations: Any, pads: Any
 ) -> Tensor:
-    lows, highs = ([0, 0, *side] for side in zip(*pads))
-    return ops.windows(ops.pad(x, lows, highs, padding), sizes, strides, dilations)
+    return ops.windows(padded_image(x, pads, padding), sizes, strides, dilations)
 
 
 def _depthwise(op: Op, options: Options, target: CpuTarget) -> Tensor | None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from benday import ops
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, nominal, product
@@ -15,7 +13,7 @@ from benday.ops.apply import apply
 from benday.ops.integers import PACKED_INT8_CONV
 from benday.ops.prepared import DEPTHWISE_CONV, IN_PANELS, PACK, terms_in_word, terms_of
 from benday.ops.prepared_blocks import PACK_BLOCKS
-from benday.ops.products import CONV, CONV_FILTER_GRADIENT, NARROW
+from benday.ops.products import CONV, CONV_FILTER_GRADIENT, NARROW, Pads, padded_image
 from benday.ops.winograd import IMAGES, WINOGRAD_INPUT, WINOGRAD_OUTPUT
 from benday.options import Options
 from benday.passes.layout import LayoutChooser, give_storage, order_of
@@ -137,14 +135,13 @@ class Packer(LayoutChooser):
     def _prepare_image(self, op: Op) -> None:
         x, attributes = op.inputs[0], op.attributes
         self.layouts.requests.append((op, x, "channels last"))
-        pads: Sequence[tuple[int, int]] = attributes["pads"]
+        pads: Pads = attributes["pads"]
         # With its padding in memory, a row of a window is one contiguous run. That matters for few
         # channels, and for the filter gradient, whose sums run along the rows of the image.
         few = nominal(x.shape[1]) < _FEW_CHANNELS * terms_of(op) and attributes["groups"] == 1
         if (few or op.primitive is CONV_FILTER_GRADIENT) and any(pair != (0, 0) for pair in pads):
             start = len(x.graph.ops)
-            lows, highs = ([0, 0, *side] for side in zip(*pads))
-            padded = ops.pad(x, lows, highs, attributes.get("padding", 0))
+            padded = padded_image(x, pads, attributes.get("padding", 0))
             self._viewed(x.graph, start)
             op.replace_input(0, padded)
             op.attributes = {**attributes, "pads": ((0, 0),) * len(pads)}

@@ -5,8 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-import re2
-
 from benday.errors import ModelError
 
 _RUN_OF_LETTERS = re.compile(r"\[(?:\w-\w|\w)+\]\+", re.ASCII)
@@ -23,6 +21,9 @@ def _decoded(data: bytes) -> str:
 
 class Pattern:
     def __init__(self, text: str) -> None:
+        # Every import of a model loads this file, and few have a pattern.
+        import re2
+
         options = re2.Options()
         options.longest_match, options.log_errors = True, False
         try:

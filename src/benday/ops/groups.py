@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from benday.ir.dimensions import Shape
 from benday.ir.graph import Op, Tensor
+from benday.ir.primitive import Kind
 from benday.ir.strides import placement
 from benday.ops.folding import may_fail
 from benday.ops.views import sources
@@ -50,6 +51,11 @@ class Group:
         made = {tensor for op in self.ops for tensor in op.outputs}
         read = (tensor for op in self.ops for tensor in sources(op))
         return list(dict.fromkeys(tensor for tensor in read if tensor not in made))
+
+    @property
+    def product(self) -> Op:
+        """Of a group of the form PRODUCT."""
+        return next(op for op in self.ops if op.kind is Kind.PRODUCT)
 
     @property
     def may_stop(self) -> bool:

@@ -137,6 +137,12 @@ def convolved_extents(
     return tuple(map(window_count, padded, sizes, strides, dilations))
 
 
+def padded_image(x: Tensor, pads: Pads, value: int = 0) -> Tensor:
+    """[N, C, ...] with a Conv's padding."""
+    lows, highs = ([0, 0, *side] for side in zip(*pads))
+    return views.pad(x, lows, highs, value)
+
+
 def _patches(x: Array, sizes: Steps, groups: int, pads: Any, **steps: Steps) -> Array:
     """[N, group, channel, position, tap], with the positions' own shape."""
     grown = np.pad(_exact(x), [(0, 0), (0, 0), *((max(a, 0), max(b, 0)) for a, b in pads)])

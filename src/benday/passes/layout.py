@@ -48,7 +48,7 @@ _STORED_LINEARLY = (
     "BlockGather",
     "PackBlocks",
 )
-_COMPUTED_IN_PLACE = (Kind.ELEMENTWISE, Kind.INDEXED, Kind.REDUCTION, Kind.PRODUCT)
+COMPUTED_IN_PLACE = (Kind.ELEMENTWISE, Kind.INDEXED, Kind.REDUCTION, Kind.PRODUCT)
 
 
 @dataclass
@@ -256,7 +256,7 @@ class LayoutChooser:
             return
         counts, free = Counter(op.inputs), {}
         for piece, slot in zip(op.inputs, _slots_of(op), strict=True):
-            computed = piece.producer is not None and piece.producer.kind in _COMPUTED_IN_PLACE
+            computed = piece.producer is not None and piece.producer.kind in COMPUTED_IN_PLACE
             taken = piece in returned or piece in self._slots
             if computed and counts[piece] == 1 and not taken:
                 free[piece] = slot

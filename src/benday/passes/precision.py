@@ -17,11 +17,11 @@ from benday.ops.apply import apply
 from benday.ops.control import reapply
 from benday.ops.products import CONV, MATMUL, NARROW
 from benday.ops.views import BROADCAST, CONCAT, PAD, RESHAPE, SLICE, TRANSPOSE
+from benday.passes.layout import COMPUTED_IN_PLACE
 from benday.passes.sensitivity import Sensitivity
 
 _SHORTEST_SUM = 16
 """Shorter ones gain no time, and are often geometry, such as positions times frequencies."""
-_FUSING = (Kind.ELEMENTWISE, Kind.INDEXED, Kind.REDUCTION, Kind.PRODUCT)
 _DEEPEST_VIEW = 12
 
 
@@ -48,7 +48,7 @@ def _origins(tensor: Tensor, depth: int = _DEEPEST_VIEW) -> list[Tensor] | None:
     op = tensor.producer
     if op is None or tensor.dtype != FLOAT32 or depth == 0:
         return None
-    if op.kind in _FUSING:
+    if op.kind in COMPUTED_IN_PLACE:
         return [tensor]
     is_view = op.primitive in (BROADCAST, CONCAT, PAD, RESHAPE, SLICE, TRANSPOSE)
     if not is_view or (op.primitive is PAD and op.attributes["value"] != 0):

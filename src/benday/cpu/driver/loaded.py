@@ -133,15 +133,10 @@ class LoadedProgram:
             workspace = HostBlock(allocate(arguments.workspace_bytes * 5 // 4))
         if self._executable.poison:
             return self._run_poisoned(arguments, inputs, workspace)
-        if offered:
+        if offered or arguments.has_large_output:
             outputs = [
-                self._output(offered.get(position), *output)
+                self._output(offered.get(position) if offered else None, *output)
                 for position, output in enumerate(arguments.outputs)
-            ]
-        elif arguments.has_large_output:
-            outputs = [
-                np.empty(shape, dtype) if size < LARGE else self._outputs.empty(shape, dtype, size)
-                for shape, dtype, size in arguments.outputs
             ]
         else:
             outputs = [np.empty(shape, dtype) for shape, dtype, _ in arguments.outputs]

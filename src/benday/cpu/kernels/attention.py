@@ -15,7 +15,7 @@ from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.blocked import Scratch, block_length, pack_panels
 from benday.cpu.kernels.dot_bfloat16 import in_pairs
 from benday.cpu.kernels.matmul import is_in_pairs, runs_down
-from benday.cpu.kernels.matrices import Read, copy_rows
+from benday.cpu.kernels.matrices import copy_rows
 from benday.cpu.kernels.nest import Nest
 from benday.cpu.kernels.point import Point, cost, finish_row
 from benday.cpu.kernels.rows import Passes, Row
@@ -67,7 +67,7 @@ class _Product:
     """Some rows times the whole of a head's right operand, which is packed in scratch memory."""
 
     def __init__(self, op: Op, name: str, scratch: Scratch, target: CpuTarget) -> None:
-        self.right, self.name, self.scratch = op.inputs[1], name, scratch
+        self.op, self.right, self.name, self.scratch = op, op.inputs[1], name, scratch
         self.terms, self.width, self.columns = terms_of(op), target.panel, self.right.shape[-1]
         self.depth = ceiling_divide(self.right.shape[-2], self.terms)
         self.stride = (ceiling_divide(self.columns, self.width) + 1) * self.width
@@ -78,9 +78,6 @@ class _Product:
 
     def _at(self, access: TensorAccess, part: str) -> Value:
         return self.scratch.at(access, f"{self.name} {part}")
-
-    def in_words(self, access: TensorAccess, read: Read, axis: int) -> Read:
-        return in_pairs(access, read, axis, self.right.shape[-2]) if self.terms == 2 else read
 
     def pack(self, access: TensorAccess, batch: Index) -> None:
         def read(k: Dim, column: Dim, lanes: Lanes) -> Value:
@@ -93,7 +90,7 @@ class _Product:
             self.depth * self.width,
             self.depth,
             self.columns,
-            self.in_words(access, read, 0),
+            in_pairs(access, self.op, read, 0),
             transposing=runs_down(self.right),
             ragged=self.columns % self.width != 0,
         )
@@ -144,9 +141,7 @@ class Attention:
         self.scratch = Scratch()
         self.scores = _Product(self.first, "scores", self.scratch, target)
         self.mixture = _Product(self.second, "mixture", self.scratch, target)
-        queries = self.first.inputs[0]
-        paired = self.scores.terms == 2
-        self.copies_queries = not is_in_pairs(queries) if paired else queries.dtype != FLOAT32
+        self.copies_queries = self.scores.terms == 2 and not is_in_pairs(self.first.inputs[0])
         self.query_stride = self.scores.depth + target.lanes
         self.scratch.reserve("queries", self.copies_queries * _ROWS_AT_ONCE * self.query_stride * 4)
         self.scratch.reserve("table", _ROWS_AT_ONCE * 8)
@@ -169,8 +164,8 @@ class Attention:
         if not self.copies_queries:
             self._point_at(access, rows, lambda row: access.address(queries, index(row)))
             return
-        read = self.scores.in_words(
-            access, lambda row, k, lanes: access.read(queries, index(row, k), lanes), 1
+        read = in_pairs(
+            access, self.first, lambda row, k, lanes: access.read(queries, index(row, k), lanes), 1
         )
         copy_rows(access, rows, self.scores.depth, self.target.lanes, read, write)
         self._point_at(

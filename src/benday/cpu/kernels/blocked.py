@@ -24,7 +24,6 @@ from benday.cpu.kernels.sums import Summation
 from benday.cpu.kernels.tile import TileArguments, right_dtype, tile_height, tile_routine
 from benday.cpu.target import CACHE_LINE, CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum, nominal
-from benday.ir.primitive import Kind
 from benday.ir.types import INT64, DType
 from benday.ops.groups import Group
 from benday.ops.prepared import IN_PANELS, terms_of
@@ -143,7 +142,7 @@ class Blocked(abc.ABC):
         self, group: Group, target: CpuTarget, batches: Dim, rows: Dim, inner: Dim, columns: Dim
     ) -> None:
         self.group, self.target = group, target
-        self.op = next(op for op in group.ops if op.kind is Kind.PRODUCT)
+        self.op = group.product
         packed = self.op.primitive in IN_PANELS.values()
         self.dtype = formats.register(self.op.result.dtype)
         self.terms = terms_of(self.op)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import Protocol, TypeAlias
 
-from benday.cpu.chains import convolution_of, is_pointwise, window_lines
+from benday.cpu.chains import is_pointwise, window_lines
 from benday.cpu.codegen.builder import Code, Variable
 from benday.cpu.codegen.values import BYTE, POINTER, Value
 from benday.cpu.kernel import NativeKernel
@@ -51,7 +51,7 @@ class Banded(Protocol):
 
 class _Link:
     def __init__(self, group: Group, target: CpuTarget) -> None:
-        self.op, self.image = convolution_of(group), group.results[0]
+        self.op, self.image = group.product, group.results[0]
         is_depthwise = self.op.primitive is DEPTHWISE_CONV
         self.banded: Banded = (Depthwise if is_depthwise else Conv)(group, target)
         self.kernel, self.tensors = self.banded.kernel(), list(KernelSignature(group).stored)

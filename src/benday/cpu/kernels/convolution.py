@@ -8,16 +8,14 @@ from benday.cpu.codegen import formats
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import BYTE, POINTER, Value
 from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels
+from benday.cpu.kernels.pixels import POINTERS_AT_ONCE, pixel_address, place_met
 from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, dot, unravel
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum, nominal, product
-from benday.ir.primitive import Kind
 from benday.ir.strides import placement
 from benday.ir.types import INT64
 from benday.ops.groups import Group
 from benday.ops.prepared import terms_of
-
-_POINTERS_AT_ONCE = 8
 
 
 class Conv(Blocked):
@@ -26,7 +24,7 @@ class Conv(Blocked):
     kind = "conv"
 
     def __init__(self, group: Group, target: CpuTarget) -> None:
-        op = next(op for op in group.ops if op.kind is Kind.PRODUCT)
+        op = group.product
         self.x, self.filters = op.inputs
         self.given, shape = op.attributes, op.result.shape
         groups, self.sizes = self.given["groups"], list(self.given["sizes"])
@@ -41,9 +39,9 @@ class Conv(Blocked):
             self.depth, self.sizes[-1] = self.depth * self.sizes[-1], 1
         self.taps = math.prod(self.sizes)
         self.tapped = self.taps > 1
-        room = self.most_rows + _POINTERS_AT_ONCE
+        room = self.most_rows + POINTERS_AT_ONCE
         self.scratch.reserve(
-            "table", (self.taps * self.most_rows + _POINTERS_AT_ONCE) * INT64.itemsize
+            "table", (self.taps * self.most_rows + POINTERS_AT_ONCE) * INT64.itemsize
         )
         for axis in range(len(self.pixels)):
             self.scratch.reserve(f"places {axis}", room * INT64.itemsize)
@@ -65,13 +63,11 @@ class Conv(Blocked):
 
         def pixel(index: Index, tap: Dim) -> Value:
             image, *place = index
-            steps = zip(place, given["strides"], unravel(tap, self.sizes), given["dilations"])
-            met = [i * a + t * b - low for (i, a, t, b), (low, _) in zip(steps, given["pads"])]
-            pointer = access.address(self.x, [image, unit.batch * self.channels, *met])
-            for position, extent, padded in zip(met, self.x.shape[2:], self.padded):
-                for inside in access.within(position, extent) if padded else ():
-                    pointer = inside.select(pointer, zeros)
-            return pointer
+            met = place_met(self.op, place, unravel(tap, self.sizes))
+            padded = (axis for axis, is_padded in enumerate(self.padded, 2) if is_padded)
+            return pixel_address(
+                access, self.op, [image, unit.batch * self.channels, *met], padded, zeros
+            )
 
         if self.taps == 1:
             # Where the image is dense, these divisions cancel.
@@ -82,12 +78,12 @@ class Conv(Blocked):
             return
         places = self._list_pixels(access, unit)
         # A tap's last vector may reach into the entries of the next, which are written after it.
-        vectors = ceiling_divide(self.slots(unit), _POINTERS_AT_ONCE)
+        vectors = ceiling_divide(self.slots(unit), POINTERS_AT_ONCE)
         with code.loop(self.taps) as tap, code.loop(vectors) as vector:
-            slot = vector * _POINTERS_AT_ONCE
-            index = [code.symbol(code.load(x, INT64, slot, _POINTERS_AT_ONCE)) for x in places]
+            slot = vector * POINTERS_AT_ONCE
+            index = [code.symbol(code.load(x, INT64, slot, POINTERS_AT_ONCE)) for x in places]
             entries = code.address(table, POINTER, tap * self.most_rows + slot)
-            code.store(entries, pixel(index, tap).splat(_POINTERS_AT_ONCE))
+            code.store(entries, pixel(index, tap).splat(POINTERS_AT_ONCE))
 
     def _list_pixels(self, access: TensorAccess, unit: Unit) -> list[Value]:
         """For each axis, an array of each slot's place. Counting on needs no division."""
@@ -162,7 +158,7 @@ class FilterGradient(Blocked):
     tapped = strided = True
 
     def __init__(self, group: Group, target: CpuTarget) -> None:
-        op = next(op for op in group.ops if op.kind is Kind.PRODUCT)
+        op = group.product
         self.x, self.gradient = op.inputs
         self.given, shape = op.attributes, op.result.shape
         groups, self.entries = self.given["groups"], [*shape[2:], shape[1]]

@@ -13,22 +13,21 @@ from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import POINTER, Value
 from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.blocked import Scratch, even_blocks
+from benday.cpu.kernels.pixels import POINTERS_AT_ONCE, pixel_address, place_met
 from benday.cpu.kernels.point import cost, finish_row
 from benday.cpu.kernels.signature import Index, KernelSignature, Lanes, TensorAccess, unravel
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum, product
 from benday.ir.types import INT64
 from benday.ops.groups import Group
-from benday.ops.prepared import DEPTHWISE_CONV
 
 _MOST_UNROLLED_TAPS = 9
-_POINTERS_AT_ONCE = 8
 
 
 class Depthwise:
     def __init__(self, group: Group, target: CpuTarget) -> None:
         self.group, self.target = group, target
-        self.op = next(op for op in group.ops if op.primitive is DEPTHWISE_CONV)
+        self.op = group.product
         (self.x, self.taps), self.given = self.op.inputs, self.op.attributes
         batch, self.channels, *lines, self.width = self.op.result.shape
         self.lines, self.dtype = [batch, *lines], formats.register(self.taps.dtype)
@@ -45,7 +44,7 @@ class Depthwise:
         for pixel in range(self.run):
             for tap in range(self.unrolled):
                 self.readers.setdefault(pixel * stride + tap * dilation, []).append((pixel, tap))
-        self.span = -(-len(self.readers) // _POINTERS_AT_ONCE) * _POINTERS_AT_ONCE
+        self.span = -(-len(self.readers) // POINTERS_AT_ONCE) * POINTERS_AT_ONCE
         self.stride = ceiling_divide(self.channels, target.panel) * target.panel
         self.scratch = Scratch()
         self.scratch.reserve("table", math.prod(self.looped) * self.span * INT64.itemsize)
@@ -68,25 +67,19 @@ class Depthwise:
         return self.run
 
     def _find_inputs(self, access: TensorAccess, image: Dim, place: Index) -> None:
-        code, given = access.code, self.given
+        code, blank = access.code, self.scratch.at(access, "blank")
         distances = sorted(self.readers)
         distances += distances[-1:] * (self.span - len(distances))
         with code.loop(math.prod(self.looped)) as tap:
-            steps = zip(place, given["strides"], unravel(tap, self.looped), given["dilations"])
-            *met, start = (
-                i * a + t * b - low for (i, a, t, b), (low, _) in zip(steps, given["pads"])
-            )
-            for first in range(0, self.span, _POINTERS_AT_ONCE):
-                along = code.symbol(code.vector(distances[first:][:_POINTERS_AT_ONCE], INT64))
-                index = [*met, start + along]
-                pointers = access.address(self.x, [image, 0, *index])
-                for position, extent in zip(index, self.x.shape[2:], strict=True):
-                    for inside in access.within(position, extent):
-                        pointers = inside.select(pointers, self.scratch.at(access, "blank"))
+            *met, start = place_met(self.op, place, unravel(tap, self.looped))
+            for first in range(0, self.span, POINTERS_AT_ONCE):
+                along = code.symbol(code.vector(distances[first:][:POINTERS_AT_ONCE], INT64))
+                index = [image, 0, *met, start + along]
+                pointers = pixel_address(access, self.op, index, range(2, len(index)), blank)
                 table = code.address(
                     self.scratch.at(access, "table"), POINTER, tap * self.span + first
                 )
-                code.store(table, pointers.splat(_POINTERS_AT_ONCE))
+                code.store(table, pointers.splat(POINTERS_AT_ONCE))
 
     def _sum(self, access: TensorAccess, channel: Dim, lanes: Lanes) -> None:
         code, table, stored = access.code, self.scratch.at(access, "table"), self.x.dtype

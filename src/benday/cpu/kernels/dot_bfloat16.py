@@ -9,6 +9,7 @@ from benday.cpu.codegen.values import Value
 from benday.cpu.kernels.matrices import Read
 from benday.cpu.kernels.signature import Lanes, TensorAccess
 from benday.ir.dimensions import Dim
+from benday.ir.graph import Op
 from benday.ir.types import FLOAT32, as_dtype
 
 _UINT32 = np.dtype(np.uint32)
@@ -32,12 +33,14 @@ def _dot(columns: Value, words: Value, total: Value) -> Value:
     return total.code.call(name, *operands, returns=FLOAT32, lanes=total.lanes)
 
 
-def in_pairs(access: TensorAccess, read: Read, axis: int, terms: Dim) -> Read:
-    """Reads words from a matrix of floats that has `terms` of them along `axis`.
+def in_pairs(access: TensorAccess, product: Op, read: Read, axis: int) -> Read:
+    """Reads an operand, whose terms lie along `axis`, in words if the product is in bfloat16.
 
     The last word of an odd number ends in zero.
     """
-    code = access.code
+    if "precision" not in product.attributes:
+        return read
+    code, terms = access.code, product.inputs[0].shape[-1]
 
     def read_words(row: Dim, column: Dim, lanes: Lanes) -> Value:
         word = (row, column)[axis]

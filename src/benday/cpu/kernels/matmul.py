@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from benday.cpu.codegen.values import POINTER, Value
 from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels
 from benday.cpu.kernels.dot_bfloat16 import in_pairs
-from benday.cpu.kernels.matrices import Read, copy_rows, copy_transposing
+from benday.cpu.kernels.matrices import copy_rows, copy_transposing
 from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, broadcast_index, unravel
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, Shape, ceiling_divide, maximum, minimum, nominal, product
 from benday.ir.graph import Op, Tensor
-from benday.ir.primitive import Kind
 from benday.ir.strides import placement
 from benday.ir.types import INT64
 from benday.ops.groups import Group
@@ -40,7 +39,7 @@ class MatMul(Blocked):
     slab_multiple = 8
 
     def __init__(self, group: Group, target: CpuTarget) -> None:
-        op = next(op for op in group.ops if op.kind is Kind.PRODUCT)
+        op = group.product
         self.left, self.right = op.inputs[:2]
         self.shape, self.packed = op.result.shape, op.primitive in IN_PANELS.values()
         own = self.right_batch(op)
@@ -117,7 +116,7 @@ class MatMul(Blocked):
             return access.read(self.left, self.left_index(unit, unit.row_at(row), k), lanes)
 
         def read(row: Dim, k: Dim, lanes: Lanes) -> Value:
-            return self._in_words(access, element, 1)(row, start + k, lanes)
+            return in_pairs(access, self.op, element, 1)(row, start + k, lanes)
 
         def write(row: Dim, k: Dim, lanes: Lanes, value: Value) -> None:
             code.store(room, value, row * self.left_stride * scale + k)
@@ -128,9 +127,6 @@ class MatMul(Blocked):
                 copy_transposing(access, unit.rows, depth, read, write)
             else:
                 copy_rows(access, unit.rows, depth, self.target.lanes, read, write)
-
-    def _in_words(self, access: TensorAccess, read: Read, axis: int) -> Read:
-        return in_pairs(access, read, axis, self.left.shape[-1]) if self.paired else read
 
     def accumulate(self, access: TensorAccess, unit: Unit) -> None:
         code = access.code
@@ -160,7 +156,7 @@ class MatMul(Blocked):
             return access.read(self.right, broadcast_index(index, self.right), lanes)
 
         def read(k: Dim, column: Dim, lanes: Lanes) -> Value:
-            return self._in_words(access, element, 0)(start + k, column, lanes)
+            return in_pairs(access, self.op, element, 0)(start + k, column, lanes)
 
         pack_panels(
             access,

@@ -41,6 +41,7 @@ from benday.ops.apply import normalize_axis
 from benday.ops.elementwise import to_compute_type
 from benday.ops.folding import constant_value
 from benday.ops.integers import byte_conv, byte_matmul
+from benday.ops.products import padded_image
 from benday.ops.views import straight_through
 
 _UINT8 = as_dtype("uint8")
@@ -304,9 +305,9 @@ def conv_integer(
     outputs, spatial = filters.shape[0], range(2, x.rank)
     window = convolutions.geometry(x.shape[2:], kernel_shape or filters.shape[2:], **geometry)
     check_shape("the filters", filters, [outputs, x.shape[1], *window.sizes])
-    low, high = ([0, 0, *side] for side in zip(*window.pads))
     # Padding stands for the zero point, which need not be a constant.
-    padded = ops.pad(x ^ zero, low, high) ^ zero if any(n != 0 for n in low + high) else x
+    is_padded = any(pair != (0, 0) for pair in window.pads)
+    padded = padded_image(x ^ zero, window.pads) ^ zero if is_padded else x
     framed = ops.windows(padded, window.sizes, window.strides, window.dilations)
     depth = product(filters.shape[1:])
     patches = ops.reshape(
