@@ -10,7 +10,7 @@ import numpy as np
 from benday.errors import InputError
 from benday.ir.types import FLOAT64, INT64, Array, is_float
 from benday.runtime.feeds import Interface, Port, require_fed
-from benday.training import graphs
+from benday.training import decoders, graphs
 from benday.training.batches import Batch, Feeds, rows_of
 from benday.training.losses import CrossEntropy, Loss
 from benday.training.step_builder import StepBuilder
@@ -45,7 +45,7 @@ def checked(
     for name in (port.name for port in interface.overridable if port.name in values):
         if name in builder.weights or name in builder.ties:
             raise InputError(f"{name!r} is trained, so it cannot be fed", "use set_weights")
-    return values
+    return values | decoders.left_out(interface, values)
 
 
 def _require_labels(loss: CrossEntropy, labels: Any) -> None:

@@ -9,12 +9,13 @@ import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
 from benday.errors import InputError
 from benday.training import state
+from benday.training.arguments import whole
 from benday.training.batches import NO_ROWS, Batch, Batches, Data, checksum_of
 from benday.training.feeding import classifies
 from benday.training.runs import RunRecord, cannot_resume
@@ -27,6 +28,39 @@ _USUAL_BATCH = 32
 
 Record = dict[str, float]
 Result = TypeVar("Result")
+
+
+class Fitting:
+    """The methods of `TrainingSession` that take whole data sets."""
+
+    def fit(
+        self,
+        data: Data,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        validation: Data | float | None = None,
+        *,
+        shuffle: bool | None = None,
+        shard: bool = True,
+        progress: bool = True,
+        resume: bool = False,
+        on_step: Callable[[], object] | None = None,
+    ) -> list[dict[str, float]]:
+        """Train on a dict of arrays, or an iterable of feeds. The result has a dict for each epoch.
+
+        The default is one epoch, shuffled. `validation` is more data, or the share to hold out.
+        `resume` goes on with the last run, such as a loaded checkpoint's, whose arguments are then
+        the defaults. With replicas, each rank takes its rows of every batch, unless `shard` is off
+        because each has data of its own.
+        """
+        session = cast("TrainingSession", self)
+        builder = session._builder
+        if not (builder.weights or builder.statistics):
+            raise builder.usage.nothing_to_train(builder.patterns)
+        epochs = None if epochs is None else whole("epochs", epochs, 0)
+        size = None if batch_size is None else whole("batch_size", batch_size, 1)
+        call = Fit(session, data, validation, epochs, size, shuffle, bool(shard), resume, on_step)
+        return call.history(progress)
 
 
 @dataclass

@@ -21,6 +21,7 @@ Path = str | os.PathLike[str]
 Types = Mapping[str, TensorType]
 
 _WEIGHTS = "weights/"
+_RUN = "run/"
 
 
 class Restored(NamedTuple):
@@ -29,6 +30,8 @@ class Restored(NamedTuple):
     values: dict[str, Array]
     """For the session's variables."""
     facts: dict[str, Any]
+    of_run: dict[str, Array]
+    """The arrays of the run's record."""
 
 
 def _stored_types(builder: StepBuilder, weights: Types) -> dict[str, TensorType]:
@@ -63,10 +66,11 @@ def save(
     memory: SessionMemory,
     replicas: Replicas | None,
     more: Mapping[str, Any],
+    of_run: Mapping[str, Array],
 ) -> None:
     """`more` holds the facts that the session knows."""
     facts: dict[str, Any] = {_counter_name(x): int(memory.read(x)) for x in state.COUNTERS}
-    arrays = {}
+    arrays = {_RUN + name: array for name, array in of_run.items()}
     if facts["phase"]:
         if replicas:
             replicas.together("save_checkpoint", lambda: None)
@@ -132,13 +136,16 @@ def _read(path: Path, builder: StepBuilder) -> tuple[dict[str, Array], dict[str,
     types = {key: type for key, (_, type) in _variables(builder, written).items()}
     for rank in range(ranks):
         types |= {f"pending/{rank}/{name}": state.wide(type) for name, type in written.items()}
-    checkpoints.require_fit(path, arrays, types)
+    of_run = {
+        key: TensorType(x.dtype, x.shape) for key, x in arrays.items() if key.startswith(_RUN)
+    }
+    checkpoints.require_fit(path, arrays, types | of_run)
     _require_frozen(path, builder, facts["frozen"])
     if not any(key.startswith("optimizer/") for key in arrays):
         facts["stateful_updates"] = 0
     for name in own - stored:
         arrays |= _first_arrays(builder, name, ranks)
-    return arrays, {**facts, "restored": sorted(stored - own)}
+    return arrays, {**facts, "restored": sorted(stored - own), "of_run": of_run}
 
 
 def _require_frozen(path: Path, builder: StepBuilder, checksums: Mapping[str, int]) -> None:
@@ -195,4 +202,10 @@ def load(path: Path, given: StepBuilder, replicas: Replicas | None) -> Restored:
         if replicas:
             replicas.scatter(saved, own)
         values[state.slot(state.PENDING, name)] = own
-    return Restored(builder, values, facts)
+    of_run = {}
+    for key, type in facts["of_run"].items():
+        value = arrays.pop(key) if key in arrays else np.empty(state.sizes(type), type.dtype)
+        if replicas:
+            replicas.broadcast([value])
+        of_run[key.removeprefix(_RUN)] = value
+    return Restored(builder, values, facts, of_run)

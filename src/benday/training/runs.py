@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from benday.errors import InputError
+from benday.ir.types import Array
 
 _NEW_RUN = (
     "to start a new run from these weights, call fit without resume, or give the command "
@@ -30,6 +31,14 @@ class RunRecord:
     """How many batches of a stream's first pass `stream_checksum` covers."""
     stream_checksum: int = 0
     finished: bool = False
+
+    def stored(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """What a checkpoint holds of it: plain data, and arrays."""
+        return asdict(self), {}
+
+    @classmethod
+    def restored(cls, facts: Mapping[str, Any], arrays: Mapping[str, Array]) -> RunRecord:
+        return cls(**facts)
 
     def difference(self, settings: Mapping[str, Any], data: Mapping[str, str]) -> str | None:
         old, new = {**(self.data or data), **settings, **self.settings}, {**data, **settings}

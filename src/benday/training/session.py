@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import numbers
 import os
 import warnings
@@ -21,10 +20,11 @@ from benday.runtime.inspection import Timing
 from benday.runtime.program import Program
 from benday.runtime.session import Session, either_spelling
 from benday.training import feeding, graphs, resuming, state
-from benday.training.batches import Batch, Data, Feeds
+from benday.training.arguments import whole
+from benday.training.batches import Batch, Feeds
 from benday.training.checksums import checksum
 from benday.training.feeding import Prepared, classifies
-from benday.training.fitting import Fit
+from benday.training.fitting import Fitting
 from benday.training.losses import CrossEntropy, Loss
 from benday.training.optimizers import Optimizer
 from benday.training.parallel.distributed import DataParallel
@@ -46,7 +46,7 @@ _PENDING_ON_RANKS = (
 )
 
 
-class TrainingSession(Session):
+class TrainingSession(Session, Fitting):
     """Trains a model as native code: one program holds the forward pass, gradients and update.
 
     `model` is a path, serialized bytes, an `onnx.ModelProto` or a `benday.Ir`, and is never
@@ -78,8 +78,8 @@ class TrainingSession(Session):
         def set_up(rank: int) -> None:
             Session.__init__(self, threads, options, device)
             _check_settings(loss, optimizer, batch_norm)
-            steps, norm = _whole("accumulate", accumulate, 1), _norm(clip_norm)
-            limit = None if memory_limit is None else _whole("memory_limit", memory_limit, 0)
+            steps, norm = whole("accumulate", accumulate, 1), _norm(clip_norm)
+            limit = None if memory_limit is None else whole("memory_limit", memory_limit, 0)
             cached = self.options.cache
             source = (
                 IrSource(model) if isinstance(model, Ir) else OnnxSource(model, lowerings, cached)
@@ -152,34 +152,6 @@ class TrainingSession(Session):
         """Train on one batch. The result is the loss before the update, or the named tensors."""
         (loss, *fetched), _ = self._step(Batch(feeds), outputs, by_rows=False)
         return float(loss) if outputs is None else fetched
-
-    def fit(
-        self,
-        data: Data,
-        epochs: int | None = None,
-        batch_size: int | None = None,
-        validation: Data | float | None = None,
-        *,
-        shuffle: bool | None = None,
-        shard: bool = True,
-        progress: bool = True,
-        resume: bool = False,
-        on_step: Callable[[], object] | None = None,
-    ) -> list[dict[str, float]]:
-        """Train on a dict of arrays, or an iterable of feeds. The result has a dict for each epoch.
-
-        The default is one epoch, shuffled. `validation` is more data, or the share to hold out.
-        `resume` goes on with the last run, such as a loaded checkpoint's, whose arguments are then
-        the defaults. With replicas, each rank takes its rows of every batch, unless `shard` is off
-        because each has data of its own.
-        """
-        builder = self._builder
-        if not (builder.weights or builder.statistics):
-            raise builder.usage.nothing_to_train(builder.patterns)
-        epochs = None if epochs is None else _whole("epochs", epochs, 0)
-        size = None if batch_size is None else _whole("batch_size", batch_size, 1)
-        call = Fit(self, data, validation, epochs, size, shuffle, bool(shard), resume, on_step)
-        return call.history(progress)
 
     def gradients(self, feeds: Feeds, wrt: Sequence[str] | None = None) -> dict[str, Array]:
         """The gradients that `step` would find, for the trainable weights or the named tensors."""
@@ -326,9 +298,12 @@ class TrainingSession(Session):
         """Write all that `load_checkpoint` needs to go on with the same bits."""
         with self._program_cache.lock:
             self._declare_slots()
-            run = self._run and dataclasses.asdict(self._run)
-            facts = {"run": run, "saved": self._saved_at == self.steps}
-            resuming.save(path, self._builder, self._program_cache.memory, self._replicas, facts)
+            run, arrays = self._run.stored() if self._run else (None, {})
+            facts, memory = (
+                {"run": run, "saved": self._saved_at == self.steps},
+                self._program_cache.memory,
+            )
+            resuming.save(path, self._builder, memory, self._replicas, facts, arrays)
 
     def load_checkpoint(self, path: str | os.PathLike[str], **overrides: Any) -> None:
         """Go on from a checkpoint. A damaged or mismatched one changes nothing.
@@ -337,10 +312,10 @@ class TrainingSession(Session):
         except those that are given here.
         """
         with self._program_cache.lock:
-            builder, values, facts = resuming.load(path, self._builder, self._replicas)
+            builder, values, facts, of_run = resuming.load(path, self._builder, self._replicas)
             if "seed" in overrides:
                 values[state.SEED] = np.array(_seed(overrides.pop("seed")), INT64)
-            builder.accumulate = _whole(
+            builder.accumulate = whole(
                 "accumulate", overrides.pop("accumulate", builder.accumulate), 1
             )
             builder.clip_norm = _norm(overrides.pop("clip_norm", builder.clip_norm))
@@ -349,7 +324,7 @@ class TrainingSession(Session):
             for name, value in overrides.items():
                 setattr(builder.optimizer, name, value)
             self._adopt(builder, values)
-            self._run = facts["run"] and RunRecord(**facts["run"])
+            self._run = facts["run"] and RunRecord.restored(facts["run"], of_run)
             self._saved_at = self.steps if facts["saved"] else None
 
     def _adopt(self, builder: StepBuilder, values: dict[str, Array]) -> None:
@@ -425,6 +400,10 @@ class TrainingSession(Session):
         right = feeding.right_labels(loss, scores, labels)
         return float(value) * weight, weight, right, loss._count(labels)
 
+    def _rate(self) -> float:
+        """The learning rate of the next update."""
+        return self.optimizer.lr if self.optimizer else 0.0
+
     def _prepare(self, batch: Batch, by_rows: bool) -> Prepared:
         return feeding.prepared(self._builder, self._interface, batch, by_rows)
 
@@ -494,19 +473,9 @@ def _nth(evaluation: int) -> dict[str, Array]:
     return {graphs.EVALUATIONS: np.array(evaluation, INT64)}
 
 
-def _whole(name: str, value: Any, least: int) -> int:
-    # Not by math.floor, which takes a NumPy integer through a float and so rounds a large one.
-    whole = isinstance(value, numbers.Integral) or (
-        isinstance(value, numbers.Real) and float(value).is_integer()
-    )
-    if not whole or isinstance(value, bool) or int(value) < least:
-        raise InputError(f"{name} cannot be {value!r}", f"give a whole number of at least {least}")
-    return int(value)
-
-
 def _seed(seed: Any) -> int:
     """As a signed 64-bit number."""
-    return (_whole("seed", seed, -(2**63)) + 2**63) % 2**64 - 2**63
+    return (whole("seed", seed, -(2**63)) + 2**63) % 2**64 - 2**63
 
 
 def _norm(clip_norm: Any) -> float | None:
