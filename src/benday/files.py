@@ -60,6 +60,17 @@ def require_writable(path: str | os.PathLike[str]) -> None:
         raise _unwritable(target, error) from error
 
 
+def make_folder(folder: Path) -> None:
+    """Make it, and those above it, unless they exist."""
+    if not os.path.lexists(folder):
+        make_folder(folder.parent)
+        require_writable(folder)
+        try:
+            folder.mkdir(exist_ok=True)
+        except OSError as error:
+            raise _unwritable(folder, error) from error
+
+
 @contextlib.contextmanager
 def replaced(path: str | os.PathLike[str], parts: Sequence[Path] = ()) -> Iterator[BinaryIO]:
     """A file to write, which takes the place of `path` only once it is whole and on the disk.

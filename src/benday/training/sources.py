@@ -30,6 +30,7 @@ from benday.onnx_io.importer.importer import Importer
 from benday.onnx_io.importer.loading import lower_model
 from benday.onnx_io.importer.resolver import Custom, Resolver
 from benday.runtime.feeds import Interface, Port
+from benday.training import companions
 from benday.training.checksums import checksum
 from benday.training.weights import first_release
 from benday.training.weights.judging import usage_in_model
@@ -39,6 +40,9 @@ StoredTensor: TypeAlias = tuple[TensorType, Constant]
 
 
 class _Source(abc.ABC):
+    adapter_names: tuple[str, ...] = ()
+    """The weights that LoRA has added to the given model."""
+
     def __init__(self) -> None:
         self._checksums: dict[str, int] = {}
         self.identity: str | None = None
@@ -64,11 +68,12 @@ class OnnxSource(_Source):
         super().__init__()
         # Nothing identifies the code of a user's own lowerings.
         cached = cached and not lowerings
-        snapshot = Snapshot(model, cached=cached)
+        snapshot = model if isinstance(model, Snapshot) else Snapshot(model, cached=cached)
         self.model, self.lowerings = Model(snapshot), lowerings
         self.identity = snapshot.identity if cached and snapshot.from_file else None
         graph = self.model.graph
         self.interface = Interface.of_model(self.model)
+        self._companions = companions.of_decoder(snapshot.path, self.interface)
         self.names = dict.fromkeys([*graph.outputs, *graph.inputs, *graph.initializers])
         self.names.update(dict.fromkeys(graph.producers))
 
@@ -141,9 +146,15 @@ class OnnxSource(_Source):
         return ir
 
     def save(self, path: str | os.PathLike[str], weights: Mapping[str, Array]) -> None:
+        self._write(self.model, files.as_path(path), weights)
+
+    def _write(self, model: Model, path: Path, weights: Mapping[str, Array]) -> None:
         from benday.onnx_io.file import writer
 
-        writer.save(self.model, path, weights)
+        if self._companions or self.adapter_names:
+            files.make_folder(path.parent)
+        writer.save(model, path, weights)
+        companions.copy_beside(self._companions, path)
 
     def require_harmless(self, path: Path) -> None:
         from benday.onnx_io.file import writer

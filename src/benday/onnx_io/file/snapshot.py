@@ -12,6 +12,7 @@ While those files keep their stamps, a session opens that copy and reads none of
 from __future__ import annotations
 
 import contextlib
+import copy
 import hashlib
 import math
 import os
@@ -101,6 +102,7 @@ class Snapshot:
         """Where the disk cache would have its `_Record`, if the file has a stamp."""
         self._external: dict[str, tuple[Path, Stamp | None]] = {}
         """By location."""
+        self._edited: bytes | None = None
         if isinstance(source, str | os.PathLike):
             self._open(Path(os.fsdecode(source)), cached)
         elif isinstance(source, bytes | bytearray | memoryview):
@@ -116,7 +118,24 @@ class Snapshot:
     @property
     def skeleton(self) -> bytes:
         """The serialized model, whose large and external tensors name a place for `read`."""
-        return self.read(self._data_bytes, self._copy.size - self._data_bytes).tobytes()
+        size = self._copy.size - self._data_bytes
+        return self._edited or self.read(self._data_bytes, size).tobytes()
+
+    @property
+    def path(self) -> Path | None:
+        return self._path
+
+    def with_skeleton(self, skeleton: bytes) -> Snapshot:
+        """Another model over the same data."""
+        other = copy.copy(self)
+        other._edited = skeleton
+        other.identity = hashlib.sha256(self.identity.encode() + skeleton).hexdigest()[:32]
+        return other
+
+    def __copy__(self) -> Snapshot:
+        other = object.__new__(Snapshot)
+        vars(other).update(vars(self))
+        return other
 
     @property
     def data_paths(self) -> frozenset[Path]:
@@ -208,9 +227,9 @@ class Snapshot:
                     return False
         except OSError:
             return False
-        if (copy := Copy.in_entry(_copy_of(record.identity))) is None:
+        if (kept := Copy.in_entry(_copy_of(record.identity))) is None:
             return False
-        self._copy, (self.identity, self._data_bytes, self._external) = copy, record
+        self._copy, (self.identity, self._data_bytes, self._external) = kept, record
         return True
 
     def _take(self, pieces: Iterable[bytes]) -> None:

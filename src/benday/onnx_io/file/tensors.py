@@ -58,6 +58,16 @@ def element_type(code: int) -> DType:
         raise ModelError(f"{code} is no ONNX element type") from None
 
 
+def code_of(dtype: DType) -> int:
+    """The inverse of `element_type`, for numbers."""
+    for code, (name, _) in _NATIVE.items():
+        if dtype.name == name:
+            return code
+    from onnx import helper
+
+    return int(helper.np_dtype_to_tensor_dtype(dtype))
+
+
 def declared_shape(type: protos.TypeProto.Tensor) -> tuple[int | str | None, ...] | None:
     """Sizes, names, and None for what is left open, which some exporters write as -1."""
     if not type.HasField("shape"):
