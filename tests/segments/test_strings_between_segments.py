@@ -160,14 +160,10 @@ def test_the_command_line(from_text, tmp_path):
         )
 
 
-@pytest.mark.parametrize(
-    ("from_text", "output", "cause"),
-    [(True, "p", "'x' holds strings"), (False, "p", "'trees'.*no gradient, so 'weight'")],
-)
-def test_training_says_what_it_cannot_take(from_text, output, cause):
-    model, feeds = classifier(from_text)
-    with pytest.raises(benday.UnsupportedError, match=cause):
-        benday.TrainingSession(model, output, benday.SGD(0.1)).step(feeds)
+def test_training_says_what_it_cannot_take():
+    model, feeds = classifier(from_text=False)
+    with pytest.raises(benday.UnsupportedError, match=r"'trees'.*no gradient, so 'weight'"):
+        benday.TrainingSession(model, "p", benday.SGD(0.1)).step(feeds)
 
 
 def test_a_single_graph_gives_the_scores_but_no_maps():

@@ -22,8 +22,9 @@ class NumpyOperator:
     - `result_type(*tensors, **attributes)` gives its (dtype, shape), from the operands' own.
     - `gradient(gradient, result, *arrays, **attributes)` gives an array, or None, for each operand.
 
-    Without `result_type` the shapes may depend on data, and `function` may return a tuple. Only an
-    `InferenceSession` can run such an operator.
+    Without `result_type` the shapes may depend on data, and `function` may return a tuple;
+    `gradient` then takes tuples of gradients and of results. Only a session can run such an
+    operator, as a node of an ONNX model.
     """
 
     def __init__(
@@ -32,8 +33,6 @@ class NumpyOperator:
         result_type: Callable[..., tuple[Any, Sequence[Any]]] | None = None,
         gradient: Callable[..., Sequence[Array | None]] | None = None,
     ) -> None:
-        if gradient is not None and result_type is None:
-            raise ModelError("an operator with a gradient needs a result_type too")
         self.function, self.result_type, self.gradient = function, result_type, gradient
 
     def __call__(self, *operands: Tensor, **attributes: Any) -> Tensor:

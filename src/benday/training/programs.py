@@ -18,6 +18,7 @@ from benday.ir.graph import Ir
 from benday.ir.types import Array
 from benday.memory import arena
 from benday.memory.plan import Launch, Plan
+from benday.onnx_io.importer.measuring import Measurement
 from benday.onnx_io.importer.registry import Unmeasured
 from benday.options import Options
 from benday.runtime.disk_cache import DiskCache
@@ -31,8 +32,8 @@ from benday.runtime.program_cache import (
 )
 from benday.training import graphs, state
 from benday.training.losses import Loss
+from benday.training.probes import after_probes, probe_for
 from benday.training.step_builder import Built, Request, StepBuilder, Task, loss_reads
-from benday.training.weights import ties
 
 _SHRINK = 0.75
 """Each attempt's segments are at most this share of the last one's."""
@@ -46,15 +47,15 @@ _FIRST = np.zeros((), np.int64)
 class _Note(NamedTuple):
     """What is known of a stage beside its program."""
 
-    measures: str | None
-    """For a probe, the name of the size that it finds."""
+    measurement: Measurement | None
+    """For a probe, what Python makes of its outputs."""
     segment_bytes: int | None
     last_uses: dict[str, int]
     """For each staged variable, the last kernel that writes or reads it."""
 
 
 class _Stage(NamedTuple):
-    """The program for a request, or a probe: one that finds a size which that program needs."""
+    """The program for a request, or a probe: one that computes what Python must see first."""
 
     specialization: Specialization
     note: _Note
@@ -98,18 +99,14 @@ class Programs:
         If sizes depend on data, this runs their probes, so the call holds for the current weights
         and random key only.
         """
-        sizes: dict[str, Array] = {}
-        while True:
-            call, note = self._select(request, {**values, **sizes}, tuple(sizes))
-            if note.measures is None:
-                self.program_cache.latest.program = call.program
-                return StepCall(call, functools.partial(self._misfit, values), note.last_uses)
-            (sizes[note.measures],) = call.run()
+        call, note = after_probes(functools.partial(self._select, request), values)
+        self.program_cache.latest.program = call.program
+        return StepCall(call, functools.partial(self._misfit, values), note.last_uses)
 
     def for_shapes(self, request: Request, stand_ins: Mapping[str, Array]) -> Program:
         """The program for `request`, where there is no data to run a probe on."""
         call, note = self._select(request, stand_ins, ())
-        if note.measures is not None:
+        if note.measurement is not None:
             raise InputError(
                 "some of this model's sizes depend on its data, so shapes alone give no program",
                 hint="call step or gradients, and then read session.program",
@@ -187,7 +184,7 @@ class Programs:
 
     def _compile(self, request: Request, values: Mapping[str, Array]) -> _Compiled:
         def attempt(segment_bytes: int | None) -> tuple[_Compiled | None, int, Built]:
-            built, measures = _built(self.builder, request, values, segment_bytes)
+            built, measurement = _built(self.builder, request, values, segment_bytes)
             ir = built.ir
             if self.memory_limit is not None and not self._allows(size := self._arena_of(ir)):
                 return None, size, built
@@ -197,7 +194,7 @@ class Programs:
             if not self._allows(size := call.binding.footprint.arena_bytes):
                 return None, size, built
             last_uses = _last_uses(call.program._plan())
-            stage = _Stage(specialization, _Note(measures, segment_bytes, last_uses))
+            stage = _Stage(specialization, _Note(measurement, segment_bytes, last_uses))
             return _Compiled(call, stage, ir), size, built
 
         return self._search(attempt)
@@ -237,18 +234,14 @@ class Programs:
 
 def _built(
     builder: StepBuilder, request: Request, values: Mapping[str, Array], segment_bytes: int | None
-) -> tuple[Built, str | None]:
-    """The graph for `request`; or else a probe, and the name of the size that it measures."""
+) -> tuple[Built, Measurement | None]:
+    """The graph for `request`; or else a probe, and what follows it."""
     try:
         return builder.build(request, values, segment_bytes), None
     except Unmeasured as need:
-        # A probe reads the weights as the step does, and writes nothing.
-        ir = need.tensor.graph.ir
-        ir.main.inputs = [tensor for tensor in ir.main.inputs if tensor.name in values]
-        ties.apply(ir.main, builder.ties)
-        ir.main.updates.clear()
+        ir = probe_for(need, values, builder.ties)
         ir.main.volatile.update(builder.weights)
-        return Built(ir), need.name
+        return Built(ir), need.measurement
     except ShapeError as error:
         fed = {name: x for name, x in values.items() if not name.startswith(state.PREFIX)}
         raise clash(error, fed) from None

@@ -129,8 +129,17 @@ def branches_of(node: ModelNode) -> list[ModelGraph]:
 
 
 def _if(scope: Scope, node: ModelNode) -> Sequence[Operand]:
-    condition = _single(scope.tensor(node.inputs[0]), "the condition", boolean=True)
+    given = scope.tensor(node.inputs[0])
+    condition = _single(given, "the condition", boolean=True)
     branches = branches_of(node)
+    if (
+        scope.measurements
+        and given.role == "input"
+        and given.name in scope.importer.model.graph.inputs
+    ):
+        # A fed switch, as in a merged decoder, seldom changes. Through an If, the backward pass
+        # would repeat the forward pass, and no rewrite could see into the branch.
+        raise NeedsValue(given, exact=True)
     if (known := constant_value(condition)) is not None:
         return scope.inner(node, branches[0 if known else 1]).lower_all([])
     try:

@@ -13,7 +13,7 @@ from benday import ops
 from benday.errors import ModelError
 from benday.ir.constants import Constant
 from benday.ir.graph import Graph, Ir, Tensor
-from benday.ir.types import STRING, TensorType
+from benday.ir.types import STRING, Array, TensorType, is_float
 from benday.onnx_io import RANDOM_COUNTER, RANDOM_SEED
 from benday.onnx_io.file.structure import ModelGraph, ModelNode
 from benday.onnx_io.importer import measuring, unrounded
@@ -29,8 +29,6 @@ from benday.onnx_io.importer.registry import (
 from benday.onnx_io.importer.resolver import Resolver, blamed, check_signature
 
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
-
-BY_NUMPY = "NumPy computes it between two native programs"
 
 Operand: TypeAlias = Tensor | list[Tensor] | None
 """A tensor, a sequence whose elements are known, or an input that is left out."""
@@ -110,6 +108,8 @@ class Scope:
         self.outer, self.random_key, self.inlined = outer, random_key, inlined
         self.values: dict[str, Operand] = {"": None}
         self.deferred: dict[str, Deferred] = {}
+        self.texts: dict[str, measuring.Text] = {}
+        """In training: the strings and maps that are fed, or that Python has computed."""
         self.used: Collection[str] = ()
         """The names that something will read."""
         self.origin: tuple[str, ...] = ()
@@ -120,7 +120,7 @@ class Scope:
     def find(self, name: str) -> Operand:
         """The value of that name, in whichever graph holds it."""
         if name not in self.values:
-            if name in self.deferred:
+            if name in self.deferred or name in self.texts:
                 raise NeedsText
             if name not in self.source.initializers:
                 return self.outer(name)
@@ -192,26 +192,59 @@ class Scope:
                 result = results[position] if name and position < len(results) else None
                 if isinstance(result, Deferred):
                     self.deferred[name] = result
+                elif isinstance(result, measuring.Text):
+                    self.texts[name] = result
                 elif result is not None:
                     self.define(name, self._captured(result))
                 elif name and (name in self.used or not node.bodies):
                     raise ModelError(f"it has no output {position} to call {name!r}")
 
-    def _measured_results(self, node: ModelNode) -> Sequence[Operand | Deferred]:
-        while self.measurements:
-            try:
-                return self._results(node)
-            except NeedsValue as need:
-                tensor = measuring.outermost(need.tensor)
-                name = next((name for name in node.reads if self.find(name) is tensor), None)
-                if name is None or (known := self.measurements.known(name, tensor)) is None:
-                    raise
-                self.values[name] = known
-            except NeedsPython:
-                if node.kind != ("", "NonZero") or self.importer.operators.is_replaced(node):
-                    raise
-                return [measuring.non_zero(self.measurements, node, self.tensor(node.inputs[0]))]
-        return self._results(node)
+    def _measured_results(self, node: ModelNode) -> Sequence[Operand | Deferred | measuring.Text]:
+        if self.measurements is None:
+            return self._results(node)
+        try:
+            return self._results(node)
+        except NeedsValue as need:
+            tensor = measuring.outermost(need.tensor)
+            name = next((name for name in node.reads if self.find(name) is tensor), None)
+            if name is None or (known := self.measurements.known(name, tensor)) is None:
+                raise
+        except NeedsPython as need:
+            if (results := self._by_python(node, self.measurements, need)) is None:
+                raise
+            return results
+        self.values[name] = known
+        try:
+            return self._measured_results(node)
+        finally:
+            # The other readers of a float give it a gradient.
+            if is_float(tensor.dtype):
+                self.values[name] = tensor
+
+    def _by_python(
+        self, node: ModelNode, measurements: measuring.Measurements, need: NeedsPython
+    ) -> Sequence[Operand | Deferred | measuring.Text] | None:
+        """The results of a node that Python computes after a probe, if it can."""
+        operators = self.importer.operators
+        if isinstance(need, NeedsText):
+            if node.kind == ("", "Identity") and node.inputs[0] in self.texts:
+                return [self.texts[node.inputs[0]]]
+            if (text_op := operators.text_op(node)) is None:
+                return None
+            function = text_op.bound(operators.attributes(node))
+            return measurements.results(node, function, list(map(self._text_operand, node.inputs)))
+        if (restated := operators.probed(node)) is None:
+            return None
+        on_host = functools.partial(measurements.on_host, node)
+        operands = list(map(self._plain_operand, node.inputs))
+        return self._apply(node, Lowering(functools.partial(restated, on_host), 1), operands)
+
+    def _text_operand(self, name: str) -> Tensor | measuring.Text | Array | None:
+        if name in self.texts or not name:
+            return self.texts.get(name)
+        if name in self.source.initializers:
+            return self.importer.model.stored(self.source.initializers[name])[1].read()
+        return self.tensor(name)
 
     def _results(self, node: ModelNode) -> Sequence[Operand | Deferred]:
         importer, operators = self.importer, self.importer.operators
@@ -268,6 +301,7 @@ class Scope:
                 importer.dropout,
                 importer.live_statistics,
                 functools.partial(key_of, node),
+                functools.partial(self.measurements.sizes_by, node) if self.measurements else None,
             )
         while operands and operands[-1] is None:
             operands.pop()
@@ -290,7 +324,7 @@ class Scope:
             results = unrounded.call(functools.partial(function, **attributes), arrays)
             listed = results if type(results) is tuple else [results]
             return [unrounded.constant_of(self.graph, x) for x in listed]
-        raise NeedsPython(BY_NUMPY)
+        raise NeedsPython("NumPy computes it between two native programs")
 
 
 def only_tensors(values: Sequence[Operand]) -> list[Tensor]:

@@ -17,12 +17,13 @@ from benday.onnx_io.file.model import Model
 from benday.onnx_io.file.structure import ModelNode
 from benday.onnx_io.file.tensors import declared_shape, element_type
 from benday.onnx_io.importer.control import CONTROL
-from benday.onnx_io.importer.importer import BY_NUMPY, Importer, Operand, only_tensors
+from benday.onnx_io.importer.importer import Importer, Operand, only_tensors
 from benday.onnx_io.importer.main_scope import MainScope
-from benday.onnx_io.importer.measuring import Measurements
+from benday.onnx_io.importer.measuring import Measurements, Text
 from benday.onnx_io.importer.registry import NeedsPython, NeedsText, NeedsValue, Unmeasured
 from benday.onnx_io.importer.resolver import Custom, Resolver
 from benday.onnx_io.lowerings.sequences import OpenLength
+from benday.onnx_io.objects import is_text
 
 _ONLY_IN_A_SESSION = "an InferenceSession runs such a model, but it cannot be loaded or trained"
 _MEND = "end the graph before this node, or restate the node with fixed shapes and a mask"
@@ -79,7 +80,7 @@ def lower_model(
 ) -> Ir:
     """As `load`. With `measured`, sizes may depend on data.
 
-    A size that it lacks raises `Unmeasured`, and the importer's `Ir` is then the probe for it.
+    A size or a host op's result that it lacks raises `Unmeasured`, with the probe for it.
     """
     operators, model, source = importer.operators, importer.model, importer.model.graph
     wanted = source.outputs if outputs is None else tuple(outputs)
@@ -104,7 +105,9 @@ def lower_model(
             held[name] = in_nodes[name]
         nodes = [node for node in nodes if held.keys().isdisjoint(node.outputs)]
     for name in source.inputs:
-        if name in shapes or name in examples or name not in source.initializers:
+        if measured is not None and name in examples and _is_text(examples[name]):
+            scope.texts[name] = Text(name)
+        elif name in shapes or name in examples or name not in source.initializers:
             tensor = scope.values[name] = _input(scope, name, shapes.get(name), examples.get(name))
             # The guards of an `Ir` can hold whole numbers only.
             if name in examples and not is_float(tensor.dtype):
@@ -116,13 +119,12 @@ def lower_model(
                 continue
             varies = training and is_float(type.dtype) if variables is None else name in variables
             scope.values[name] = ir.main.stored(type, data, name if varies else None).named(name)
-    for position, node in enumerate(nodes):
-        try:
+    try:
+        for node in nodes:
             scope.require(node)
-        except Unmeasured as need:
-            _refuse_host_ops(operators, nodes[position:])
-            scope.finish([need.tensor])
-            raise
+    except Unmeasured as need:
+        scope.finish(need.tensors)
+        raise
     results = []
     for name in wanted:
         try:
@@ -161,16 +163,6 @@ class _NamedScope(MainScope):
         return self.importer.finish(outputs)
 
 
-def _refuse_host_ops(operators: Resolver, nodes: Sequence[ModelNode]) -> None:
-    """A probe for the first of `nodes` would be in vain if its results go to NumPy later."""
-    reached = set(nodes[0].outputs)
-    for node in nodes[1:]:
-        if not reached.isdisjoint(node.reads):
-            if operators.host_op(node) and not operators.lowering(node):
-                raise _no_single_graph(node, NeedsPython(BY_NUMPY))
-            reached.update(node.outputs)
-
-
 def _no_single_graph(node: ModelNode, need: NeedsPython | NeedsValue) -> Error:
     if isinstance(need, NeedsValue):
         reason = f"a shape depends on the value of {need.tensor.describe()}"
@@ -185,6 +177,10 @@ def _no_single_graph(node: ModelNode, need: NeedsPython | NeedsValue) -> Error:
         f"{node.describe()} cannot be part of a single graph: {reason}",
         f"{mend or _MEND}; an InferenceSession runs the model as it is",
     )
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, dict) or is_text(value)
 
 
 def _missing(name: str) -> Tensor:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from benday.errors import Error
 from benday.ir.dimensions import Dim, pin
-from benday.ir.graph import Graph, Tensor
+from benday.ir.graph import Graph, Ir, Tensor
 from benday.ir.types import Array, is_half
 from benday.ops.folding import constant_value, known_dims
+
+if TYPE_CHECKING:
+    from benday.onnx_io.importer.measuring import Measurement
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result")
@@ -40,6 +43,10 @@ class Node:
     """An int64 scalar for `ops.random_bits`, different for each node, trip and run.
 
     It follows the session's seed, unless the node has an attribute `seed`.
+    """
+    measure: Callable[..., list[Dim]] | None = None
+    """In training, `measure(function, *operands)` gives the integers that a NumPy function makes
+    of the operands' values, as sizes. So other values need no other program. A node may ask once.
     """
 
 
@@ -124,6 +131,23 @@ def runs_on_host(
     return register
 
 
+class OnHost(Protocol):
+    def __call__(self, function: Callable[..., Any], *operands: Tensor | None) -> list[Tensor]:
+        """The results of a NumPy function that pickles, with open sizes and no gradient."""
+
+
+PROBED: dict[tuple[str, str], Callable[..., Any]] = {}
+"""How training states a host op. Each is a lowering that takes an `OnHost` first, to call once."""
+
+
+def probed(operator: str, *, domain: str = "") -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        PROBED[domain, operator] = function
+        return function
+
+    return register
+
+
 class TextOp(NamedTuple):
     """What Python does for an operator that is given strings or a map."""
 
@@ -198,11 +222,11 @@ class NeedsValue(Exception):
 
 
 class Unmeasured(Exception):
-    """Loading has ended with a probe, whose result `tensor` must be measured under this `name`."""
+    """Loading has ended with a probe: `ir`, whose outputs `tensors` go to the `measurement`."""
 
-    def __init__(self, name: str, tensor: Tensor) -> None:
-        super().__init__(name)
-        self.name, self.tensor = name, tensor
+    def __init__(self, measurement: Measurement, ir: Ir, tensors: Sequence[Tensor]) -> None:
+        super().__init__(measurement.name)
+        self.measurement, self.ir, self.tensors = measurement, ir, tensors
 
 
 def sizes(tensor: Tensor) -> list[Dim]:

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import benday.onnx_io.lowerings  # noqa: F401  Fills the tables.
 from benday.errors import Error, InputError, ModelError, UnsupportedError
 from benday.onnx_io.file import protos
 from benday.onnx_io.file.model import Model
@@ -24,6 +23,7 @@ from benday.onnx_io.importer.registry import (
     HOST_OPS,
     LOWERINGS,
     ML,
+    PROBED,
     TEXT_OPS,
     HostOp,
     Lowering,
@@ -33,6 +33,7 @@ from benday.onnx_io.importer.registry import (
     Unmeasured,
 )
 from benday.onnx_io.importer.schemas import is_from_the_future, schema_of, signature_of
+from benday.onnx_io.lowerings import probed
 from benday.onnx_io.objects import is_text
 from benday.ops.host import NumpyOperator
 
@@ -102,13 +103,15 @@ class Resolver:
     def __init__(self, model: Model, custom: Custom | None = None) -> None:
         self.model = model
         self._custom: dict[str, Lowering | HostOp] = {}
+        self._probed: dict[HostOp, Callable[..., Any]] = {}
         self._bodies: dict[Any, ModelGraph] = {}
         for key, function in (custom or {}).items():
             if not callable(function):
                 raise InputError(f"the lowering of {key!r} is no function")
             name = key if isinstance(key, str) else ".".join(filter(None, key))
             if isinstance(function, NumpyOperator) and function.result_type is None:
-                self._custom[name] = HostOp(function.function)
+                self._custom[name] = host_op = HostOp(function.function)
+                self._probed[host_op] = functools.partial(probed.custom, function)
             else:
                 self._custom[name] = Lowering(function, 1)
 
@@ -124,6 +127,13 @@ class Resolver:
             return HOST_OPS.get(node.kind)
         custom = self._custom.get(node.qualified_operator) or self._custom.get(node.operator)
         return custom if isinstance(custom, HostOp) else None
+
+    def probed(self, node: ModelNode) -> Callable[..., Any] | None:
+        """How training states the node, if it is a host op."""
+        if not self.is_replaced(node):
+            return PROBED.get(node.kind)
+        host_op = self.host_op(node)
+        return self._probed[host_op] if host_op else None
 
     def text_op(self, node: ModelNode) -> TextOp | None:
         is_rewritten = node.lowered_by is not None or node.rows_along is not None
