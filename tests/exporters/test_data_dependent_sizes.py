@@ -120,7 +120,7 @@ def test_a_detector_follows_pytorch(tmp_path):
     assert session.compilations == 3
 
 
-@pytest.mark.parametrize("dtype", [torch.int64])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
 def test_a_model_that_masks_by_its_longest_sequence_follows_pytorch(dtype, tmp_path):
     torch.manual_seed(0)
     model = Longest()

@@ -138,6 +138,7 @@ def test_a_size_may_be_computed_as_a_float(case):
     for seed in (0, 1, 4):
         _, expected = by_differences(model, batch(seed))
         np.testing.assert_allclose(session.gradients(batch(seed))["w"], expected, atol=2e-3)
+    assert session.compilations == 2
 
 
 def test_a_float_that_gives_a_size_keeps_its_gradient_from_other_readers():

@@ -12,7 +12,7 @@ from benday.errors import ModelError, UnsupportedError
 from benday.ir.constants import Constant
 from benday.ir.dimensions import Dim, ceiling_divide, guard, maximum
 from benday.ir.graph import Tensor
-from benday.ir.types import FLOAT32, INT64, Array, TensorType, as_dtype, compute_dtype
+from benday.ir.types import FLOAT32, INT64, Array, TensorType, as_dtype, compute_dtype, is_float
 from benday.onnx_io.importer.registry import NeedsText, Node, fixed, lowers, sizes
 from benday.onnx_io.lowerings.common import (
     along,
@@ -34,6 +34,8 @@ _NUMBER_ATTRIBUTES = {
     "value_int": INT64,
     "value_ints": INT64,
 }
+
+_BAD_RANGE = "a Range needs finite bounds, and a step that is not 0"
 
 
 @lowers("Constant")
@@ -67,9 +69,16 @@ def size_of(x: Tensor) -> Tensor:
 
 
 @lowers("Range", since=11)
-def range_of(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
-    dtype = common_dtype(start, limit, delta)
-    counter = ops.iota(start.graph, _range_length(start, limit, delta), compute_dtype(dtype))
+def range_of(
+    start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1, node: Node | None = None
+) -> Tensor:
+    dtype, bounds = common_dtype(start, limit, delta), (start, limit, delta)
+    is_computed = any(x.role != "constant" and x.dims is None for x in bounds)
+    if node and node.measure and is_float(dtype) and is_computed:
+        (length,) = node.measure(_count_of_floats, *map(scalar, bounds))
+    else:
+        length = _range_length(*bounds)
+    counter = ops.iota(start.graph, length, compute_dtype(dtype))
     return ops.cast(
         counter * to_compute_type(scalar(delta)) + to_compute_type(scalar(start)), dtype
     )
@@ -83,11 +92,15 @@ def _range_length(*bounds: Tensor) -> Dim:
         for sign in (1, -1):
             if guard(sign * step, ">", 0):
                 return maximum(ceiling_divide(sign * (last - first), sign * step), 0)
-    else:
-        start, limit, delta = (float(fixed(bound).flat[0]) for bound in bounds)
-        if delta != 0 and math.isfinite(length := (limit - start) / delta):
-            return max(math.ceil(length), 0)
-    raise ModelError("a Range needs finite bounds, and a step that is not 0")
+        raise ModelError(_BAD_RANGE)
+    return int(_count_of_floats(*map(fixed, bounds)))
+
+
+def _count_of_floats(*bounds: Array) -> Array:
+    start, limit, delta = (float(bound.flat[0]) for bound in bounds)
+    if delta == 0 or not abs(length := (limit - start) / delta) < 2**63:
+        raise ModelError(_BAD_RANGE)
+    return np.array(max(math.ceil(length), 0), INT64)
 
 
 @lowers("EyeLike", since=9)

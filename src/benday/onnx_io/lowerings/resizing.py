@@ -16,8 +16,8 @@ from benday import ops
 from benday.errors import ModelError, ShapeError
 from benday.ir.dimensions import Dim, ceiling_divide, guard, prove
 from benday.ir.graph import Tensor
-from benday.ir.types import FLOAT32, FLOAT64, INT32, DType, is_float
-from benday.onnx_io.importer.registry import fixed, lowers, sizes
+from benday.ir.types import FLOAT32, FLOAT64, INT32, INT64, Array, DType, is_float
+from benday.onnx_io.importer.registry import Node, fixed, lowers, sizes
 from benday.onnx_io.lowerings.common import along, check_choice, check_length, check_shape, clamp
 from benday.onnx_io.lowerings.shapes import repeat
 from benday.ops.apply import normalize_axes
@@ -90,7 +90,11 @@ def upsample_1(x: Tensor, *, height_scale: float, width_scale: float, **mode: st
 
 @lowers("Upsample", since=7)
 def upsample_7(x: Tensor, *, scales: Sequence[float], mode: str = "nearest") -> Tensor:
-    for change in _by_scales(x, range(x.rank), scales):
+    return _upsample(x, _ratios(np.array(scales)).tolist(), mode)
+
+
+def _upsample(x: Tensor, ratios: Sequence[Dim], mode: str) -> Tensor:
+    for change in _by_ratios(x, range(x.rank), ratios):
         # The spec is silent on rounding here. This is what runtimes settled on.
         rounding = "floor" if guard(change.stretched, ">=", change.original) else "ceil"
         x = _resize(x, [change], _Method(mode.removeprefix("bi"), "asymmetric", rounding))
@@ -99,8 +103,8 @@ def upsample_7(x: Tensor, *, scales: Sequence[float], mode: str = "nearest") -> 
 
 @lowers("Upsample", since=9)
 @lowers("Resize", since=10)
-def resize_10(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
-    return upsample_7(x, scales=fixed(scales).ravel().tolist(), mode=mode)
+def resize_10(x: Tensor, scales: Tensor, *, node: Node, mode: str = "nearest") -> Tensor:
+    return _upsample(x, _ratios_of(scales, node), mode)
 
 
 @lowers("Resize", since=11)
@@ -110,6 +114,7 @@ def resize_11(
     scales: Tensor | None = None,
     lengths: Tensor | None = None,
     *,
+    node: Node,
     axes: Sequence[int] | None = None,
     keep_aspect_ratio_policy: str = "stretch",
     **attributes: Any,
@@ -119,7 +124,7 @@ def resize_11(
     if lengths is not None and lengths.size != 0:
         changes = _by_sizes(x, chosen, sizes(lengths), keep_aspect_ratio_policy)
     elif scales is not None and scales.size != 0:
-        changes = _by_scales(x, chosen, fixed(scales).ravel().tolist())
+        changes = _by_ratios(x, chosen, _ratios_of(scales, node))
     else:
         raise ModelError("it needs either scales or sizes")
     if method.coordinate_transformation_mode == "tf_crop_and_resize":
@@ -132,12 +137,25 @@ def resize_11(
     return _resize(x, changes, method)
 
 
-def _by_scales(x: Tensor, axes: Sequence[int], scales: Sequence[float]) -> list[_Axis]:
-    check_length("scales", scales, len(axes))
-    if not all(0 < scale < math.inf for scale in scales):
-        raise ModelError(f"the scales {list(scales)} must be positive and finite")
-    ratios = [_simplest_fraction(scale).as_integer_ratio() for scale in scales]
-    return [_Axis(axis, x.shape[axis] * a // b, a, b) for axis, (a, b) in zip(axes, ratios)]
+def _by_ratios(x: Tensor, axes: Sequence[int], ratios: Sequence[Dim]) -> list[_Axis]:
+    """`ratios` holds the numerator and then the denominator of each scale."""
+    check_length("scales", ratios[::2], len(axes))
+    triples = zip(axes, ratios[::2], ratios[1::2])
+    return [_Axis(axis, x.shape[axis] * a // b, a, b) for axis, a, b in triples]
+
+
+def _ratios_of(scales: Tensor, node: Node) -> list[Dim]:
+    return node.measure(_ratios, scales) if node.measure else list(map(int, _ratios(fixed(scales))))
+
+
+def _ratios(scales: Array) -> Array:
+    listed = scales.ravel().tolist()
+    if not all(0 < scale < math.inf for scale in listed):
+        raise ModelError(f"the scales {listed} must be positive and finite")
+    pairs = [_simplest_fraction(scale).as_integer_ratio() for scale in listed]
+    if any(max(pair) >= 2**63 for pair in pairs):
+        raise ModelError(f"the scales {listed} are too large or too small")
+    return np.array(pairs, INT64).ravel()
 
 
 def _simplest_fraction(scale: float) -> Fraction:
