@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from benday.compiler import rewrite_names
     from benday.cpu.limits import measure_limits
     from benday.generation.generator import TextGenerator
+    from benday.generation.rows import TextFolder
     from benday.inference import InferenceSession
     from benday.ir import Graph, Ir, Op, Tensor
     from benday.onnx_io.builder.builder import Builder
@@ -74,6 +75,7 @@ __all__ = [
     "RMSprop",
     "StoppedError",
     "Tensor",
+    "TextFolder",
     "TextGenerator",
     "TrainingSession",
     "UnsupportedError",
@@ -108,6 +110,7 @@ _MODULES = {
     "RMSprop": "training.optimizers",
     "SGD": "training.optimizers",
     "Tensor": "ir",
+    "TextFolder": "generation.rows",
     "TextGenerator": "generation.generator",
     "TrainingSession": "training.session",
     "checkpoint_facts": "training.checkpoints",

@@ -40,15 +40,15 @@ class ChatTemplate:
                 hint="copy it again from the original model",
             ) from None
 
-    def render(self, messages: Messages) -> str:
-        """The conversation, up to where the assistant's next message begins."""
+    def render(self, messages: Messages, prompts: bool = True, tools: Any = None) -> str:
+        """The conversation: with `prompts`, up to where the assistant's next message begins."""
         _check(messages)
         try:
             return self._template.render(
                 messages=messages,
-                tools=None,
+                tools=tools,
                 documents=None,
-                add_generation_prompt=True,
+                add_generation_prompt=prompts,
                 **self._special_tokens,
             )
         except InputError:

@@ -36,11 +36,16 @@ class Tokenizer:
         self._tokenizer.no_padding()
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return self.located(text, add_special_tokens=add_special_tokens)[0]
+
+    def located(self, text: str, *, add_special_tokens: bool) -> tuple[list[int], list[int]]:
+        """The tokens, and where in `text` each ends. One that the tokenizer adds ends at 0."""
         try:
             text.encode()
         except UnicodeError as error:
             raise InputError(f"the prompt is not text: {error}", "give it in UTF-8") from None
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        encoding = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        return list(encoding.ids), [end for _, end in encoding.offsets]
 
     def pieces(self, tokens: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:
         """The text that `tokens` add to those `before`, each character as soon as it is whole."""
