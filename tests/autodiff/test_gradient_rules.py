@@ -8,6 +8,7 @@ from benday import ops
 from benday.ir.primitive import PRIMITIVES, Kind
 from benday.ops import elementwise, views
 from benday.ops.apply import apply
+from benday.ops.attention import ATTENTION_GRADIENT, PARTIAL_ATTENTION
 from differences import by_numpy, check_gradients, natively
 from reference import interpret
 
@@ -155,6 +156,8 @@ def test_rule_in_native_code(name):
 
 def test_every_differentiable_primitive_has_a_rule_that_is_checked(monkeypatch):
     wanted = {p for p in PRIMITIVES.values() if p.differentiable and p.kind is not Kind.CONTROL}
+    # These are float32 only, and tests/autodiff/test_attention_in_blocks.py checks them.
+    wanted -= {PARTIAL_ATTENTION, ATTENTION_GRADIENT}
     assert [p for p in wanted if p.gradient_rule is None] == []
     used = set()
     for primitive in wanted:

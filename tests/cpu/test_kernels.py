@@ -16,7 +16,7 @@ from benday.ir.primitive import PRIMITIVES, Kind
 from benday.memory.plan import Launch
 from benday.ops import indexing, sliding, trees, views
 from benday.ops.apply import apply
-from benday.ops.attention import attend_in_place
+from benday.ops.attention import attend_in_blocks, attend_in_place
 from benday.ops.indexing import FIRST_EQUAL
 from benday.ops.integers import byte_conv, byte_matmul
 from benday.ops.quantized import Factor, WeightFormat, small_constant
@@ -335,6 +335,7 @@ def small_weights(d):
         ops.relu(d.input(2, d.size(1, 150), depth) @ ops.transpose(exact)),
         ops.transpose(d.input(depth, 1)) @ ops.transpose(exact),
         whole @ ops.transpose(coarse),
+        ops.relu(d.input(2, d.size(1, 150), columns) @ coarse),
         ops.take(exact, d.input(d.size(1, 9), dtype="int64")),
         d.input(3, 1, 1, depth) @ chosen,
         ops.tanh(d.input(tokens, 2, 1, 40) @ ops.take(d.weight(3, 40, 70), routes)),
@@ -353,6 +354,21 @@ def attention_in_place(d):
         query, given = d.input(2, heads, queries, size), extras if d.number(0, 1) else {}
         results.append(attend_in_place(query, key, value, first, stop, scale=0.3, **given))
     return results
+
+
+@case
+def attention_and_its_gradient(d):
+    shared, keys, queries = d.number(1, 2), d.size(2, 120), d.size(1, 150)
+    heads, sizes = shared * d.number(1, 3), (d.number(1, 90), d.number(1, 40))
+    query = d.input(2, heads, queries, sizes[0])
+    key, value = (d.input(2, shared, keys, size) for size in sizes)
+    first = d.input(2, queries, dtype="int64", low=0, high=5)
+    stop = ops.minimum(d.input(queries, dtype="int64", low=0, high=150), keys)
+    kept = d.input(queries, keys, dtype="bool", high=2)
+    extras = {"bias": d.input(heads, 1, keys), "kept": kept, "softcap": 3.0}
+    given = extras if d.number(0, 1) else {}
+    result = attend_in_blocks(query, key, value, first, stop, scale=0.3, **given)
+    return [result, *benday.grad(ops.sin(result), [query, key, value])]
 
 
 def drafted(name, seed, *, symbolic=False, empty=False):

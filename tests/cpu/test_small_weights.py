@@ -274,3 +274,37 @@ def test_weights_that_cross_a_cut_stay_small_in_the_disk_cache(tmp_path, monkeyp
         (y,) = session.run(None, {"x": x, "keep": keep})
         np.testing.assert_array_equal(y, codes[:2][keep] / 2)
     assert sum(x.stat().st_size for x in (tmp_path / "cache").rglob("*")) < 3 * codes.size
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("bits", "block", "zeros", "lanes"),
+    [(4, 32, None, 16), (4, 16, "packed", 8), (8, 256, "floats", 4), (2, 64, "packed", 16)],
+)
+def test_a_gradient_reads_the_same_panels(bits, block, zeros, lanes, precision):
+    """A variable makes it a training program, whose small products may round."""
+    model, weights = in_blocks(bits, block, zeros, 0, depth=329, columns=1731)
+    ir = benday.load(model)
+    (x,), (y,) = ir.main.inputs, ir.main.outputs
+    seed = ir.main.input("seed", "float32", y.shape)
+    shift = ir.main.variable("shift", np.float32(0))
+    ir.main.outputs = [y + shift, *benday.grad(y, [x], seed=seed)]
+    host = jit.host_target()
+    features = host.features if lanes == 16 else host.features.replace("+avx512bf16", "-avx512bf16")
+    registers = 16 if lanes == 8 else 32
+    target = dataclasses.replace(
+        host, lanes=lanes, registers=registers, features=features, bfloat16=True
+    )
+    options = benday.Options(poison=True, precision=precision)
+    program = compile_program(ir, options, memory_for(target, 2))
+    assert program.memory.weight_bytes < weights.size * (bits / 8 + 0.5)
+
+    def narrowed(array):
+        return array.astype(np.float32).astype(getattr(ml_dtypes, precision, "f4")).astype(float)
+
+    for rows in (1, 37):
+        arrays = [RANDOM.standard_normal((rows, n), np.float32) for n in weights.shape]
+        results = program.run(program.bind(arrays), arrays)
+        for found, left, right in zip(results, arrays, (weights, weights.T), strict=True):
+            expected = narrowed(left) @ narrowed(right)
+            np.testing.assert_allclose(found, expected, 0, 2e-4 * abs(expected).max())

@@ -13,6 +13,7 @@ from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.loops import Loop
 from benday.ir.primitive import Kind
 from benday.ir.types import BOOL, is_float
+from benday.ops.attention import PARTIAL_ATTENTION
 from benday.ops.control import LOOP
 from benday.ops.elementwise import CAST
 from benday.ops.host import HOST
@@ -36,7 +37,7 @@ def differentiated(op: Op) -> list[Tensor]:
         return op.inputs[:1]
     if op.primitive is SCATTER:
         return op.inputs[:2]
-    if op.primitive is HOST:
+    if op.primitive in (HOST, PARTIAL_ATTENTION):
         return [x for x in op.inputs if is_float(x.dtype) and is_float(op.result.dtype)]
     truncates = op.primitive is CAST and is_float(op.inputs[0].dtype) > is_float(op.result.dtype)
     return [] if truncates else sources(op)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any, NamedTuple
 
 from benday import ops
 from benday.cpu.target import CpuTarget
@@ -59,21 +60,31 @@ def _whole_rows(gather: Op) -> Tensor | None:
     return ops.broadcast(ops.reshape(indices[0], shape[:leading]), gather.result.shape[:leading])
 
 
-def _right_operand(op: Op) -> tuple[Matrices, Op | None] | None:
-    """The matrices of a product, and the Gather that chooses among them, as among experts."""
+class _Operand(NamedTuple):
+    matrices: Matrices
+    gather: Op | None = None
+    """It chooses among them, as among experts."""
+    transposed: bool = False
+    """Whether the product runs across their blocks, as the gradient of a usual one does."""
+
+
+def _right_operand(op: Op) -> _Operand | None:
     left, right = op.inputs
     gather = right.produced_by(GATHER)
     if gather is None:
         matrices = stored_small(right, transposed=True)
+        operand = _Operand(matrices) if matrices else None
+        if matrices is None and (matrices := stored_small(right, transposed=False)):
+            operand = _Operand(matrices, transposed=True)
         single = all(n == 1 for n in right.shape[:-2]) and right.rank <= left.rank
-        return (matrices, None) if matrices and _has_kernels(matrices) and single else None
+        return operand if _has_kernels(matrices) and single else None
     stack = gather.inputs[0]
     if stack.role != "constant" or stack.data is None or stack.rank != 3 or stack.size == 0:
         return None
     matrices = stored_small(stack, transposed=True)
     if matrices is None or not _has_kernels(matrices):
         matrices = float_matrices(stack.type, stack.data, transposed=True)
-    return matrices, gather
+    return _Operand(matrices, gather)
 
 
 def small_product(
@@ -81,9 +92,9 @@ def small_product(
 ) -> Tensor | None:
     is_product = op.primitive is MATMUL and op.result.dtype == FLOAT32
     found = _right_operand(op) if is_product and op.result.size != 0 else None
-    if found is None or (rounds and not _takes_int8(found[0])):
+    if found is None or (rounds and (found.transposed or not _takes_int8(found.matrices))):
         return None
-    (matrices, gather), left, choice = found, op.inputs[0], []
+    (matrices, gather, transposed), left, choice = found, op.inputs[0], []
     if "precision" in op.attributes and gather is None and not matrices.format.bits:
         return None
     if gather is not None:
@@ -98,9 +109,13 @@ def small_product(
         left = _quantized(left, layout)
     if left.shape[:-1] != op.result.shape[:-1]:
         left = ops.broadcast(left, (*op.result.shape[:-1], left.shape[-1]))
-    return apply(
-        INT8_BLOCK_MATMUL if rounds else BLOCK_MATMUL, left, panels, *choice, layout=layout
-    )
+    if rounds:
+        return apply(INT8_BLOCK_MATMUL, left, panels, *choice, layout=layout)
+    attributes: dict[str, Any] = {"transposed": True} if transposed else {}
+    # Generation's single rows gain nothing by bfloat16. A training step has many.
+    if "precision" in op.attributes and gather is None and left.graph.ir.main.variables:
+        attributes["precision"] = op.attributes["precision"]
+    return apply(BLOCK_MATMUL, left, panels, *choice, layout=layout, **attributes)
 
 
 def int8_product(op: Op, options: Options, target: CpuTarget) -> Tensor | None:

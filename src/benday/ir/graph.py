@@ -317,6 +317,8 @@ class Ir:
         """Whether other programs compute with the outputs, as the next segment does."""
         self.frugal = False
         """Whether loops compute again what they would otherwise stack, to meet a memory limit."""
+        self.recomputes_scores = False
+        """Whether attention may be an op whose gradient stores no scores, and has no gradient."""
         self._serials = itertools.count()
         self._scopes: list[Graph] = []
         self.origin_nodes: tuple[str, ...] = ()

@@ -78,6 +78,12 @@ def constant_value(tensor: Tensor) -> Array | None:
     return (tensor.data.wide if isinstance(tensor.data, Unrounded) else tensor.data).read()
 
 
+def number(tensor: Tensor) -> float | None:
+    """The value of a constant that has one element."""
+    value = constant_value(tensor) if tensor.size == 1 else None
+    return None if value is None else float(value.flat[0])
+
+
 def known_dims(tensor: Tensor) -> Array | None:
     """The tensor as an object array of `Dim`, if it is small, whole-numbered and known."""
     if tensor.dims is not None:

@@ -31,7 +31,7 @@ def effect_of(primitive: Primitive, attributes: dict[str, Any]) -> Effect:
     name = primitive.name
     if name == "Cast":
         return Effect.ROUNDS if attributes.get("rounds", True) else Effect.COMPUTES
-    if name in ("Bitcast", "Host", "PartialAttention"):
+    if name in ("Bitcast", "Host", "PartialAttention", "AttentionGradient"):
         return Effect.STORES
     overwrites = name == "Scatter" and attributes["reduction"] == "none"
     moves = overwrites or name in _MOVING or primitive.kind is Kind.VIEW

@@ -17,6 +17,7 @@ from benday.ir.dimensions import ceiling_divide
 from benday.ir.graph import Tensor
 from benday.ir.primitive import Kind, primitive
 from benday.ir.types import FLOAT32, INT32, Array, DType, TensorType
+from benday.ops.products import rounded_to
 from benday.ops.quantized import UPPER_HALF, Factor, WeightFormat, expanded, unpacked_codes
 
 WORD_BITS = 32
@@ -175,17 +176,33 @@ def _weights(panels: Array, layout: PanelLayout) -> Array:
 
 
 @primitive("BlockMatMul", Kind.PRODUCT, differentiable=False, shown_as="MatMul")
-def BLOCK_MATMUL(left: Tensor, panels: Tensor, *choice: Tensor, layout: PanelLayout) -> TensorType:
+def BLOCK_MATMUL(
+    left: Tensor,
+    panels: Tensor,
+    *choice: Tensor,
+    layout: PanelLayout,
+    transposed: bool = False,
+    precision: str | None = None,
+) -> TensorType:
     """[..., rows, depth] by one matrix, or by those that `choice` names for the leading axes.
 
-    A choice is clamped to the matrices that there are.
+    A choice is clamped to the matrices that there are. `transposed` multiplies [..., rows, columns]
+    by the transpose of the same panels, as a gradient does. `precision` is as MatMul's.
     """
-    return TensorType(FLOAT32, (*left.shape[:-1], layout.columns))
+    return TensorType(FLOAT32, (*left.shape[:-1], layout.depth if transposed else layout.columns))
 
 
-def _product(left: Array, panels: Array, *choice: Array, layout: PanelLayout) -> Array:
+def _product(
+    left: Array,
+    panels: Array,
+    *choice: Array,
+    layout: PanelLayout,
+    transposed: bool = False,
+    precision: str | None = None,
+) -> Array:
     weights = _weights(panels, layout).take(choice[0] if choice else 0, 0, mode="clip")
-    return np.asarray(left.astype(float) @ weights.swapaxes(-1, -2), FLOAT32)
+    left, weights = (rounded_to(x, precision).astype(float) for x in (left, weights))
+    return np.asarray(left @ (weights if transposed else weights.swapaxes(-1, -2)), FLOAT32)
 
 
 BLOCK_MATMUL.meaning(_product)

@@ -34,7 +34,7 @@ def _exact(array: Array) -> Array:
     return array.astype(np.float64) if is_float(array.dtype) else widened(array)
 
 
-def _rounded(array: Array, precision: str | None) -> Array:
+def rounded_to(array: Array, precision: str | None) -> Array:
     return array if precision is None else array.astype(as_dtype(precision))
 
 
@@ -55,7 +55,7 @@ def NARROW(x: Tensor, *, precision: str) -> TensorType:
     return TensorType(as_dtype(precision), x.shape)
 
 
-NARROW.meaning(_rounded)
+NARROW.meaning(rounded_to)
 
 
 @primitive("MatMul", Kind.PRODUCT)
@@ -70,7 +70,7 @@ def MATMUL(left: Tensor, right: Tensor, *, precision: str | None = None) -> Tens
 
 @MATMUL.meaning
 def _(left: Array, right: Array, *, precision: str | None = None) -> Array:
-    sums = _exact(_rounded(left, precision)) @ _exact(_rounded(right, precision))
+    sums = _exact(rounded_to(left, precision)) @ _exact(rounded_to(right, precision))
     return np.asarray(sums.astype(left.dtype if precision is None else np.float32))
 
 
@@ -159,7 +159,7 @@ def _(
     x: Array, filters: Array, *, groups: int, precision: str | None = None, **geometry: Any
 ) -> Array:
     dtype = x.dtype if precision is None else np.float32
-    x, filters = _rounded(x, precision), _rounded(filters, precision)
+    x, filters = rounded_to(x, precision), rounded_to(filters, precision)
     patches = _patches(x, filters.shape[2:], groups, **geometry)
     shape = (groups, len(filters) // groups, filters.shape[1], patches.shape[-1])
     result = np.einsum("ngc...t,goct->ngo...", patches, _exact(filters).reshape(shape))

@@ -44,6 +44,7 @@ _STORED_LINEARLY = (
     "TreeScores",
     "Host",
     "PartialAttention",
+    "AttentionGradient",
     "QuantizeRows",
     "BlockGather",
     "PackBlocks",

@@ -20,7 +20,7 @@ from benday.ir.loops import Loop
 from benday.ir.primitive import Kind
 from benday.ir.types import BOOL, Array, is_float
 from benday.ops.control import CALL, LOOP
-from benday.ops.folding import constant_value
+from benday.ops.folding import number
 from benday.ops.quantized import stored_small
 from benday.ops.views import CONCAT, sources
 
@@ -154,7 +154,7 @@ class Sensitivity:
             return
         if name in _DISCONTINUOUS:
             level = _DISCONTINUOUS[name]
-        elif name == "PartialAttention":
+        elif name in ("PartialAttention", "AttentionGradient"):
             level = Level.NONE
         elif name in _TRANSCENDENTAL:
             # These are exact at a few points, such as tanh(0), which a threshold may single out.
@@ -233,11 +233,6 @@ def _look_learned(weights: Array) -> bool:
     return bool((np.ldexp(sample, _BITS_OF_DESIGNED_WEIGHTS - exponent) % 1).any())
 
 
-def _number(tensor: Tensor) -> float | None:
-    value = constant_value(tensor) if tensor.role == "constant" and tensor.size == 1 else None
-    return None if value is None else float(value.flat[0])
-
-
 def _is_extreme_of(tensor: Tensor, x: Tensor) -> bool:
     op = tensor.producer
     return op is not None and op.primitive.name in ("ReduceMax", "ReduceMin") and x in op.inputs
@@ -245,10 +240,10 @@ def _is_extreme_of(tensor: Tensor, x: Tensor) -> bool:
 
 def _compared(left: Tensor, right: Tensor) -> Level:
     """The most that a comparison asks of its operands."""
-    if left is right or any(abs(_number(x) or 0) >= _OVERFLOWING for x in (left, right)):
+    if left is right or any(abs(number(x) or 0) >= _OVERFLOWING for x in (left, right)):
         return Level.NONE
     # Finding a maximum, whether by x == max(x) or by x - max(x) == 0, can only go wrong at a tie.
-    shift = left.producer if _number(right) == 0 else None
+    shift = left.producer if number(right) == 0 else None
     if shift is not None and shift.primitive.name == "Sub":
         left, right = shift.inputs
     return Level.TIES if _is_extreme_of(right, left) else Level.EXACT
@@ -271,8 +266,8 @@ def _is_continuous(where: Op) -> bool:
     for x, bound in (comparison.inputs, comparison.inputs[::-1]):
         if x not in branches:
             continue
-        other, value = branches[branches[0] is x], _number(bound)
-        if other is bound or (value is not None and value == _number(other)):
+        other, value = branches[branches[0] is x], number(bound)
+        if other is bound or (value is not None and value == number(other)):
             return True
         slope = other.producer
         if value == 0 and slope is not None and slope.primitive.name == "Mul" and x in slope.inputs:

@@ -29,6 +29,7 @@ from benday.onnx_io.importer.control import CONTROL
 from benday.onnx_io.importer.importer import Importer
 from benday.onnx_io.importer.loading import lower_model
 from benday.onnx_io.importer.resolver import Custom, Resolver
+from benday.passes.blocked_attention import block_attention
 from benday.runtime.feeds import Interface, Port
 from benday.training import companions
 from benday.training.checksums import checksum
@@ -141,7 +142,9 @@ class OnnxSource(_Source):
         # batch's statistics in the saved file, and so it must here.
         how = {"dropout": False, **how, "live_statistics": how.get("live_statistics") or None}
         importer = Importer(Resolver(self.model, self.lowerings), CONTROL, **how)
+        importer.ir.recomputes_scores = True
         ir = lower_model(importer, absent, results, examples, variables, measured=values)
+        block_attention(ir)
         ir.main.inputs = [tensor for tensor in ir.main.inputs if tensor.name not in absent]
         return ir
 

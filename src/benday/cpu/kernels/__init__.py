@@ -7,7 +7,8 @@ from collections.abc import Callable
 from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels import outliers, winograd
 from benday.cpu.kernels.attention import Attention
-from benday.cpu.kernels.block_matmul import BlockMatMul, Int8BlockMatMul
+from benday.cpu.kernels.attention_gradient import AttentionGradient
+from benday.cpu.kernels.block_matmul import Int8BlockMatMul, generate_block_product
 from benday.cpu.kernels.cached_attention import CachedAttention
 from benday.cpu.kernels.chain import Chain
 from benday.cpu.kernels.convolution import Conv, FilterGradient
@@ -34,7 +35,7 @@ _BY_PRIMITIVE: dict[str, Callable[[Group, CpuTarget], NativeKernel]] = {
     "PackedInt8MatMul": lambda group, target: MatMul(group, target).kernel(),
     "PanelMatMul": lambda group, target: MatMul(group, target).kernel(),
     "PanelInt8MatMul": lambda group, target: MatMul(group, target).kernel(),
-    "BlockMatMul": lambda group, target: BlockMatMul(group, target).kernel(),
+    "BlockMatMul": generate_block_product,
     "Int8BlockMatMul": lambda group, target: Int8BlockMatMul(group, target).kernel(),
     "QuantizeRows": generate_quantization,
     "BlockGather": generate_lookup,
@@ -55,6 +56,7 @@ _BY_PRIMITIVE: dict[str, Callable[[Group, CpuTarget], NativeKernel]] = {
     "TreeScores": generate_tree_scores,
     "Host": generate_host,
     "PartialAttention": lambda group, target: CachedAttention(group, target).kernel(),
+    "AttentionGradient": lambda group, target: AttentionGradient(group, target).kernel(),
 }
 
 

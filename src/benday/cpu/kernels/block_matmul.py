@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from benday.cpu.codegen.builder import Routine, Variable
 from benday.cpu.codegen.values import BYTE, Value
+from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels import block_tiles
 from benday.cpu.kernels.blocked import BlockLimits, Unit
 from benday.cpu.kernels.matmul import MatMul
 from benday.cpu.kernels.panels import RUN
 from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, broadcast_index
-from benday.cpu.target import CpuTarget
+from benday.cpu.target import CACHE_LINE, CpuTarget
 from benday.ir.dimensions import Dim, Shape, bounds, ceiling_divide, maximum, minimum
 from benday.ir.graph import Op
 from benday.ir.types import FLOAT32, INT64
 from benday.ops.groups import Group
 from benday.ops.prepared_blocks import PanelLayout
+
+_PANELS_FETCHED_AHEAD = 3
 
 
 class _SmallWeights(MatMul):
@@ -92,7 +95,7 @@ class _SmallWeights(MatMul):
 
 
 class BlockMatMul(_SmallWeights):
-    """In float32."""
+    """In float32 or bfloat16."""
 
     slab_multiple = RUN
 
@@ -100,12 +103,13 @@ class BlockMatMul(_SmallWeights):
         super().__init__(group, target)
         self.runs, (least, most) = ceiling_divide(self.layout.depth, RUN), bounds(self.rows)
         least = least if self.choice is None else 0
+        self.few = 0 if self.paired else block_tiles.FEW_ROWS
         self.reserve("row", self.runs * RUN)
         self.by_rows = (
-            block_tiles.row_routine(self.layout) if least <= block_tiles.FEW_ROWS else None
+            block_tiles.row_routine(self.layout) if self.few and least <= self.few else None
         )
         self.unpacking = (
-            block_tiles.unpacking_routine(self.layout) if most > block_tiles.FEW_ROWS else None
+            block_tiles.unpacking_routine(self.layout, self.terms) if most > self.few else None
         )
 
     @property
@@ -115,7 +119,7 @@ class BlockMatMul(_SmallWeights):
 
     def accumulate(self, access: TensorAccess, unit: Unit) -> None:
         code, rows = access.code, self.rows if self.choice is None else unit.rows
-        is_few = code.index(rows) <= block_tiles.FEW_ROWS
+        is_few = code.index(rows) <= self.few
         if self.by_rows:
             with code.when(is_few), code.loop(unit.rows) as row:
                 left = self._whole_runs(access, unit, row)
@@ -149,16 +153,57 @@ class BlockMatMul(_SmallWeights):
     ) -> dict[str, Dim | Value]:
         assert self.unpacking is not None
         code, room = access.code, self.scratch.at(access, "right")
-        runs = code.symbol(ceiling_divide(depth, RUN))
-        stride = runs * RUN * self.width
+        words = RUN // self.terms
+        runs = code.symbol(ceiling_divide(depth, words))
+        stride = runs * words * self.width
         with code.loop(unit.panels) as number:
             places = (
                 self.panel_at(access, unit, number),
                 code.address(room, FLOAT32, number * stride),
             )
-            code.call(self.unpacking.name, *places, start // RUN, runs)
+            code.call(self.unpacking.name, *places, start // words, runs)
         following = self.panel_at(access, unit, unit.panels)
         return {"right": room, "panel_stride": stride, "following": following}
+
+
+class TransposedBlockMatMul(_SmallWeights):
+    """The terms of its sums are the panels' columns, and its own columns are their runs."""
+
+    slab_multiple, streams = RUN, False
+
+    def __init__(self, group: Group, target: CpuTarget) -> None:
+        super().__init__(group, target)
+        self.transposing = block_tiles.transposing_routine(self.layout, self.terms)
+        # A unit may begin and end inside a run.
+        self.reserve("runs", self.limits.slab * (self.out_stride + 2 * RUN))
+
+    @property
+    def routines(self) -> list[Routine]:
+        return [self.transposing, *super().routines]
+
+    def copy_right(
+        self, access: TensorAccess, unit: Unit, batch: Index, start: Dim, depth: Dim
+    ) -> dict[str, Dim | Value]:
+        code, room = access.code, self.scratch.at(access, "runs")
+        words, in_run = self.width // self.terms, RUN // self.width
+        sources, skipped = code.symbol(ceiling_divide(depth, words)), unit.panel % in_run
+        runs, stride = ceiling_divide(skipped + unit.panels, in_run), sources * words * self.width
+        first, size = unit.panel // in_run, self.layout.record_bytes * RUN // self.layout.step
+        with code.loop(sources) as number:
+            panel, later = (
+                access.address(self.right, [0, start // words + number + ahead, 0, 0])
+                for ahead in (0, _PANELS_FETCHED_AHEAD)
+            )
+            with code.loop(ceiling_divide(runs * size, CACHE_LINE)) as line:
+                code.prefetch(code.address(later, BYTE, first * size + line * CACHE_LINE))
+            rows = code.address(room, FLOAT32, number * words * self.width)
+            code.call(self.transposing.name, panel, rows, first, runs, stride)
+        return {"right": code.address(room, FLOAT32, skipped * stride), "panel_stride": stride}
+
+
+def generate_block_product(group: Group, target: CpuTarget) -> NativeKernel:
+    kind = TransposedBlockMatMul if group.product.attributes.get("transposed") else BlockMatMul
+    return kind(group, target).kernel()
 
 
 class Int8BlockMatMul(_SmallWeights):

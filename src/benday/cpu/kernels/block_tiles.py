@@ -11,8 +11,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from benday.cpu.codegen.builder import Code, Routine, Variable
+from benday.cpu.codegen.formats import narrow
 from benday.cpu.codegen.values import BYTE, POINTER, Value
+from benday.cpu.kernels.dot_bfloat16 import paired
 from benday.cpu.kernels.dot_int8 import ByteSums
+from benday.cpu.kernels.matrices import transposed
 from benday.cpu.kernels.panels import RUN, PanelReader
 from benday.cpu.target import CACHE_LINE, CpuTarget
 from benday.ir.constants import digest
@@ -76,8 +79,8 @@ def row_routine(layout: PanelLayout) -> Routine:
     return _routine("row", layout, 3, 1, body)
 
 
-def unpacking_routine(layout: PanelLayout) -> Routine:
-    """(panel, room, first, runs) expands some runs of a panel, for the float32 tile."""
+def unpacking_routine(layout: PanelLayout, terms: int) -> Routine:
+    """(panel, room, first, runs) expands some runs of a panel, in words of that many terms."""
 
     def body(
         code: Code, layout: PanelLayout, panel: Value, room: Value, first: Dim, runs: Dim
@@ -87,10 +90,43 @@ def unpacking_routine(layout: PanelLayout) -> Routine:
             reader = PanelReader(
                 code, layout, panel, code.symbol(first + run), vector * lanes, lanes
             )
-            for k in range(RUN):
-                code.store(room, reader.weight(k), (run * RUN + k) * layout.panel + vector * lanes)
+            for word in range(RUN // terms):
+                weights = [reader.weight(word * terms + n) for n in range(terms)]
+                place = (run * RUN // terms + word) * layout.panel + vector * lanes
+                code.store(room, paired(*weights) if terms == 2 else weights[0], place)
 
-    return _routine("unpack", layout, 2, 2, body)
+    return _routine(f"unpack{terms}", layout, 2, 2, body)
+
+
+def transposing_routine(layout: PanelLayout, terms: int) -> Routine:
+    """(panel, room, first, runs, stride) makes rows of other panels from a panel's columns.
+
+    Each run goes to `RUN` columns of those panels, which lie `stride` apart.
+    """
+
+    def body(
+        code: Code,
+        layout: PanelLayout,
+        panel: Value,
+        room: Value,
+        first: Dim,
+        runs: Dim,
+        stride: Dim,
+    ) -> None:
+        lanes, width = code.target.lanes, layout.panel
+        with code.loop(runs) as run, code.loop(_VECTORS // terms) as vector:
+            count = lanes * terms
+            reader = PanelReader(
+                code, layout, panel, code.symbol(first + run), vector * lanes, count
+            )
+            for start in range(0, RUN, lanes):
+                weights = [reader.weight(start + k) for k in range(lanes)]
+                words = [narrow(x).view(FLOAT32) if terms == 2 else x for x in weights]
+                corner = (run * (RUN // width) + start // width) * stride + start % width
+                for row, value in enumerate(transposed(words)):
+                    code.store(room, value, corner + (vector * lanes + row) * width)
+
+    return _routine(f"transpose{terms}", layout, 2, 3, body)
 
 
 def int8_height(target: CpuTarget) -> int:

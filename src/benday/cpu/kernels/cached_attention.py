@@ -1,76 +1,47 @@
-"""Attention over a cache, a block of keys at a time, with a running peak and total for each query.
+"""Attention a block of keys at a time, with a running peak and total for each query.
 
 Nothing is packed but the queries. A few of them are bound by memory, so their vectors run along a
-head, and a key is read once for all the heads that share it. Many are bound by arithmetic, so
-their vectors run across the queries, and a softmax needs no sum across lanes. Keys outside every
-query's span are never read.
+head, and a key is read once for all the heads that share it. For many, see `attention_blocks.py`.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 from benday.cpu.codegen import maths
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import NativeKernel
-from benday.cpu.kernels.blocked import Scratch
-from benday.cpu.kernels.matrices import copy_rows, copy_transposing
+from benday.cpu.kernels.attention_blocks import BlockedAttention, ColumnEmitter, Emitter, Unit
+from benday.cpu.kernels.matrices import copy_rows
 from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess, unravel
-from benday.cpu.target import CACHE_LINE, CpuTarget
-from benday.ir.dimensions import Dim, ceiling_divide, minimum, pin, product
-from benday.ir.graph import Tensor
-from benday.ir.types import FLOAT32, INT32
+from benday.cpu.target import CpuTarget
+from benday.ir.dimensions import Dim, ceiling_divide, pin, product
+from benday.ir.types import FLOAT32
 from benday.ops.attention import LOWEST
 from benday.ops.groups import Group
 
 _KEYS = 64
-_HEIGHT = 4
-"""Of the register tile for many queries."""
 
 
-class _Unit(NamedTuple):
-    batch: Dim
-    key_head: Dim
-    part: Dim
-    block: Dim
-
-
-class CachedAttention:
+class CachedAttention(BlockedAttention):
     """Generates the kernel for a PartialAttention."""
 
+    height, keys_in_block = 4, _KEYS
+
     def __init__(self, group: Group, target: CpuTarget) -> None:
-        (self.op,), self.group, self.target = group.ops, group, target
-        self.query, self.key, self.value, self.first, self.stop, *self.bias = self.op.inputs
-        self.size, self.value_size = pin(self.key.shape[3]), pin(self.value.shape[3])
-        self.sharing = pin(self.query.shape[1]) // pin(self.key.shape[1])
-        """How many heads of the queries read one head of the keys."""
-        self.rows = self.query.shape[2] * self.sharing
-        self.vectors = (target.registers - 1) // (_HEIGHT + 1)
-        self.width = self.vectors * target.lanes
-        self.padded = ceiling_divide(max(self.size, self.value_size), target.lanes) * target.lanes
-        batch, key_heads, self.keys, _ = self.key.shape
-        self.units = [batch, key_heads, self.first.shape[2], ceiling_divide(self.rows, self.width)]
-        self.scratch, columns = Scratch(), max(self.width, self.sharing)
-        for name, elements in {
-            "queries": self.padded * columns,
-            "sums": self.padded * columns,
-            "scores": _KEYS * columns,
-            "bias": _KEYS * self.width,
-            "keys": _KEYS * self.padded,
-            "values": _KEYS * self.padded,
-            "terms": _KEYS * target.lanes * self.sharing,
-            **dict.fromkeys(("peaks", "totals", "factors", "first", "stop"), columns),
-        }.items():
-            self.scratch.reserve(name, elements * FLOAT32.itemsize)
+        super().__init__(group, target, group.ops[0].inputs)
+        blocks, columns = ceiling_divide(self.rows, self.width), max(self.width, self.sharing)
+        self.units = [*self.key.shape[:2], self.first.shape[2], blocks]
+        self.reserve(dict.fromkeys(("queries", "sums"), self.padded * columns))
+        self.reserve(dict.fromkeys(("peaks", "totals", "factors"), columns))
+        self.reserve({"scores": _KEYS * columns, "terms": _KEYS * target.lanes * self.sharing})
 
     def _body(self, access: TensorAccess, first: Value, last: Value) -> None:
         code = access.code
         is_few = code.index(self.rows) <= max(self.width // 4, min(self.sharing, self.width))
         with code.loop(last, first) as number:
-            unit = _Unit(*map(code.symbol, unravel(number, list(map(code.symbol, self.units)))))
+            unit = Unit(*map(code.symbol, unravel(number, list(map(code.symbol, self.units)))))
             with code.when(is_few), code.loop(self.query.shape[2]) as position:
                 _FewQueries(self, access, unit).emit(position)
             with code.when(~is_few):
@@ -89,60 +60,13 @@ class CachedAttention:
         )
 
 
-class _Emitter:
-    """What both forms share, for one unit."""
-
-    def __init__(self, owner: CachedAttention, access: TensorAccess, unit: _Unit) -> None:
-        self.owner, self.access, self.code, self.unit = owner, access, access.code, unit
-        self.lanes = owner.target.lanes
-
-    def load(self, name: str, offset: Dim, lanes: int = 1) -> Value:
-        return self.code.load(self.owner.scratch.at(self.access, name), FLOAT32, offset, lanes)
-
-    def store(self, name: str, offset: Dim, value: Value) -> None:
-        self.code.store(self.owner.scratch.at(self.access, name), value, offset)
-
-    def fill(self, name: str, count: Dim, number: float) -> None:
-        with self.code.loop(ceiling_divide(count, self.lanes)) as turn:
-            self.store(name, turn * self.lanes, self.code.constant(number, FLOAT32, self.lanes))
+class _Forward(Emitter):
+    """What both forms share."""
 
     def start(self, queries: int) -> None:
         self.fill("sums", queries * self.owner.padded, 0)
         self.fill("peaks", queries, LOWEST)
         self.fill("totals", queries, 0)
-
-    def span(self, position: Dim) -> tuple[Value, Value]:
-        index, owner = [self.unit.batch, position, self.unit.part], self.owner
-        first, stop = (self.access.read(x, index, Lanes()) for x in (owner.first, owner.stop))
-        keys = self.code.index(owner.keys)
-        return first.minimum(keys).maximum(0), stop.minimum(keys).maximum(0)
-
-    def each_block(self, first: Value, stop: Value, body: Callable[[Dim, Dim], None]) -> None:
-        code = self.code
-        start, count = code.symbol(first), code.symbol((stop - first).maximum(0))
-        with code.loop(ceiling_divide(count, _KEYS)) as block:
-            keys = code.symbol(minimum(count - block * _KEYS, _KEYS), 1, _KEYS)
-            body(code.symbol(start + block * _KEYS), keys)
-
-    def cached(self, tensor: Tensor, key: Dim, column: Dim, lanes: Lanes) -> Value:
-        return self.access.read(tensor, [*self.unit[:2], key, column], lanes)
-
-    def fetch(self, tensor: Tensor, key: Dim) -> None:
-        """A cache lies in small pages, at whose ends the processor stops fetching ahead."""
-        for column in range(0, pin(tensor.shape[3]), CACHE_LINE // tensor.dtype.itemsize):
-            if tensor.strided is not None:
-                address = self.access.address(tensor, [*self.unit[:2], key, column])
-                self.code.prefetch(address, level=2)
-
-    def score(self, total: Value) -> Value:
-        scale, softcap = (float(self.owner.op.attributes[name]) for name in ("scale", "softcap"))
-        if not softcap:
-            return total * scale
-        capped: Value = maths.tanh(total * (scale / softcap))
-        return capped * softcap
-
-    def head(self, member: Dim) -> Dim:
-        return self.unit.key_head * self.owner.sharing + member
 
     def write(self, position: Dim, member: Dim, column: Dim, lanes: Lanes, value: Value) -> None:
         index = [self.unit.batch, position, self.head(member), self.unit.part, column]
@@ -153,7 +77,7 @@ class _Emitter:
             self.write(position, member, column, Lanes(), self.load(name, slot))
 
 
-class _FewQueries(_Emitter):
+class _FewQueries(_Forward):
     """One position of the queries, in all the heads that share a key head."""
 
     def emit(self, position: Dim) -> None:
@@ -224,11 +148,11 @@ class _FewQueries(_Emitter):
             first, lanes = member * _KEYS + turn * count, access.lanes(count, keys - turn * count)
             terms = [self.load("terms", (first + n) * count, count) for n in range(count)]
             scores = self.score(_sum_of_each(terms))
-            for bias in self.owner.bias:
-                key = start + turn * count + lanes.offset
-                scores += access.read(
-                    bias, [self.unit.batch, self.head(member), self.position, key], lanes
-                )
+            key = start + turn * count + lanes.offset
+            index = [self.unit.batch, self.head(member), self.position, key]
+            masks = {name: access.read(x, index, lanes) for name, x in self.owner.masks.items()}
+            scores = masks["kept"].select(scores, 0) if "kept" in masks else scores
+            scores = scores + masks["bias"] if masks else scores
             assert lanes.mask is not None
             scores = lanes.mask.select(scores, -math.inf)
             self.store("scores", first, scores)
@@ -277,141 +201,39 @@ def _sum_of_each(vectors: list[Value]) -> Value:
     return vectors[0]
 
 
-class _ManyQueries(_Emitter):
-    """A column for each query: the heads of one position, then those of the next."""
-
+class _ManyQueries(_Forward, ColumnEmitter):
     def emit(self) -> None:
-        owner, access, code, width = self.owner, self.access, self.code, self.owner.width
-        self.columns = code.symbol(minimum(owner.rows - self.unit.block * width, width), 1, width)
-
-        def read(row: Dim, column: Dim, lanes: Lanes) -> Value:
-            position, member = self._query(column)
-            index = [self.unit.batch, self.head(member), position, row]
-            return access.read(owner.query, index, lanes)
-
         def write(column: Dim, row: Dim, lanes: Lanes, value: Value) -> None:
-            self.write(*self._query(column), row + lanes.offset, lanes, value)
+            self.write(*self.query_of(column), row + lanes.offset, lanes, value)
 
-        def read_sums(column: Dim, row: Dim, lanes: Lanes) -> Value:
-            return self.load("sums", row * width + column - lanes.offset, lanes.count)
-
-        self.fill("queries", owner.size * width, 0)
-        copy_transposing(access, owner.size, self.columns, read, self._keep("queries", width))
-        self.start(width)
-        self.each_block(*self._spans(), self._block)
-        copy_transposing(access, self.columns, owner.value_size, read_sums, write)
-        with code.loop(self.columns) as column:
-            self.write_statistics(*self._query(column), column)
-
-    def _query(self, column: Dim) -> tuple[Dim, Dim]:
-        row = self.code.symbol(self.unit.block * self.owner.width + column)
-        return self.code.symbol(row // self.owner.sharing), self.code.symbol(
-            row % self.owner.sharing
-        )
-
-    def _keep(self, name: str, stride: int) -> Callable[[Dim, Dim, Lanes, Value], None]:
-        return lambda row, column, _, value: self.store(name, row * stride + column, value)
-
-    def _spans(self) -> tuple[Value, Value]:
-        """Keeps each column's span, and gives the least that holds them all."""
-        code = self.code
-        least, most = Variable(code.index(self.owner.keys)), Variable(code.index(0))
-        self.fill("stop", self.owner.width, 0)
-        with code.loop(self.columns) as column:
-            first, stop = self.span(self._query(column)[0])
-            self.store("first", column, first.to(INT32))
-            self.store("stop", column, stop.to(INT32))
-            least.set(least.get().minimum(first))
-            most.set(most.get().maximum(stop))
-        return least.get(), most.get()
+        self.keep_columns("queries", self.owner.size, self.read_query)
+        self.start(self.width)
+        self.each_block(*self.spans(), self._block)
+        self.write_columns("sums", self.owner.value_size, write)
+        with self.code.loop(self.columns) as column:
+            self.write_statistics(*self.query_of(column), column)
 
     def _block(self, start: Dim, keys: Dim) -> None:
-        owner, access, width = self.owner, self.access, self.owner.width
-
-        def read_bias(key: Dim, column: Dim, lanes: Lanes) -> Value:
-            position, member = self._query(column)
-            index = [self.unit.batch, self.head(member), position, start + key]
-            return access.read(owner.bias[0], index, lanes)
-
-        def keep_scores(key: Dim, column: int, total: Value) -> None:
-            self.store("scores", key * width + column, total)
-
-        def add(row: Dim, column: int, total: Value) -> None:
+        def add(row: Dim, column: Dim, total: Value) -> None:
+            place = row * self.width + column
             held, factor = (
-                self.load(*x, self.lanes)
-                for x in (("sums", row * width + column), ("factors", column))
+                self.load(*x, self.lanes) for x in (("sums", place), ("factors", column))
             )
-            self.store("sums", row * width + column, held.multiply_add(factor, total))
+            self.store("sums", place, held.multiply_add(factor, total))
 
-        self._copy("keys", owner.key, start, keys)
-        self._multiply(
-            keys,
-            owner.size,
-            lambda key, k: self.load("keys", key * owner.padded + k),
-            "queries",
-            keep_scores,
-        )
-        if owner.bias:
-            copy_transposing(access, keys, self.columns, read_bias, self._keep("bias", width))
-        with self.code.loop(owner.vectors) as vector:
+        self.multiply_keys(start, keys)
+        with self.code.loop(self.owner.vectors) as vector:
             self._weigh(vector * self.lanes, start, keys)
-        self._copy("values", owner.value, start, keys)
-        self._multiply(
-            owner.value_size,
-            keys,
-            lambda row, key: self.load("values", key * owner.padded + row),
-            "scores",
-            add,
-        )
-
-    def _copy(self, name: str, tensor: Tensor, start: Dim, keys: Dim) -> None:
-        with self.code.loop(keys) as key:
-            self.fetch(tensor, start + _KEYS + key)
-
-            def step(column: Dim, lanes: Lanes) -> None:
-                value = self.cached(tensor, start + key, column + lanes.offset, lanes)
-                self.store(name, key * self.owner.padded + column, value.splat(lanes.count))
-
-            self.access.vector_loop(tensor.shape[3], self.lanes, step)
-
-    def _multiply(
-        self,
-        rows: Dim,
-        depth: Dim,
-        left: Callable[[Dim, Dim], Value],
-        right: str,
-        finish: Callable[[Dim, int, Value], None],
-    ) -> None:
-        """Rows past the last, up to a whole tile, give sums that nothing reads."""
-        code, width = self.code, self.owner.width
-        columns = range(0, width, self.lanes)
-        with code.loop(ceiling_divide(rows, _HEIGHT)) as tile:
-            zero = code.constant(0, FLOAT32, self.lanes)
-            sums = {
-                (tile * _HEIGHT + n, x): Variable(zero) for n in range(_HEIGHT) for x in columns
-            }
-            with code.loop(depth) as k:
-                terms = {
-                    column: self.load(right, k * width + column, self.lanes) for column in columns
-                }
-                for row in (tile * _HEIGHT + n for n in range(_HEIGHT)):
-                    factor = left(row, k)
-                    for column, term in terms.items():
-                        sums[row, column].set(term.multiply_add(factor, sums[row, column].get()))
-            for (row, column), total in sums.items():
-                finish(row, column, total.get())
+        self.copy_block("values", self.owner.value, start, keys)
+        self.mix_block("values", keys, self.owner.value_size, add)
 
     def _weigh(self, column: Dim, start: Dim, keys: Dim) -> None:
-        code, count, width = self.code, self.lanes, self.owner.width
-        first, stop = (self.load(name, column, count).view(INT32) for name in ("first", "stop"))
+        code, count, width = self.code, self.lanes, self.width
         before = self.load("peaks", column, count)
         peak, total = Variable(before), Variable(code.constant(0, FLOAT32, count))
         with code.loop(keys) as key:
             scores = self.score(self.load("scores", key * width + column, count))
-            if self.owner.bias:
-                scores += self.load("bias", key * width + column, count)
-            position = code.index(start + key).to(INT32)
-            scores = ((first <= position) & (stop > position)).select(scores, -math.inf)
+            scores = self.masked(scores, start, key, column)
             self.store("scores", key * width + column, scores)
             peak.set(scores.maximum(peak.get()))
         with code.loop(keys) as key:

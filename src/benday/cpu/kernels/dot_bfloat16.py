@@ -33,6 +33,11 @@ def _dot(columns: Value, words: Value, total: Value) -> Value:
     return total.code.call(name, *operands, returns=FLOAT32, lanes=total.lanes)
 
 
+def paired(first: Value, second: Value) -> Value:
+    """In each lane, a word of these two terms."""
+    return (narrow(first).to(_UINT32) | narrow(second).to(_UINT32) << 16).view(FLOAT32)
+
+
 def in_pairs(access: TensorAccess, product: Op, read: Read, axis: int) -> Read:
     """Reads an operand, whose terms lie along `axis`, in words if the product is in bfloat16.
 

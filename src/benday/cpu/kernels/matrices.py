@@ -24,7 +24,7 @@ def square_side(target: CpuTarget) -> int:
     return min(target.lanes, 8)
 
 
-def _transposed(rows: list[Value]) -> list[Value]:
+def transposed(rows: list[Value]) -> list[Value]:
     """Each round swaps the off-diagonal blocks of every square of twice its size."""
     side, size = len(rows), len(rows) // 2
     while size:
@@ -63,7 +63,7 @@ def copy_transposing(
         square = [
             read(row * side + full.offset, column * side + n, full).splat(side) for n in range(side)
         ]
-        for n, value in enumerate(_transposed(square)):
+        for n, value in enumerate(transposed(square)):
             write(row * side + n, column * side, full, value)
     edges = [(0, down * side, across * side, columns), (down * side, rows, 0, columns)]
     for top, bottom, left, right in edges:

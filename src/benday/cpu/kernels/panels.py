@@ -95,6 +95,8 @@ class PanelReader:
 
 def _looked_up(codebook: tuple[float, ...], codes: Value) -> Value:
     code, lanes = codes.code, codes.lanes
+    if lanes > code.target.lanes:
+        return codes.piecewise(code.target.lanes, functools.partial(_looked_up, codebook))
     numbers = [*codebook, *[0.0] * (16 - len(codebook))]
     if lanes == 16 and code.target.has("avx512f"):
         name, table = "llvm.x86.avx512.permvar.sf.512", code.vector(numbers, FLOAT32)

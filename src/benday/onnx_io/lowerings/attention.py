@@ -24,7 +24,8 @@ from benday.onnx_io.lowerings.common import (
     check_shape,
     element_type,
 )
-from benday.ops.attention import attend_in_place, visible_span
+from benday.ops.apply import as_tensor
+from benday.ops.attention import attend_in_blocks, attend_in_place, pays_in_blocks, visible_span
 from benday.ops.caches import cache_of, joined
 from benday.ops.elementwise import converted, to_compute_type
 from benday.ops.products import swap_last
@@ -57,12 +58,23 @@ def per_batch(numbers: Tensor) -> Tensor:
     return ops.reshape(ops.cast(numbers, INT32), [numbers.size, 1, 1, 1])
 
 
-def band(query: Tensor, key: Tensor, offset: Tensor | Dim, back: int, ahead: int) -> list[Tensor]:
-    """Masks for the keys from `back` before a query to `ahead` after it. -1 is no bound."""
+class Bound(NamedTuple):
+    """For each query, the first key that it may see, or the last. It broadcasts against scores."""
+
+    position: Tensor
+    is_first: bool
+
+    def mask(self, key: Tensor) -> Tensor:
+        positions = key_positions(key)
+        return positions >= self.position if self.is_first else positions <= self.position
+
+
+def band(query: Tensor, offset: Tensor | Dim, back: int, ahead: int) -> list[Bound]:
+    """The keys from `back` before a query to `ahead` after it. -1 is no bound."""
     place = ops.unsqueeze(ops.iota(query.graph, query.shape[2], INT32), 1) + offset
     # A wider window than any tensor has could overflow.
-    masks = [key_positions(key) >= place - min(back, 2**30)] if back >= 0 else []
-    return masks + ([key_positions(key) <= place + min(ahead, 2**30)] if ahead >= 0 else [])
+    bounds = [Bound(place - min(back, 2**30), is_first=True)] if back >= 0 else []
+    return bounds + ([Bound(place + min(ahead, 2**30), is_first=False)] if ahead >= 0 else [])
 
 
 def check_heads(query: Tensor, key: Tensor, value: Tensor) -> None:
@@ -89,7 +101,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    masks: Sequence[Tensor] = (),
+    limits: Sequence[Tensor | Bound] = (),
     scale: float | None = None,
     softcap: float = 0.0,
     sink: Tensor | None = None,
@@ -102,6 +114,7 @@ def attend(
     """
     check_heads(query, key, value)
     (batch, heads, length, size), (_, shared, keys, _) = query.shape, key.shape
+    masks = [x.mask(key) if isinstance(x, Bound) else x for x in limits]
 
     def grouped(x: Tensor) -> Tensor:
         """The heads that share a key head get an axis, along which keys broadcast."""
@@ -134,24 +147,40 @@ def attend(
     weights = weights * (1 / (ops.where(ops.equal(total, 0), 1, total) if masks else total))
     stages = scaled, capped, masked, weights, weights @ grouped(ops.cast(value, dtype))
     attended = Attended(*(ops.reshape(x, [batch, heads, length, x.shape[-1]]) for x in stages))
-    held = held_rows(key, value)
-    if held is None or dtype != FLOAT32:
+    held = held_rows(key, value) if dtype == FLOAT32 else None
+    if held is None and not pays_in_blocks(query, key, value):
         return attended
-    bias = ops.reshape(query.graph.constant(0, dtype), [1] * 4)
-    for mask in masks:
-        bias = (
-            ops.where(mask, bias, -math.inf) if mask.dtype == BOOL else bias + ops.cast(mask, dtype)
-        )
-    result = attend_in_place(
+    bounds = [x for x in limits if isinstance(x, Bound)]
+    bias = _as_bias([x for x in limits if isinstance(x, Tensor)], query)
+    result = (attend_in_blocks if held is None else attend_in_place)(
         to_compute_type(query),
-        *held,
-        *visible_span(bias, keys),
+        *(held or (key, value)),
+        *(visible_span(bias, keys) if bias and not bounds else _span(bounds, key)),
         scale=pin(size) ** -0.5 if scale is None else scale,
         softcap=max(softcap, 0.0),
-        bias=bias if masks else None,
+        bias=bias,
         sink=sink,
     )
     return attended._replace(result=ops.transpose(result, [0, 2, 1, 3]))
+
+
+def _as_bias(masks: Sequence[Tensor], query: Tensor) -> Tensor | None:
+    bias = ops.reshape(query.graph.constant(0, FLOAT32), [1] * 4)
+    for mask in masks:
+        hides = mask.dtype == BOOL
+        bias = ops.where(mask, bias, -math.inf) if hides else bias + ops.cast(mask, FLOAT32)
+    return bias if masks else None
+
+
+def _span(bounds: Sequence[Bound], key: Tensor) -> list[Tensor]:
+    """For each entry of the batch and each query, its first key and the one after its last."""
+    first, stop = (as_tensor(end, key.graph, INT32) for end in (0, key.shape[2]))
+    for position, is_first in bounds:
+        if is_first:
+            first = ops.maximum(first, position)
+        else:
+            stop = ops.minimum(stop, position + 1)
+    return [ops.reshape(x, ((1,) * (4 - x.rank) + x.shape)[::2]) for x in (first, stop)]
 
 
 def held_rows(key: Tensor, value: Tensor, count: Dim | None = None) -> tuple[Tensor, Tensor] | None:
@@ -193,14 +222,14 @@ def attention(
         query = split_heads(query, q_num_heads)
         key, value = split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
     key, value = after_past(past_key, key), after_past(past_value, value)
-    masks = []
+    masks: list[Tensor | Bound] = []
     offset: Tensor | Dim = 0 if past_key is None else past_key.shape[2]
     if mask is not None:
         masks.append(_lengthened(mask, key.shape[2]))
     if lengths is not None:
-        masks.append(key_positions(key) < per_batch(lengths))
+        masks.append(Bound(per_batch(lengths) - 1, is_first=False))
         offset = per_batch(lengths) - query.shape[2] if past_key is None else offset
-    masks += band(query, key, offset, left_window_size, 0 if is_causal else right_window_size)
+    masks += band(query, offset, left_window_size, 0 if is_causal else right_window_size)
     operands = [query, key]
     if element_type(softmax_precision) == FLOAT64:
         operands = [ops.cast(operand, FLOAT64) for operand in operands]

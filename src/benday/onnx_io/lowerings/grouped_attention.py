@@ -8,11 +8,11 @@ from benday.ir.dimensions import Dim, guard, maximum, minimum, pin
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, INT32
 from benday.onnx_io.lowerings.attention import (
+    Bound,
     attend,
     band,
     check_heads,
     held_rows,
-    key_positions,
     merge_heads,
     per_batch,
     split_heads,
@@ -69,6 +69,10 @@ def _appended(
     check_shape("the cache", past, [*new.shape[:2], past.shape[2], new.shape[3]])
     rows = minimum(capacity, cache.room.shape[2])
     return cache.written(new, starts, ends).first_rows(rows, past.dtype)
+
+
+def _is_empty(past: Tensor | None) -> bool:
+    return past is None or (past.shape[2] == 0 and cache_of(past) is None)
 
 
 def _evicted(tokens: Tensor, capacity: Dim, window: int) -> Tensor:
@@ -144,8 +148,8 @@ def group_query_attention(
         key = simplified_normalization(key, key_norm, epsilon=k_norm_epsilon or qk_norm_epsilon)[0]
     length = query.shape[2]
     capacity = total if past_key is None else maximum(total, past_key.shape[2])
-    # A state keeps every row, so that it can be truncated.
-    slides = sliding_window_cache and not cache_of(past_key)
+    # A state keeps every row, so that it can be truncated. An empty past has no room to slide in.
+    slides = sliding_window_cache and not (cache_of(past_key) or _is_empty(past_key))
     # A layer that shares another's cache gets that layer's present as its past, and no new keys.
     appends = not guard(key.shape[2], "==", 0) or guard(total, "==", 0)
     if appends:
@@ -183,7 +187,8 @@ def group_query_attention(
         base = _evicted(starts, kept, local_window_size) if appends else dropped
         starts, ends, capacity = starts - base, ends - base, kept + length * appends
         total = capacity
-    if appends:
+    is_whole_text = _is_empty(past_key) and query_lengths is None
+    if appends and not (is_whole_text and guard(total, "==", length)):
         key = _appended(past_key, key, starts, ends, capacity)
         value = _appended(past_value, value, starts, ends, capacity)
     presents = [_slid(x, dropped - base, kept) for x in (key, value)] if slides else [key, value]
@@ -212,9 +217,8 @@ def group_query_attention(
         return ops.cast(result, query.dtype), *presents
     key, value = (ops.narrow(x, 2, 0, total) for x in (key, value))
     back = local_window_size - 1 if local_window_size > 0 else -1
-    masks = [key_positions(key) < ends, *band(query, key, starts, back, 0 if causal else -1)]
-    stages = attend(
-        query, key, value, masks + ([bias] if bias else []), scale or None, softcap, sink
-    )
+    bounds = [Bound(ends - 1, is_first=False), *band(query, starts, back, 0 if causal else -1)]
+    limits: list[Tensor | Bound] = [*bounds, bias] if bias else [*bounds]
+    stages = attend(query, key, value, limits, scale or None, softcap, sink)
     scores = ops.cast(stages.weights if qk_output == 2 else stages.masked, query.dtype)
     return ops.cast(merge_heads(stages.result), query.dtype), *presents, scores

@@ -11,6 +11,7 @@ from benday.ir.dimensions import Dim, guard, pin, prove
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, INT32
 from benday.onnx_io.lowerings.attention import (
+    Bound,
     after_past,
     attend,
     band,
@@ -47,13 +48,14 @@ def _padding(mask: Tensor, query: Tensor, key: Tensor, filler: float) -> Tensor:
     return ops.where(kept, 0, mask.graph.constant(filler, FLOAT32))
 
 
-def _causal(query: Tensor, key: Tensor, past: Dim) -> Tensor:
+def _causal(query: Tensor, key: Tensor, past: Dim) -> Tensor | Bound:
     """The last query sees every key, even where there are more new keys than queries."""
-    (mask,) = band(query, key, past, -1, 0)
+    (bound,) = band(query, past, -1, 0)
     length = query.shape[2]
     if prove(key.shape[2], "<=", past + length):
-        return mask
-    return mask | ops.unsqueeze(ops.equal(ops.iota(query.graph, length, INT32), length - 1), 1)
+        return bound
+    is_last = ops.equal(ops.iota(query.graph, length, INT32), length - 1)
+    return bound.mask(key) | ops.unsqueeze(is_last, 1)
 
 
 @microsoft("MultiHeadAttention")
@@ -90,7 +92,7 @@ def multi_head_attention(
         parts = [x + b if x.rank == 3 else x for x, b in zip(parts, ops.split(bias, widths))]
     query, key, value = (split_heads(x, num_heads) if x.rank == 3 else x for x in parts)
     key, value = after_past(past_key, key), after_past(past_value, value)
-    masks = [] if score_bias is None else [score_bias]
+    masks: list[Tensor | Bound] = [] if score_bias is None else [score_bias]
     if mask is not None:
         masks.append(_padding(mask, query, key, mask_filter_value))
     if unidirectional:

@@ -14,10 +14,10 @@ from benday.ir.types import BOOL, FLOAT32, FLOAT64, DType, extreme, is_float
 from benday.ops import elementwise
 from benday.ops.apply import broadcast_shapes
 from benday.ops.elementwise import BITCAST, CAST, COPY, REQUIRE, WHERE
-from benday.ops.folding import constant_value
+from benday.ops.folding import constant_value, number
 from benday.ops.reductions import REDUCE_MAX, REDUCE_SUM
 from benday.ops.views import BROADCAST
-from benday.passes.rewrites.table import number, remake, rewrites, rewrites_graph, spread, uniform
+from benday.passes.rewrites.table import remake, rewrites, rewrites_graph, spread, uniform
 from benday.passes.sensitivity import Level, Sensitivity
 
 ADD, SUB, MUL, DIV = (PRIMITIVES[name] for name in ("Add", "Sub", "Mul", "Div"))

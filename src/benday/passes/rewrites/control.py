@@ -11,13 +11,13 @@ from benday.ir.loops import Loop
 from benday.ir.primitive import Kind
 from benday.ops.control import CALL, IF, LOOP, most_trips, surely_runs
 from benday.ops.elementwise import CAST
-from benday.ops.folding import may_fail
+from benday.ops.folding import may_fail, number
 from benday.ops.indexing import GATHER, SCATTER
 from benday.ops.views import AFTER, BROADCAST, IDENTITY, RESHAPE, without_identities
 from benday.passes.copying import copy_ops
 from benday.passes.rewrites.arithmetic import ADD, SUB
 from benday.passes.rewrites.indexing import Range, known_range, stays_in_range
-from benday.passes.rewrites.table import filled, number, rewrites
+from benday.passes.rewrites.table import filled, rewrites
 
 _LARGEST_SPECULATION = 1 << 18
 """Elements of a result that is worth computing for a loop that may never need it."""

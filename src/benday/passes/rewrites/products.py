@@ -9,12 +9,12 @@ from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.types import FLOAT32, FLOAT64
 from benday.ops.elementwise import ADD_BIAS
-from benday.ops.folding import constant_value
+from benday.ops.folding import constant_value, number
 from benday.ops.products import CONV, MATMUL
 from benday.ops.quantized import stored_small
 from benday.ops.views import PAD, RESHAPE, TRANSPOSE
 from benday.passes.rewrites.arithmetic import ADD, DIV, MUL, SUB
-from benday.passes.rewrites.table import number, padded_shape, remake, reshaped, rewrites, sole
+from benday.passes.rewrites.table import padded_shape, remake, reshaped, rewrites, sole
 
 _MODEST = 2.0**24
 """Constants up to this size can change places without causing an overflow of their own."""

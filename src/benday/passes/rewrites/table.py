@@ -110,10 +110,3 @@ def uniform(tensor: Tensor) -> Array | None:
         if (bits.flat[:SMALL] != bits.flat[0]).any() or (bits != bits.flat[0]).any():
             return None
     return np.asarray(value.flat[0], value.dtype)
-
-
-def number(tensor: Tensor) -> float | None:
-    """The value of a constant that has one element."""
-    if tensor.role != "constant" or tensor.data is None or tensor.size != 1:
-        return None
-    return float(tensor.data.read().flat[0])
