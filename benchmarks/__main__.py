@@ -27,6 +27,7 @@ FAMILIES = [
     "overheads",
     "schedule",
     "training",
+    "adapters",
     "replicas",
     "growth",
     "training_growth",

@@ -67,6 +67,40 @@ def gguf_file(name):
     return _made_once(f"{name}-gguf", lambda _, staged: _write_gguf(SIZES[name], staged)) / "model"
 
 
+def expanded_folder(name, dtype):
+    """A folder for transformers with the weights that the int4 file stands for."""
+    return _made_once(f"{name}-as-{dtype}", lambda _, staged: _expand(name, dtype, staged))
+
+
+def _expand(name, dtype, staged):
+    import torch
+    import transformers
+
+    stored = {
+        tensor.name: onnx.numpy_helper.to_array(tensor)
+        for tensor in onnx.load(folder(name) / "model.onnx").graph.initializer
+    }
+
+    def matrix(module):
+        packed, scales = (stored[f"{module}.MatMul.weight_{x}"] for x in ("Q4", "scales"))
+        codes = np.stack([packed & 15, packed >> 4], -1).reshape(*packed.shape[:2], -1)
+        weights = (codes - np.float32(8)) * scales.reshape(*packed.shape[:2], 1)
+        return torch.from_numpy(weights.reshape(len(packed), -1))
+
+    network = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype="float32")
+    network.requires_grad_(False).lm_head.weight.copy_(matrix("lm_head"))
+    for number, layer in enumerate(network.model.layers):
+        attention, prefix = layer.self_attn, f"model.layers.{number}"
+        joint = [attention.q_proj, attention.k_proj, attention.v_proj]
+        parts = matrix(f"{prefix}.attn.qkv_proj").split([x.out_features for x in joint])
+        for linear, part in zip(joint, parts):
+            linear.weight.copy_(part)
+        attention.o_proj.weight.copy_(matrix(f"{prefix}.attn.o_proj"))
+        for role in ("gate_proj", "up_proj", "down_proj"):
+            getattr(layer.mlp, role).weight.copy_(matrix(f"{prefix}.mlp.{role}"))
+    network.to(getattr(torch, dtype)).save_pretrained(staged)
+
+
 def _made_once(name, make):
     if not (FOLDER / name).exists():
         print(f"preparing {name}", file=sys.stderr)

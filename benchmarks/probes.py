@@ -52,6 +52,13 @@ def three_steps(engine, threads, model, shape):
     return [step() for _ in range(3)]
 
 
+def adapter_steps(*arguments):
+    from benchmarks import adapters
+
+    step = adapters.open_trainer(*arguments)
+    return [step() for _ in range(3)]
+
+
 if __name__ == "__main__":
     outcome = globals()[sys.argv[1]](*json.loads(sys.argv[2]))
     print(json.dumps([time.monotonic(), peak_mebibytes(), outcome]))
