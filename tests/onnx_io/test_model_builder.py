@@ -119,7 +119,7 @@ def test_each_node_is_inferred_alone(monkeypatch):
         (lambda b: b.output("nothing"), "no tensor named"),
         (lambda b: b.remove_output("x"), "is no output"),
         (lambda b: b.subgraph("body").model, "is no model"),
-        (lambda b: benday.Builder(b.model, opset=13), "has opset 17"),
+        (lambda b: benday.Builder(b.model, opset=9), "from opset 17 to 9"),
     ],
 )
 def test_a_mistake_is_explained_and_leaves_no_trace(mistake, message):

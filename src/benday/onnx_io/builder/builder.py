@@ -8,7 +8,7 @@ import difflib
 import itertools
 import os
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,9 @@ from onnx import helper, numpy_helper
 
 from benday.errors import ModelError, ShapeError
 from benday.ir.types import DType, as_dtype
-from benday.onnx_io.builder import shapes, signatures
+from benday.onnx_io.builder import editing, fixed_inputs, heads, shapes, signatures
+from benday.onnx_io.builder.batching import opening
+from benday.onnx_io.builder.opsets import conversion
 from benday.onnx_io.file.model import whole_proto
 from benday.onnx_io.file.snapshot import Snapshot
 from benday.onnx_io.file.structure import opsets_of
@@ -63,16 +65,6 @@ def _unlist_initializers(graph: onnx.GraphProto) -> None:
                 _unlist_initializers(attribute.g)
 
 
-def _names_defined(graph: onnx.GraphProto) -> Iterator[str]:
-    yield from (each.name for each in itertools.chain(graph.input, graph.initializer))
-    yield from (sparse.values.name for sparse in graph.sparse_initializer)
-    for node in graph.node:
-        yield from node.output
-        for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.GRAPH:
-                yield from _names_defined(attribute.g)
-
-
 class Builder:
     """Adds to an ONNX model, which starts empty or as a copy of `model`. Tensors are names."""
 
@@ -90,8 +82,8 @@ class Builder:
         self._graph.name = self._graph.name or "main"
         self._types: ChainMap[str, onnx.TypeProto] = ChainMap()
         self._values: ChainMap[str, onnx.TensorProto] = ChainMap()
-        self._taken = set(_names_defined(self._graph))
-        self._node_names = {node.name for node in self._graph.node}
+        self._taken: set[str] = set()
+        self._node_names: set[str] = set()
         self._serials = itertools.count(len(self._graph.node))
         if opset is not None and not 1 <= opset <= onnx.defs.onnx_opset_version():
             raise ModelError(
@@ -99,11 +91,8 @@ class Builder:
             )
         if self.opset is None:
             self._model.opset_import.add(domain="", version=opset or _DEFAULT_OPSET)
-        elif opset not in (None, self.opset):
-            raise ModelError(
-                f"the model has opset {self.opset}, not {opset}",
-                hint="leave opset out, or convert the model with onnx.version_converter",
-            )
+        elif opset is not None and opset != self.opset:
+            conversion.convert(self._model, opset)
         needed = helper.find_min_ir_version_for(self._model.opset_import, ignore_unknown=True)
         self._model.ir_version = max(self._model.ir_version or needed, _OLDEST_IR_VERSION)
         self._adopt()
@@ -111,6 +100,10 @@ class Builder:
     def _adopt(self) -> None:
         """Learn the types of everything that the main graph already holds."""
         graph = self._graph
+        self._types.clear()
+        self._values.clear()
+        self._taken.update(editing.names_defined(graph))
+        self._node_names.update(node.name for node in graph.node)
         self._types.update({name: onnx.TypeProto() for node in graph.node for name in node.output})
         self._types.pop("", None)
         for tensor in graph.initializer:
@@ -146,11 +139,7 @@ class Builder:
     @property
     def model(self) -> onnx.ModelProto:
         """A copy of the model as it stands."""
-        if self is not self._root:
-            raise ModelError(
-                f"subgraph {self._graph.name!r} is no model",
-                hint="pass it as an attribute, such as body= or then_branch=",
-            )
+        self._require_root("pass it as an attribute, such as body= or then_branch=")
         if any(shapes.knowledge(output.type) < 3 for output in self._graph.output):
             self._infer_together()
         model = copy.deepcopy(self._model)
@@ -230,6 +219,48 @@ class Builder:
             raise ModelError(f"{name!r} is no output", hint=f"the outputs are {names}")
         del self._graph.output[names.index(name)]
 
+    def keep(self, outputs: str | Iterable[str]) -> None:
+        """Make these tensors the outputs, and drop all that they do not need, inputs too."""
+        self._require_root()
+        names = list(dict.fromkeys([outputs] if isinstance(outputs, str) else outputs))
+        if not names:
+            raise ModelError("a model needs an output", hint="name at least one tensor")
+        self._infer_together()
+        graph, stated = self._graph, {info.name: info for info in self._graph.output}
+        kept = [
+            stated.get(name) or helper.make_value_info(name, self._type(name)) for name in names
+        ]
+        editing.replace(graph.output, kept)
+        editing.prune(self._model, names)
+        needed = editing.needed(self._model, names)
+        editing.retain(graph.input, lambda info: info.name in needed)
+        editing.retain(graph.value_info, lambda info: info.name in needed)
+        self._adopt()
+
+    def fix_input(self, name: str, value: Any) -> None:
+        """Turn an input into a constant, which is never trained."""
+        self._require_root()
+        fixed_inputs.fix(self._model, name, value)
+        self._adopt()
+
+    def open_batch(self, axes: Mapping[str, int | None] | None = None) -> None:
+        """Make a model that was exported for one batch size take any.
+
+        `axes` gives an input's batch axis where that is not the first, or None if it has none.
+        """
+        self._require_root()
+        opening.open_batch(self._model, self._types, axes or {})
+        self._adopt()
+
+    def replace_head(self, classes: int) -> str:
+        """Replace the last product by a fresh one, without a closing Softmax; give the logits."""
+        self._require_root()
+        if isinstance(classes, bool) or not isinstance(classes, int | np.integer) or classes < 1:
+            raise ModelError(f"{classes!r} is no number of classes", hint="give a positive int")
+        logits = heads.replace_head(self._model, self._types, int(classes))
+        self._adopt()
+        return logits
+
     def subgraph(self, name: str) -> Builder:
         """Start a body for If, Loop or Scan. It may read the tensors of the graphs around it."""
         child = copy.copy(self)
@@ -294,6 +325,10 @@ class Builder:
         self._types.update({tensor: found.get(tensor, onnx.TypeProto()) for tensor in named})
         self._remember_constant(node)
         return tuple(outputs)
+
+    def _require_root(self, hint: str = "call this on the builder of the main graph") -> None:
+        if self is not self._root:
+            raise ModelError(f"subgraph {self._graph.name!r} is no model", hint)
 
     def _version(self, domain: str) -> int | None:
         wanted = signatures.canonical_domain(domain)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx
 from onnx import helper
 
 from benday.errors import ShapeError
+from benday.onnx_io.builder import editing
 
 _LARGEST_VALUE_THAT_SHAPES_READ = 256
 
@@ -33,14 +34,6 @@ def knowledge(type: onnx.TypeProto) -> int:
     return 2 + all(size.WhichOneof("value") for size in type.tensor_type.shape.dim)
 
 
-def _names_read(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
-    for node in nodes:
-        yield from node.input
-        for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.GRAPH:
-                yield from _names_read(attribute.g.node)
-
-
 def infer(
     nodes: Sequence[onnx.NodeProto],
     model: onnx.ModelProto,
@@ -54,7 +47,7 @@ def infer(
     part.functions.extend(model.functions if any(node.domain for node in nodes) else ())
     part.graph.node.extend(nodes)
     made = {name for node in nodes for name in node.output}
-    for name in dict.fromkeys(_names_read(nodes)):
+    for name in dict.fromkeys(editing.names_read(nodes)):
         if name in values and name not in made:
             part.graph.initializer.append(values[name])
             part.graph.initializer[-1].name = name
