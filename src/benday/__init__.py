@@ -32,9 +32,18 @@ if TYPE_CHECKING:
     from benday.onnx_io.importer.standard import lower
     from benday.ops.host import NumpyOperator
     from benday.runtime.program import Program
+    from benday.training.adapters import LoRA
     from benday.training.checkpoints import checkpoint_facts
-    from benday.training.losses import L1, BinaryCrossEntropy, CrossEntropy, MeanSquaredError
+    from benday.training.losses import (
+        CTC,
+        L1,
+        BinaryCrossEntropy,
+        CrossEntropy,
+        Loss,
+        MeanSquaredError,
+    )
     from benday.training.optimizers import SGD, Adagrad, Adam, AdamW, Lamb, RMSprop
+    from benday.training.schedules import Cosine, Linear
     from benday.training.session import TrainingSession
 
 
@@ -51,6 +60,7 @@ if sys.platform == "win32" or not hasattr(os, "register_at_fork"):
 __version__ = "0.1.0"
 
 __all__ = [
+    "CTC",
     "L1",
     "SGD",
     "Adagrad",
@@ -59,6 +69,7 @@ __all__ = [
     "BinaryCrossEntropy",
     "Builder",
     "CheckpointError",
+    "Cosine",
     "CrossEntropy",
     "Error",
     "Graph",
@@ -66,6 +77,9 @@ __all__ = [
     "InputError",
     "Ir",
     "Lamb",
+    "Linear",
+    "LoRA",
+    "Loss",
     "MeanSquaredError",
     "ModelError",
     "NumpyOperator",
@@ -90,19 +104,24 @@ __all__ = [
 ]
 
 # Names load on first use, so that running a cached program imports neither onnx nor the compiler.
-_SUBMODULES = ("autodiff", "backend", "cache", "onnxruntime", "ops")
+_SUBMODULES = ("autodiff", "backend", "cache", "onnxruntime", "ops", "torch")
 _MODULES = {
     "Adagrad": "training.optimizers",
     "Adam": "training.optimizers",
     "AdamW": "training.optimizers",
     "BinaryCrossEntropy": "training.losses",
     "Builder": "onnx_io.builder.builder",
+    "CTC": "training.losses",
+    "Cosine": "training.schedules",
     "CrossEntropy": "training.losses",
     "Graph": "ir",
     "InferenceSession": "inference",
     "Ir": "ir",
     "L1": "training.losses",
     "Lamb": "training.optimizers",
+    "Linear": "training.schedules",
+    "LoRA": "training.adapters",
+    "Loss": "training.losses",
     "MeanSquaredError": "training.losses",
     "NumpyOperator": "ops.host",
     "Op": "ir",

@@ -121,13 +121,21 @@ FACTS = {
     2: {
         **COUNTS,
         "stateful_updates": 1,
-        "settings": {**SGD, "nesterov": False, "maximize": False},
+        "settings": {**SGD, "nesterov": False, "maximize": False, "groups": None},
         "accumulate": 2,
+        "accumulate_by": "batches",
+        "pending_weight": 1.0,
         "clip_norm": None,
+        "loss_scale": None,
+        "last_scale": 0,
+        "stochastic_rounding": False,
         "batch_norm": "frozen",
         "trainable": None,
-        "restored": [],
-        "tied": {},
+        "frozen_patterns": [],
+        "adapters": None,
+        "stop_gradient": [],
+        "assigned": [],
+        "untied": True,
         "frozen": {},
         "run": {**RUN, "settings": {"seed": 7}, "data": None, "epochs": None},
         "saved": False,
@@ -157,6 +165,7 @@ def test_the_format(version, tmp_path):
     # The mean gradient is [2, 4], and half of the old momentum is too.
     arrays = {"weights/w": np.float32([0, 0]), "optimizer/momentum_buffer/w": np.float32([4, 8])}
     counts = {"steps": 4, "updates": 2, "stateful_updates": 2, "phase": 0, "ranks": 1}
+    counts["pending_weight"] = 0
     assert_same_bits(safetensors.numpy.load_file(path), arrays)
     assert benday.checkpoint_facts(path) == {**FACTS[2], **counts, "version": 2}
 

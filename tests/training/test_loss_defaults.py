@@ -132,7 +132,7 @@ def test_a_wrong_label_is_named_with_the_number_of_classes(label):
 
 @pytest.mark.parametrize("convert", [np.asarray, np.ndarray.tolist])
 def test_soft_labels_get_no_hint_to_cast(convert):
-    with pytest.raises(benday.InputError, match="takes no probabilities") as caught:
+    with pytest.raises(benday.InputError, match="soft=True") as caught:
         trainer().step({**batch(), "labels": convert(np.full((12, 3), 1 / 3))})
     assert "cast" not in str(caught.value)
 

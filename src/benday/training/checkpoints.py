@@ -104,11 +104,13 @@ def _record(where: str, metadata: Mapping[str, str]) -> dict[str, Any]:
 def _from_version_1(facts: dict[str, Any]) -> dict[str, Any]:
     """It has only the settings that were changed, and knows nothing of its run but the length."""
     settings = facts.pop("changed")
-    unknown = {"restored": [], "tied": {}, "frozen": {}, "saved": False}
+    unknown = {"assigned": [], "untied": True, "frozen": {}, "saved": False, "last_scale": 0}
+    unknown |= {"frozen_patterns": [], "adapters": None, "stop_gradient": []}
     known = {"seed": facts["seed"] % 2**64}
     run = {"settings": known, "epochs": None, "batches": facts["steps"], "finished": False}
     return {
         "stateful_updates": facts["updates"],
+        "pending_weight": facts["phase"],
         **unknown,
         **facts,
         "settings": settings,

@@ -109,7 +109,7 @@ class Evaluation:
         names = predictions.names if self._built_in or self._has_own else []
         if isinstance(loss, str) and loss not in names:
             names = [*names, loss]
-        found = session._evaluate(batch, number)
+        found = session._evaluate(batch, number)[:4]
         results = session.run(names, batch.feeds) if names else []
         fetched: dict[Any, Array] = dict(zip(names, results, strict=True))
         totals.losses.append(found)

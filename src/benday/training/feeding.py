@@ -2,50 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from benday.errors import InputError
-from benday.ir.types import FLOAT64, INT64, Array, is_float
+from benday.ir.types import FLOAT32, FLOAT64, Array, is_float
 from benday.runtime.feeds import Interface, Port, require_fed
 from benday.training import decoders, graphs
 from benday.training.batches import Batch, Feeds, rows_of
-from benday.training.losses import CrossEntropy, Loss
+from benday.training.forward import added_inputs
+from benday.training.losses import Comparison, CrossEntropy
 from benday.training.step_builder import StepBuilder
 
 Prepared: TypeAlias = tuple[dict[str, Array] | None, float]
 """A rank's checked feeds, or None if it has no rows, and their weight in the mean."""
 
 
+def targets(builder: StepBuilder) -> list[str]:
+    """The inputs that the loss adds to the model's, in order."""
+    return [port.name for port in added_inputs(builder.loss, builder.source)]
+
+
 def classifies(builder: StepBuilder) -> bool:
     """Whether the loss has class labels that are fed."""
-    loss, inputs = builder.loss, builder.source.interface.ports
-    return isinstance(loss, CrossEntropy) and bool(builder.new_input or loss.target in inputs)
+    loss, source = builder.loss, builder.source
+    if not isinstance(loss, CrossEntropy) or loss.soft:
+        return False
+    return loss.target in source.interface.ports or loss.target not in source.names
 
 
 def interface_of(builder: StepBuilder) -> Interface:
-    own, target = builder.source.interface, builder.new_input
-    added = [Port(target, INT64 if classifies(builder) else None, None)] if target else []
+    own, added = builder.source.interface, added_inputs(builder.loss, builder.source)
     return Interface([*own.inputs, *added], own.outputs, own.overridable)
+
+
+def stand_ins(builder: StepBuilder, shapes: Mapping[str, Sequence[int]]) -> dict[str, Array]:
+    """Arrays of these shapes. Targets may be left out."""
+    added = {port.name: port for port in added_inputs(builder.loss, builder.source)}
+    values = builder.source.interface.stand_ins({x: shapes[x] for x in shapes if x not in added})
+    given = [x._replace(dtype=x.dtype or FLOAT32) for x in added.values() if x.name in shapes]
+    return values | Interface(given, []).stand_ins({x.name: shapes[x.name] for x in given})
 
 
 def checked(
     builder: StepBuilder, interface: Interface, feeds: Feeds, complete: bool = False
 ) -> dict[str, Array]:
-    loss, target = builder.loss, builder.new_input
-    if isinstance(loss, CrossEntropy) and isinstance(feeds, Mapping) and target in feeds:
-        _require_labels(loss, feeds[loss.target])
+    loss, added = builder.loss, interface.inputs[len(builder.source.interface.inputs) :]
+    is_labelled = isinstance(loss, CrossEntropy) and added and not loss.soft
+    if is_labelled and isinstance(feeds, Mapping) and added[0].name in feeds:
+        _require_labels(cast(CrossEntropy, loss), feeds[added[0].name])
     values = interface.checked(feeds, complete=False)
-    if complete and target:
-        require_fed([target], values)
-        if not (classifies(builder) or is_float(values[target].dtype)):
-            values[target] = values[target].astype(FLOAT64)
+    if complete:
+        require_fed([port.name for port in added], values)
+        for port in added:
+            if port.dtype is None and not is_float(values[port.name].dtype):
+                values[port.name] = values[port.name].astype(FLOAT64)
     for name in (port.name for port in interface.overridable if port.name in values):
         if name in builder.weights or name in builder.ties:
             raise InputError(f"{name!r} is trained, so it cannot be fed", "use set_weights")
-    return values | decoders.left_out(interface, values)
+    return values | decoders.left_out(builder.source.interface, values)
 
 
 def _require_labels(loss: CrossEntropy, labels: Any) -> None:
@@ -63,19 +80,12 @@ def prepared(builder: StepBuilder, interface: Interface, batch: Batch, by_rows: 
     counted = without_fillers(values, batch)
     if batch.rows is not None:
         values[graphs.COUNTED] = np.arange(rows_of(values)) < batch.rows
-    if isinstance(loss, Loss) and loss.reduction == "sum":
+    if isinstance(loss, Comparison) and loss.reduction == "sum":
         return values, 1
-    if isinstance(loss, Loss) and loss.target in counted:
+    if isinstance(loss, Comparison) and loss.target in counted:
         return values, loss._count(counted[loss.target])
-    return values, rows_of(counted) if by_rows or isinstance(loss, Loss) else 1
+    return values, rows_of(counted) if by_rows or not isinstance(loss, str) else 1
 
 
 def without_fillers(values: Mapping[str, Array], batch: Batch) -> dict[str, Array]:
     return {name: x[: batch.rows] if x.ndim else x for name, x in values.items()}
-
-
-def right_labels(loss: CrossEntropy, scores: Array, labels: Array) -> int:
-    """`labels` are those of the leading rows of `scores`."""
-    labels = labels.ravel()
-    chosen = scores.argmax(loss.axis).ravel()[: labels.size]
-    return int(((chosen == labels) & (labels != loss.ignore_index)).sum())

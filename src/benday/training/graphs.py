@@ -26,6 +26,8 @@ from benday.training.tables import Lookups
 NUMBERS = f"{state.PREFIX}numbers"
 """The input that holds a step's scalars: the updater's own, then the optimizer's."""
 
+SCALE = f"{state.PREFIX}scale"
+"""The input that holds the factor on the loss, if there is one."""
 EVALUATIONS = f"{state.PREFIX}evaluations"
 """The input that tells one evaluation's random numbers from another's."""
 COUNTED = f"{state.PREFIX}counted"
@@ -50,6 +52,11 @@ def random_key(main: Graph, rank: int) -> Tensor:
 def evaluation_key(main: Graph, rank: int) -> Tensor:
     number = main[EVALUATIONS] if EVALUATIONS in main else main.input(EVALUATIONS, INT64, ())
     return mixed(mixed(random_key(main, rank), "evaluation"), number)
+
+
+def rounding_key(main: Graph) -> Tensor:
+    """The same on every rank, since all of them must keep the same weights."""
+    return mixed(mixed(counter(main, state.SEED), counter(main, state.UPDATES)), "rounding")
 
 
 def total(tensor: Tensor, counted: Tensor | None) -> Tensor:

@@ -7,15 +7,17 @@ the compiled program takes as an input, so changing one needs no new compilation
 from __future__ import annotations
 
 import abc
+import copy
 import math
-import numbers
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any, ClassVar, TypeAlias
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import Any, ClassVar, Self, TypeAlias
 
 from benday import ops
 from benday.errors import InputError
 from benday.ir.graph import Tensor
+from benday.training import schedules
+from benday.training.arguments import number
 
 Numbers: TypeAlias = Mapping[str, Tensor]
 State: TypeAlias = dict[str, Tensor]
@@ -25,12 +27,18 @@ _SWITCHES = ("nesterov", "amsgrad", "centered", "maximize", "lazy")
 
 @dataclass
 class Optimizer(abc.ABC):
-    lr: float = 1e-3
+    lr: schedules.Rate = 1e-3
+    """A number, or a function of the number of updates made so far."""
     _: KW_ONLY
     maximize: bool = False
+    groups: dict[str, dict[str, Any]] | None = None
+    """Other settings, and `lr_scale`, for the weights that a pattern is the first to match."""
 
     _normalizes: ClassVar[bool] = True
     """Whether it divides by the gradient's magnitude, so that the rate bounds its steps."""
+
+    def __post_init__(self) -> None:
+        self._members()
 
     def __setattr__(self, name: str, value: Any) -> None:
         kind, settings = type(self).__name__, [field.name for field in fields(self)]
@@ -38,13 +46,78 @@ class Optimizer(abc.ABC):
             raise InputError(f"{kind} has no setting {name!r}", f"it has {', '.join(settings)}")
         if name in _SWITCHES:
             value = bool(value)
+        elif name == "groups":
+            value = _copied_groups(value)
         elif name == "betas":
             if not (isinstance(value, tuple | list) and len(value) == 2):
                 raise InputError(f"betas of {kind} must be two numbers, not {value!r}")
-            value = tuple(_number(f"each of the betas of {kind}", beta, 1) for beta in value)
-        else:
-            value = _number(f"{name} of {kind}", value, math.inf)
+            value = tuple(number(f"each of the betas of {kind}", beta, 1) for beta in value)
+        elif not (name == "lr" and callable(value)):
+            value = number(f"{name} of {kind}", value)
         super().__setattr__(name, value)
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), groups=_copied_groups(self.groups))
+        return other
+
+    def _members(self) -> list[tuple[Optimizer, float]]:
+        """The settings and the rate's factor for weights of no group, and then for each group.
+
+        Users may change a group in place, so it is checked each time.
+        """
+        members: list[tuple[Optimizer, float]] = [(self, 1.0)]
+        for pattern, settings in (self.groups or {}).items():
+            member = copy.copy(self)
+            try:
+                scale = number("lr_scale", settings.get("lr_scale", 1))
+                for name, value in settings.items():
+                    if name == "groups":
+                        raise InputError(
+                            "it cannot have groups of its own", "list them all at once"
+                        )
+                    if name != "lr_scale":
+                        setattr(member, name, value)
+            except InputError as error:
+                raise InputError(f"in the group {pattern!r}: {error.message}", error.hint) from None
+            members.append((member, scale))
+        return members
+
+    def _scalars(self, updates: int, stateful_updates: int) -> list[float]:
+        """The numbers of all members, for the update that follows so many."""
+        return [
+            value
+            for member, scale in self._members()
+            for rate in [schedules.value_of(member.lr, updates) * scale]
+            for value in member._numbers(rate, stateful_updates + 1).values()
+        ]
+
+    def _stored(self) -> dict[str, Any]:
+        """The settings as plain data."""
+        groups = {
+            pattern: {
+                name: scale if name == "lr_scale" else schedules.stored(getattr(member, name))
+                for name in given
+            }
+            for (pattern, given), (member, scale) in zip(
+                (self.groups or {}).items(), self._members()[1:], strict=True
+            )
+        }
+        return {**vars(self), "lr": schedules.stored(self.lr), "groups": groups or None}
+
+    def _restored(self, stored: Mapping[str, Any]) -> Self:
+        """A copy with these settings. The functions that they lack are this one's."""
+
+        def with_rate(settings: Mapping[str, Any], present: Mapping[str, Any]) -> dict[str, Any]:
+            return {x: schedules.restored(value, present.get(x)) for x, value in settings.items()}
+
+        settings = with_rate({x: stored[x] for x in stored if x != "groups"}, vars(self))
+        if "groups" in stored:
+            own, groups = self.groups or {}, stored["groups"]
+            settings["groups"] = groups and {
+                x: with_rate(groups[x], own.get(x, {})) for x in groups
+            }
+        return replace(self, **settings)
 
     def _slots(self) -> dict[str, float]:
         """The state that each weight has, with its first value."""
@@ -64,11 +137,14 @@ class Optimizer(abc.ABC):
 
     def _form(self) -> tuple[Any, ...]:
         """Everything that the update's ops depend on."""
-        switches = (getattr(self, name, False) for name in _SWITCHES)
-        return (type(self).__name__, *self._slots(), *switches, self._skips_rows())
+        forms = (
+            (*x._slots(), *(getattr(x, name, False) for name in _SWITCHES), x._skips_rows())
+            for x, _ in self._members()
+        )
+        return (type(self).__name__, *(self.groups or ()), *forms)
 
     @abc.abstractmethod
-    def _numbers(self, update: int) -> dict[str, float]:
+    def _numbers(self, rate: float, update: int) -> dict[str, float]:
         """The scalars for an update, counted from 1 since the optimizer has had a state."""
 
     @abc.abstractmethod
@@ -76,11 +152,17 @@ class Optimizer(abc.ABC):
         """The new weight. The entries of `state` are replaced by their new values."""
 
 
-def _number(what: str, value: Any, beyond: float) -> float:
-    if not (isinstance(value, numbers.Real) and 0 <= float(value) < beyond):
-        limit = "" if beyond == math.inf else f" and below {beyond}"
-        raise InputError(f"{what} must be a finite number of at least 0{limit}, not {value!r}")
-    return float(value)
+def _copied_groups(groups: Any) -> dict[str, dict[str, Any]] | None:
+    if groups is None:
+        return None
+    if not isinstance(groups, Mapping) or not all(
+        isinstance(pattern, str) and isinstance(settings, Mapping)
+        for pattern, settings in groups.items()
+    ):
+        raise InputError(
+            f"groups cannot be {groups!r:.80}", 'give a dict such as {"*bias": {"weight_decay": 0}}'
+        )
+    return {pattern: dict(settings) for pattern, settings in groups.items()}
 
 
 def _averaged(state: State, slot: str, value: Tensor, share: Tensor) -> Tensor:
@@ -100,6 +182,7 @@ class SGD(Optimizer):
     _normalizes: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.nesterov and (not self.momentum or self.dampening):
             raise InputError("nesterov needs a momentum and no dampening", "set momentum=0.9")
 
@@ -109,10 +192,10 @@ class SGD(Optimizer):
     def _skips_rows(self) -> bool:
         return not (self.momentum or self.weight_decay)
 
-    def _numbers(self, update: int) -> dict[str, float]:
+    def _numbers(self, rate: float, update: int) -> dict[str, float]:
         kept, fresh = (0, 1) if update == 1 else (self.momentum, 1 - self.dampening)
         return {
-            "lr": self.lr,
+            "lr": rate,
             "decay": self.weight_decay,
             "momentum": self.momentum,
             "kept": kept,
@@ -137,21 +220,21 @@ class _Moments(Optimizer):
     def _slots(self) -> dict[str, float]:
         return {"exp_avg": 0, "exp_avg_sq": 0}
 
-    def _numbers(self, update: int) -> dict[str, float]:
+    def _numbers(self, rate: float, update: int) -> dict[str, float]:
         first, second = self.betas
         # Both bias corrections move into one factor and eps, which saves work for each element.
         root = math.sqrt(1 - second**update)
         correction = root / (1 - first**update)
         return {
-            "lr": self.lr,
+            "lr": rate,
             "first": 1 - first,
             "second": 1 - second,
             "eps": self.eps * root,
             "plain eps": self.eps,
             "correction": correction,
-            "step": self.lr * correction,
+            "step": rate * correction,
             "decay": self.weight_decay,
-            "shrink": 1 - self.lr * self.weight_decay,
+            "shrink": 1 - rate * self.weight_decay,
         }
 
     def _direction(self, gradient: Tensor, state: State, given: Numbers) -> Tensor:
@@ -211,7 +294,7 @@ class Lamb(_Moments):
 
 @dataclass
 class RMSprop(Optimizer):
-    lr: float = 1e-2
+    lr: schedules.Rate = 1e-2
     alpha: float = 0.99
     eps: float = 1e-8
     weight_decay: float = 0.0
@@ -222,8 +305,8 @@ class RMSprop(Optimizer):
         used = {"square_avg": True, "momentum_buffer": self.momentum, "grad_avg": self.centered}
         return {slot: 0 for slot, wanted in used.items() if wanted}
 
-    def _numbers(self, update: int) -> dict[str, float]:
-        shared = {"lr": self.lr, "eps": self.eps, "decay": self.weight_decay}
+    def _numbers(self, rate: float, update: int) -> dict[str, float]:
+        shared = {"lr": rate, "eps": self.eps, "decay": self.weight_decay}
         return {**shared, "share": 1 - self.alpha, "momentum": self.momentum}
 
     def _update(self, weight: Tensor, gradient: Tensor, state: State, given: Numbers) -> Tensor:
@@ -242,7 +325,7 @@ class RMSprop(Optimizer):
 
 @dataclass
 class Adagrad(Optimizer):
-    lr: float = 1e-2
+    lr: schedules.Rate = 1e-2
     lr_decay: float = 0.0
     weight_decay: float = 0.0
     initial_accumulator_value: float = 0.0
@@ -254,9 +337,9 @@ class Adagrad(Optimizer):
     def _skips_rows(self) -> bool:
         return not self.weight_decay
 
-    def _numbers(self, update: int) -> dict[str, float]:
-        rate = self.lr / (1 + (update - 1) * self.lr_decay)
-        return {"lr": rate, "eps": self.eps, "decay": self.weight_decay}
+    def _numbers(self, rate: float, update: int) -> dict[str, float]:
+        decayed = rate / (1 + (update - 1) * self.lr_decay)
+        return {"lr": decayed, "eps": self.eps, "decay": self.weight_decay}
 
     def _update(self, weight: Tensor, gradient: Tensor, state: State, given: Numbers) -> Tensor:
         gradient = gradient + weight * given["decay"]

@@ -11,7 +11,7 @@ import numpy as np
 from benday.errors import InputError
 from benday.ir.types import FLOAT64, Array, compute_dtype
 from benday.onnx_io.importer.registry import Unmeasured
-from benday.training import graphs, metrics
+from benday.training import feeding, graphs, metrics
 from benday.training.batches import Batch, rows_of
 from benday.training.data.padding import corner, unpadded_elements
 from benday.training.losses import L1, BinaryCrossEntropy, CrossEntropy, MeanSquaredError
@@ -34,7 +34,7 @@ class Predictions:
         outputs = builder.source.interface.outputs
         self._prediction: str = getattr(self._loss, "prediction", None) or outputs[0].name
         target = getattr(self._loss, "target", None)
-        self._targets = [target] if target else [*filter(None, [builder.new_input])]
+        self._targets = [target] if target else feeding.targets(builder)
         self._has_probabilities: bool | None = None
 
     @property

@@ -31,17 +31,14 @@ from benday.runtime.program_cache import (
     pinning_nodes,
 )
 from benday.training import graphs, state
-from benday.training.losses import Loss
 from benday.training.probes import after_probes, probe_for
-from benday.training.step_builder import Built, Request, StepBuilder, Task, loss_reads
+from benday.training.step_builder import Built, Request, StepBuilder, Task
 
 _SHRINK = 0.75
 """Each attempt's segments are at most this share of the last one's."""
 _MOST_SEGMENTS = 256
 _PATIENCE = 3
 """How many attempts in a row may find no smaller arena."""
-
-_FIRST = np.zeros((), np.int64)
 
 
 class _Note(NamedTuple):
@@ -172,12 +169,7 @@ class Programs:
         return results
 
     def _misfit(self, values: Mapping[str, Array], error: InputError) -> InputError | None:
-        loss = self.builder.loss
-        if not (isinstance(loss, Loss) and f"{loss.target!r} holds a " in error.message):
-            return None
-        request = Request(Task.RUN, tuple(loss_reads(loss, self.builder.source)))
-        prediction, *computed = self.call(request, {**values, graphs.EVALUATIONS: _FIRST}).run()
-        return loss._misfit(prediction.shape, computed[0] if computed else values[loss.target])
+        return self.builder.misfit(error, values, lambda request: self.call(request, values).run())
 
     def _allows(self, arena_bytes: int) -> bool:
         return self.memory_limit is None or arena_bytes <= self.memory_limit

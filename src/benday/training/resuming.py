@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +14,22 @@ from benday.files import as_path
 from benday.ir.types import Array, TensorType
 from benday.runtime.session_memory import SessionMemory
 from benday.training import checkpoints, state
+from benday.training.arguments import largest_norm, one_of, whole
 from benday.training.parallel.replicas import Replicas
-from benday.training.step_builder import StepBuilder, loss_reads
+from benday.training.small_floats import checked_scale
+from benday.training.step_builder import StepBuilder
 
 Path = str | os.PathLike[str]
 Types = Mapping[str, TensorType]
+
+SETTINGS: dict[str, Callable[[Any], Any]] = {
+    "accumulate": lambda value: whole("accumulate", value, 1),
+    "accumulate_by": lambda value: one_of("accumulate_by", value, ["batches", "targets"]),
+    "clip_norm": largest_norm,
+    "loss_scale": checked_scale,
+    "stochastic_rounding": bool,
+}
+"""Those of a session that become a loaded checkpoint's, each with its check."""
 
 _WEIGHTS = "weights/"
 _RUN = "run/"
@@ -35,21 +46,28 @@ class Restored(NamedTuple):
 
 
 def _stored_types(builder: StepBuilder, weights: Types) -> dict[str, TensorType]:
-    others = {name: builder.source.stored(name)[0] for name in builder.restored}
+    others = {name: builder.source.stored(name)[0] for name in builder.assigned}
     return {**weights, **builder.statistics, **others}
 
 
 def _variables(builder: StepBuilder, weights: Types) -> dict[str, tuple[str, TensorType]]:
     """For each array of a checkpoint but the pending gradients: its variable and its type."""
-    found = {}
+    found, mastered, slots = {}, builder.mastered, builder.slots()
     for name, type in _stored_types(builder, weights).items():
-        has_master = builder.optimizer and name in weights and state.wide(type) != type
-        variable = state.slot(state.MASTER, name) if has_master else name
+        variable = state.slot(state.MASTER, name) if name in mastered else name
         found[_WEIGHTS + name] = variable, state.wide(type)
-    for kind in builder.optimizer._slots() if builder.optimizer else ():
-        for name, type in weights.items():
+    # The first release had no groups, and trained constants that are no weights today.
+    usual = builder.optimizer._slots() if builder.optimizer else {}
+    for name, type in weights.items():
+        for kind in slots.get(name, usual):
             found[f"optimizer/{kind}/{name}"] = state.slot(kind, name), state.wide(type)
     return found
+
+
+def _adapters(builder: StepBuilder) -> dict[str, Any] | None:
+    if (lora := builder.adapters) is None:
+        return None
+    return {**dataclasses.asdict(lora), "patterns": list(lora.patterns)}
 
 
 def _counter_name(variable: str) -> str:
@@ -69,7 +87,8 @@ def save(
     of_run: Mapping[str, Array],
 ) -> None:
     """`more` holds the facts that the session knows."""
-    facts: dict[str, Any] = {_counter_name(x): int(memory.read(x)) for x in state.COUNTERS}
+    facts = {_counter_name(x): memory.read(x).item() for x in (*state.COUNTERS, *state.AMOUNTS)}
+    facts["pending_weight"] *= bool(facts["phase"])
     arrays = {_RUN + name: array for name, array in of_run.items()}
     if facts["phase"]:
         if replicas:
@@ -86,13 +105,15 @@ def save(
     facts |= {
         "ranks": replicas.size if replicas else 1,
         "optimizer": _optimizer_name(builder),
-        "settings": dataclasses.asdict(builder.optimizer) if builder.optimizer else {},
-        "accumulate": builder.accumulate,
-        "clip_norm": builder.clip_norm,
+        "settings": builder.optimizer._stored() if builder.optimizer else {},
+        **{name: getattr(builder, name) for name in SETTINGS},
         "batch_norm": "live" if builder.live_statistics else "frozen",
         "trainable": builder.patterns,
-        "restored": list(builder.restored),
-        "tied": {name: tie.table for name, tie in builder.ties.items()},
+        "frozen_patterns": builder.frozen_patterns,
+        "adapters": _adapters(builder),
+        "stop_gradient": builder.stopped,
+        "assigned": builder.assigned,
+        "untied": builder.untied,
         "frozen": {name: builder.source.checksum(name) for name in builder.frozen()},
     }
     checkpoints.write(path, arrays, {**facts, **more})
@@ -103,11 +124,10 @@ def _resumed(builder: StepBuilder, facts: Mapping[str, Any]) -> StepBuilder:
     held = builder.source.stored_names()
     return dataclasses.replace(
         builder,
-        optimizer=builder.optimizer and dataclasses.replace(builder.optimizer, **facts["settings"]),
-        accumulate=facts.get("accumulate", builder.accumulate),
-        clip_norm=facts.get("clip_norm", builder.clip_norm),
-        untied=not facts["tied"],
-        restored=[name for name in facts["restored"] if name in held],
+        optimizer=builder.optimizer and builder.optimizer._restored(facts["settings"]),
+        untied=facts["untied"],
+        assigned=[name for name in facts["assigned"] if name in held],
+        **{name: facts[name] for name in SETTINGS if name in facts},
     )
 
 
@@ -124,11 +144,12 @@ def _read(path: Path, builder: StepBuilder) -> tuple[dict[str, Array], dict[str,
             f"session has {_optimizer_name(builder)}",
             hint="use the same optimizer; to change it, carry the weights over with set_weights",
         )
+    _require_adapters(path, builder, facts["adapters"])
     builder, source = _resumed(builder, facts), builder.source
     stored = {key.removeprefix(_WEIGHTS) for key in arrays if key.startswith(_WEIGHTS)}
     written, own = builder.weights, {*builder.weights, *builder.statistics}
     if facts["version"] == 1 and stored != own:
-        reads = loss_reads(builder.loss, source)
+        reads = builder.reads.names
         earlier = source.trained_by_first_release(reads, builder.patterns)
         if stored == {*earlier, *builder.statistics}:
             written = {name: source.stored(name)[0] for name in earlier}
@@ -145,7 +166,20 @@ def _read(path: Path, builder: StepBuilder) -> tuple[dict[str, Array], dict[str,
         facts["stateful_updates"] = 0
     for name in own - stored:
         arrays |= _first_arrays(builder, name, ranks)
-    return arrays, {**facts, "restored": sorted(stored - own), "of_run": of_run}
+    return arrays, {**facts, "assigned": sorted(stored - own), "of_run": of_run}
+
+
+def _require_adapters(path: Path, builder: StepBuilder, stored: Mapping[str, Any] | None) -> None:
+    """Other patterns may match the same products, which the arrays' names then show."""
+    was, now = (
+        f"adapters of rank {x['rank']} and alpha {x['alpha']!r}" if x else "no adapters"
+        for x in (stored, _adapters(builder))
+    )
+    if was != now:
+        raise CheckpointError(
+            f"checkpoint {os.fspath(path)!r} was trained with {was}, but this session has {now}",
+            hint="give the session the same adapters",
+        )
 
 
 def _require_frozen(path: Path, builder: StepBuilder, checksums: Mapping[str, int]) -> None:
@@ -163,7 +197,7 @@ def _require_frozen(path: Path, builder: StepBuilder, checksums: Mapping[str, in
 def _first_arrays(builder: StepBuilder, name: str, ranks: int) -> dict[str, Array]:
     """What a checkpoint would hold for a weight that no step has changed."""
     type, data = builder.source.stored(name)
-    slots = builder.optimizer._slots() if builder.optimizer else {}
+    slots = builder.slots().get(name, {})
     firsts = {f"optimizer/{kind}/{name}": value for kind, value in slots.items()}
     firsts |= {f"pending/{rank}/{name}": 0 for rank in range(ranks)}
     value = data.read().astype(state.wide(type).dtype)
@@ -184,6 +218,7 @@ def load(path: Path, given: StepBuilder, replicas: Replicas | None) -> Restored:
     facts = replicas.together("load_checkpoint", read)[0] if replicas else read()
     builder = _resumed(given, facts)
     values = {name: np.array(facts[_counter_name(name)], np.int64) for name in state.COUNTERS}
+    values |= {name: np.array(facts[_counter_name(name)], np.float64) for name in state.AMOUNTS}
     for key, (variable, type) in _variables(builder, builder.weights).items():
         value = arrays.pop(key) if key in arrays else np.empty(state.sizes(type), type.dtype)
         if replicas:

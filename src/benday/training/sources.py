@@ -91,15 +91,22 @@ class OnnxSource(_Source):
     def stored_names(self) -> Collection[str]:
         return self._held.keys()
 
-    def usage(self, results: Sequence[str], live: bool) -> WeightUsage:
-        """The first of `results` is the loss or its prediction. A second is its target."""
-        entry = self.identity and Entry("programs", "usage", self.identity, [*results], live)
+    def usage(
+        self,
+        predictions: Sequence[str],
+        live: bool,
+        targets: Sequence[str] = (),
+        stopped: Sequence[str] = (),
+    ) -> WeightUsage:
+        """Gradients flow back from `predictions`, but not through the `stopped` tensors."""
+        key = [*predictions], [*targets], [*stopped], live
+        entry = self.identity and Entry("programs", "usage", self.identity, *key)
         if entry and (contents := entry.read()):
             known: WeightUsage = pickle.loads(contents)
             return known
         operators = Resolver(self.model, self.lowerings)
-        operators.check(self.model.graph.needed(results))
-        usage = usage_in_model(operators, self._held, results, live)
+        operators.check(self.model.graph.needed([*predictions, *targets]))
+        usage = usage_in_model(operators, self._held, predictions, targets, stopped, live)
         if entry:
             entry.write(pickle.dumps(usage))
         return usage
@@ -196,9 +203,16 @@ class IrSource(_Source):
     def stored_names(self) -> Collection[str]:
         return self.ir.main.variables.keys()
 
-    def usage(self, results: Sequence[str], live: bool) -> WeightUsage:
-        prediction, *targets = (self._named()[name] for name in results)
-        return usage_in_ir(self.ir, [prediction], targets)
+    def usage(
+        self,
+        predictions: Sequence[str],
+        live: bool,
+        targets: Sequence[str] = (),
+        stopped: Sequence[str] = (),
+    ) -> WeightUsage:
+        named = self._named()
+        groups = ([named[name] for name in each] for each in (predictions, targets, stopped))
+        return usage_in_ir(self.ir, *groups)
 
     def unquantized(self, name: str) -> str | None:
         return None

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import TypeAlias
 
 import numpy as np
 
 from benday.ir.constants import Constant
 from benday.ir.graph import Ir
-from benday.ir.types import INT64, Array, TensorType, compute_dtype
+from benday.ir.types import FLOAT64, INT64, Array, TensorType, compute_dtype
 from benday.memory.arena import aligned
 from benday.runtime.session_memory import SessionMemory, Storage, parts
 
@@ -23,6 +24,11 @@ PHASE = f"{PREFIX}phase"
 """How many steps' gradients are pending."""
 SEED = f"{PREFIX}seed"
 COUNTERS = (STEPS, UPDATES, STATEFUL_UPDATES, PHASE, SEED)
+PENDING_WEIGHT = f"{PREFIX}pending_weight"
+"""The divisor of their mean: their number, or that of their targets. It too ends with PHASE."""
+LAST_SCALE = f"{PREFIX}last_scale"
+"""The factor on the last step's loss, if that is dynamic. It is 0 before the first."""
+AMOUNTS = (PENDING_WEIGHT, LAST_SCALE)
 
 MASTER = "master"
 """The float32 value of a weight that is stored in a smaller type."""
@@ -30,6 +36,9 @@ PENDING = "pending"
 """The sum of the gradients since the last update. It means nothing while PHASE is 0."""
 STAGED = "staged"
 """A gradient or a statistic on its way to the other ranks."""
+
+Slots: TypeAlias = Mapping[str, Mapping[str, float]]
+"""For each weight, the kinds of the optimizer's state, with their first values."""
 
 
 def slot(kind: str, weight: str) -> str:
@@ -62,26 +71,30 @@ def declare_model(
 ) -> None:
     scalar = TensorType(INT64, ())
     counters = {name: (scalar, filled(scalar, seed * (name == SEED))) for name in COUNTERS}
-    declare(memory, {**stored, **counters})
+    real = TensorType(FLOAT64, ())
+    declare(memory, {**stored, **counters, **dict.fromkeys(AMOUNTS, (real, filled(real, 0)))})
 
 
 def declare_slots(
-    memory: SessionMemory, weights: Mapping[str, TensorType], slots: Mapping[str, float]
+    memory: SessionMemory,
+    weights: Mapping[str, TensorType],
+    slots: Slots,
+    mastered: Collection[str],
 ) -> None:
     values = {}
     for name, type in weights.items():
-        for kind, first in {**slots, PENDING: 0}.items():
+        for kind, first in {**slots[name], PENDING: 0}.items():
             values[slot(kind, name)] = wide(type), filled(wide(type), first)
-        if wide(type) != type:
+        if name in mastered:
             values[slot(MASTER, name)] = wide(type), _widened(memory, name)
     declare(memory, values)
 
 
-def first_slots(weights: Mapping[str, TensorType], slots: Mapping[str, float]) -> dict[str, Array]:
+def first_slots(weights: Mapping[str, TensorType], slots: Slots) -> dict[str, Array]:
     return {
         slot(kind, name): np.broadcast_to(np.array(first, wide(type).dtype), sizes(type))
         for name, type in weights.items()
-        for kind, first in slots.items()
+        for kind, first in slots.get(name, {}).items()
     }
 
 

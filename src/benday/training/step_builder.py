@@ -4,28 +4,30 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from benday import ops
 from benday.errors import InputError
-from benday.ir.graph import Ir, Tensor
-from benday.ir.types import INT64, Array, TensorType, is_float
-from benday.runtime.feeds import require_fed
+from benday.ir.graph import Graph, Ir, Tensor
+from benday.ir.types import FLOAT64, INT64, Array, TensorType, is_float
 from benday.training import graphs, state
-from benday.training.losses import Loss
+from benday.training.forward import AnyLoss, Forward, Lowered, Source
+from benday.training.losses import Comparison, Loss
 from benday.training.optimizers import Optimizer
-from benday.training.sources import IrSource, OnnxSource
+from benday.training.reads import Reads
+from benday.training.small_floats import LossScale
 from benday.training.updates import Gradients, Updater
-from benday.training.weights import ties
 from benday.training.weights.usage import UNUSED, WeightUsage
 
-_OWN_MODULES = (Loss.__module__, Optimizer.__module__)
-_PLAIN = (str, bool, int, float)
-"""Types whose `repr` tells their whole value."""
+if TYPE_CHECKING:
+    from benday.training.adapters import LoRA
+
+_PLAIN = (str, bool, int, float, tuple, type(None))
+"""Types whose `repr` tells their whole value. The only tuple is one of floats."""
 
 
 class Task(enum.Enum):
@@ -33,6 +35,10 @@ class Task(enum.Enum):
     """The named tensors, in evaluation mode."""
     EVALUATE = enum.auto()
     """The loss, then the named tensors, in evaluation mode."""
+    SCORE = enum.auto()
+    """As EVALUATE, with the number of right labels after the loss."""
+    TARGETS = enum.auto()
+    """The shape of the loss's prediction, then the named tensors, as a step has them."""
     GRADIENTS = enum.auto()
     """The gradients of the named tensors."""
     STEP = enum.auto()
@@ -66,33 +72,47 @@ class Built(NamedTuple):
     """How much of the forward pass the backward pass would read, if none were recomputed."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class StepBuilder:
     """A session's settings, and the `Ir` that they give for each `Task`."""
 
-    source: OnnxSource | IrSource
-    loss: Loss | str
+    source: Source
+    loss: AnyLoss
+    reads: Reads
     optimizer: Optimizer | None
     usage: WeightUsage
     patterns: Sequence[str] | None
+    frozen_patterns: Sequence[str]
+    adapters: LoRA | None
+    stopped: Sequence[str]
+    """The tensors through which no gradient flows."""
     dropout: bool
     live_statistics: bool
     accumulate: int
+    accumulate_by: str
     clip_norm: float | None
+    loss_scale: LossScale
+    stochastic_rounding: bool
     rank: int
     untied: bool = False
     """Whether a table and its copy train apart, as they did in the first release."""
-    restored: Sequence[str] = ()
-    """The constants that are not trained, but take their values from a checkpoint."""
+    assigned: Sequence[str] = ()
+    """The constants that are not trained, but have values from `set_weights` or a checkpoint."""
 
     def __post_init__(self) -> None:
-        usage, chosen = self.usage, set(self.usage.select(self.patterns))
-        offered = {} if self.untied else usage.ties
-        self.ties = {name: tie for name, tie in offered.items() if chosen & {name, tie.table}}
+        usage, chosen = self.usage, self._chosen()
+        offered, own = {} if self.untied else usage.ties, {*chosen, *self.assigned}
+        self.ties = {name: tie for name, tie in offered.items() if own & {name, tie.table}}
         chosen = {self.ties[name].table if name in self.ties else name for name in chosen}
         self.weights = self._types([name for name in usage.verdicts if name in chosen])
         self.statistics = self._types(usage.statistics)
-        self.restored = [x for x in self.restored if x not in chosen and x not in self.statistics]
+        self.assigned = sorted({*self.assigned} - {*chosen, *self.statistics})
+
+    def _chosen(self) -> set[str]:
+        usage, adapters = self.usage, self.source.adapter_names
+        chosen = {name for name in adapters if usage.verdicts[name].has_gradient}
+        chosen.update(usage.select(self.patterns or [] if adapters else self.patterns))
+        return chosen.difference(*(usage.matching(x, "frozen") for x in self.frozen_patterns))
 
     def _types(self, names: Sequence[str]) -> dict[str, TensorType]:
         return {name: self.source.stored(name)[0] for name in names}
@@ -100,12 +120,32 @@ class StepBuilder:
     @property
     def changing(self) -> list[str]:
         """The model's constants that are variables here."""
-        return [*self.weights, *self.statistics, *self.restored]
+        return [*self.weights, *self.statistics, *self.assigned]
+
+    @property
+    def mastered(self) -> set[str]:
+        """The weights that have a float32 copy."""
+        if self.optimizer is None or self.stochastic_rounding:
+            return set()
+        return {name for name, type in self.weights.items() if state.wide(type) != type}
+
+    def groups(self) -> dict[str, int]:
+        """For each weight, the number of its group in the optimizer, from 1; or else 0."""
+        found = dict.fromkeys(self.weights, 0)
+        for number, pattern in enumerate((self.optimizer and self.optimizer.groups) or (), 1):
+            for name in self.usage.matching(pattern, "groups") & found.keys():
+                found[name] = found[name] or number
+        return found
+
+    def slots(self) -> state.Slots:
+        members = [x._slots() for x, _ in self.optimizer._members()] if self.optimizer else [{}]
+        return {name: members[group] for name, group in self.groups().items()}
 
     @property
     def form(self) -> tuple[Any, ...]:
-        """What the programs depend on, of all that a checkpoint may change."""
-        return self.changing, self.ties, bool(self.clip_norm)
+        """What the programs depend on, of all that a checkpoint or `set_weights` may change."""
+        switches = bool(self.clip_norm), bool(self.loss_scale), self.stochastic_rounding
+        return [*self.weights], self.assigned, self.ties, self.accumulate_by, switches
 
     def identity(self) -> tuple[Any, ...] | None:
         """All that `build` depends on, beside the model and its arguments, in any process.
@@ -113,18 +153,18 @@ class StepBuilder:
         None if that includes the user's own code or objects, which nothing identifies.
         """
         loss, optimizer = self.loss, self.optimizer
-        parts = [each for each in (loss, optimizer) if isinstance(each, Loss | Optimizer)]
-        if any(type(each).__module__ not in _OWN_MODULES for each in parts):
+        parts = [each for each in (loss, optimizer) if isinstance(each, Comparison | Optimizer)]
+        if isinstance(loss, Loss) or not all(map(_is_bendays, parts)):
             return None
-        settings = vars(loss) if isinstance(loss, Loss) else {"name": loss}
+        settings = {"name": loss} if isinstance(loss, str) else vars(loss)
         given = [*settings.values(), self.dropout]
         if not all(type(x) in _PLAIN or isinstance(x, np.number) for x in given):
             return None
         return (
             (type(loss).__name__, settings),
             optimizer and optimizer._form(),
-            ([*self.weights], [*self.statistics], self.restored, self.ties),
-            (self.dropout, self.live_statistics, bool(self.clip_norm), self.rank),
+            (self.form, [*self.statistics], self.stopped),
+            (self.dropout, self.live_statistics, self.rank),
         )
 
     def frozen(self) -> list[str]:
@@ -140,6 +180,7 @@ class StepBuilder:
         return {
             "loss": self.loss if isinstance(self.loss, str) else self.loss._describe(),
             "dropout": bool(self.dropout),
+            "stop_gradient": sorted(self.stopped),
             "the checksum of the model's nodes": self.source.wiring(),
         }
 
@@ -150,42 +191,101 @@ class StepBuilder:
         sizes = [first for first in firsts if isinstance(first, int)]
         return sizes[0] if sizes and sizes == firsts else None
 
-    @property
-    def new_input(self) -> str | None:
-        """The loss's target, if the model does not have it."""
+    def misfit(
+        self, error: InputError, values: Mapping[str, Array], run: Callable[[Request], list[Array]]
+    ) -> InputError | None:
+        """Which target the loss has refused. A program's own error is a fixed text."""
         loss = self.loss
-        return None if isinstance(loss, str) or loss.target in self.source.names else loss.target
+        if not (isinstance(loss, Comparison) and f"{loss.target!r} holds a " in error.message):
+            return None
+        shape, *computed = run(Request(Task.TARGETS, self.reads.targets[:1]))
+        return loss._misfit(shape.tolist(), computed[0] if computed else values[loss.target])
 
     def build(
         self, request: Request, values: Mapping[str, Array], segment_bytes: int | None
     ) -> Built:
-        task, accumulates = request.task, request.accumulates
+        task = request.task
         if task in (Task.APPLY, Task.FLUSH, Task.PREVIEW):
             return Built(self._update_alone(task))
-        ir, loss, named = self._forward(request, values)
-        main, ir.frugal = ir.main, segment_bytes is not None
-        if loss is None or task is Task.EVALUATE:
-            main.outputs = named if loss is None else [loss, *named]
-            main.updates.clear()
-            return Built(ir)
+        lowered, results = self._forward(request, values)
+        main, stored = lowered.main, 0
+        main.ir.frugal = segment_bytes is not None
         if task is Task.GRADIENTS:
-            for tensor in named:
-                if not is_float(tensor.dtype):
-                    raise InputError(f"{tensor.describe()} has no gradient", "only floats have one")
-            found, _, stored = graphs.backward(loss, named, segment_bytes)
-            main.outputs = [ops.cast(x, like.dtype) for x, like in zip(found, named, strict=True)]
+            wrt = [lowered.sources.get(name) or lowered.tensors[name] for name in request.names]
+            stored = self._gradients(results[0], wrt, segment_bytes)
+        else:
+            # If it is a weight, an Identity keeps its value from before the update.
+            fetched = (lowered.tensors[name] for name in request.names)
+            results += [ops.identity(x) if x.role == "variable" else x for x in fetched]
+            main.outputs = results
+        if task in (Task.RUN, Task.EVALUATE, Task.SCORE, Task.TARGETS, Task.GRADIENTS):
             main.updates.clear()
+        else:
+            stored = self._step(request, main, segment_bytes)
+        if task not in (Task.RUN, Task.EVALUATE, Task.SCORE):
             main.volatile.update(self.weights)
-            return Built(ir, stored)
+        return Built(main.ir, stored)
 
-        at_once = task is Task.STEP and not accumulates
-        updater, loss = self._updater(ir, accumulates, at_once), graphs.checked(loss)
-        main.outputs = [loss, *named]
-        main.volatile.update(self.weights)
+    def _forward(
+        self, request: Request, values: Mapping[str, Array]
+    ) -> tuple[Lowered, list[Tensor]]:
+        """The graph, and the outputs that come before the named tensors."""
+        task, variables = request.task, {*self.changing, *self.ties}
+        if task is Task.GRADIENTS:
+            variables.update(name for name in request.names if name in self.source.stored_names())
+        evaluates = task in (Task.RUN, Task.EVALUATE, Task.SCORE)
+        key = graphs.evaluation_key if evaluates else graphs.random_key
+        how: dict[str, Any] = {"random_key": functools.partial(key, rank=self.rank)}
+        if not evaluates:
+            how |= {"dropout": self.dropout, "live_statistics": self.live_statistics}
+        stopped = () if evaluates else self.stopped
+        forward = Forward(self.source, values, variables, self.ties, stopped, how)
+        if task is Task.RUN:
+            return forward.lower(request.names), []
+        names = [*(() if self.reads.is_guess else self.reads.names), *request.names]
+        if task is Task.TARGETS:
+            lowered = forward.lower(names)
+            return lowered, [ops.dimensions(lowered.main, lowered.tensors[names[0]].shape)]
+        wrt = request.names if task is Task.GRADIENTS else ()
+        return forward.with_loss(self.loss, names, wrt, scores=task is Task.SCORE)
+
+    def _gradients(self, loss: Tensor, wrt: Sequence[Tensor], segment_bytes: int | None) -> int:
+        for tensor in wrt:
+            if not is_float(tensor.dtype):
+                raise InputError(f"{tensor.describe()} has no gradient", "only floats have one")
+        found, _, stored = self._backward(loss, wrt, segment_bytes, None)
+        loss.graph.outputs = [ops.cast(x, like.dtype) for x, like in zip(found, wrt, strict=True)]
+        return stored
+
+    def _backward(
+        self,
+        loss: Tensor,
+        wrt: Sequence[Tensor],
+        segment_bytes: int | None,
+        seed: Tensor | None,
+        **more: Any,
+    ) -> graphs.Backward:
+        if not self.loss_scale:
+            return graphs.backward(loss, wrt, segment_bytes, seed, **more)
+        scale = loss.graph.input(graphs.SCALE, FLOAT64, ())
+        scaled = ops.cast(scale, loss.dtype) * (1 if seed is None else seed)
+        found = graphs.backward(loss, wrt, segment_bytes, scaled, **more)
+        unscaled = [x * ops.cast(1 / scale, x.dtype) for x in found.gradients]
+        return found._replace(gradients=unscaled)
+
+    def _step(self, request: Request, main: Graph, segment_bytes: int | None) -> int:
+        """Add the backward pass of the first output, and what becomes of the gradients."""
+        task, accumulates = request.task, request.accumulates
+        updater = self._updater(main.ir, accumulates, task is Task.STEP and not accumulates)
+        loss = graphs.checked(main.outputs[0])
+        main.outputs = [loss, *main.outputs[1:]]
         stages = task in (Task.STAGE, Task.STAGE_PENDING)
-        seed = updater.share(loss) if stages else None
+        is_weighed = stages or (accumulates and self.accumulate_by == "targets")
+        seed = updater.share(loss) if is_weighed else None
         wrt = [main.variables[name] for name in self.weights]
-        found, lookups, stored = graphs.backward(loss, wrt, segment_bytes, seed, updater.as_rows)
+        found, lookups, stored = self._backward(
+            loss, wrt, segment_bytes, seed, as_rows=updater.as_rows
+        )
         gradients: Gradients = dict(zip(self.weights, found, strict=True))
         if self.live_statistics:
             updater.check_statistics(list(self.statistics))
@@ -201,7 +301,7 @@ class StepBuilder:
         else:
             updater.update(gradients, {x: lookups.get(at) for at, x in enumerate(gradients)})
             updater.count(updated=True)
-        return Built(ir, stored)
+        return stored
 
     def _update_alone(self, task: Task) -> Ir:
         updater = self._updater(Ir(), averages=True, at_once=False)
@@ -215,67 +315,21 @@ class StepBuilder:
 
     def _updater(self, ir: Ir, averages: bool, at_once: bool) -> Updater:
         assert self.optimizer is not None
-        clips, tied = bool(self.clip_norm), {tie.table for tie in self.ties.values()}
+        tied = {tie.table for tie in self.ties.values()}
         axes = {x: self.usage.verdicts[x].table_axis for x in self.weights if x not in tied}
-        tables = {name: axis for name, axis in axes.items() if axis is not None}
-        return Updater(ir, self.weights, tables, self.optimizer, clips, averages, at_once)
-
-    def _forward(
-        self, request: Request, values: Mapping[str, Array]
-    ) -> tuple[Ir, Tensor | None, list[Tensor]]:
-        task, source = request.task, self.source
-        ends = [] if task is Task.RUN else loss_reads(self.loss, source)
-        results = list(dict.fromkeys([*ends, *request.names]))
-        require_fed(source.inputs_for(results), values)
-        variables = {*self.changing, *self.ties}
-        if task is Task.GRADIENTS:
-            variables.update(name for name in request.names if name in source.stored_names())
-        how: dict[str, Any] = {
-            "random_key": functools.partial(graphs.evaluation_key, rank=self.rank)
-        }
-        if task not in (Task.RUN, Task.EVALUATE):
-            how = {"dropout": self.dropout, "live_statistics": self.live_statistics}
-            how["random_key"] = functools.partial(graphs.random_key, rank=self.rank)
-        ir = source.lower(results, values, variables, **how)
-        main = ir.main
-        tensors = dict(zip(results, main.outputs, strict=True))
-        own = {**main.variables, **{tensor.name: tensor for tensor in main.inputs}}
-        ties.apply(main, self.ties)
-        if task is Task.GRADIENTS:
-            named = [own.get(name) or tensors[name] for name in request.names]
-        else:
-            # If it is a weight, an Identity keeps its value from before the update.
-            fetched = (tensors[name] for name in request.names)
-            named = [ops.identity(x) if x.role == "variable" else x for x in fetched]
-        if task is Task.RUN:
-            return ir, None, named
-        rows = values.get(graphs.COUNTED)
-        counted = None if rows is None else main.input(graphs.COUNTED, rows.dtype, rows.shape)
-        with ir.origin("loss"):
-            if isinstance(self.loss, str):
-                return ir, graphs.total(tensors[self.loss], counted), named
-            prediction = tensors[self.loss.prediction]
-            if not is_float(prediction.dtype):
-                raise InputError(f"the prediction {prediction.describe()} is no float tensor")
-            target = tensors.get(self.loss.target) or _target(self.loss, prediction, values)
-            unquantized = source.unquantized(self.loss.prediction)
-            adapted = self.loss._for_probabilities(main[unquantized] if unquantized else prediction)
-            loss, prediction = adapted or (self.loss, prediction)
-            return ir, loss._build(prediction, ops.stop_gradient(target), counted), named
+        return Updater(
+            ir,
+            self.weights,
+            {name: axis for name, axis in axes.items() if axis is not None},
+            self.optimizer,
+            self.groups(),
+            clips=bool(self.clip_norm),
+            averages=averages,
+            at_once=at_once,
+            rounds_at_random=self.stochastic_rounding,
+            skips_idle=self.reads.is_guess,
+        )
 
 
-def loss_reads(loss: Loss | str, source: OnnxSource | IrSource) -> Sequence[str]:
-    """The model's tensors that the loss is made of."""
-    if isinstance(loss, str):
-        return [loss]
-    return [loss.prediction, *[loss.target] * (loss.target in source.names)]
-
-
-def _target(loss: Loss, prediction: Tensor, values: Mapping[str, Array]) -> Tensor:
-    main = prediction.graph
-    dtype, shape = loss._target_type(prediction)
-    if loss.target in values:
-        example, symbols = values[loss.target], main.ir.symbols
-        dtype = example.dtype
-        shape = tuple(symbols.new(f"{loss.target}[{a}]", n) for a, n in enumerate(example.shape))
-    return main.input(loss.target, dtype, shape)
+def _is_bendays(part: object) -> bool:
+    return type(part).__module__.startswith(f"{__package__}.")

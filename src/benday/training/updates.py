@@ -7,25 +7,48 @@ place. Those cannot fail: where their arithmetic overflows, an element keeps the
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from benday import ops
 from benday.autodiff.sums import Gradient
+from benday.errors import InputError
 from benday.ir.graph import Ir, Tensor
 from benday.ir.types import FLOAT64, DType, TensorType, compute_dtype, largest_finite
+from benday.ops.elementwise import converted, to_compute_type
 from benday.ops.views import after
 from benday.training import state
-from benday.training.graphs import NUMBERS, counter, is_finite, variable
+from benday.training.graphs import NUMBERS, counter, is_finite, rounding_key, variable
 from benday.training.optimizers import Numbers, Optimizer
+from benday.training.small_floats import rounded_at_random
 from benday.training.tables import Lookups, by_rows
 
-OWN_NUMBERS = ("share", "mean", "clip_norm")
-"""The factor on this rank's loss, 1 / the number of accumulated steps, and the largest norm."""
+_NOT_FINITE = (
+    "is not finite (NaN or infinite), so this step changed nothing; check the feeds for such "
+    "values, and the model for a place with no finite slope, such as a square root at 0"
+)
 
 Gradients: TypeAlias = Mapping[str, Tensor]
+
+
+class OwnNumbers(NamedTuple):
+    """The scalars of a step that come before the optimizer's."""
+
+    share: float
+    """The factor on this rank's loss."""
+    total: float
+    """The divisor of the mean of the pending gradients, with this step's."""
+    mean: float
+    """The factor on their sum."""
+    clip_norm: float
+
+
+def is_overflow(error: Exception) -> bool:
+    """Whether a step was refused for a gradient that a smaller loss scale might keep finite."""
+    return isinstance(error, InputError) and _NOT_FINITE in error.message
 
 
 @dataclass
@@ -37,37 +60,50 @@ class Updater:
     tables: Mapping[str, int]
     """The weights whose rows are only looked up."""
     optimizer: Optimizer
+    groups: Mapping[str, int]
+    """For each weight, which of the optimizer's members has its settings."""
     clips: bool
     averages: bool
     """Whether the gradients are sums over several steps."""
     at_once: bool
     """Whether the gradients go straight to the update, with no sum over steps or ranks."""
+    rounds_at_random: bool
+    """Whether small floats are updated so, and have no float32 copy."""
+    skips_idle: bool
+    """Whether a weight rests if its gradient is all zero, as the loss may not depend on it."""
 
     def __post_init__(self) -> None:
         self.main = self.ir.main
-        names = [*OWN_NUMBERS, *self.optimizer._numbers(1)]
-        vector = self.main.input(NUMBERS, FLOAT64, (len(names),))
+        self._members = [member for member, _ in self.optimizer._members()]
+        self._streams = {name: at for at, name in enumerate(self.weights)}
+        names = [OwnNumbers._fields, *(member._numbers(0, 1) for member in self._members)]
+        vector = self.main.input(NUMBERS, FLOAT64, (sum(map(len, names)),))
+        self._own: dict[DType, Numbers] = {}
+        self._given: dict[DType, Sequence[Numbers]] = {}
         dtypes = {compute_dtype(type.dtype) for type in self.weights.values()}
-        self.numbers = {
-            dtype: {
-                name: ops.reshape(ops.narrow(cast, 0, position, 1), ())
-                for position, name in enumerate(names)
-            }
-            for dtype in sorted(dtypes | {FLOAT64}, key=str)
-            for cast in [ops.cast(vector, dtype)]
-        }
+        for dtype in sorted(dtypes | {FLOAT64}, key=str):
+            cast, position = ops.cast(vector, dtype), itertools.count()
+            self._own[dtype], *self._given[dtype] = (
+                {name: ops.reshape(ops.narrow(cast, 0, next(position), 1), ()) for name in each}
+                for each in names
+            )
+
+    def _settings(self, name: str) -> tuple[Optimizer, Numbers]:
+        group, dtype = self.groups[name], compute_dtype(self.weights[name].dtype)
+        return self._members[group], self._given[dtype][group]
 
     def share(self, loss: Tensor) -> Tensor:
-        return ops.cast(self.numbers[FLOAT64]["share"], loss.dtype)
+        return ops.cast(self._own[FLOAT64]["share"], loss.dtype)
 
     def slot(self, kind: str, name: str) -> Tensor:
         return variable(self.main, state.slot(kind, name), state.wide(self.weights[name]))
 
     def as_rows(self, gradient: Gradient) -> tuple[Tensor, Lookups] | None:
         """The gradient by the rows that were read, if the update needs no others."""
-        if not (self.at_once and self.optimizer._skips_rows()):
+        optimizer, _ = self._settings(gradient.like.name)
+        if not (self.at_once and optimizer._skips_rows()):
             return None
-        return by_rows(gradient, always=self.optimizer._is_lazy())
+        return by_rows(gradient, always=optimizer._is_lazy())
 
     def with_pending(self, gradients: Gradients) -> Gradients:
         begun = counter(self.main, state.PHASE) > 0
@@ -87,13 +123,11 @@ class Updater:
         checked = ops.require(
             gradient,
             is_finite(gradient),
-            f"the gradient of {name!r} is not finite (NaN or infinite), so this step changed "
-            "nothing; check the feeds for such values, and the model for a place with no "
-            "finite slope, such as a square root at 0",
+            f"the gradient of {name!r} {_NOT_FINITE}",
         )
         if self.clips or self.optimizer._normalizes:
             return checked
-        numbers, dtype = self.numbers[gradient.dtype], self.weights[name].dtype
+        (_, numbers), dtype = self._settings(name), self.weights[name].dtype
         return ops.require(
             checked,
             _fits(gradient * self._averaged(numbers["lr"]), dtype),
@@ -128,7 +162,10 @@ class Updater:
         ops.assign(steps, steps + int(stepped))
         ops.assign(updates, updates + int(updated))
         ops.assign(phase, phase * 0 if updated else phase + 1)
-        if updated and self.optimizer._slots():
+        if not updated:
+            total = self._own[FLOAT64]["total"]
+            ops.assign(variable(self.main, state.PENDING_WEIGHT, total.type), total)
+        elif any(self._settings(name)[0]._slots() for name in self.weights):
             stateful = counter(self.main, state.STATEFUL_UPDATES)
             ops.assign(stateful, stateful + 1)
 
@@ -147,40 +184,46 @@ class Updater:
 
     def _update(self, name: str, gradient: Tensor, rows: Lookups | None) -> None:
         weight = variable(self.main, name, self.weights[name])
-        master = weight if weight.dtype == gradient.dtype else self.slot(state.MASTER, name)
-        storages = {kind: self.slot(kind, name) for kind in self.optimizer._slots()}
+        (optimizer, numbers), is_small = self._settings(name), weight.dtype != gradient.dtype
+        master = self.slot(state.MASTER, name) if is_small and not self.rounds_at_random else weight
+        storages = {kind: self.slot(kind, name) for kind in optimizer._slots()}
         old = {x: rows.take(x) if rows else x for x in (master, *storages.values())}
         write = rows.put if rows else ops.assign
-        numbers: Numbers = self.numbers[master.dtype]
+        before = to_compute_type(old[master])
         read = self.main.constant(True)
         if rows:
-            numbers, read = self.optimizer._for_tables(numbers), rows.read or read
-        elif self.optimizer._is_lazy() and name in self.tables:
+            numbers, read = optimizer._for_tables(numbers), rows.read or read
+        elif optimizer._is_lazy() and name in self.tables:
             # A sum over steps or ranks no longer says which rows were read, but by its zeros.
             others = [axis for axis in range(gradient.rank) if axis != self.tables[name]]
             largest = ops.reduce_max(abs(gradient), others, keepdims=True)
-            numbers, read = self.optimizer._for_tables(numbers), largest > 0
+            numbers, read = optimizer._for_tables(numbers), largest > 0
+        if self.skips_idle:
+            read = read & (ops.reduce_max(abs(gradient), keepdims=True) > 0)
         slots, usual = {kind: old[storage] for kind, storage in storages.items()}, read
-        if self.optimizer.maximize:
+        if optimizer.maximize:
             gradient = -gradient
-        if self.optimizer._normalizes:
+        if optimizer._normalizes:
             # Its step is the same for any huge gradient. One whose square overflows stays out of
             # the running averages, which it would swamp for good.
             root = math.sqrt(largest_finite(gradient.dtype)) / 2
             modest = abs(gradient) < root
             usual, gradient = usual & modest, ops.where(modest, gradient, ops.sign(gradient) * root)
         # A bias may hold minus infinity as a mask. That stays, with no part in a decay or a norm.
-        finite = is_finite(old[master])
-        new = self.optimizer._update(ops.where(finite, old[master], 0), gradient, slots, numbers)
+        finite = is_finite(before)
+        new = optimizer._update(ops.where(finite, before, 0), gradient, slots, numbers)
         for kind, storage in storages.items():
             write(storage, ops.where(usual & is_finite(slots[kind]), slots[kind], old[storage]))
-        new = ops.where(read & finite & _fits(new, weight.dtype), new, old[master])
-        write(master, new)
+        changes = read & finite & _fits(new, weight.dtype)
+        if is_small and self.rounds_at_random:
+            new = rounded_at_random(new, weight.dtype, rounding_key(self.main), self._streams[name])
+        new = ops.where(changes, new, before)
+        write(master, converted(new, master.dtype))
         if master is not weight:
             write(weight, ops.cast(new, weight.dtype))
 
     def _averaged(self, total: Tensor) -> Tensor:
-        return total * self.numbers[total.dtype]["mean"] if self.averages else total
+        return total * self._own[total.dtype]["mean"] if self.averages else total
 
     def _clip_factor(self, gradients: Gradients) -> Tensor:
         # In float64 the squares of finite float32 gradients cannot overflow.
@@ -189,7 +232,7 @@ class Updater:
         norm = self._averaged(ops.sqrt(sum(squares[1:], squares[0])))
         message = "the gradient's norm is not finite, so this step changed nothing"
         norm = ops.require(norm, is_finite(norm), message)
-        return ops.minimum(self.numbers[FLOAT64]["clip_norm"] / (norm + 1e-6), 1)
+        return ops.minimum(self._own[FLOAT64]["clip_norm"] / (norm + 1e-6), 1)
 
 
 def _fits(tensor: Tensor, dtype: DType) -> Tensor:

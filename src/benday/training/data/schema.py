@@ -11,9 +11,9 @@ import numpy as np
 
 from benday.errors import InputError
 from benday.runtime.feeds import Port
-from benday.training import decoders
+from benday.training import decoders, feeding
 from benday.training.batches import Feeds
-from benday.training.step_builder import StepBuilder, loss_reads
+from benday.training.step_builder import StepBuilder
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,13 @@ class Schema:
         inputs, token = [port.name for port in interface.inputs], np.zeros((1, 1))
         supplied = {x for name in inputs for x in decoders.left_out(interface, {name: token})}
         optional = supplied | {x.name for x in interface.inputs if x.wrappers[:1] == ("optional",)}
-        needed = source.inputs_for(loss_reads(builder.loss, source))
+        needed = source.inputs_for(builder.reads.names)
         return Schema(
             interface.ports,
             inputs,
             [name for name in needed if name not in optional],
             [name for name in ("attention_mask", "position_ids") if name in supplied],
-            [name for name in [*filter(None, [builder.new_input])] if name not in interface.ports],
+            feeding.targets(builder),
         )
 
     def knows(self, name: str) -> bool:

@@ -76,9 +76,13 @@ class DataParallel:
         share: float,
         request: Request,
         numbers: dict[str, Array],
-        last: bool,
+        total: float | None,
     ) -> list[Array]:
-        """The whole batch's loss, then this rank's fetched tensors."""
+        """The whole batch's loss, then this rank's fetched tensors.
+
+        `total` is the weight of the gradients that then are pending, or None if the step updates.
+        """
+        last = total is None
         results: list[Array] = []
         request = request if last else request._replace(task=Task.STAGE_PENDING)
         compiled = functools.cache(
@@ -106,6 +110,7 @@ class DataParallel:
         else:
             self._copy(self.staged, self.pending)
             statistics |= {x: self.memory.read(x) + 1 for x in (state.STEPS, state.PHASE)}
+            statistics[state.PENDING_WEIGHT] = np.array(total, FLOAT64)
         self.memory.write(statistics)
         return [np.array(sum(losses)), *results[1:]]
 

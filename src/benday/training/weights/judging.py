@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from benday.errors import UnsupportedError
@@ -18,20 +18,23 @@ from benday.onnx_io.importer.resolver import Resolver
 from benday.training.weights import contents, operands, provenance, ties
 from benday.training.weights.dataflow import Dataflow, Use
 from benday.training.weights.roles import Roles
-from benday.training.weights.usage import ONLY_TARGET, SCALAR, UNUSED, Verdict, WeightUsage
+from benday.training.weights.usage import ONLY_TARGET, SCALAR, STOPPED, UNUSED, Verdict, WeightUsage
 
 _LITERAL = "it is written in the model's code, and is no parameter"
 
 
 def usage_in_model(
-    operators: Resolver, held: Mapping[str, Any], results: Sequence[str], live: bool
+    operators: Resolver,
+    held: Mapping[str, Any],
+    predictions: Sequence[str],
+    targets: Sequence[str],
+    stopped: Collection[str],
+    live: bool,
 ) -> WeightUsage:
-    """`held` has the main graph's constants. With `live`, running statistics are written.
-
-    All `results` but the first are targets.
-    """
-    flow = Dataflow(operators, results)
-    judge = _Judge(operators, held, flow)
+    """`held` has the main graph's constants. With `live`, running statistics are written."""
+    flow = Dataflow(operators, [*predictions, *targets])
+    ends = {name: STOPPED.format(name) if name in stopped else None for name in predictions}
+    judge = _Judge(operators, held, flow, dict.fromkeys(targets, ONLY_TARGET) | ends, stopped)
     usage = WeightUsage({name: judge.verdict(name) for name in held})
     usage.ties = judge.ties(usage.select(None))
     for node in flow.nodes:
@@ -61,13 +64,23 @@ def _statistics(node: ModelNode, flow: Dataflow, usage: WeightUsage) -> list[str
 class _Judge:
     """Gives each constant of one model its verdict, with the reason."""
 
-    def __init__(self, operators: Resolver, held: Mapping[str, Any], flow: Dataflow) -> None:
+    def __init__(
+        self,
+        operators: Resolver,
+        held: Mapping[str, Any],
+        flow: Dataflow,
+        ends: Mapping[str, str | None],
+        stopped: Collection[str],
+    ) -> None:
+        def obstacle(use: Use) -> str | None:
+            name = use.node.inputs[use.position]
+            return STOPPED.format(name) if name in stopped else operands.why_no_gradient(*use)
+
         self.model, self.held, self.flow = operators.model, held, flow
         self.roles, self.provenance = Roles(flow), provenance.Provenance(self.model.proto)
-        ends = {**dict.fromkeys(flow.results, ONLY_TARGET), flow.results[0]: None}
-        self.no_gradient = flow.obstacles(ends, lambda use: operands.why_no_gradient(*use))
+        self.no_gradient = flow.obstacles(ends, obstacle)
         self.setting = flow.obstacles(
-            ends, lambda use: self.roles.why_setting(use) or operands.why_no_gradient(*use)
+            ends, lambda use: self.roles.why_setting(use) or obstacle(use)
         )
         self.types = {
             name: self.model.stored(held[name])[0] for name in held if name in self.setting

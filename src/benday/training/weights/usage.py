@@ -15,10 +15,12 @@ from benday.ir.types import is_float
 from benday.ops.elementwise import CAST
 from benday.ops.indexing import GATHER
 from benday.ops.views import IDENTITY
+from benday.training.arguments import strings
 from benday.training.weights.ties import Tie
 
 UNUSED = "the loss does not depend on it"
 ONLY_TARGET = "only the loss's target depends on it, and no gradient flows into a target"
+STOPPED = "its gradient would pass through {!r}, which is in stop_gradient"
 SCALAR = "a scalar is more often an exponent or an epsilon than a weight"
 
 _LISTED = 4
@@ -61,6 +63,19 @@ class WeightUsage:
             chosen |= trained
         return [name for name in self.verdicts if name in chosen]
 
+    def matching(self, pattern: str, setting: str) -> set[str]:
+        """The constants that a pattern of this setting matches. A table goes with its copies."""
+        found = {x for x, its in self.verdicts.items() if matches(pattern, (x, *its.labels))}
+        if not found:
+            near = difflib.get_close_matches(pattern, self.select(None), 3, 0)
+            raise InputError(
+                f"the pattern {pattern!r} in {setting} matches no weight, and no node or module "
+                "that reads one",
+                hint="leave it out" + f", or mend it: the nearest names are {near}" * bool(near),
+            )
+        found |= {tie.table for name, tie in self.ties.items() if name in found}
+        return found | {name for name, tie in self.ties.items() if tie.table in found}
+
     def _no_match(self, pattern: str, found: list[str], weights: list[str]) -> InputError:
         if found:
             return self._refusal(f"the pattern {pattern!r} in trainable matches no weight", found)
@@ -72,6 +87,8 @@ class WeightUsage:
         )
 
     def nothing_to_train(self, patterns: Sequence[str] | None) -> InputError:
+        if self.select(patterns):
+            return InputError("there is nothing to train: frozen leaves no weight", "narrow it")
         if patterns is not None:
             return InputError("there is nothing to train: trainable is empty", "leave it out")
         message = "there is nothing to train: the loss depends on no weight of the main graph"
@@ -99,18 +116,17 @@ def matches(pattern: str, labels: Sequence[str]) -> bool:
 
 
 def as_patterns(trainable: Iterable[str] | str | None) -> list[str] | None:
-    if trainable is None:
-        return None
-    patterns = [trainable] if isinstance(trainable, str) else list(trainable)
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise InputError(f"trainable holds {pattern!r}", hint="give names or glob patterns")
-    return patterns
+    return None if trainable is None else strings("trainable", trainable)
 
 
-def usage_in_ir(ir: Ir, ends: Sequence[Tensor], targets: Sequence[Tensor]) -> WeightUsage:
+def usage_in_ir(
+    ir: Ir, ends: Sequence[Tensor], targets: Sequence[Tensor], stopped: Sequence[Tensor] = ()
+) -> WeightUsage:
     main = ir.main
-    live = set(main.needed_ops(ends))
+    live, reached = set(main.needed_ops(ends)), set(ends).difference(stopped)
+    for op in reversed(main.ops):
+        if not reached.isdisjoint(op.outputs):
+            reached.update(x for x in op.inputs if x not in stopped)
     for_targets = {*targets, *(x for op in main.needed_ops(targets) for x in op.inputs)}
     usage = WeightUsage(statistics=list(main.updates), normalizes_batches=bool(main.updates))
     for name, variable in main.variables.items():
@@ -121,6 +137,8 @@ def usage_in_ir(ir: Ir, ends: Sequence[Tensor], targets: Sequence[Tensor]) -> We
             verdict = Verdict(f"it holds {variable.dtype.name}, not floats", False)
         elif not readers and variable not in ends:
             verdict = Verdict(ONLY_TARGET if variable in for_targets else UNUSED, False)
+        elif variable not in reached:
+            verdict = Verdict("stop_gradient keeps every gradient from it", False)
         else:
             verdict = Verdict(None if variable.shape else SCALAR)
         nodes = tuple(node for op in readers for node in op.nodes)
