@@ -15,7 +15,7 @@ import benday.onnx_io.lowerings
 from against_runtime import one_node
 from benday.ir.types import is_float
 from benday.onnx_io.importer import by_positions
-from benday.onnx_io.importer.registry import HOST_OPS, LOWERINGS, ML, TEXT_OPS
+from benday.onnx_io.importer.registry import HOST_OPS, LOWERINGS, ML, PROBED, TEXT_OPS
 from differences import project
 from node_cases import feeds_of, node_cases
 from operator_cases import CASES
@@ -121,6 +121,15 @@ def has_gradient(model, feeds):
     return False
 
 
+def has_gradient_with_a_probe(model, feeds):
+    """Only a session runs probes. The gradient is the first output's, for the first input."""
+    x, y = model.graph.input[0].name, model.graph.output[0].name
+    try:
+        return benday.TrainingSession(model, y).gradients(feeds, [x])[x].any()
+    except benday.Error:
+        return False
+
+
 def how_it_runs(kind, schema):
     if kind[1] in CONTROL_FLOW:
         return CONTROL_FLOW[kind[1]]
@@ -149,7 +158,8 @@ def tables():
         versions = [schema.since_version for schema in schemas]
         oldest = max([n for n in versions if n <= OLDEST_OPSET and not domain], default=0)
         listed = ", ".join(str(n) for n in versions if n >= oldest)
-        flows = any(has_gradient(*sample) for sample in samples[kind])
+        measure = has_gradient_with_a_probe if kind in PROBED else has_gradient
+        flows = any(measure(*sample) for sample in samples[kind])
         rows.append(f"| {name} | {listed} | {how} | {'yes' if flows else 'no'} |")
     others = defaultdict(list)
     on_text = [kind for kind in TEXT_OPS if kind[0] != by_positions.DOMAIN]
