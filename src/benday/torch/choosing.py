@@ -1,0 +1,36 @@
+"""A module's outputs and weights, from its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from benday.torch.passes import Trained
+from benday.training.arguments import one_of, strings
+from benday.training.reads import Reads, require_known
+from benday.training.sources import OnnxSource
+from benday.training.weights.survey import usage_of
+from benday.training.weights.usage import as_patterns
+
+
+def choose(
+    source: OnnxSource,
+    outputs: Iterable[str] | None,
+    trainable: Iterable[str] | None,
+    frozen: Iterable[str] | None,
+    stop_gradient: Iterable[str] | None,
+    dropout: bool,
+    batch_norm: str,
+) -> Trained:
+    live = one_of("batch_norm", batch_norm, ["frozen", "live"]) == "live"
+    names = tuple(strings("outputs", outputs) or (x.name for x in source.interface.outputs))
+    stopped = strings("stop_gradient", stop_gradient)
+    require_known([*names, *stopped], source)
+    usage, patterns = usage_of(source, Reads(names), stopped, live), as_patterns(trainable)
+    chosen = {name for name in source.adapter_names if usage.verdicts[name].has_gradient}
+    chosen.update(usage.select(patterns or [] if source.adapter_names else patterns))
+    chosen.difference_update(*(usage.matching(x, "frozen") for x in strings("frozen", frozen)))
+    ties = {name: tie for name, tie in usage.ties.items() if chosen & {name, tie.table}}
+    chosen = {ties[name].table if name in ties else name for name in chosen}
+    weights = {name: source.stored(name)[0] for name in usage.verdicts if name in chosen}
+    statistics = {name: source.stored(name)[0] for name in usage.statistics}
+    return Trained(source, names, weights, statistics, ties, stopped, bool(dropout))
