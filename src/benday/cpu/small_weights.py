@@ -113,14 +113,14 @@ def small_product(
         return apply(INT8_BLOCK_MATMUL, left, panels, *choice, layout=layout)
     attributes: dict[str, Any] = {"transposed": True} if transposed else {}
     # Generation's single rows gain nothing by bfloat16. A training step has many.
-    if "precision" in op.attributes and gather is None and left.graph.ir.main.variables:
+    if "precision" in op.attributes and gather is None and left.graph.ir.main.has_changing_weights:
         attributes["precision"] = op.attributes["precision"]
     return apply(BLOCK_MATMUL, left, panels, *choice, layout=layout, **attributes)
 
 
 def int8_product(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
     """Rounding would hide small changes of a program's variables from its results."""
-    allowed = options._allows("int8_inputs") and not op.result.graph.ir.main.variables
+    allowed = options._allows("int8_inputs") and not op.result.graph.ir.main.has_changing_weights
     return small_product(op, options, target, rounds=True) if allowed else None
 
 

@@ -164,7 +164,10 @@ class Graph:
         self.shared: dict[Any, Any] | None = None
         """While a model is imported: the results of functions in `ops/sharing.py`'s care."""
         self.volatile: set[str] = set()
-        """Variables that other programs write so often that packing them ahead would not pay."""
+        """Variables that other programs write so often that packing them ahead would not pay.
+
+        An input is among them if it is a weight that its caller trains.
+        """
         self.names: dict[str, Tensor] = {}
         """A tensor may have several. `graph[name]` also brings it up to date with writes."""
         self._outputs: list[Tensor] = []
@@ -239,6 +242,10 @@ class Graph:
             inner.dims = tensor.dims
             self.inputs.append(inner)
         return self.captures[tensor]
+
+    @property
+    def has_changing_weights(self) -> bool:
+        return bool(self.variables or self.volatile)
 
     def updated(self, name: str) -> Tensor:
         """The variable or the input that `updates[name]` overwrites."""

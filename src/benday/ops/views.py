@@ -354,7 +354,10 @@ def broadcast(x: Tensor, shape: Iterable[Dim], *, inplace: bool = False) -> Tens
     if x.shape == dims and not inplace:
         return unchanged(x)
     pairs = zip(reversed(x.shape), reversed(dims), strict=False)
-    spelled = [1 if a != b and not guard(a, "==", b) and guard(a, "==", 1) else a for a, b in pairs]
+    spelled = [
+        1 if a not in (1, b) and not guard(a, "==", b) and guard(a, "==", 1) else a
+        for a, b in pairs
+    ]
     if x.rank <= len(dims) and tuple(reversed(spelled)) != x.shape:
         x = reshape(x, reversed(spelled), inplace=inplace)
     return view(BROADCAST, x, inplace=inplace, shape=dims)

@@ -71,6 +71,7 @@ class Sensitivity:
         self._trained = {
             x for name, x in main.variables.items() if name in main.updates or name in main.volatile
         }
+        self._trained.update(x for x in main.inputs if x.name in main.volatile)
         returned = Level.TIES if main.ir.continued else Level.RETURNED
         results = (*main.outputs, *main.updates.values())
         self._raise((x, Level.EXACT if x.dtype == BOOL else returned) for x in results)
