@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import csv
 import enum
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,28 +14,21 @@ import typer
 
 import benday
 from benday.destinations import check_destination
-from benday.files import sibling
-from benday.tools import terminal
+from benday.files import make_folder, sibling
+from benday.tools import optimizing, terminal
 from benday.tools.checkpointing import Checkpoints, protect_unfinished
-from benday.tools.feeds import Array, read_arrays, with_small_types
+from benday.tools.data.reading import Decimal, Reading, beside
+from benday.tools.data.tasks import LOSSES, Task, read_task
 from benday.tools.job import join_job
-from benday.tools.parameters import Json, ModelPath, Threads
+from benday.tools.models import CLASSES, Model, edit, model_file
+from benday.tools.optimizing import Facts, Length, OptimizerName, Rate, ScheduleName, given
+from benday.tools.parameters import Json, Threads
 
-_LOSSES = {
-    "cross-entropy": "CrossEntropy",
-    "binary-cross-entropy": "BinaryCrossEntropy",
-    "mse": "MeanSquaredError",
-    "l1": "L1",
-}
+_USUAL_BATCH = 32
 
-OptimizerName = enum.StrEnum(
-    "OptimizerName", ["AdamW", "Adam", "SGD", "RMSprop", "Adagrad", "Lamb"]
-)
-
-
-class BatchNorm(enum.StrEnum):
-    FROZEN = "frozen"
-    LIVE = "live"
+BatchNorm = enum.StrEnum("BatchNorm", ["frozen", "live"])
+Precision = enum.StrEnum("Precision", ["float32", "bfloat16"])
+AccumulateBy = enum.StrEnum("AccumulateBy", ["batches", "targets"])
 
 
 def _option(panel: str, help: str, *names: str, **settings: Any) -> Any:
@@ -42,33 +36,94 @@ def _option(panel: str, help: str, *names: str, **settings: Any) -> Any:
 
 
 def train(
-    model: ModelPath,
-    data: Annotated[
-        Path, _option("Task", "A row for each example, by input name.", metavar="DATA.npz")
+    model: Annotated[
+        Path,
+        typer.Argument(metavar="MODEL", help="An ONNX file, or its folder.", show_default=False),
     ],
-    loss: Annotated[
-        str, _option("Task", f"{', '.join(_LOSSES)}, or the name of a tensor.", metavar="NAME")
+    data: Annotated[
+        Path,
+        _option("Task", "CSV, Parquet, JSON lines, .npz, or images by class.", metavar="PATH"),
     ],
     output: Annotated[
         Path, _option("Task", "The trained model.", "--output", "-o", metavar="TUNED.onnx")
     ],
+    loss: Annotated[
+        str | None,
+        _option("Task", f"{', '.join(LOSSES)}, or the name of a tensor.", metavar="NAME"),
+    ] = None,
     prediction: Annotated[
-        str | None, _option("Task", "Default: the only output.", metavar="TENSOR")
+        str | None, _option("Task", "Default: logits, or the only output.", metavar="TENSOR")
     ] = None,
     target: Annotated[
-        str | None, _option("Task", "Default: the only array that is no input.", metavar="ARRAY")
+        list[str] | None,
+        _option("Task", "The column or array to predict. May be repeated.", metavar="NAME"),
     ] = None,
     validation: Annotated[
-        str | None, _option("Task", "A .npz file, or the share to hold out.", metavar="FILE|0.1")
+        str | None, _option("Task", "More data, or the share to hold out.", metavar="PATH|0.1")
     ] = None,
+    dry_run: Annotated[
+        bool, _option("Task", "Read the data and list the weights; train nothing.", "--dry-run")
+    ] = False,
+    text: Annotated[
+        list[str] | None, _option("Data", "The text's column; twice for a pair.", metavar="COLUMN")
+    ] = None,
+    features: Annotated[
+        list[str] | None,
+        _option("Data", "Columns of numbers. Default: all but the target.", metavar="A,B,..."),
+    ] = None,
+    classes: Annotated[
+        list[str] | None, _option("Data", "In the order of the outputs.", metavar="A,B,...")
+    ] = None,
+    encoding: Annotated[str, _option("Data", "That of a text file.", metavar="NAME")] = "utf-8",
+    decimal: Annotated[
+        Decimal | None, _option("Data", "The decimal mark, where 1,500 leaves doubt.")
+    ] = None,
+    skip_incomplete: Annotated[
+        bool, _option("Data", "Leave out rows that lack a value.", "--skip-incomplete")
+    ] = False,
+    tokenizer: Annotated[
+        Path | None, _option("Data", "Default: tokenizer.json beside the model.", metavar="PATH")
+    ] = None,
+    max_length: Annotated[
+        int | None, _option("Data", "Cut texts to so many tokens.", min=1, metavar="N")
+    ] = None,
+    image_size: Annotated[
+        str | None, _option("Data", "Default: the model's own.", metavar="HEIGHTxWIDTH")
+    ] = None,
+    mean: Annotated[
+        str | None, _option("Data", "Subtracted from pixels of 0 to 1.", metavar="R,G,B")
+    ] = None,
+    std: Annotated[
+        str | None, _option("Data", "What they are then divided by.", metavar="R,G,B")
+    ] = None,
+    new_head: Annotated[
+        bool, _option("Weights", "A fresh last layer, for the data's classes.", "--new-head")
+    ] = False,
+    open_batch: Annotated[
+        bool, _option("Weights", "Make a file for one batch size take any.", "--open-batch")
+    ] = False,
     trainable: Annotated[
-        list[str] | None, _option("Task", "Train only these. May be repeated.", metavar="GLOB")
+        list[str] | None, _option("Weights", "Train only these. May be repeated.", metavar="GLOB")
     ] = None,
+    frozen: Annotated[
+        list[str] | None, _option("Weights", "Do not train these. May be repeated.", metavar="GLOB")
+    ] = None,
+    lora: Annotated[
+        list[str] | None,
+        _option("Weights", "Train adapters on these products. May be repeated.", metavar="GLOB"),
+    ] = None,
+    lora_rank: Annotated[int | None, _option("Weights", "Default: 8.", min=1, metavar="N")] = None,
+    lora_alpha: Annotated[float | None, _option("Weights", "Default: 16.")] = None,
     epochs: Annotated[
         int | None, _option("Steps", "Passes over the data. Default: 1.", min=1, metavar="N")
     ] = None,
+    patience: Annotated[
+        int | None,
+        _option("Steps", "Stop after so many epochs that are not the best.", min=1, metavar="N"),
+    ] = None,
     batch_size: Annotated[
-        int | None, _option("Steps", "Default: the model's own, or 32.", min=1, metavar="N")
+        int | None,
+        _option("Steps", "Default: the model's own, or 32; 8 for chats.", min=1, metavar="N"),
     ] = None,
     optimizer: Annotated[
         OptimizerName | None,
@@ -79,102 +134,185 @@ def train(
             metavar="NAME",
         ),
     ] = None,
-    lr: Annotated[float | None, _option("Steps", "The learning rate.")] = None,
+    lr: Annotated[float | None, _option("Steps", "The learning rate, or its peak.")] = None,
+    schedule: Annotated[
+        ScheduleName | None,
+        _option("Steps", f"{', '.join(ScheduleName)}.", case_sensitive=False, metavar="NAME"),
+    ] = None,
+    warmup: Annotated[
+        float | None,
+        _option("Steps", "Updates until the peak, or their share.", min=0, metavar="N|0.1"),
+    ] = None,
     weight_decay: Annotated[float | None, _option("Steps", "The optimizer's.")] = None,
     momentum: Annotated[float | None, _option("Steps", "For sgd and rmsprop.")] = None,
+    group: Annotated[
+        list[str] | None,
+        _option("Steps", "As in '*bias:weight_decay=0'. May be repeated.", metavar="GLOB:A=1,B=2"),
+    ] = None,
     accumulate: Annotated[
         int | None, _option("Steps", "Steps for each update.", min=1, metavar="N")
+    ] = None,
+    accumulate_by: Annotated[
+        AccumulateBy | None, _option("Steps", "What weighs alike in an update. Default: batches.")
     ] = None,
     clip_norm: Annotated[float | None, _option("Steps", "The largest gradient norm.")] = None,
     batch_norm: Annotated[
         BatchNorm | None,
         _option("Steps", "Whether statistics follow the batches. Default: frozen."),
     ] = None,
+    precision: Annotated[
+        Precision, _option("Steps", "What products may round their operands to.")
+    ] = Precision.float32,
     memory_limit: Annotated[
         int | None, _option("Steps", "Recompute to fit the arena in this.", min=1, metavar="MiB")
     ] = None,
     seed: Annotated[
         int | None, _option("Steps", "For the split, shuffling and dropout.", min=0, metavar="N")
     ] = None,
+    metric: Annotated[
+        list[str] | None,
+        _option("Records", "For the validation, such as f1. May be repeated.", metavar="NAME"),
+    ] = None,
+    log: Annotated[
+        Path | None, _option("Records", "The losses and rates.", metavar="FILE.csv")
+    ] = None,
     checkpoint: Annotated[
-        Path | None,
-        _option("Checkpoints", "Default: TUNED.checkpoint.safetensors.", metavar="FILE"),
+        Path | None, _option("Records", "Default: TUNED.checkpoint.safetensors.", metavar="FILE")
     ] = None,
     checkpoint_every: Annotated[
-        float, _option("Checkpoints", "Time between two.", min=0, metavar="SECONDS")
+        float, _option("Records", "Time between two checkpoints.", min=0, metavar="SECONDS")
     ] = 60,
     resume: Annotated[
-        bool,
-        _option("Checkpoints", "Go on with its run, whose options are the defaults.", "--resume"),
+        bool, _option("Records", "Go on with the checkpoint's run.", "--resume")
     ] = False,
     start_from: Annotated[
-        Path | None,
-        _option("Checkpoints", "Start a new run from this one's state.", metavar="FILE"),
+        Path | None, _option("Records", "Start a new run from this checkpoint.", metavar="FILE")
     ] = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
-    """Train a model on arrays from a NumPy file, and save it as ONNX."""
+    """Train a model on a table, chats, images or arrays, and save it as ONNX."""
     world = join_job()
-    leads = world is None or world.rank == 0
+    leads, ranks = (True, 1) if world is None else (world.rank == 0, world.size)
+    file = model_file(model)
+    if model.is_dir() and output.suffix != ".onnx":
+        output /= file.name
     checkpoint = checkpoint or sibling(output.parent / output.stem, ".checkpoint.safetensors")
     origin, share = checkpoint if resume else start_from, _share(validation)
+    paths = [data, Path(validation)] if validation and share is None else [data]
     facts: dict[str, Any] = {}
+    has_folder = model.is_dir() or any(
+        beside(file, x) for x in ("genai_config.json", "config.json")
+    )
     if leads:
-        tables = [data, Path(validation)] if validation and share is None else [data]
-        check_destination(
-            output, *tables, *filter(None, [start_from]), model=model, saves_model=True
-        )
-        check_destination(checkpoint, output, *tables, model=model)
+        with _for_now(output.parent) if has_folder else contextlib.nullcontext():
+            read = [*paths, *filter(None, [tokenizer])]
+            _check_destinations(file, read, start_from, output, checkpoint, log)
         if origin:
             facts = benday.checkpoint_facts(origin)
-        if not (origin and checkpoint.exists() and checkpoint.samefile(origin)):
+        if not (dry_run or (origin and checkpoint.exists() and checkpoint.samefile(origin))):
             protect_unfinished(checkpoint)
     facts = facts if world is None else world.bcast(facts)
-    numbers = _given(lr=lr, weight_decay=weight_decay, momentum=momentum)
-    settings = _given(accumulate=accumulate, clip_norm=clip_norm, seed=seed)
+    run = facts.get("run") or {} if resume else {}
+
+    numbers = given(
+        weight_decay=weight_decay, momentum=momentum, groups=optimizing.read_groups(group)
+    )
+    settings = given(
+        accumulate=accumulate,
+        accumulate_by=accumulate_by and accumulate_by.value,
+        clip_norm=clip_norm,
+        seed=seed,
+    )
+    kind = optimizing.optimizer_class(optimizer, facts, numbers)
+    rate = Rate(lr, schedule, warmup).completed(facts, resume)
+    adapters = optimizing.adapters(lora or None, lora_rank, lora_alpha, facts)
+    reading = Reading(
+        target or (),
+        text or (),
+        _names(features),
+        _names(classes),
+        encoding,
+        decimal,
+        skip_incomplete,
+        tokenizer,
+        max_length,
+        image_size,
+        mean,
+        std,
+    )
 
     with terminal.working("Loading"):
-        interface = benday.InferenceSession(model, threads=1)
-        inputs, outputs = interface.get_inputs(), interface.get_outputs()
-        fed = {each.name for each in (*inputs, *interface.get_overridable_initializers())}
-        del interface
-        examples = _read_table(data, inputs, {*fed, target} if target else None)
-        held_out = (
-            _read_table(Path(validation), inputs, {*fed, *examples})
-            if validation and share is None
-            else share
+        start = Model(file, prediction)
+        task = read_task(paths, loss, start, new_head, reading)
+        edited = edit(
+            start,
+            open_batch,
+            task.head_width() if new_head else None,
+            task.is_per_row,
+            task.metadata,
+            reading.notes,
         )
+        fixed = None if open_batch or not start.fixed_rows else start.fixed_rows * ranks
+        batch_size = _batch_size(batch_size, fixed, task, run)
+        held = share if validation else run.get("settings", {}).get("validation")
+        length = Length(
+            epochs or run.get("epochs") or 1,
+            _batches(task.rows, held, batch_size),
+            accumulate or facts.get("accumulate", 1),
+        )
+        patterns = trainable or facts.get("trainable")
+        # Adam's usual rate is right for adapters and for a head, and wrecks what lies below them.
+        is_whole = not (patterns or adapters) and kind in (benday.Adam, benday.AdamW)
+        usual = task.rate if task.rate and is_whole else kind().lr
+        rates = {"lr": rate.over(length, usual if rate.lr is None else rate.lr, facts, resume)}
+        if edited.new_weights and (patterns or adapters):
+            patterns = list(dict.fromkeys([*(patterns or ()), *edited.new_weights]))
+        statistics: Any = batch_norm.value if batch_norm else facts.get("batch_norm", "frozen")
         session = benday.TrainingSession(
-            model,
-            loss=_loss(
-                loss,
-                [prediction] if prediction else [each.name for each in outputs],
-                [target] if target else [name for name in examples if name not in fed],
-            ),
-            optimizer=_optimizer(optimizer, facts.get("optimizer"), numbers),
-            trainable=trainable or facts.get("trainable"),
-            batch_norm=batch_norm.value if batch_norm else facts.get("batch_norm", "frozen"),
+            edited.model,
+            loss=task.loss_on(edited.predictions),
+            optimizer=kind(**rates, **numbers),
+            trainable=patterns,
+            frozen=frozen or facts.get("frozen_patterns"),
+            adapters=adapters,
+            batch_norm=statistics,
             memory_limit=memory_limit and memory_limit << 20,
             replicas=world,
             threads=threads,
+            options=benday.Options(precision=precision.value),
             **settings,
         )
+        del edited
         if origin:
-            session.load_checkpoint(origin, **numbers, **settings)
+            session.load_checkpoint(origin, **rates, **numbers, **settings)
+
+    names = given(classes=task.metadata.get(CLASSES))
+    if leads:
+        _tell(task, reading.notes)
+    if dry_run:
+        if leads:
+            _show_weights(session, {"rows": task.rows, **names}, as_json)
+        return
+    if leads and has_folder:
+        make_folder(output.parent)
 
     with Checkpoints(session, checkpoint, checkpoint_every, world, resume) as checkpoints:
         history = session.fit(
-            examples,
+            task.datasets[0],
             epochs=epochs,
             batch_size=batch_size,
-            validation=held_out,
+            validation=task.datasets[1] if task.datasets[1:] else share,
+            pad=task.pad,
+            metrics=metric or None,
+            patience=patience,
+            log=log,
             resume=resume,
             on_step=checkpoints.after_step,
             progress=not as_json,
         )
         if not history:
-            _require_unchanged(numbers | settings, facts)
+            optimizing.require_unchanged(given(lr=lr) | numbers | settings, facts)
         try:
             session.save(output)
         finally:
@@ -183,70 +321,87 @@ def train(
 
     if leads and as_json:
         files = {"file": str(output), "checkpoint": str(checkpoint)}
-        terminal.print_json({**files, "steps": session.steps, "history": history})
+        terminal.print_json({**files, "steps": session.steps, **names, "history": history})
     elif leads:
         # The work is done, whether or not anyone reads of it.
         with contextlib.suppress(benday.Error):
             terminal.say(f"Saved {output} after {session.steps} steps")
 
 
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+@contextlib.contextmanager
+def _for_now(folder: Path) -> Iterator[None]:
+    """Makes it for the checks, so that a command which is refused later leaves nothing behind."""
+    absent = [each for each in (folder, *folder.parents) if not each.exists()]
+    try:
+        make_folder(folder)
+        yield
+    finally:
+        for each in absent:
+            with contextlib.suppress(OSError):
+                each.rmdir()
 
 
-def _require_unchanged(given: Mapping[str, Any], facts: Mapping[str, Any]) -> None:
-    recorded = {**facts, **facts["settings"], "seed": given.get("seed")}
-    for name, value in given.items():
-        if recorded.get(name, value) != value:
-            raise benday.InputError(
-                f"the run has no step left, so {name} = {value} would change nothing",
-                hint="raise --epochs",
-            )
-
-
-def _read_table(path: Path, inputs: list[Any], only: Collection[str] | None) -> dict[str, Array]:
-    arrays = read_arrays(path, only)
-    if not isinstance(arrays, dict):
-        raise benday.InputError(
-            f"{str(path)!r} holds one array without a name",
-            hint="save the inputs and the target by name, as in numpy.savez(FILE, x=x, labels=y)",
-        )
-    return with_small_types(arrays, inputs)
+def _check_destinations(
+    model: Path,
+    read: Sequence[Path],
+    start_from: Path | None,
+    output: Path,
+    checkpoint: Path,
+    log: Path | None,
+) -> None:
+    earlier = [start_from] if start_from else []
+    check_destination(output, *read, *earlier, model=model, saves_model=True)
+    check_destination(checkpoint, output, *read, model=model)
+    if log:
+        check_destination(log, output, checkpoint, *read, *earlier, model=model)
 
 
 def _share(validation: str | None) -> float | None:
+    """A folder of images may be named by a number, such as a year."""
     try:
-        return float(validation or "")
+        return None if not validation or Path(validation).is_dir() else float(validation)
     except ValueError:
         return None
 
 
-def _loss(name: str, predictions: list[str], targets: list[str]) -> Any:
-    def plain(spelling: str) -> str:
-        return spelling.lower().replace("-", "").replace("_", "")
-
-    spellings = {plain(each): kind for short, kind in _LOSSES.items() for each in (short, kind)}
-    if plain(name) not in spellings:
-        if targets:
-            raise benday.InputError(
-                f"the data's {targets} are no inputs, so {name!r} cannot be a loss in the model",
-                hint=f"to compare with a target, use one of {', '.join(_LOSSES)}",
-            )
-        return name
-    for role, names in [("prediction", predictions), ("target", targets)]:
-        if len(names) != 1:
-            raise benday.InputError(
-                f"the loss needs one {role}, but the candidates are {names}",
-                hint=f"name it with --{role}" if names else "add an array of targets to the data",
-            )
-    return getattr(benday, spellings[plain(name)])(*predictions, *targets)
+def _names(options: Sequence[str] | None) -> list[str]:
+    """A name with a comma goes in double quotes, as in a CSV file."""
+    rows = csv.reader(
+        (line for each in options or () for line in each.splitlines()), skipinitialspace=True
+    )
+    names = [name.strip() for row in rows for name in row if name.strip()]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise benday.InputError(f"{repeated[0]!r} is listed twice", "list each name once")
+    return names
 
 
-def _optimizer(
-    choice: OptimizerName | None, recorded: str | None, given: Mapping[str, float]
-) -> Any:
-    choice = choice or OptimizerName.__members__.get(recorded or "", OptimizerName.AdamW)
-    kind = getattr(benday, choice.name)
-    for name in given.keys() - {field.name for field in dataclasses.fields(kind)}:
-        raise benday.InputError(f"{choice.name} has no {name}", hint="choose another --optimizer")
-    return kind(**given)
+def _batch_size(asked: int | None, fixed: int | None, task: Task, run: Facts) -> int:
+    if asked and fixed and min(asked, task.rows) > fixed:
+        raise benday.InputError(
+            f"the model was exported for batches of {fixed}, and cannot take {asked} rows",
+            hint="add --open-batch; or leave --batch-size out, and use --accumulate",
+        )
+    recorded = run.get("settings", {}).get("batch_size")
+    return asked or recorded or fixed or task.batch_size or _USUAL_BATCH
+
+
+def _batches(rows: int, held_out: float | None, batch_size: int) -> int:
+    """In an epoch. `fit` refuses a share that leaves no row."""
+    kept = rows - round(held_out * rows) if held_out and 0 < held_out < 1 else rows
+    return max(math.ceil(kept / batch_size), 1)
+
+
+def _tell(task: Task, notes: Sequence[str]) -> None:
+    for note in dict.fromkeys(notes):
+        terminal.complain(f"note: {terminal.printable(note)}")
+    if task.description:
+        terminal.complain(f"Read {terminal.printable(task.description)}")
+
+
+def _show_weights(session: Any, figures: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        shapes = {name: weight.shape for name, weight in session.weights().items()}
+        terminal.print_json({**figures, "trainable": shapes})
+    else:
+        for line in str(session.summary()).split("\n"):
+            terminal.say(line)
