@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -31,7 +32,8 @@ class EarlyStopping:
         """An epoch has ended with this validation loss."""
         run = self.run
         if self.is_best(loss):
-            run.best_loss, run.waited, run.spare = loss, 0, self._present()
+            run.spare = self._present(self.session._builder.changing)
+            run.best_loss, run.waited = loss, 0
         else:
             run.waited += 1
 
@@ -44,21 +46,16 @@ class EarlyStopping:
         if self.run.has_best:
             self._exchange()
 
-    def _present(self) -> dict[str, Array]:
+    def _present(self, names: Iterable[str]) -> dict[str, Array]:
         """As float32 at least, which a checkpoint can hold."""
-        builder, cache = self.session._builder, self.session._program_cache
-        with cache.lock:
-            values = {x: cache.memory.read(x) for x in (*builder.weights, *builder.statistics)}
+        with self.session._program_cache.lock:
+            values = {name: self.session._program_cache.memory.read(name) for name in names}
         return {name: x.astype(compute_dtype(x.dtype), copy=False) for name, x in values.items()}
 
     def _exchange(self) -> None:
-        session, run, builder = self.session, self.run, self.session._builder
-        with session._program_cache.lock:
-            present = self._present()
-            weights, statistics = (
-                {name: run.spare[name].astype(x.dtype, copy=False) for name, x in types.items()}
-                for types in (builder.weights, builder.statistics)
-            )
-            session.set_weights(weights)
-            session._program_cache.memory.write(statistics)
-            run.spare, run.has_best = present, not run.has_best
+        session, run, stored = self.session, self.run, self.session._builder.source.stored
+        present = self._present(run.spare)
+        session.set_weights(
+            {name: x.astype(stored(name)[0].dtype, copy=False) for name, x in run.spare.items()}
+        )
+        run.spare, run.has_best = present, not run.has_best

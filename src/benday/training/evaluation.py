@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -70,9 +70,8 @@ class Evaluation:
             )
         if getattr(session._builder.loss, "reduction", None) == "sum":
             mean, total = loss / (labels or 1), loss
-            figures = {
-                "loss": total / max(len(own.losses) for own in ranks) if per_batch else total
-            }
+            batches = max(len(own.losses) for own in ranks)
+            figures = {"loss": total / batches if per_batch else total}
         else:
             mean = loss / weight
             terms = [term for own in ranks for term in own.terms]
@@ -109,13 +108,11 @@ class Evaluation:
         names = predictions.names if self._built_in or self._has_own else []
         if isinstance(loss, str) and loss not in names:
             names = [*names, loss]
-        found = session._evaluate(batch, number)[:4]
-        results = session.run(names, batch.feeds) if names else []
-        fetched: dict[Any, Array] = dict(zip(names, results, strict=True))
-        totals.losses.append(found)
-        weighted, rows = found[:2]
-        if isinstance(loss, str) and fetched[loss].ndim and (fetched[loss].size > 1 or rows == 1):
-            totals.terms.append(weighted / rows)
+        weighted, weight, right, labels, results = session._evaluate(batch, number, names)
+        fetched = dict(zip(names, results, strict=True))
+        totals.losses.append((weighted, weight, right, labels))
+        if isinstance(loss, str) and fetched[loss].ndim and (fetched[loss].size > 1 or weight == 1):
+            totals.terms.append(weighted / weight)
         if not (self._built_in or self._has_own):
             return
         values, _ = session._prepare(batch, by_rows=True)

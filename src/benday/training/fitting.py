@@ -130,7 +130,7 @@ class Fitting:
 
 
 def _notice_counted_padding(loss: object, pad: Mapping[str, float]) -> None:
-    if isinstance(loss, CrossEntropy) and not getattr(loss, "soft", False):
+    if isinstance(loss, CrossEntropy) and not loss.soft:
         value = pad.get(loss.target, loss.ignore_index)
         if value != loss.ignore_index:
             message = (

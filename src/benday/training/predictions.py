@@ -14,13 +14,21 @@ from benday.onnx_io.importer.registry import Unmeasured
 from benday.training import feeding, graphs, metrics
 from benday.training.batches import Batch, rows_of
 from benday.training.data.padding import corner, unpadded_elements
-from benday.training.losses import L1, BinaryCrossEntropy, CrossEntropy, MeanSquaredError
+from benday.training.losses import (
+    CTC,
+    L1,
+    BinaryCrossEntropy,
+    Comparison,
+    CrossEntropy,
+    MeanSquaredError,
+)
 
 if TYPE_CHECKING:
     from benday.training.session import TrainingSession
 
 Pair: TypeAlias = tuple[Any, Any]
 """Each is an array, a list of rows, a dict of those, or None."""
+Shapes: TypeAlias = Sequence[tuple[int, ...]]
 
 _BY_ELEMENT = (BinaryCrossEntropy, MeanSquaredError, L1)
 
@@ -31,10 +39,11 @@ class Predictions:
     def __init__(self, session: TrainingSession) -> None:
         self._builder = builder = session._builder
         self._loss: Any = builder.loss
-        outputs = builder.source.interface.outputs
-        self._prediction: str = getattr(self._loss, "prediction", None) or outputs[0].name
-        target = getattr(self._loss, "target", None)
-        self._targets = [target] if target else feeding.targets(builder)
+        if isinstance(self._loss, Comparison):
+            self._prediction, self._targets = self._loss.prediction, [self._loss.target]
+        else:
+            self._prediction = builder.source.interface.outputs[0].name
+            self._targets = feeding.targets(builder)
         self._has_probabilities: bool | None = None
 
     @property
@@ -48,8 +57,7 @@ class Predictions:
     def is_surprisal(self) -> bool:
         """Whether each term of the loss is just the negative log-likelihood of a label."""
         loss = self._loss
-        is_plain = isinstance(loss, CrossEntropy) and not loss.label_smoothing
-        return is_plain and getattr(loss, "weight", None) is None
+        return isinstance(loss, CrossEntropy) and not (loss.label_smoothing or loss.weight)
 
     def metric(self, kind: str) -> metrics.Metric:
         """A built-in one, if it suits the loss."""
@@ -76,9 +84,14 @@ class Predictions:
                 return prediction[counts], target[counts]
             rows = len(np.atleast_1d(prediction)) * counts.sum() // max(counts.size, 1)
             return np.atleast_1d(prediction)[:rows], np.atleast_1d(target)[:rows]
+        is_time_first = isinstance(self._loss, CTC) and (
+            self._loss.batch_first is False or len(prediction) != len(tensors[self._loss.target])
+        )
+        prediction = prediction.swapaxes(0, 1) if is_time_first else prediction
+        lengths = self._lengths(tensors, batch, 0 if is_time_first else 1)
         targets = {x: _rows(tensors[x], batch.unpadded.get(x), batch) for x in self._targets}
         lone = next(iter(targets.values()), None)
-        return _rows(prediction, self._lengths(batch), batch), targets if len(targets) > 1 else lone
+        return _rows(prediction, lengths, batch), targets if len(targets) > 1 else lone
 
     def standardized(self, pair: Pair, values: Mapping[str, Array]) -> Pair:
         """As the built-in metrics take it: classes have logits, and a yes or no is two classes."""
@@ -99,13 +112,13 @@ class Predictions:
     def _by_label(self, prediction: Array, tensors: Mapping[str, Array], batch: Batch) -> Pair:
         loss, counts = self._loss, self._counted(tensors, batch)
         scores, target = np.moveaxis(prediction, loss.axis, -1), tensors[loss.target]
-        if getattr(loss, "soft", False):
+        if loss.soft:
             target = np.moveaxis(_widened(target).reshape(prediction.shape), loss.axis, -1)
             counts = counts.reshape(prediction.shape).any(loss.axis)
         else:
             target = target.reshape(scores.shape[:-1])
             counts = counts.reshape(target.shape) & (target != loss.ignore_index)
-        if shift := getattr(loss, "shift", 0):
+        if shift := loss.shift:
             leading = (slice(None),) * (counts.ndim - 1)
             earlier, later = (*leading, slice(-shift)), (*leading, slice(shift, None))
             scores, target, counts = scores[earlier], target[later], counts[later]
@@ -120,13 +133,15 @@ class Predictions:
             counts.reshape(rows_of(tensors), -1)[batch.rows :] = False
         return counts
 
-    def _lengths(self, batch: Batch) -> list[tuple[int, ...]] | None:
-        """Those of a padded input, if the model declares its second axis for the prediction too."""
+    def _lengths(self, tensors: Mapping[str, Array], batch: Batch, axis: int) -> Shapes | None:
+        """Each row's extent on this axis of the prediction, if the loss or the model tells it."""
+        if isinstance(self._loss, CTC) and self._loss.input_lengths in tensors:
+            return [(n,) for n in tensors[self._loss.input_lengths].ravel().tolist()]
         interface = self._builder.source.interface
         own = next((x.shape for x in interface.outputs if x.name == self._prediction), None) or ()
         for name, shapes in batch.unpadded.items():
             other = (interface.ports[name].shape if name in interface.ports else None) or ()
-            if len(own) > 1 and isinstance(own[1], str) and own[1:2] == other[1:2]:
+            if len(own) > 1 and isinstance(own[axis], str) and other[1:2] == (own[axis],):
                 return [shape[:1] for shape in shapes]
         return None
 
@@ -162,7 +177,7 @@ def _joined(parts: list[Any]) -> Any:
     return np.stack(rows) if len({row.shape for row in rows}) == 1 else rows
 
 
-def _rows(array: Array, shapes: Sequence[tuple[int, ...]] | None, batch: Batch) -> Any:
+def _rows(array: Array, shapes: Shapes | None, batch: Batch) -> Any:
     rows = np.atleast_1d(array)[: batch.rows]
     return [row[corner(x)] for row, x in zip(rows, shapes)] if shapes else rows
 

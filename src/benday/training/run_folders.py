@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from benday.errors import InputError
 from benday.training.checkpoints import checkpoint_facts
+from benday.training.resuming import SETTINGS
 
 if TYPE_CHECKING:
     from benday.training.session import TrainingSession
@@ -53,14 +53,6 @@ class RunFolder:
 def update_settings(session: TrainingSession) -> dict[str, str]:
     """Loading would silently undo a script's change to one of these."""
     builder, optimizer = session._builder, session.optimizer
-    fields = dataclasses.fields(optimizer) if optimizer else ()
-    settings = {field.name: getattr(optimizer, field.name) for field in fields}
-    settings |= {"accumulate": builder.accumulate, "clip_norm": builder.clip_norm}
-    return {name: _described(value) for name, value in settings.items()}
-
-
-def _described(value: Any) -> str:
-    """The same in any process, which a function's `repr` is not."""
-    if isinstance(value, dict):
-        return str({name: _described(each) for name, each in value.items()})
-    return "a function" if callable(value) and not dataclasses.is_dataclass(value) else str(value)
+    settings = {name: getattr(builder, name) for name in SETTINGS}
+    settings |= optimizer._stored() if optimizer else {}
+    return {name: str(value) for name, value in settings.items()}

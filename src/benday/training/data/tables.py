@@ -17,7 +17,7 @@ from benday.training.checksums import checksum
 from benday.training.data.dataset import Batching, Dataset
 from benday.training.data.padding import row_array, stacked
 
-_PYTHON_TYPES = (list, tuple, range, int, float)
+_PYTHON_TYPES = (list, tuple, range, bool, int, float)
 """Their values take their input's type, which an array does not."""
 _SAMPLED_ROWS = 8
 
