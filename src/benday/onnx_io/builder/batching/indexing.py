@@ -7,11 +7,15 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from benday.ir.dimensions import Dim, example
-from benday.ir.types import INT64
+from benday.ir.dimensions import example
+from benday.ir.types import INT64, Array
+from benday.onnx_io.builder.batching.parallel_axes import qualified
 from benday.onnx_io.builder.batching.propagation import mixes_rows, propagate
 from benday.onnx_io.builder.batching.rows import Batch, PerRow, Rows, quotient
 from benday.onnx_io.builder.editing import attribute
+
+_INDEXED = ("Gather", "GatherND", "ScatterND")
+_KEEPING_STEPS = ("Identity", "Reshape", "Unsqueeze", "Expand")
 
 
 def gather(node: onnx.NodeProto, batch: Batch) -> None:
@@ -23,7 +27,7 @@ def gather(node: onnx.NodeProto, batch: Batch) -> None:
     is_indexed = own is not None and first <= own.axis < first + depth
     can_move = own is not None and own.guessed and depth < rank and indices not in batch.rows
     if not is_indexed or can_move or attribute(node, "batch_dims", 0):
-        propagate(node, batch)
+        _propagate_plain_indices(node, batch)
         return
     rows = _point_at_own_rows(node, batch, batch.rows.get(indices))
     batch.rows[node.output[0]] = replace(rows, axis=first + rows.axis)
@@ -40,7 +44,7 @@ def scatter(node: onnx.NodeProto, batch: Batch) -> None:
         own = Rows(sizes.index(batch.size), guessed=batch.size == 1 and sizes.count(1) > 1)
         node.input[0] = batch.conformed(data, own.axis, own, batch.size)
     if own is None or own.axis >= int(depth):
-        propagate(node, batch)
+        _propagate_plain_indices(node, batch)
         return
     leading = written if written and written.axis < len(places) else None
     rows = _point_at_own_rows(node, batch, batch.rows.get(indices) or leading)
@@ -50,6 +54,12 @@ def scatter(node: onnx.NodeProto, batch: Batch) -> None:
     batch.rows[node.output[0]] = own
 
 
+def _propagate_plain_indices(node: onnx.NodeProto, batch: Batch) -> None:
+    if node.input[1] in batch.steps:
+        raise batch.differing(node.input[1])
+    propagate(node, batch)
+
+
 def _point_at_own_rows(node: onnx.NodeProto, batch: Batch, rows: Rows | None) -> Rows:
     """Give each row its own indices, into its own part of the data. Returns where they lie."""
     data, indices = node.input[:2]
@@ -57,7 +67,11 @@ def _point_at_own_rows(node: onnx.NodeProto, batch: Batch, rows: Rows | None) ->
     places, inner = shape[: len(shape) - is_nested], batch.inner(data)
     is_batch = np.arange(int(shape[-1])) == batch.rows[data].axis if is_nested else np.True_
     if batch.size > 1:
-        rows = _counting_axis(batch, indices, len(places), is_batch, inner)
+        stride = np.ravel(example(inner) * is_batch)
+        if indices not in batch.rows:
+            rows = _counting_axis(batch, indices, len(places), stride)
+        elif batch.steps.get(indices) != tuple(stride):
+            rows = None
     elif rows is None and places:
         units = [axis for axis, size in enumerate(places) if size == 1]
         rows = Rows(units[0] if units else 0, guessed=len(units) != 1)
@@ -80,20 +94,51 @@ def _point_at_own_rows(node: onnx.NodeProto, batch: Batch, rows: Rows | None) ->
     return rows
 
 
-def _counting_axis(
-    batch: Batch, indices: str, rank: int, is_batch: np.ndarray | np.bool_, inner: Dim
-) -> Rows | None:
-    """The axis along which constant indices go from one row to the same place in the next."""
-    value = None if indices in batch.rows else batch.lowered.example(indices)
-    if value is None:
-        return None
-    step = example(inner) * is_batch
+def _counting_axis(batch: Batch, indices: str, rank: int, step: Array) -> Rows | None:
+    """The axis along which constant indices grow by `step` from each row to the next."""
+    value = batch.lowered.example(indices)
     for axis, extent in enumerate(batch.shape(indices)[:rank]):
-        if quotient(extent, batch.size) is not None:
-            first, *others = batch.by_row(value, Rows(axis))
-            first_indices = first.reshape(-1, np.size(is_batch))[:, np.ravel(is_batch)]
-            starts_first = (first_indices // example(inner) % batch.size == 0).all()
-            steps = ((row - first).reshape(-1, np.size(is_batch)) for row in others)
-            if starts_first and all((x == n * step).all() for n, x in enumerate(steps, 1)):
+        if value is not None and quotient(extent, batch.size) is not None:
+            by_row = batch.by_row(value, Rows(axis)).reshape(batch.size, -1, step.size)
+            starts_first = (by_row[0][:, step != 0] // step.max() % batch.size == 0).all()
+            if starts_first and (np.diff(by_row, axis=0) == step).all():
                 return Rows(axis)
     return None
+
+
+def note_steps(node: onnx.NodeProto, batch: Batch) -> None:
+    """Follow an `arange(batch)` that is added to, or joined with, each row's own indices."""
+    if batch.size == 1:
+        return
+    operator, result = qualified(node), node.output[0]
+    if operator in ("Add", "Concat") and result in batch.lowered:
+        _spread_counters(node, batch)
+    stepped = [name for name in node.input if name in batch.steps]
+    if not stepped or (operator in _INDEXED and stepped == node.input[1:2]):
+        return
+    steps = [batch.steps.get(name, (0,)) for name in node.input]
+    is_uniform = all(len(step) == 1 for step in steps)
+    if operator == "Add" and is_uniform:
+        batch.steps[result] = (sum(step for (step,) in steps),)
+    elif operator in _KEEPING_STEPS and is_uniform and stepped == node.input[:1]:
+        batch.steps[result] = steps[0]
+    elif operator == "Concat" and all(batch.shape(name)[-1] == 1 for name in node.input):
+        if batch.shape(result)[-1] != len(steps):
+            raise batch.differing(stepped[0])
+        batch.steps[result] = tuple(step for (step,) in steps)
+    else:
+        raise batch.differing(stepped[0])
+
+
+def _spread_counters(node: onnx.NodeProto, batch: Batch) -> None:
+    if batch.lowered.dtype(node.output[0]) != INT64:
+        return
+    leader = next(name for name in node.input if name in batch.rows)
+    for position, name in enumerate(node.input):
+        axis = batch.rows[leader].axis + len(batch.shape(name)) - len(batch.shape(leader))
+        is_shared = name not in batch.rows and axis >= 0 and batch.shape(name)[axis] == batch.size
+        if is_shared and (value := batch.lowered.example(name)) is not None:
+            steps = np.unique(np.diff(value, axis=axis)).tolist()
+            if len(steps) == 1 and steps != [0] and not value.take(0, axis).any():
+                node.input[position] = batch.spread(name, Rows(axis))
+                batch.steps[node.input[position]] = tuple(steps)

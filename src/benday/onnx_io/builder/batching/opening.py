@@ -9,7 +9,7 @@ import onnx
 
 from benday.errors import Error, InputError, ShapeError, UnsupportedError
 from benday.onnx_io.builder import editing, inlining
-from benday.onnx_io.builder.batching import lifting
+from benday.onnx_io.builder.batching import indexing, lifting
 from benday.onnx_io.builder.batching.parallel_axes import RULES, qualified
 from benday.onnx_io.builder.batching.propagation import propagate
 from benday.onnx_io.builder.batching.rows import EXPORT_AGAIN, Batch, Rows
@@ -159,6 +159,8 @@ def _open(model: onnx.ModelProto, axes: Mapping[str, int], size: int, others: se
         except Error as error:
             raise type(error)(f"{description}: {error.message}", error.hint) from None
     for info in graph.output:
+        if info.name in batch.steps:
+            raise batch.differing(info.name)
         _settle_output(info.name, batch)
     editing.replace(graph.node, emitter.nodes)
     editing.prune(model, ends)
@@ -200,6 +202,7 @@ def _open_node(node: onnx.NodeProto, batch: Batch) -> None:
     elif operator in REWRITES or operator in RULES:
         if not batch.lifted.isdisjoint(node.input):
             lifting.adapt(node, batch)
+        indexing.note_steps(node, batch)
         REWRITES.get(qualified(node), propagate)(node, batch)
     else:
         raise UnsupportedError("it is not known to keep the rows of a batch apart", EXPORT_AGAIN)

@@ -64,6 +64,9 @@ class Batch:
         self.rows: dict[str, Rows] = {}
         self.lifted: set[str] = set()
         """The tensors whose batch axis the file squeezes. They keep it, as a first axis."""
+        self.steps: dict[str, tuple[int, ...]] = {}
+        """Indices that grow from row to row in the file, and have the first row's offset in the
+        opened model. The step is one number, or one for each element of the last axis."""
         self._shapes: dict[str, Shape] = {}
         self._measurable: dict[Dim, tuple[str, int]] = {}
         self._integers: dict[str, list[int]] = {}
@@ -203,12 +206,15 @@ class Batch:
             return self.spread(name, rows)
         value = self.lowered.example(name)
         if value is None or len({row.tobytes() for row in self.by_row(value, rows)}) > 1:
-            raise UnsupportedError(
-                f"{name!r} {'may differ' if value is None else 'differs'} between the file's "
-                f"{self.size} rows, so it has no value for another row",
-                hint="export the model at a batch of 1, or with a dynamic batch axis",
-            )
+            raise self.differing(name)
         return self.spread(name, rows)
+
+    def differing(self, name: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"{name!r} may differ between the file's {self.size} rows, "
+            "so it has no value for another row",
+            hint="export the model at a batch of 1, or with a dynamic batch axis",
+        )
 
     def spread(self, name: str, rows: Rows) -> str:
         """What a tensor that holds no rows has in the place of the first, for every row."""

@@ -77,7 +77,7 @@ def _became_inputs(version: int, operators: str, *names: str, first: int = 1) ->
         node = conversion.node
         for name, given in zip(names, node.input[first:]):
             if given and (value := conversion.facts.value(given)).size:
-                set_attribute(node, name, value.ravel())
+                set_attribute(node, name, value.ravel().tolist())
                 set_attribute(node, "noop_with_empty_axes", None)
         del node.input[first:]
 
