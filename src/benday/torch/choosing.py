@@ -6,9 +6,8 @@ from collections.abc import Iterable
 
 from benday.torch.passes import Trained
 from benday.training.arguments import one_of, strings
-from benday.training.reads import Reads, require_known
+from benday.training.reads import require_known
 from benday.training.sources import OnnxSource
-from benday.training.weights.survey import usage_of
 from benday.training.weights.usage import as_patterns
 
 
@@ -25,7 +24,7 @@ def choose(
     names = tuple(strings("outputs", outputs) or (x.name for x in source.interface.outputs))
     stopped = strings("stop_gradient", stop_gradient)
     require_known([*names, *stopped], source)
-    usage, patterns = usage_of(source, Reads(names), stopped, live), as_patterns(trainable)
+    usage, patterns = source.usage(names, live, stopped=stopped), as_patterns(trainable)
     chosen = {name for name in source.adapter_names if usage.verdicts[name].has_gradient}
     chosen.update(usage.select(patterns or [] if source.adapter_names else patterns))
     chosen.difference_update(*(usage.matching(x, "frozen") for x in strings("frozen", frozen)))
