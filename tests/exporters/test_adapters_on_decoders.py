@@ -1,0 +1,71 @@
+"""LoRA on the folders of onnxruntime-genai's builder, as they are deployed."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from decoder_folders import DECODERS
+from decoding import TOKENS, fed_back
+from sampling import sampled
+from test_builder_folders import in_floats, pasts_of
+
+import benday
+
+LOSS = benday.CrossEntropy("logits", "labels", shift=1)
+WHOLE_LOGITS = [decoder for decoder in DECODERS if not decoder.options]
+TEXT = np.resize(TOKENS, 24).tolist()
+
+
+def by_onnx_runtime(folder):
+    """The loss of the text."""
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    logits = fed_back(session, pasts_of(session, folder), TEXT, 1)[:-1].astype(float)
+    return np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), TEXT[1:]])
+
+
+@pytest.mark.parametrize("decoder", sampled(WHOLE_LOGITS, every=4), ids=str)
+def test_a_text_is_learned_and_the_saved_folder_says_it(decoder, tmp_path):
+    folder, tuned = in_floats(decoder.folder(), tmp_path), tmp_path / "tuned"
+    adapters = benday.LoRA(["*attn*proj*", "lm_head"], rank=8, alpha=16)
+    session = benday.TrainingSession(
+        folder / "model.onnx", LOSS, benday.Adam(0.02), adapters=adapters
+    )
+    feeds = {"input_ids": [TEXT], "labels": [TEXT]}
+
+    # With B = 0 no gradient would reach A.
+    first, random = session.weights(), np.random.default_rng(0)
+    session.set_weights(
+        {x: first[x] + random.normal(0, 0.01, first[x].shape).astype("f4") for x in first}
+    )
+    start, gradients = session.weights(), session.gradients(feeds)
+    slope, losses = np.sqrt(sum((x.astype(float) ** 2).sum() for x in gradients.values())), []
+    for distance in (1e-3, -1e-3):
+        session.set_weights({x: start[x] + float(distance / slope) * gradients[x] for x in start})
+        losses.append(session.evaluate(feeds)["loss"])
+    assert (losses[0] - losses[1]) / 2e-3 == pytest.approx(slope, 0.01)
+
+    session.set_weights(first)
+    losses = [session.step(feeds) for _ in range(60)]
+    assert losses[0] == pytest.approx(by_onnx_runtime(folder), 1e-4)
+    session.save(tuned / "model.onnx")
+    assert by_onnx_runtime(tuned) == pytest.approx(session.step(feeds), 1e-2, 1e-4)
+    said = benday.TextGenerator(tuned).tokens(TEXT[:8], 16, stop_tokens=())
+    assert list(said) == TEXT[8:]
+
+
+def test_padded_batches_of_any_length_take_one_program_and_linear_memory():
+    session = benday.TrainingSession(
+        DECODERS[0].folder() / "model.onnx", LOSS, benday.SGD(0), adapters=benday.LoRA("*proj*")
+    )
+    rows = [TEXT[:length] for length in (24, 9, 2)]
+    losses = [session.step({"input_ids": [row], "labels": [row]}) for row in rows]
+    program, mask = session.program, np.arange(24) < np.array([[24], [9], [2]])
+    ids = np.where(mask, TEXT, 0)
+    loss = session.step(
+        {"input_ids": ids, "attention_mask": mask * 1, "labels": np.where(mask, ids, -100)}
+    )
+    assert loss == pytest.approx(np.average(losses, weights=[23, 8, 1]), 1e-5)
+    arenas = []
+    for length in (128, 512):
+        session.step({"input_ids": [np.resize(TEXT, length)], "labels": [np.resize(TEXT, length)]})
+        arenas.append(session.program.memory.arena_bytes)
+    assert session.program is program and arenas[1] < 4.5 * arenas[0]
