@@ -17,7 +17,7 @@ from benday.runtime.feeds import Port, ValueInfo, clash, suggestion
 from benday.runtime.inspection import Timing
 from benday.runtime.program import Call, Program
 from benday.runtime.random_stream import RandomStream
-from benday.runtime.session import Session, either_spelling
+from benday.runtime.session import Session, checked_names, either_spelling
 from benday.segments.models import IrModel, OnnxModel
 from benday.segments.segment_cache import Fetch, Segment, SegmentCache
 
@@ -116,7 +116,7 @@ class InferenceSession(Session):
         names, feeds = either_spelling(names, feeds, output_names, input_feed)
         if stop is not None:
             return self._run_until(stop, names, feeds, state, into)
-        names = None if names is None else _names(names)
+        names = None if names is None else checked_names(names)
         if into is not None:
             if state is not None:
                 raise InputError("a run cannot have both state= and into=", "leave one out")
@@ -258,7 +258,7 @@ class InferenceSession(Session):
 
         Inputs of fixed shape may be left out. Where shapes depend on data, it is the first segment.
         """
-        names = None if outputs is None else _names(outputs)
+        names = None if outputs is None else checked_names(outputs)
         values = self._interface.stand_ins(shapes or {})
         try:
             return self._first_segment(self._fetch(names, values), values, True)[2].program
@@ -329,18 +329,6 @@ class InferenceSession(Session):
     def _executor(self, segments: SegmentCache, timed_runs: int = 0) -> SegmentExecutor:
         assert isinstance(self._model, OnnxModel), "an Ir is never cut"
         return self._model.executor(self._program_cache, segments, timed_runs)
-
-
-def _names(names: Sequence[str]) -> tuple[str, ...] | None:
-    """An empty list means the model's outputs, as it does to ONNX Runtime."""
-    try:
-        listed = tuple(names)
-        "".join(listed)
-    except TypeError:
-        listed = None
-    if listed is None or isinstance(names, str):
-        raise InputError(f"the outputs cannot be {names!r:.60}", "give a list of names, or None")
-    return listed or None
 
 
 def _sizes(sizes: Mapping[str, int] | None) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import types
 
 import numpy as np
 import pytest
@@ -301,3 +302,83 @@ def test_accumulating(by, settings):
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.7)
         optimizer.step()
         scheduler.step()
+
+
+def spelled(model, feeds):
+    logs, labels = model(feeds["x"]).log_softmax(-1).transpose(0, 1), feeds["labels"]
+    frames = torch.full([len(labels)], len(logs))
+    return functional.ctc_loss(logs, labels, frames, (labels > 0).sum(1))
+
+
+def of_logits(function):
+    return lambda model, feeds: function(model(feeds["x"]), feeds["labels"])
+
+
+def chances(x):
+    return torch.as_tensor(x[..., :CLASSES]).softmax(-1).numpy()
+
+
+OTHER_LOSSES = {
+    "MeanSquaredError": (of_logits(functional.mse_loss), chances, {}),
+    "L1": (of_logits(functional.l1_loss), chances, {}),
+    "BinaryCrossEntropy": (of_logits(functional.binary_cross_entropy_with_logits), chances, {}),
+    "CrossEntropy": (functools.partial(cross_entropy, shift=1), chances, {"soft": 1, "shift": 1}),
+    "CTC": (spelled, lambda x: np.sort(x[:, :3, :4].argmax(-1))[:, ::-1].copy(), {}),
+    "Loss": (of_logits(functional.l1_loss), chances, {}),
+}
+
+
+@pytest.mark.parametrize("kind", OTHER_LOSSES)
+def test_other_losses_accumulate_by_targets(kind):
+    """Two batches of unequal size make the update of both together."""
+    theirs, labels_for, settings = OTHER_LOSSES[kind]
+    if kind == "Loss":
+        targets = {"labels": ("float32", ["batch", "time", CLASSES])}
+        loss = benday.Loss(lambda x: ops.reduce_mean(abs(x["logits"] - x["labels"])), targets)
+    else:
+        loss = getattr(benday, kind)("logits", "labels", **settings)
+    model, session = Tagger(), trainer(loss, benday.SGD(0.3), accumulate=2, accumulate_by="targets")
+    optimizer = torch.optim.SGD(model.parameters(), 0.3)
+    for update in range(STEPS):
+        feeds = {"x": (x := batch(update, rows=6)["x"]), "labels": labels_for(x)}
+        for rows in (slice(0, 2), slice(2, 6)):
+            part = {name: value[rows] for name, value in feeds.items()}
+            assert session.step(part) == pytest.approx(theirs(model, tensors_of(part)).item(), 1e-4)
+        optimizer.zero_grad()
+        theirs(model, tensors_of(feeds)).backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("scale", [1000.0, "dynamic"])
+def test_a_loss_scale_changes_neither_the_loss_nor_the_update(scale):
+    model, session = Tagger(), trainer(optimizer=benday.SGD(0.3, 0.5), loss_scale=scale)
+    assert_follows(session, model, cross_entropy, torch.optim.SGD(model.parameters(), 0.3, 0.5))
+
+
+class Embedded(Tagger):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(40, 6, sparse=True)
+
+    def forward(self, x):
+        return super().forward(self.table(x))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_lazy_group_in_a_file_of_the_newer_exporter(tmp_path):
+    def batches(step):
+        ids = np.random.default_rng(step).integers(0, 40, (3, 4))
+        return {"x": ids, "labels": ids % CLASSES}
+
+    model, path = Embedded().eval(), tmp_path / "model.onnx"
+    torch.onnx.export(model, (torch.zeros(3, 4, dtype=torch.int64),), path, output_names=["logits"])
+    groups = {"table.*": {"lazy": True, "lr": 0.1}, "body.weight": {"lr_scale": 0}}
+    session = trainer(optimizer=benday.Adam(0.02, groups=groups), model=path, frozen="body.bias")
+    both = (
+        torch.optim.SparseAdam(model.table.parameters(), 0.1),
+        torch.optim.Adam([*model.norm.parameters(), *model.head.parameters()], 0.02),
+    )
+    optimizer = types.SimpleNamespace(
+        zero_grad=model.zero_grad, step=lambda: [each.step() for each in both]
+    )
+    assert_follows(session, model, cross_entropy, optimizer, batches=batches)

@@ -69,8 +69,8 @@ def test_other_files_are_refused(saved, tmp_path):
     assert_refused(session, tmp_path, "cannot read")
     safetensors.numpy.save_file(session.weights(), path)
     assert_refused(session, path, "no checkpoint")
-    safetensors.numpy.save_file({}, path, {"benday.checkpoint": json.dumps({"version": 3})})
-    assert_refused(session, path, "version 3")
+    safetensors.numpy.save_file({}, path, {"benday.checkpoint": json.dumps({"version": 4})})
+    assert_refused(session, path, "version 4")
 
 
 def test_a_checkpoint_of_another_problem_is_refused(saved):
@@ -121,6 +121,20 @@ FACTS = {
     2: {
         **COUNTS,
         "stateful_updates": 1,
+        "settings": {**SGD, "nesterov": False, "maximize": False},
+        "accumulate": 2,
+        "clip_norm": None,
+        "batch_norm": "frozen",
+        "trainable": None,
+        "restored": [],
+        "tied": {},
+        "frozen": {},
+        "run": {**RUN, "settings": {"seed": 7}, "data": None, "epochs": None},
+        "saved": False,
+    },
+    3: {
+        **COUNTS,
+        "stateful_updates": 1,
         "settings": {**SGD, "nesterov": False, "maximize": False, "groups": None},
         "accumulate": 2,
         "accumulate_by": "batches",
@@ -167,7 +181,9 @@ def test_the_format(version, tmp_path):
     counts = {"steps": 4, "updates": 2, "stateful_updates": 2, "phase": 0, "ranks": 1}
     counts["pending_weight"] = 0
     assert_same_bits(safetensors.numpy.load_file(path), arrays)
-    assert benday.checkpoint_facts(path) == {**FACTS[2], **counts, "version": 2}
+    facts = benday.checkpoint_facts(path)
+    facts["run"] = {name: facts["run"][name] for name in FACTS[3]["run"]}
+    assert facts == {**FACTS[3], **counts, "version": 3}
 
 
 def test_state_of_any_type_is_saved_without_a_copy(tmp_path):

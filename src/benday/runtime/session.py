@@ -33,6 +33,18 @@ def either_spelling(
     return output_names if names is None else names, given
 
 
+def checked_names(names: Sequence[str]) -> tuple[str, ...] | None:
+    """An empty list means the model's outputs, as it does to ONNX Runtime."""
+    try:
+        listed = tuple(names)
+        "".join(listed)
+    except TypeError:
+        listed = None
+    if listed is None or isinstance(names, str):
+        raise InputError(f"the outputs cannot be {names!r:.60}", "give a list of names, or None")
+    return listed or None
+
+
 class Session:
     """A subclass sets `_interface`, and keeps nothing that does not pickle outside its programs."""
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from benday.torch.passes import Trained
 from benday.training.arguments import one_of, strings
-from benday.training.reads import require_known
+from benday.training.reads import require_known, stopped_tensors
 from benday.training.sources import OnnxSource
 from benday.training.weights.usage import as_patterns
 
@@ -22,8 +22,8 @@ def choose(
 ) -> Trained:
     live = one_of("batch_norm", batch_norm, ["frozen", "live"]) == "live"
     names = tuple(strings("outputs", outputs) or (x.name for x in source.interface.outputs))
-    stopped = strings("stop_gradient", stop_gradient)
-    require_known([*names, *stopped], source)
+    require_known(names, source)
+    stopped = stopped_tensors(stop_gradient, names, source)
     usage, patterns = source.usage(names, live, stopped=stopped), as_patterns(trainable)
     chosen = {name for name in source.adapter_names if usage.verdicts[name].has_gradient}
     chosen.update(usage.select(patterns or [] if source.adapter_names else patterns))

@@ -16,7 +16,7 @@ from benday.files import as_path, replaced
 from benday.ir.types import Array, TensorType
 from benday.training.checksums import checksum, dense_bytes
 
-VERSION = 2
+VERSION = 3
 _KEY = "benday.checkpoint"
 
 
@@ -90,32 +90,46 @@ def _record(where: str, metadata: Mapping[str, str]) -> dict[str, Any]:
         )
     record: dict[str, Any] = json.loads(metadata[_KEY])
     version = record.pop("version", None)
-    if version not in (1, VERSION):
+    if version not in range(1, VERSION + 1):
         raise CheckpointError(
             f"{where} has format version {version!r}, but this Benday reads 1 to {VERSION}",
             hint="load it with the Benday that wrote it, or a newer one",
         )
     if record.pop("checksum", None) != _seal(record):
         raise _damaged(where, "its record is not what was saved")
-    facts = _from_version_1(record["facts"]) if version == 1 else record["facts"]
+    facts = record["facts"]
+    for older, migrate in enumerate((_from_version_1, _from_version_2), 1):
+        facts = migrate(facts) if version <= older else facts
     return {**record, "facts": {**facts, "version": version}}
 
 
 def _from_version_1(facts: dict[str, Any]) -> dict[str, Any]:
     """It has only the settings that were changed, and knows nothing of its run but the length."""
     settings = facts.pop("changed")
-    unknown = {"assigned": [], "untied": True, "frozen": {}, "saved": False, "last_scale": 0}
-    unknown |= {"frozen_patterns": [], "adapters": None, "stop_gradient": []}
+    unknown = {"restored": [], "tied": {}, "frozen": {}, "saved": False}
     known = {"seed": facts["seed"] % 2**64}
     run = {"settings": known, "epochs": None, "batches": facts["steps"], "finished": False}
     return {
         "stateful_updates": facts["updates"],
-        "pending_weight": facts["phase"],
         **unknown,
         **facts,
         "settings": settings,
         "run": run,
     }
+
+
+def _from_version_2(facts: dict[str, Any]) -> dict[str, Any]:
+    """Its pending gradients count by batches. The settings that it lacks stay the session's."""
+    renamed = {"assigned": facts.pop("restored"), "untied": not facts.pop("tied")}
+    absent: dict[str, Any] = {
+        "frozen_patterns": [],
+        "adapters": None,
+        "stop_gradient": [],
+        "last_scale": 0,
+    }
+    if facts["phase"]:
+        absent["accumulate_by"] = "batches"
+    return {**facts, **renamed, **absent, "pending_weight": facts["phase"]}
 
 
 def _damaged(where: str, cause: str) -> CheckpointError:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from benday.errors import InputError
 from benday.ir.types import Array
 from benday.runtime.feeds import Port, suggestion
 from benday.training import decoders
+from benday.training.arguments import strings
 from benday.training.forward import AnyLoss, Forward, Source, added_inputs
 from benday.training.losses.function import Loss, MisuseError
 
@@ -37,6 +39,17 @@ def require_known(names: Iterable[str], source: Source) -> None:
         if name not in source.names:
             hint = suggestion(name, list(source.names))
             raise InputError(f"the model's main graph has no tensor named {name!r}", hint)
+
+
+def stopped_tensors(stop_gradient: Any, results: Sequence[str], source: Source) -> list[str]:
+    """The tensors at which the gradients of `results` stop."""
+    require_known(names := strings("stop_gradient", stop_gradient), source)
+    found = source.on_the_way(names, results)
+    for name in names:
+        if name not in found:
+            message = f"{name!r} in stop_gradient has no effect: the loss does not depend on it"
+            warnings.warn(message, UserWarning, stacklevel=4)
+    return [found.get(name, name) for name in names]
 
 
 def reads_of(loss: AnyLoss, source: Source) -> Reads:

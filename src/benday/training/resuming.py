@@ -15,8 +15,8 @@ from benday.ir.types import Array, TensorType
 from benday.runtime.session_memory import SessionMemory
 from benday.training import checkpoints, state
 from benday.training.arguments import largest_norm, one_of, whole
+from benday.training.loss_scaling import checked_scale
 from benday.training.parallel.replicas import Replicas
-from benday.training.small_floats import checked_scale
 from benday.training.step_builder import StepBuilder
 
 Path = str | os.PathLike[str]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,6 +14,7 @@ from benday.errors import InputError, UnsupportedError
 from benday.inference import InferenceSession
 from benday.ir.graph import Ir
 from benday.ir.types import Array, compute_dtype
+from benday.onnx_io import RANDOM_VARIABLES
 from benday.options import Options
 from benday.runtime.inspection import Timing
 from benday.runtime.program import Program
@@ -29,12 +31,13 @@ from benday.training.optimizers import Optimizer
 from benday.training.parallel.distributed import DataParallel
 from benday.training.parallel.replicas import Replicas
 from benday.training.programs import Programs
-from benday.training.reads import reads_of, require_known
+from benday.training.reads import reads_of, require_known, stopped_tensors
 from benday.training.resuming import SETTINGS
 from benday.training.saving import Saving
 from benday.training.sources import IrSource, OnnxSource
 from benday.training.step_builder import Request, StepBuilder, Task
 from benday.training.stepping import nth
+from benday.training.summary import summary
 from benday.training.weights.usage import as_patterns
 
 if TYPE_CHECKING:
@@ -99,8 +102,8 @@ class TrainingSession(Saving, Fitting):
             live = one_of("batch_norm", batch_norm, ["frozen", "live"]) == "live"
             limit = None if memory_limit is None else whole("memory_limit", memory_limit, 0)
             source = _source(model, lowerings, self.options.cache, adapters, signed_seed(seed))
-            require_known(stopped := strings("stop_gradient", stop_gradient), source)
             reads = reads_of(loss, source)
+            stopped = stopped_tensors(stop_gradient, reads.names, source)
             builder = StepBuilder(
                 source=source,
                 loss=loss,
@@ -232,13 +235,41 @@ class TrainingSession(Saving, Fitting):
             key = [checksum(value) for value in weights.values()]
             held: dict[str, Any] = self._program_cache.keep("segments", dict)
             if held.get("key") != key:
-                settings = {"threads": self.threads, "options": self.options}
-                settings["seed"] = hash((self._count(state.SEED), self._evaluations)) % 2**63
-                model = source.with_weights(weights)
-                session = InferenceSession(model, lowerings=source.lowerings, **settings)  # type: ignore[arg-type]
-                held.update(key=key, session=session)
+                seed = hash((self._count(state.SEED), self._evaluations)) % 2**63
+                held.update(key=key, session=self._inference(weights, seed))
             results: list[Any] = held["session"].run(names, values)
             return results
+
+    def snapshot(self) -> InferenceSession:
+        """An `InferenceSession` on a copy of the present weights, which no later step changes.
+
+        Any thread may call this, also while another one trains.
+        """
+        with self._program_cache.lock:
+            weights, seed = self._current({}), self._count(state.SEED) % 2**63
+        return self._inference(weights, seed)
+
+    def _inference(self, weights: Mapping[str, Array], seed: int) -> InferenceSession:
+        source = self._builder.source
+        session = functools.partial(
+            InferenceSession,
+            threads=self.threads,
+            options=self.options,
+            seed=seed,
+            device=self._program_cache.memory.device,
+        )
+        if isinstance(source, OnnxSource):
+            return session(source.with_weights(weights), lowerings=source.lowerings)
+        copy = session(source.ir)
+        copy.set_variables({name: weights[name] for name in weights.keys() - RANDOM_VARIABLES})
+        return copy
+
+    def summary(self) -> str:
+        """A table of the weights: their modules, their shapes, and whether they are trained.
+
+        Notes below it point out what the exporter has split or merged.
+        """
+        return summary(self._builder)
 
     def compile(
         self,

@@ -29,13 +29,15 @@ from benday.onnx_io.importer.control import CONTROL
 from benday.onnx_io.importer.importer import Importer
 from benday.onnx_io.importer.loading import lower_model
 from benday.onnx_io.importer.resolver import Custom, Resolver
+from benday.ops.views import IDENTITY
 from benday.passes.blocked_attention import block_attention
 from benday.runtime.feeds import Interface, Port
 from benday.training import companions
 from benday.training.checksums import checksum
 from benday.training.weights import first_release
 from benday.training.weights.judging import usage_in_model
-from benday.training.weights.usage import WeightUsage, usage_in_ir
+from benday.training.weights.usage import WeightUsage
+from benday.training.weights.variables import usage_in_ir
 
 StoredTensor: TypeAlias = tuple[TensorType, Constant]
 
@@ -111,6 +113,20 @@ class OnnxSource(_Source):
             entry.write(pickle.dumps(usage))
         return usage
 
+    def on_the_way(self, names: Sequence[str], results: Sequence[str]) -> dict[str, str]:
+        """Those that `results` depend on. A mere second name of such a tensor stands for it."""
+        graph, found = self.model.graph, {}
+        read = {*results, *(x for node in graph.needed(results) for x in node.reads)}
+        for name in names:
+            same = name
+            while same not in read and (node := graph.producers.get(same)):
+                if node.operator != "Identity" or not node.inputs:
+                    break
+                same = node.inputs[0]
+            if same in read:
+                found[name] = same
+        return found
+
     def unquantized(self, name: str) -> str | None:
         """The tensor of which this one is the quantized and dequantized form."""
         for operator in ("DequantizeLinear", "QuantizeLinear"):
@@ -176,7 +192,7 @@ class OnnxSource(_Source):
 
         proto = self.model.to_proto()
         for name, tensor in constants.writable(proto.graph, set(weights)).items():
-            tensors.fill(tensor, writer._raw(weights[name]))
+            tensors.fill(tensor, writer.raw_data(weights[name]))
         return proto
 
 
@@ -213,6 +229,19 @@ class IrSource(_Source):
         named = self._named()
         groups = ([named[name] for name in each] for each in (predictions, targets, stopped))
         return usage_in_ir(self.ir, *groups)
+
+    def on_the_way(self, names: Sequence[str], results: Sequence[str]) -> dict[str, str]:
+        named = self._named()
+        ends = [named[name] for name in results]
+        read = {*ends, *(x for op in self.ir.main.needed_ops(ends) for x in op.inputs)}
+        found = {}
+        for name in names:
+            same = named[name]
+            while same not in read and (op := same.produced_by(IDENTITY)):
+                same = op.inputs[0]
+            if same in read:
+                found[name] = next((x for x in named if named[x] is same), name)
+        return found
 
     def unquantized(self, name: str) -> str | None:
         return None

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from benday.errors import InputError
-from benday.inference import _names
 from benday.ir.types import FLOAT64, INT64, Array
-from benday.runtime.session import Session
+from benday.runtime.session import Session, checked_names
 from benday.training import feeding, graphs, state
 from benday.training.batches import Batch, Feeds
-from benday.training.feeding import Prepared, classifies
+from benday.training.feeding import Prepared
+from benday.training.loss_scaling import scales_to_try
 from benday.training.losses import Comparison, CrossEntropy
 from benday.training.optimizers import Optimizer
 from benday.training.parallel.distributed import DataParallel
@@ -21,7 +21,6 @@ from benday.training.parallel.replicas import Replicas
 from benday.training.programs import Programs
 from benday.training.reads import require_known
 from benday.training.schedules import value_of
-from benday.training.small_floats import scales_to_try
 from benday.training.step_builder import Request, StepBuilder, Task
 from benday.training.updates import OwnNumbers, is_overflow
 
@@ -126,7 +125,7 @@ class Stepping(Session):
         named tensors."""
         (values, weight), loss = self._prepare(batch, by_rows=True), self._builder.loss
         assert values is not None
-        scores = classifies(self._builder)
+        scores = feeding.classifies(self._builder)
         request = Request(Task.SCORE if scores else Task.EVALUATE, self._fetched(names))
         results, right, count = self._programs.call(request, values | nth(-number)).run(), 0, 0
         if scores:
@@ -196,7 +195,7 @@ class Stepping(Session):
 
     def _fetched(self, names: Sequence[str] | None) -> tuple[str, ...]:
         """Those that are the model's tensors."""
-        listed = () if names is None else _names(names) or ()
+        listed = () if names is None else checked_names(names) or ()
         tensors = tuple(name for name in listed if not self._is_loss(name))
         require_known(tensors, self._builder.source)
         return tensors

@@ -23,7 +23,7 @@ from benday.ops.views import after
 from benday.training import state
 from benday.training.graphs import NUMBERS, counter, is_finite, rounding_key, variable
 from benday.training.optimizers import Numbers, Optimizer
-from benday.training.small_floats import rounded_at_random
+from benday.training.rounding import rounded_at_random
 from benday.training.tables import Lookups, by_rows
 
 _NOT_FINITE = (

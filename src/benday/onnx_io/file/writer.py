@@ -92,7 +92,7 @@ def _emptied(
                 f"{array.dtype.name}{list(array.shape)}"
             )
         tensors.fill(tensor, None)
-        data.append((tensor, array.nbytes, functools.partial(_raw, array)))
+        data.append((tensor, array.nbytes, functools.partial(raw_data, array)))
     for tensor, offset, length in parsed.set_aside(proto):
         data.append((tensor, length, functools.partial(parsed.snapshot.read, offset, length)))
     return proto, data
@@ -137,7 +137,7 @@ def _reads_back(content: bytes, proto: onnx.ModelProto) -> bool:
         return False
 
 
-def _raw(array: Array) -> bytes:
+def raw_data(array: Array) -> bytes:
     return numpy_helper.from_array(array).raw_data
 
 

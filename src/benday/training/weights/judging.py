@@ -15,12 +15,18 @@ from benday.errors import UnsupportedError
 from benday.ir.types import Array, is_float
 from benday.onnx_io.file.structure import ModelNode
 from benday.onnx_io.importer.resolver import Resolver
-from benday.training.weights import contents, operands, provenance, ties
+from benday.training.weights import contents, operands, origins, provenance, ties
 from benday.training.weights.dataflow import Dataflow, Use
 from benday.training.weights.roles import Roles
-from benday.training.weights.usage import ONLY_TARGET, SCALAR, STOPPED, UNUSED, Verdict, WeightUsage
-
-_LITERAL = "it is written in the model's code, and is no parameter"
+from benday.training.weights.usage import (
+    LITERAL,
+    ONLY_TARGET,
+    SCALAR,
+    STOPPED,
+    UNUSED,
+    Verdict,
+    WeightUsage,
+)
 
 
 def usage_in_model(
@@ -37,6 +43,8 @@ def usage_in_model(
     judge = _Judge(operators, held, flow, dict.fromkeys(targets, ONLY_TARGET) | ends, stopped)
     usage = WeightUsage({name: judge.verdict(name) for name in held})
     usage.ties = judge.ties(usage.select(None))
+    usage.origins = {name: origins.of(name, flow, judge.provenance) for name in judge.types}
+    usage.lost_parameters = judge.provenance.lost_parameters(held)
     for node in flow.nodes:
         if node.kind == ("", "BatchNormalization"):
             usage.normalizes_batches = True
@@ -130,7 +138,7 @@ class _Judge:
         if reason := self.provenance.denial(name) or self.setting[name]:
             return reason
         if self._is_literal(name):
-            return _LITERAL
+            return LITERAL
         if provenance.is_named_as_statistic(name):
             return "it is a running statistic"
         value, uses, roles = self._value(name), self._uses(name), self.roles
@@ -161,7 +169,7 @@ class _Judge:
             return SCALAR
         # tf2onnx merges equal constants, so a fresh bias may bear this name too.
         if provenance.is_named_as_zeros(name) and not provenance.applies_a_keras_weight(use.node):
-            return _LITERAL
+            return LITERAL
         # A module's state is seldom a filler or a plain number, except for what hides a score.
         if self.provenance.is_state(name) and (value.size > 1 or use.node.operator != "Where"):
             return None

@@ -54,6 +54,11 @@ class Provenance:
         sources = [name.removesuffix("_bias"), *self._sources.get(name, ())]
         return [x for x in dict.fromkeys(sources) if self._kinds.get(x) == "PARAMETER"]
 
+    def lost_parameters(self, constants: Iterable[str]) -> list[str]:
+        """The listed parameters that none of these constants is known to come from."""
+        kept = {x for name in constants for x in self.parameters(name)}
+        return [x for x, kind in self._kinds.items() if kind == "PARAMETER" and x not in kept]
+
     def denial(self, name: str) -> str | None:
         """Why, by the exporter's metadata, a constant without `parameters` is no weight."""
         if name in self._kinds:

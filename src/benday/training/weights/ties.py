@@ -31,12 +31,12 @@ def find(
             continue
         for name in (x for x in matrices if x not in tables):
             for order in (1, 0), (0, 1):
-                if _same_bits(value(name), rows.transpose(order)):
+                if same_bits(value(name), rows.transpose(order)):
                     found.setdefault(name, Tie(table, order))
     return found
 
 
-def _same_bits(first: Array, second: Array) -> bool:
+def same_bits(first: Array, second: Array) -> bool:
     if (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
     bits = f"u{first.itemsize}"

@@ -9,12 +9,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from benday.errors import InputError
-from benday.ir.graph import Ir, Tensor
-from benday.ir.loops import invariant_inputs
-from benday.ir.types import is_float
-from benday.ops.elementwise import CAST
-from benday.ops.indexing import GATHER
-from benday.ops.views import IDENTITY
 from benday.training.arguments import strings
 from benday.training.weights.ties import Tie
 
@@ -22,6 +16,7 @@ UNUSED = "the loss does not depend on it"
 ONLY_TARGET = "only the loss's target depends on it, and no gradient flows into a target"
 STOPPED = "its gradient would pass through {!r}, which is in stop_gradient"
 SCALAR = "a scalar is more often an exponent or an epsilon than a weight"
+LITERAL = "it is written in the model's code, and is no parameter"
 
 _LISTED = 4
 
@@ -37,6 +32,17 @@ class Verdict(NamedTuple):
     """The axis on which its rows are looked up, if it is read in no other way."""
 
 
+class Origin(NamedTuple):
+    """Where a constant belongs in the source model, as far as the file tells."""
+
+    nodes: tuple[str, ...] = ()
+    """Those that compute with it."""
+    modules: tuple[str, ...] = ()
+    """The innermost ones around those nodes."""
+    parameters: tuple[str, ...] = ()
+    """Those that the exporter made it from."""
+
+
 @dataclass
 class WeightUsage:
     verdicts: dict[str, Verdict] = field(default_factory=dict)
@@ -46,6 +52,10 @@ class WeightUsage:
     normalizes_batches: bool = False
     ties: dict[str, Tie] = field(default_factory=dict)
     """The weights that are copies of an embedding table."""
+    origins: dict[str, Origin] = field(default_factory=dict)
+    """For the constants that the loss depends on."""
+    lost_parameters: list[str] = field(default_factory=list)
+    """Those that the exporter lists, and of which it says that it made no constant."""
 
     def select(self, patterns: Sequence[str] | None) -> list[str]:
         """The names of the constants to train, in the model's order."""
@@ -117,46 +127,3 @@ def matches(pattern: str, labels: Sequence[str]) -> bool:
 
 def as_patterns(trainable: Iterable[str] | str | None) -> list[str] | None:
     return None if trainable is None else strings("trainable", trainable)
-
-
-def usage_in_ir(
-    ir: Ir, ends: Sequence[Tensor], targets: Sequence[Tensor], stopped: Sequence[Tensor] = ()
-) -> WeightUsage:
-    main = ir.main
-    live, reached = set(main.needed_ops(ends)), set(ends).difference(stopped)
-    for op in reversed(main.ops):
-        if not reached.isdisjoint(op.outputs):
-            reached.update(x for x in op.inputs if x not in stopped)
-    for_targets = {*targets, *(x for op in main.needed_ops(targets) for x in op.inputs)}
-    usage = WeightUsage(statistics=list(main.updates), normalizes_batches=bool(main.updates))
-    for name, variable in main.variables.items():
-        readers = [op for op in variable.uses if op in live]
-        if name in main.updates:
-            verdict = Verdict("the graph writes it", False)
-        elif not is_float(variable.dtype):
-            verdict = Verdict(f"it holds {variable.dtype.name}, not floats", False)
-        elif not readers and variable not in ends:
-            verdict = Verdict(ONLY_TARGET if variable in for_targets else UNUSED, False)
-        elif variable not in reached:
-            verdict = Verdict("stop_gradient keeps every gradient from it", False)
-        else:
-            verdict = Verdict(None if variable.shape else SCALAR)
-        nodes = tuple(node for op in readers for node in op.nodes)
-        usage.verdicts[name] = verdict._replace(labels=nodes, table_axis=_table_axis(variable))
-    return usage
-
-
-def _table_axis(variable: Tensor) -> int | None:
-    pending, axes = [variable], set()
-    for tensor in pending:
-        if tensor in tensor.graph.outputs:
-            return None
-        for op in dict.fromkeys(tensor.uses):
-            inner = [x for x, at in invariant_inputs(op) if op.inputs[at] is tensor]
-            if op.primitive in (IDENTITY, CAST) or len(inner) >= op.inputs.count(tensor):
-                pending += [x for x in inner or op.outputs if x not in pending]
-            elif op.primitive is GATHER and op.attributes["follows"].count(None) == 1:
-                axes.add(op.attributes["follows"].index(None))
-            else:
-                return None
-    return axes.pop() if len(axes) == 1 else None
