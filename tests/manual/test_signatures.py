@@ -4,6 +4,7 @@ After an addition, renew `signatures.txt` with `python tests/manual/test_signatu
 changes in any other way breaks programs, and needs an upgrade step in `CHANGELOG.md`.
 """
 
+import ast
 import inspect
 import re
 from pathlib import Path
@@ -23,11 +24,22 @@ def spelled(name, value):
     return name + str(inspect.Signature([x for x in bare if x.name != "self"]))
 
 
+def of_the_torch_module():
+    """Read from the source, since this suite runs without PyTorch."""
+    tree = ast.parse((ROOT / "src" / "benday" / "torch" / "module.py").read_text("utf-8"))
+    (module,) = (x for x in tree.body if getattr(x, "name", "") == "Module")
+    methods = {x.name: x.args for x in module.body if isinstance(x, ast.FunctionDef)}
+    for method, suffix in {"__init__": "", "save": ".save"}.items():
+        for node in ast.walk(methods[method]):
+            node.annotation = None
+        yield f"benday.torch.Module{suffix}({ast.unparse(methods[method]).removeprefix('self, ')})"
+
+
 def signatures():
     manual = "".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md"))
     manual = manual.replace((ROOT / "docs" / "architecture.md").read_text("utf-8"), "")
     shown = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`.*?`", manual, re.DOTALL))))
-    lines = [spelled("benday.cpu.jit.assembly", jit.assembly)]
+    lines = [spelled("benday.cpu.jit.assembly", jit.assembly), *of_the_torch_module()]
     for name in benday.__all__:
         value = getattr(benday, name)
         lines.append(spelled(f"benday.{name}", value))
