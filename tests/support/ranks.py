@@ -74,6 +74,42 @@ def sums_and_ignored_labels_are_weighed_as_in_one_batch(folder):
 
 
 @scenario
+def schedules_groups_and_targets_are_as_in_one_batch(folder):
+    """In some steps one rank has no label that counts."""
+    groups = {"*bias": {"lr_scale": 3, "momentum": 0.5}}
+    settings = {"accumulate": 2, "accumulate_by": "targets", "loss_scale": "dynamic"}
+    shared, alone = (
+        make(benday.SGD(benday.Cosine(0.3, 6, 1), groups=groups), frozen="second.*", **settings)
+        for make in (replica, trainer)
+    )
+    batches = [batch(12, step) for step in range(8)]
+    for step, feeds in enumerate(batches):
+        feeds["labels"][: 3 * (step % 3)] = -100
+    train_both(shared, alone, batches[:3])
+    for session in (shared, alone):
+        session.set_weights({"second.weight": np.eye(8, 3, dtype=np.float32)})
+    shared.save_checkpoint(folder / "targets")
+    shared.load_checkpoint(folder / "targets")
+    train_both(shared, alone, batches[3:])
+    assert_in_step(shared, alone)
+
+
+@scenario
+def ranks_round_and_scale_alike(folder):
+    """Only the last rank's gradients overflow at the first scale."""
+    shared = replica(model=perceptron(np.float16), stochastic_rounding=True)
+    for step in range(3):
+        shared.step(share(batch(seed=step, dtype=np.float16)))
+    assert_in_step(shared)
+    builder = benday.Builder(opset=21)
+    x, w = builder.input("x", "float32", [1]), builder.weight("weight", np.zeros(1, np.float32))
+    builder.output(builder.op.Mul(x, w), "y")
+    shared = replica(benday.SGD(2**-118), builder.model, loss="y", loss_scale="dynamic")
+    shared.step({"x": [2.0**118 * LAST]})
+    assert shared.weights()["weight"] == pytest.approx(-1 / WORLD.size)
+
+
+@scenario
 def fit_weighs_uneven_last_batches(folder):
     """A last batch of one row leaves the other ranks without any."""
     for rows, accumulate in [(17, 1), (17, 2), (21, 1)]:

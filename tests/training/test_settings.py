@@ -313,3 +313,21 @@ def test_the_file_of_a_loss_function_needs_no_targets(tmp_path):
     error = np.mean((logits - feeds["goal"]) ** 2)
     assert session.evaluate(feeds)["loss"] == pytest.approx(error, 1e-4)
     assert error < history[0]["loss"] / 2
+
+
+def test_a_decoder_s_past_positions_and_mask_may_be_left_out():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21]>
+        g (int64[b, t] input_ids, int64[b, t] position_ids, float[b, all] attention_mask,
+           float[b, p, 1] past_key) => (float y) <float[3, 1] table = {1, 10, 100}> {
+            tokens = Gather(table, input_ids)
+            places = Gather(table, position_ids)
+            new = Mul(tokens, places)
+            keys = Concat<axis = 1>(past_key, new)
+            y = Einsum<equation = "bt,btc->">(attention_mask, keys)
+        }""")
+    session, feeds = benday.TrainingSession(model, "y", benday.SGD(0)), {"input_ids": [[2, 1]] * 3}
+    assert session.step(feeds) == 3 * (100 * 1 + 10 * 10)
+    # After a past, nothing tells where the positions start.
+    with pytest.raises(benday.InputError, match="position_ids"):
+        session.step({**feeds, "past_key": np.ones((3, 1, 1), np.float32)})
