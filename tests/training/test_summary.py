@@ -46,7 +46,7 @@ def test_reasons(settings, name, reason):
     table = rows(session)
     assert reason in table[name][-1]
     assert [x for x in table if table[x][-1] == "yes"] == list(session.weights())
-    assert not any("Constant" in x for x in table)
+    assert not any("Constant" in x or "lora_scale" in x for x in table)
 
 
 def test_the_variables_of_a_graph():

@@ -27,9 +27,10 @@ def summary(builder: StepBuilder) -> str:
 
     def is_shown(name: str) -> bool:
         """Sizes, axes and the numbers in the model's code would bury the weights."""
-        is_literal = usage.verdicts[name].why_not == LITERAL or provenance.is_literal(name)
+        reason = usage.verdicts[name].why_not
+        is_literal = reason == LITERAL or provenance.is_named_after_a_node(name)
         is_plain = types[name].dtype == INT64 or (is_literal and sizes[name] <= 1)
-        return not is_plain or not usage.verdicts[name].why_not or name in builder.weights
+        return not (is_plain and reason) or name in builder.weights
 
     rows = [
         (

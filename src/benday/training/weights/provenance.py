@@ -112,6 +112,11 @@ def is_literal(name: str) -> bool:
     return bool(_LITERAL.fullmatch(name))
 
 
+def is_named_after_a_node(name: str) -> bool:
+    """As exporters and adapters name the numbers that they add. TensorFlow's names end in ":0"."""
+    return is_literal(name) or ("/" in name and ":" not in name)
+
+
 def is_named_as_parameter(name: str) -> bool:
     """By the habits of PyTorch and Paddle."""
     return bool(_PARAMETER.fullmatch(name))
