@@ -22,7 +22,7 @@ WATCHED = tuple(f"{os.sep}{name}.py" for name in MODULES)
 
 
 def script(folder):
-    optimizer = benday.AdamW(benday.Cosine(0.3, steps=60, warmup=3))
+    optimizer = benday.AdamW(benday.Cosine(0.05, steps=60, warmup=3))
     adapters = benday.LoRA(["head"], rank=2)
     session = token_trainer(optimizer, MODEL, adapters=adapters, accumulate=2)
     files = {"checkpoint": folder, "log": folder / "log.csv"}

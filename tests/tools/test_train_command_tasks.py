@@ -115,7 +115,7 @@ def test_adapters_teach_a_decoder_an_answer():
 
 def rates():
     with open("log.csv") as file:
-        return [float(row["lr"]) for row in csv.DictReader(file) if row["lr"]]
+        return [float(row["rate"]) for row in csv.DictReader(file)]
 
 
 def test_a_schedule_spans_the_run_that_it_is_in():
