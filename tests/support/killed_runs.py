@@ -70,7 +70,8 @@ def main(root, runs):
         run_folders._INTERVAL_SECONDS = 60 * (seed % 2)
         chance, most = random.Random(seed), moments[0] // 2 * (1 if seed % 2 else 3)
         while not survives(root / str(seed), chance.randint(1, most), root / "result"):
-            kills += 1
+            # Starting again reads the log, so a fixed bound might never let the last epoch end.
+            kills, most = kills + 1, most + most // 8
         assert pickle.loads((root / "result").read_bytes()) == expected, seed
     print(kills, "kills")
     assert kills >= runs

@@ -111,6 +111,15 @@ def test_each_batch_is_padded_to_its_longest_row(data):
     assert_same_bits(found, stepped(batches, token_trainer()))
 
 
+def test_batches_of_changing_length_and_size_do_not_compile_again():
+    session, rows = token_trainer(), token_rows(60)
+    session.fit(rows[:8], batch_size=4, validation=rows[:4], pad=PAD, progress=False)
+    first = session.compilations
+    longer = [{name: x * (1 + n % 5) for name, x in row.items()} for n, row in enumerate(rows)]
+    session.fit(longer, epochs=2, batch_size=7, validation=0.15, pad=PAD, progress=False)
+    assert session.compilations == first == 2
+
+
 def test_a_model_of_one_shape_is_padded_to_that():
     fixed, free = (token_trainer(benday.SGD(0.1), model) for model in (tagger(4, 9), tagger()))
     assert_close(fitted(TOKENS, fixed, pad=PAD), fitted(TOKENS, free, batch_size=4, pad=PAD))

@@ -93,11 +93,14 @@ class Rate(NamedTuple):
     def completed(self, facts: Facts, resume: bool) -> Rate:
         """A new run takes a checkpoint's peak, but not its schedule, which has run its course."""
         recorded = facts.get("settings", {}).get("lr")
+        # Version 1 has no rate unless the run changed it.
+        has_rate = recorded is not None
         recorded = recorded if isinstance(recorded, dict) else {"peak": recorded}
         kind = recorded.get("schedule") if resume else None
         follows = bool(facts) and not resume and self.schedule not in (None, ScheduleName.Constant)
         lr = recorded.get("peak") if self.lr is None and not follows else self.lr
-        if (facts and lr is None) or (kind == "function" and self.schedule is None):
+        lacks_peak = lr is None and (has_rate or follows)
+        if lacks_peak or (kind == "function" and self.schedule is None):
             raise benday.InputError(
                 "a checkpoint does not hold the schedule of a run that starts from another",
                 hint="give --lr and --schedule, with the --warmup if there is one",
