@@ -46,7 +46,9 @@ class RandomGraph:
             sizes.append(self.pick(*(n for n in range(1, rest + 1) if rest % n == 0)))
             rest //= sizes[-1]
         sizes.append(rest)
-        stated = [0 if shape[i : i + 1] == [n] and self.pick(0, 1) else n for i, n in enumerate(sizes)]
+        stated = [
+            0 if shape[i : i + 1] == [n] and self.pick(0, 1) else n for i, n in enumerate(sizes)
+        ]
         if self.pick(0, 1):
             stated[self.random.integers(len(stated))] = -1
         return self.op.Reshape(x, stated)
@@ -70,7 +72,9 @@ class RandomGraph:
         return self.op.CumSum(x, np.array(axis))
 
     def _add_reduction(self, x, shape, axis):
-        return self.op.ReduceSum(x, axes=[axis - self.pick(0, len(shape))], keepdims=self.pick(0, 1))
+        return self.op.ReduceSum(
+            x, axes=[axis - self.pick(0, len(shape))], keepdims=self.pick(0, 1)
+        )
 
     def _add_constant(self, x, shape, axis):
         sizes = [self.pick(1, n) if n > 1 else self.pick(1, 1, 2) for n in shape[axis:]]
@@ -120,7 +124,9 @@ class RandomGraph:
             places = self.op.Concat(np.arange(shape[0])[:, None], self.op.ArgMax(x, axis=1), axis=1)
             if self.pick(0, 1):
                 return self.op.GatherND(x, places)
-            return self.op.ScatterND(self.pick(x, self.weight(shape)), places, self.weight(shape[:1]))
+            return self.op.ScatterND(
+                self.pick(x, self.weight(shape)), places, self.weight(shape[:1])
+            )
 
     def _add_tile(self, x, shape, axis):
         return self.op.Tile(x, [1 + (i == axis) for i in range(len(shape))])

@@ -16,8 +16,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
-from benday.errors import ModelError, ShapeError
-from benday.ir.types import DType, as_dtype
+from benday.errors import InputError, ModelError, ShapeError
+from benday.ir.types import DType, as_dtype, is_whole
 from benday.onnx_io.builder import editing, fixed_inputs, heads, shapes, signatures
 from benday.onnx_io.builder.batching import opening
 from benday.onnx_io.builder.opsets import conversion
@@ -85,10 +85,9 @@ class Builder:
         self._taken: set[str] = set()
         self._node_names: set[str] = set()
         self._serials = itertools.count(len(self._graph.node))
-        if opset is not None and not 1 <= opset <= onnx.defs.onnx_opset_version():
-            raise ModelError(
-                f"there is no opset {opset}", hint=f"use 1 to {onnx.defs.onnx_opset_version()}"
-            )
+        newest = onnx.defs.onnx_opset_version()
+        if opset is not None and not (is_whole(opset) and 1 <= opset <= newest):
+            raise ModelError(f"there is no opset {opset!r}", hint=f"use 1 to {newest}")
         if self.opset is None:
             self._model.opset_import.add(domain="", version=opset or _DEFAULT_OPSET)
         elif opset is not None and opset != self.opset:
@@ -222,7 +221,7 @@ class Builder:
     def keep(self, outputs: str | Iterable[str]) -> None:
         """Make these tensors the outputs, and drop all that they do not need, inputs too."""
         self._require_root()
-        names = list(dict.fromkeys([outputs] if isinstance(outputs, str) else outputs))
+        names = list(dict.fromkeys([outputs] if isinstance(outputs, str) else outputs or ()))
         if not names:
             raise ModelError("a model needs an output", hint="name at least one tensor")
         self._infer_together()
@@ -249,13 +248,18 @@ class Builder:
         `axes` gives an input's batch axis where that is not the first, or None if it has none.
         """
         self._require_root()
+        if not isinstance(axes, Mapping | None):
+            raise InputError(
+                f"axes cannot be {axes!r:.60}",
+                hint='the model will take any batch size: give nothing, or a dict such as {"x": 1}',
+            )
         opening.open_batch(self._model, self._types, axes or {})
         self._adopt()
 
     def replace_head(self, classes: int) -> str:
         """Replace the last product by a fresh one, without a closing Softmax; give the logits."""
         self._require_root()
-        if isinstance(classes, bool) or not isinstance(classes, int | np.integer) or classes < 1:
+        if not is_whole(classes) or classes < 1:
             raise ModelError(f"{classes!r} is no number of classes", hint="give a positive int")
         logits = heads.replace_head(self._model, self._types, int(classes))
         self._adopt()

@@ -56,7 +56,7 @@ _SCALING = {"Add": 1, "Sub": 1, "Mul": 1, "Div": 1, "QLinearAdd": 3}
 _POOLS = {"GlobalAveragePool", "GlobalMaxPool", "AveragePool", "QLinearGlobalAveragePool"}
 _POOLS |= {"ReduceMean", "ReduceMax"}
 _REARRANGING = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Gather", "Slice"}
-_REARRANGING |= {"Resize", "Upsample"}
+_REARRANGING |= {"GatherND", "Resize", "Upsample"}
 _SHAPE_OPERAND = {"Reshape": 1, "Resize": 3}
 _FLOATS = {onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE}
 _SEED = 0
@@ -247,7 +247,7 @@ def _emit_tail(
     for old in head.tail:
         if old in head.kept:
             before, after = lowered.shape(old.input[0]), lowered.shape(old.output[0])
-            followed = _class_axis(old, axis % len(before), before, after)
+            followed = _class_axis(old, axis % len(before), lowered)
             if followed is None and old_classes == 1:
                 # The file squeezes its one score, and now there are several.
                 successors[head.output] = scores
@@ -286,7 +286,16 @@ def _emit_again(
     return str(node.output[0])
 
 
-def _class_axis(node: onnx.NodeProto, axis: int, before: Shape, after: Shape) -> int | None:
+def _class_axis(node: onnx.NodeProto, axis: int, lowered: Lowered) -> int | None:
+    before, after = lowered.shape(node.input[0]), lowered.shape(node.output[0])
+    if node.op_type == "Gather" and axis < attribute(node, "axis", 0) % len(before):
+        return axis
+    if node.op_type in ("Gather", "GatherND"):
+        if node.op_type == "Gather":
+            indexed = attribute(node, "axis", 0) % len(before) + 1
+        else:
+            indexed = attribute(node, "batch_dims", 0) + int(lowered.shape(node.input[1])[-1])
+        return axis + len(after) - len(before) if axis >= indexed else None
     if node.op_type == "Transpose":
         return list(attribute(node, "perm", range(len(before))[::-1])).index(axis)
     if node.op_type != "Reshape" and len(before) == len(after):

@@ -114,7 +114,8 @@ def note_steps(node: onnx.NodeProto, batch: Batch) -> None:
     if operator in ("Add", "Concat") and result in batch.lowered:
         _spread_counters(node, batch)
     stepped = [name for name in node.input if name in batch.steps]
-    if not stepped or (operator in _INDEXED and stepped == node.input[1:2]):
+    is_index = operator in _INDEXED and stepped == node.input[1:2]
+    if not stepped or is_index or operator in ("Shape", "Size"):
         return
     steps = [batch.steps.get(name, (0,)) for name in node.input]
     is_uniform = all(len(step) == 1 for step in steps)
