@@ -7,16 +7,17 @@ read forward values. `anchor` is the forward pass's last result.
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from benday.ir.dimensions import example, nominal
+from benday.ir.editing import redirect
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.types import compute_dtype
 from benday.ops import views
 from benday.ops.apply import apply_in
-from benday.ops.elementwise import REQUIRE
+from benday.ops.elementwise import COPY, REQUIRE
 from benday.ops.host import HOST
 
 _LONGEST_CHAIN = 32
@@ -85,6 +86,40 @@ def _worth_storing(
             elif len(roots) == 1:
                 savings[roots[0]] += _nominal_bytes(tensor)
     return {root for root, saved in savings.items() if saved > _nominal_bytes(root)}
+
+
+def store_slices(graph: Graph, first: int) -> int:
+    """Copy a slice that alone would keep a larger result stored. Returns the new `first`.
+
+    Of a joint product for queries, keys and values, only the values may be read again.
+    """
+    forward, backward = graph.ops[:first], graph.ops[first:]
+    readers = defaultdict[Tensor, set[Op]](set)
+    reached = list(backward)
+    for op in reached:
+        for tensor in views.sources(op):
+            if not readers[tensor] and tensor.producer and tensor.producer.kind is Kind.VIEW:
+                reached.append(tensor.producer)
+            readers[tensor].add(op)
+
+    def keeps_more(piece: Op) -> bool:
+        op, whole = piece, piece.inputs[0]
+        while (source := whole.producer) and readers[whole] == {op}:
+            if source.primitive not in (views.RESHAPE, views.TRANSPOSE):
+                is_larger = nominal(whole.size) >= 2 * nominal(piece.result.size)
+                return is_larger and source.kind is not Kind.VIEW
+            op, whole = source, source.inputs[0]
+        return False
+
+    slices = [op.result for op in forward if op.primitive is views.SLICE and keeps_more(op)]
+    copies = {x: Tensor(graph, x.type) for x in slices}
+    redirect(graph.ops, copies)
+    graph.ops = []
+    for op in forward:
+        graph.ops.append(op)
+        graph.ops += (Op(COPY, [x], [copies[x]], {}, op.nodes) for x in op.outputs if x in copies)
+    graph.ops += backward
+    return first + len(copies)
 
 
 def stored_bytes(graph: Graph, first: int) -> list[int]:

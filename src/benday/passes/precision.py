@@ -16,7 +16,7 @@ from benday.ir.types import FLOAT32
 from benday.ops.apply import apply
 from benday.ops.control import reapply
 from benday.ops.products import CONV, MATMUL, NARROW
-from benday.ops.views import BROADCAST, CONCAT, PAD, RESHAPE, SLICE, TRANSPOSE
+from benday.ops.views import AFTER, BROADCAST, CONCAT, PAD, RESHAPE, SLICE, TRANSPOSE, sources
 from benday.passes.layout import COMPUTED_IN_PLACE
 from benday.passes.sensitivity import Sensitivity
 
@@ -50,11 +50,11 @@ def _origins(tensor: Tensor, depth: int = _DEEPEST_VIEW) -> list[Tensor] | None:
         return None
     if op.kind in COMPUTED_IN_PLACE:
         return [tensor]
-    is_view = op.primitive in (BROADCAST, CONCAT, PAD, RESHAPE, SLICE, TRANSPOSE)
+    is_view = op.primitive in (AFTER, BROADCAST, CONCAT, PAD, RESHAPE, SLICE, TRANSPOSE)
     if not is_view or (op.primitive is PAD and op.attributes["value"] != 0):
         return None
     found = [tensor]
-    for source in dict.fromkeys(op.inputs):
+    for source in dict.fromkeys(sources(op)):
         # Concats of Concats are followed less far, which bounds the search.
         origins = _origins(source, (depth - 1) // (2 if op.primitive is CONCAT else 1))
         if origins is None:
@@ -87,6 +87,7 @@ class _Narrower:
 
     def _narrow(self, op: Op) -> Tensor:
         if op.kind is Kind.VIEW:
-            return reapply(op, self.graph, [self.narrowed[x] for x in op.inputs])[0]
+            read = [self.narrowed[x] for x in sources(op)]
+            return reapply(op, self.graph, [*read, *op.inputs[len(read) :]])[0]
         with self.graph, self.graph.ir.origin(*op.nodes):
             return apply(NARROW, op.result, precision=self.precision)

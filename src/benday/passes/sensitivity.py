@@ -115,7 +115,7 @@ class Sensitivity:
         in_training = bool(self._trained) and self[product.result] < Level.EXACT
         if not (in_training or self.allows_rounding(product)):
             return False
-        if _is_quantized(product.inputs[-1]):
+        if self._is_quantized(product):
             return True
         origins = [self._source(x) for x in product.inputs if not x.produced_by(CONCAT)]
         constants = [x for x in origins if x.role == "constant"]
@@ -204,8 +204,14 @@ class Sensitivity:
         weights = (self._source(x) in self._trained for x in product.inputs)
         return product.primitive.name == "ConvFilterGradient" or any(weights)
 
+    def _is_quantized(self, product: Op) -> bool:
+        """It is asked before any test of the weights' values, for which they would expand."""
+        weights = self._source(product.inputs[-1])
+        forms = (stored_small(weights, transposed=transposed) for transposed in (True, False))
+        return any(form is not None and form.format.bits for form in forms)
+
     def _is_inexact(self, product: Op) -> bool:
-        if _is_quantized(product.inputs[-1]):
+        if self._is_quantized(product):
             return True
         learned = (self._holds(_look_learned, self._source(x)) for x in reversed(product.inputs))
         return self._is_training(product) or any(learned)
@@ -215,12 +221,6 @@ class Sensitivity:
         if op is None or op.primitive.name not in _SHIFTS:
             return False
         return any(x.role == "constant" and self._holds(_are_large, x) for x in op.inputs)
-
-
-def _is_quantized(weights: Tensor) -> bool:
-    """A gradient's product reads them the other way round. Their values would have to expand."""
-    forms = (stored_small(weights, transposed=transposed) for transposed in (True, False))
-    return any(form is not None and form.format.bits for form in forms)
 
 
 def _are_large(values: Array) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from benday import ops
 from benday.autodiff.backward import backward_pass
 from benday.autodiff.bodies import Bodies
-from benday.autodiff.recompute import recompute_cheap, recompute_segments, stored_bytes
+from benday.autodiff.recompute import recompute_cheap, recompute_segments, store_slices, stored_bytes
 from benday.autodiff.sums import Gradient
 from benday.errors import InputError
 from benday.ir.dimensions import example, product
@@ -128,6 +128,7 @@ def backward(
         # A gradient may be a forward value itself; a reader keeps it in view of the recomputation.
         gradients.append(ops.identity(rows[0] if rows else found.full()))
     prune_tail(main, first, [*gradients, *(x for each in lookups.values() for x in each.tensors)])
+    first = store_slices(main, first)
     recompute_cheap(main, first, loss)
     stored = sum(stored_bytes(main, first))
     if segment_bytes is not None:
