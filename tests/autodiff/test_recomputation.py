@@ -36,6 +36,26 @@ def test_cheap_values_are_not_stored():
     assert layer <= ROWS * (4 * WIDTH * (1 + 1 + 4 + 4) + WIDTH + 4 * 4)
 
 
+def test_a_slice_does_not_keep_the_rest_of_a_product():
+    def gates(layers):
+        builder, random = benday.Builder(opset=20), np.random.default_rng(0)
+        op, x = builder.op, builder.input("x", np.float32, ["rows", WIDTH])
+        for layer in range(layers):
+            joint = op.MatMul(x, weight(builder, random, f"joint{layer}", WIDTH, 8 * WIDTH))
+            parts = op.Split(joint, axis=1, num_outputs=8)
+            last = op.MatMul(parts[0], weight(builder, random, f"last{layer}", WIDTH, WIDTH))
+            x = op.Mean(last, *parts[1:])
+        builder.output(op.ReduceMean(op.Mul(x, x)), "loss")
+        return benday.TrainingSession(builder.model, "loss", benday.SGD(0.01), threads=1)
+
+    assert (arena(gates(5)) - arena(gates(3))) / 2 <= ROWS * 4 * WIDTH * 2.5
+    trainer = gates(1)
+    joint, last = trainer.weights().values()
+    first, *rest = np.split(FEEDS["x"] @ joint, 8, 1)
+    expected = first.T @ (first @ last + sum(rest)) / (32 * ROWS * WIDTH)
+    np.testing.assert_allclose(trainer.gradients(FEEDS)["last0"], expected, 1e-4, 1e-8)
+
+
 def test_a_limit_is_met_with_the_same_gradients():
     free = session()
     limit = arena(free) // 2

@@ -281,7 +281,7 @@ def test_weights_that_cross_a_cut_stay_small_in_the_disk_cache(tmp_path, monkeyp
     ("bits", "block", "zeros", "lanes"),
     [(4, 32, None, 16), (4, 16, "packed", 8), (8, 256, "floats", 4), (2, 64, "packed", 16)],
 )
-def test_a_gradient_reads_the_same_panels(bits, block, zeros, lanes, precision):
+def test_a_gradient_reads_the_same_panels(bits, block, zeros, lanes, precision, monkeypatch):
     """A variable makes it a training program, whose small products may round."""
     model, weights = in_blocks(bits, block, zeros, 0, depth=329, columns=1731)
     ir = benday.load(model)
@@ -296,6 +296,7 @@ def test_a_gradient_reads_the_same_panels(bits, block, zeros, lanes, precision):
         host, lanes=lanes, registers=registers, features=features, bfloat16=True
     )
     options = benday.Options(poison=True, precision=precision)
+    monkeypatch.setattr("benday.ops.quantized.expanded", lambda *_: pytest.fail("expanded"))
     program = compile_program(ir, options, memory_for(target, 2))
     assert program.memory.weight_bytes < weights.size * (bits / 8 + 0.5)
 

@@ -15,11 +15,11 @@ WHOLE_LOGITS = [decoder for decoder in DECODERS if not decoder.options]
 TEXT = np.resize(TOKENS, 24).tolist()
 
 
-def by_onnx_runtime(folder):
+def by_onnx_runtime(folder, text=TEXT):
     """The loss of the text."""
     session = onnxruntime.InferenceSession(folder / "model.onnx")
-    logits = fed_back(session, pasts_of(session, folder), TEXT, 1)[:-1].astype(float)
-    return np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), TEXT[1:]])
+    logits = fed_back(session, pasts_of(session, folder), text, 1)[:-1].astype(float)
+    return np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), text[1:]])
 
 
 @pytest.mark.parametrize("decoder", sampled(WHOLE_LOGITS, every=4), ids=str)
@@ -69,3 +69,34 @@ def test_padded_batches_of_any_length_take_one_program_and_linear_memory():
         session.step({"input_ids": [np.resize(TEXT, length)], "labels": [np.resize(TEXT, length)]})
         arenas.append(session.program.memory.arena_bytes)
     assert session.program is program and arenas[1] < 4.5 * arenas[0]
+
+
+PARAGRAPH = (
+    "The harbour of Vellmoor freezes on the ninth of November, and stays shut until the herons "
+    "come back. In those months the ferrymen mend clocks, the customs officer teaches the cello, "
+    "and the lighthouse is rented to a society of beekeepers, who store their hives on its stairs. "
+    "Visitors are advised to bring their own salt, and never to whistle near the weighing house."
+)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_smollm2_learns_a_paragraph_in_25_steps(precision, tmp_path):
+    from benchmarks import language_models
+
+    given = benday.TextFolder(language_models.folder("smollm2"))
+    feeds = {name: row[None] for name, row in given.row({"text": PARAGRAPH}).items()}
+    session = benday.TrainingSession(
+        given.model,
+        LOSS,
+        benday.AdamW(2e-3),
+        adapters=benday.LoRA(["*attn*proj*"], rank=8, alpha=16),
+        options=benday.Options(precision=precision),
+    )
+    for _ in range(25):
+        session.step(feeds)
+    session.save(tmp_path / "model.onnx")
+    text = feeds["input_ids"][0].tolist()
+    before, after = (by_onnx_runtime(x, text) for x in (given.model.parent, tmp_path))
+    assert after < 0.3 * before
+    assert PARAGRAPH[44:130] in benday.TextGenerator(tmp_path).generate(PARAGRAPH[:44], 40)
