@@ -36,7 +36,7 @@ def counting(last):
     moments = [0]
 
     def profile(frame, event, argument):
-        if frame.f_code.co_filename.endswith(WATCHED):
+        if frame.f_code.co_filename.endswith(WATCHED) and frame.f_code.co_name != "<genexpr>":
             moments[0] += 1
             if moments[0] == last:
                 os.kill(os.getpid(), signal.SIGKILL)

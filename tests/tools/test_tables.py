@@ -79,6 +79,38 @@ def test_tabs_need_no_quoting():
     assert texts_of(path)[0] == ['"No" he said', '"open']
 
 
+def test_between_tabs_a_later_rows_quote_closes_no_earlier_one():
+    path = written('text\tlabel\n"a\tpos\nb\tneg\n5"\tpos\n', "data.tsv")
+    assert texts_of(path)[0] == ['"a', "b", '5"']
+    path = written('text\tlabel\n"if a:\n\tb"\tpos\nc\tneg\n', "data.tsv")
+    assert texts_of(path)[0] == ["if a:\n\tb", "c"]
+
+
+def test_a_row_of_data_is_not_taken_for_the_header():
+    path = written("word,kind\na,image\nb,text\nc,image\n")
+    with pytest.raises(benday.InputError, match=r"(?s)may be line 1, 'word'.* line 3.*--target"):
+        texts_of(path)
+    path = written("word,kind\na,image\nlabel,text\nc,image\n")
+    assert texts_of(path, targets=["kind"])[:2] == (["a", "label", "c"], ["image", "text", "image"])
+
+
+def test_a_note_says_that_titles_are_left_out():
+    _, notes = task_of("encoder/model.onnx", written("Exported by,Ann\n" + CLEAN))
+    assert "left out what is above the header, line 2 of 'data.csv'" in notes
+
+
+def test_a_table_in_a_form_that_is_not_read_is_told_from_arrays_and_images():
+    frame = pandas.DataFrame({"text": TEXTS, "label": ["pos", "neg", "pos"]})
+    Path("shards").mkdir()
+    frame.to_parquet("shards/0.parquet")
+    frame.to_csv("data.csv.gz")
+    frame.to_json("data.json")
+    causes = {"shards": "give one file", "data.csv.gz": "uncompressed", "data.json": "records"}
+    for path, cause in causes.items():
+        with pytest.raises(benday.InputError, match=cause):
+            texts_of(path)
+
+
 def test_every_format_gives_the_same_rows():
     frame = pandas.DataFrame({"Text": TEXTS, "label": ["pos", "neg", "pos"]}, index=[7, 3, 5])
     frame.astype({"label": "category"}).to_parquet("data.parquet")

@@ -80,6 +80,21 @@ def test_a_new_head_is_trained_with_whatever_is_chosen(flags, trained):
     assert (result["rows"], os.listdir()) == (20, before)
 
 
+def test_a_dry_run_lists_the_weights():
+    lines = attempt("encoder --data words.csv --new-head --frozen table -o x --dry-run").out
+    trained = {line.split()[0] for line in lines.splitlines() if line.endswith(" yes")}
+    assert trained == {"dense", "head.weight", "head.bias"}
+
+
+def test_arrays_may_have_any_file_name_and_a_target_named_as_the_output():
+    with open("arrays.bin", "wb") as file:
+        np.savez(file, x=X, y=X[:, :1])
+    flags = "linear.onnx --data arrays.bin --validation arrays.bin --loss mse -o tuned.onnx"
+    (epoch,) = train(flags)["history"]
+    error = np.mean((run("tuned.onnx", x=X) - X[:, :1]) ** 2)
+    assert epoch["validation_loss"] == pytest.approx(error, rel=1e-5)
+
+
 def test_images_give_a_classifier_new_classes():
     save_classifier("classifier")
     random = np.random.default_rng(0)
@@ -188,7 +203,7 @@ def test_a_stopped_run_with_everything_resumes_to_the_same_bits(step, monkeypatc
         ("--lora-rank 4", "add --lora"),
         ("--log numbers.csv", "would be overwritten"),
         ("--patience 2", "validation"),
-        ("--validation encoder", "same kind"),
+        ("--validation .", "same kind"),
         ("--features a,a", "listed twice"),
     ],
 )

@@ -135,8 +135,9 @@ class Predictions:
 
     def _lengths(self, tensors: Mapping[str, Array], batch: Batch, axis: int) -> Shapes | None:
         """Each row's extent on this axis of the prediction, if the loss or the model tells it."""
-        if isinstance(self._loss, CTC) and self._loss.input_lengths in tensors:
-            return [(n,) for n in tensors[self._loss.input_lengths].ravel().tolist()]
+        stated = self._loss.input_lengths if isinstance(self._loss, CTC) else None
+        if stated is not None and stated in tensors:
+            return [(n,) for n in tensors[stated].ravel().tolist()]
         interface = self._builder.source.interface
         own = next((x.shape for x in interface.outputs if x.name == self._prediction), None) or ()
         for name, shapes in batch.unpadded.items():

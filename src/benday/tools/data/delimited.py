@@ -30,12 +30,16 @@ class _Header(NamedTuple):
     delimiter: str
     last_line: int
 
+    @property
+    def names(self) -> set[str]:
+        return {name for name in map(folded, self.cells) if not _INDEX.fullmatch(name)}
 
-def read_delimited(path: Path, expected: Collection[str], reading: Reading) -> Table:
-    """The header, and so the delimiter, is known by the `expected` names, if it has any."""
+
+def read_delimited(path: Path, usual: Collection[str], reading: Reading) -> Table:
+    """The header, and so the delimiter, is known by the options' names and the `usual` ones."""
     text = read_data_text(path, reading.encoding)
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    header = _find_header(path, text, set(map(folded, expected)))
+    header = _find_header(path, text, set(map(folded, usual)), reading)
     try:
         grid, places = _read_grid(path, text, header, csv.QUOTE_MINIMAL)
     except _QuoteError as error:
@@ -63,27 +67,50 @@ def _lines(text: str) -> Iterator[str]:
     return (match[0] for match in re.finditer(r".*\n|.+", text))
 
 
-def _find_header(path: Path, text: str, expected: set[str]) -> _Header:
-    """The first row with the most expected names. A lone cell is more likely a title."""
+def _find_header(path: Path, text: str, usual: set[str], reading: Reading) -> _Header:
+    """The first row with the most given names, and then the most usual ones."""
     if "\0" in text[:2]:
         raise benday.InputError(
             f"{str(path)!r}, line 1: there are zero bytes, which no table in this encoding has",
             hint="save the file as CSV in UTF-8, or name its encoding, as in --encoding utf-16-le",
         )
-    usual = "\t" if path.suffix.lower() in (".tsv", ".tab") else ","
-    ranked: list[tuple[Any, _Header]] = []
-    for delimiter in dict.fromkeys(usual + _DELIMITERS):
+    given = set(map(folded, [*reading.targets, *reading.texts, *reading.features]))
+
+    def rank(row: _Header) -> tuple[int, ...]:
+        names = row.names
+        known = len(names & (given | usual))
+        # A lone cell is more likely a title, unless it is a known name: that may head one column,
+        # whose texts have commas and such names.
+        is_likely = len(names) > 1 or len(row.cells) == known
+        return len(names & given), known, is_likely, -row.last_line, len(names)
+
+    if not (rows := [row for row in _first_rows(path, text) if row.names]):
+        raise benday.InputError(f"{str(path)!r} is empty", "give a header and at least one row")
+    header = max(rows, key=rank)
+    above = [x for x in rows if x.delimiter == header.delimiter and x.last_line < header.last_line]
+    wide = [row for row in above if len(row.names) >= len(header.names)]
+    # A row of data may have a usual name for a value, such as the class "text".
+    if wide and not (header.names & given or header.names <= usual):
+        raise benday.InputError(
+            f"{str(path)!r}: the header may be line {wide[0].last_line}, {listed(wide[0].cells)}, "
+            f"or line {header.last_line}, {listed(header.cells)}",
+            hint="name one of its columns with --target or --text",
+        )
+    if above:
+        reading.notes.append(
+            f"left out what is above the header, line {header.last_line} of {str(path)!r}"
+        )
+    return header
+
+
+def _first_rows(path: Path, text: str) -> Iterator[_Header]:
+    """As each delimiter would split them."""
+    likeliest = "\t" if path.suffix.lower() in (".tsv", ".tab") else ","
+    for delimiter in dict.fromkeys(likeliest + _DELIMITERS):
         rows = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=True)
         with contextlib.suppress(csv.Error):
             for cells in itertools.islice(rows, _MOST_TITLE_ROWS):
-                if names := {x for x in map(folded, cells) if not _INDEX.fullmatch(x)}:
-                    known = len(names & expected)
-                    # A lone name may head one column, whose texts have commas and such names.
-                    rank = known, len(names) > 1 or len(cells) == known, -rows.line_num, len(names)
-                    ranked.append((rank, _Header(cells, delimiter, rows.line_num)))
-    if not ranked:
-        raise benday.InputError(f"{str(path)!r} is empty", "give a header and at least one row")
-    return max(ranked, key=lambda each: each[0])[1]
+                yield _Header(cells, delimiter, rows.line_num)
 
 
 def _read_grid(path: Path, text: str, header: _Header, quoting: Any) -> tuple[Array, Array]:
@@ -115,6 +142,8 @@ def _rows(path: Path, text: str, header: _Header, quoting: Any) -> Iterator[tupl
         line = header.last_line + rows.line_num + 1
         try:
             cells = next(rows, None)
+            if cells and header.last_line + rows.line_num > line and _swallows_rows(cells, header):
+                raise csv.Error
         except csv.Error:
             raise _QuoteError(
                 f"{str(path)!r}, line {line}: a cell starts with a quote and does not end with one",
@@ -129,6 +158,12 @@ def _rows(path: Path, text: str, header: _Header, quoting: Any) -> Iterator[tupl
         is_header = width > 1 and all(folded(x) == name for x, name in zip(cells, names))
         if any(map(str.strip, cells)) and not is_header:
             yield line, cells
+
+
+def _swallows_rows(cells: list[str], header: _Header) -> bool:
+    """Between tabs, one row's stray quote may be closed by a later row's."""
+    tabs = {line.count("\t") for line in "\t".join(cells).split("\n")}
+    return header.delimiter == "\t" and tabs == {len(header.cells) - 1} != {0}
 
 
 def _too_long(path: Path, line: int, header: _Header) -> benday.Error:

@@ -6,6 +6,7 @@ import collections
 import functools
 import json
 import re
+import zipfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 
 import benday
 from benday.tools.data.delimited import read_delimited
-from benday.tools.data.reading import Reading, extra, folded, read_data_text, unreadable
+from benday.tools.data.reading import Reading, extra, folded, listed, read_data_text, unreadable
 from benday.tools.data.table import Table, objects
 from benday.tools.feeds import Array
 
@@ -26,22 +27,39 @@ _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff]*")
 """Besides JSON lines, this admits a list of objects, and files that were joined."""
 
 
-def is_table(path: Path) -> bool:
+def _is_table(path: Path) -> bool:
     return path.suffix.lower() in (*_DELIMITED, *_JSON, *_PARQUET, *_WORKBOOKS)
 
 
-def read_table(path: Path, expected: Collection[str], reading: Reading) -> Table:
-    """`expected` are names that its columns are likely to have."""
+def kind_of(path: Path) -> str:
+    """Of data: "images", "a table" or "arrays"."""
+    if not path.exists():
+        raise benday.InputError(f"there is no file {str(path)!r}", "check the path")
+    if not path.is_dir():
+        # NumPy's archives are known by their contents, under any name.
+        has_arrays = path.suffix.lower() in (".npz", ".npy") or zipfile.is_zipfile(path)
+        return "arrays" if has_arrays and not _is_table(path) else "a table"
+    entries = sorted(each for each in path.glob("*") if not each.name.startswith("."))
+    if (tables := [x.name for x in entries if _is_table(x)]) and not any(map(Path.is_dir, entries)):
+        raise benday.InputError(
+            f"{str(path)!r} is a folder, and holds the table(s) {listed(tables)}",
+            hint="give one file; a folder is for images by class",
+        )
+    return "images"
+
+
+def read_table(path: Path, usual: Collection[str], reading: Reading) -> Table:
+    """`usual` are names that its columns are likely to have."""
     suffix = path.suffix.lower()
     if suffix in _DELIMITED:
-        return read_delimited(path, expected, reading)
+        return read_delimited(path, usual, reading)
     if suffix in _JSON:
         return _read_json(path, reading)
     if suffix in _PARQUET:
         return _read_parquet(path)
     raise benday.InputError(
         f"{str(path)!r} is not named as a table that Benday reads",
-        hint="save it as .csv, .tsv, .parquet or .jsonl",
+        hint="save it, uncompressed, as .csv, .tsv, .parquet or .jsonl; or arrays as .npz",
     )
 
 
@@ -77,6 +95,11 @@ def _read_json(path: Path, reading: Reading) -> Table:
         lines.append(line)
         rows.append({names.setdefault(folded(key), key): value for key, value in row.items()})
     keys = list(names.values())
+    if len(rows) == 1 and keys and all(isinstance(cell, dict) for cell in rows[0].values()):
+        raise benday.InputError(
+            f"{str(path)!r} has an object for each of {listed(keys)}, and not one for each row",
+            hint='in pandas, save it by to_json(FILE, orient="records", lines=True)',
+        )
     return Table(path, keys, lambda n: objects([row.get(keys[n]) for row in rows]), np.array(lines))
 
 

@@ -101,7 +101,8 @@ class Preprocessor:
         values: Array = np.asarray(image, np.float32).reshape(*self.cropped, -1) * self.scale
         values = (values - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
         values = values[..., ::-1] if self.is_bgr else values
-        return (values if self.channels_last else values.transpose(2, 0, 1)).astype(self.dtype)
+        values = values if self.channels_last else values.transpose(2, 0, 1)
+        return values.astype(self.dtype)
 
     def settings(self) -> dict[str, Any]:
         """In the form of preprocessor_config.json."""

@@ -10,7 +10,7 @@ from typing import Any
 import benday
 from benday.tools.data import texts
 from benday.tools.data.features import feature_array, feature_columns
-from benday.tools.data.formats import is_table, read_table
+from benday.tools.data.formats import kind_of, read_table
 from benday.tools.data.numbers import is_number
 from benday.tools.data.reading import Reading, beside, listed, read_settings
 from benday.tools.data.table import Table
@@ -71,10 +71,7 @@ def read_task(
     paths: Sequence[Path], loss: str | None, model: Model, new_head: bool, reading: Reading
 ) -> Task:
     """`paths` are those of the data and, if it has one, of the validation's."""
-    kinds = ["images" if x.is_dir() else "a table" if is_table(x) else "arrays" for x in paths]
-    for path in paths:
-        if not path.exists():
-            raise benday.InputError(f"there is no file {str(path)!r}", "check the path")
+    kinds = [kind_of(path) for path in paths]
     if kinds[0] != kinds[-1]:
         raise benday.InputError(
             f"the data is {kinds[0]}, but {str(paths[-1])!r} is {kinds[-1]}",
@@ -87,9 +84,8 @@ def read_task(
         return _of_images(paths, loss, model, new_head, reading)
     if len(reading.texts) > 2:
         raise benday.InputError("--text names one column, or the two of a pair", "join the others")
-    named = [*reading.targets, *reading.texts, *reading.features]
     usual = [*_USUAL_TARGETS, *model.inputs, *(name for form in texts.FORMS for name in form)]
-    tables = [read_table(path, [*named, *usual], reading) for path in paths]
+    tables = [read_table(path, usual, reading) for path in paths]
     if model.predicts_tokens and not (reading.targets or new_head):
         return _of_language(tables, loss, model, reading)
     if reading.texts or "input_ids" in model.inputs:
@@ -145,6 +141,13 @@ def _of_arrays(paths: Sequence[Path], loss: str | None, model: Model, reading: R
             task.width = values.shape[-1] if values.ndim > 1 else 1
         elif values.dtype.kind in "iu":
             task.width = len(reading.classes) or int(values.max()) + 1
+    if targets[0] in model.outputs.keys() - model.fed and values is not None:
+        # The loss would compare the model's output of this name with itself.
+        task.target = _target_name(model)
+        task.datasets = [
+            {task.target if name == targets[0] else name: x for name, x in each.items()}
+            for each in datasets
+        ]
     if reading.classes:
         task.metadata[CLASSES] = list(reading.classes)
     return task
