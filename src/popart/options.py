@@ -123,6 +123,7 @@ class SessionOptions:
     enableFloatingPointChecks: bool = False
     enableSupportedDataTypeCasting: bool = True
     enableInplaceAmbiguityChecking: bool = False
+    throwIfLog2ScaleTensorNotInRange: bool = True
     strictOpVersions: bool = True
     enableConstantFoldingOfMultipleConsumers: bool = True
     enableEfficientOverlapIOTopoCons: bool = False
