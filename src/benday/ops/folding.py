@@ -162,6 +162,8 @@ def fold(
         return None
     if primitive.meaning_rule is None or is_symbolic((*type.shape, *attributes.values())):
         return None
+    if is_ordered(attributes):
+        return None
     size = int(type.size)
     if any(tensor.dims is not None for tensor in inputs):
         try:
@@ -255,6 +257,11 @@ def _in_float32(constant: Tensor) -> Tensor:
 def may_fail(primitive: Primitive, attributes: dict[str, Any]) -> bool:
     """Whether the op checks its operands' values at run time."""
     return bool(attributes.get("checked")) or primitive.name == "Require"
+
+
+def is_ordered(attributes: dict[str, Any]) -> bool:
+    """Whether the op is a host op that must run at its place among the others of its kind."""
+    return "invocation" in attributes and attributes["invocation"].is_ordered
 
 
 def is_symbolic(value: Any) -> bool:

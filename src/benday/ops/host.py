@@ -46,6 +46,8 @@ class NumpyOperator:
 class Invocation:
     """An operator with its attributes. With a `position`, it is the gradient of that operand."""
 
+    is_ordered = False
+
     def __init__(
         self, operator: NumpyOperator, attributes: dict[str, Any], position: int | None = None
     ) -> None:
@@ -71,6 +73,30 @@ class Invocation:
         return array
 
 
+class Exchange(Invocation):
+    """A linear function of one array that other processes take part in.
+
+    It is never folded, and the exchanges of a graph keep their order. `transposed` makes the ops
+    for its gradient.
+    """
+
+    is_ordered = True
+
+    def __init__(
+        self,
+        function: Callable[[Array], Array],
+        transposed: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        super().__init__(NumpyOperator(function), {})
+        self.transposed = transposed
+
+    def __call__(self, arrays: Sequence[Array], dtype: DType, shape: tuple[int, ...]) -> Array:
+        return np.asarray(self.operator.function(*arrays), dtype)
+
+    def of(self, operand: Tensor, type: TensorType) -> Tensor:
+        return _on_host(self, [operand], type)
+
+
 def _on_host(invocation: Invocation, operands: Sequence[Tensor], type: TensorType) -> Tensor:
     given = {"dtype": type.dtype, "shape": type.shape}
     return apply(HOST, *operands, invocation=invocation, checked=True, **given)
@@ -93,6 +119,8 @@ def _(*arrays: Array, invocation: Invocation, dtype: DType, shape: Any, checked:
 def _(
     gradient: Tensor, result: Tensor, *operands: Tensor, invocation: Invocation, **_: Any
 ) -> list[Tensor | None]:
+    if isinstance(invocation, Exchange) and invocation.transposed:
+        return [invocation.transposed(gradient)]
     operator = invocation.operator
     if operator.gradient is None or invocation.position is not None:
         nodes = result.producer.nodes if result.producer else ()

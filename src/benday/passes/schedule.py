@@ -2,20 +2,23 @@
 
 Groups keep the order of their ops, with two exceptions. One that frees as much as it allocates
 runs as soon as it can. One that could overwrite a value waits, if it can, for the value's other
-readers and, if the value is a variable, for everything that may still fail.
+readers and, if the value is a variable, for everything that may still fail. Exchanges with other
+processes wait for the one before.
 """
 
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import defaultdict
 
 from benday.ir.dimensions import nominal
-from benday.ir.graph import Graph, Ir, Tensor
+from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.loops import Loop
 from benday.ir.primitive import Kind
 from benday.ir.strides import placement
 from benday.ops.control import LOOP
+from benday.ops.folding import is_ordered
 from benday.ops.groups import Form, Group, roots_read
 from benday.ops.views import AFTER
 
@@ -33,6 +36,11 @@ def schedule(ir: Ir, groups: dict[Graph, list[Group]]) -> dict[Graph, list[Group
 
 def _bytes(tensor: Tensor) -> int:
     return nominal(tensor.size) * tensor.dtype.itemsize
+
+
+def _keeps_order(op: Op) -> bool:
+    inner = (each for graph, _ in op.calls for each in graph.ops)
+    return is_ordered(op.attributes) or any(map(_keeps_order, inner))
 
 
 class _Scheduler:
@@ -80,6 +88,9 @@ class _Scheduler:
                         self.waits[group] |= self.readers[root]
                     elif root.name in graph.updates and not op.calls:
                         self.waits[group] |= self.readers[root] | risky
+        ordered = sorted((x for x in groups if _keeps_order(x.ops[0])), key=self.places.__getitem__)
+        for earlier, later in itertools.pairwise(ordered):
+            self.waits[later].add(earlier)
         self.followers: dict[Group, list[Group]] = defaultdict(list)
         for group in groups:
             self.waits[group].discard(group)

@@ -10,7 +10,12 @@ import numpy as np
 from benday import ops
 from benday.autodiff.backward import backward_pass
 from benday.autodiff.bodies import Bodies
-from benday.autodiff.recompute import recompute_cheap, recompute_segments, store_slices, stored_bytes
+from benday.autodiff.recompute import (
+    recompute_cheap,
+    recompute_segments,
+    store_slices,
+    stored_bytes,
+)
 from benday.autodiff.sums import Gradient
 from benday.errors import InputError
 from benday.ir.dimensions import example, product

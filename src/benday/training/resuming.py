@@ -16,7 +16,7 @@ from benday.runtime.session_memory import SessionMemory
 from benday.training import checkpoints, state
 from benday.training.arguments import largest_norm, one_of, whole
 from benday.training.loss_scaling import checked_scale
-from benday.training.parallel.replicas import Replicas
+from benday.training.parallel.collectives import Collectives
 from benday.training.step_builder import StepBuilder
 
 Path = str | os.PathLike[str]
@@ -82,7 +82,7 @@ def save(
     path: Path,
     builder: StepBuilder,
     memory: SessionMemory,
-    replicas: Replicas | None,
+    replicas: Collectives | None,
     more: Mapping[str, Any],
     of_run: Mapping[str, Array],
 ) -> None:
@@ -204,7 +204,7 @@ def _first_arrays(builder: StepBuilder, name: str, ranks: int) -> dict[str, Arra
     return {_WEIGHTS + name: value, **{key: np.full_like(value, x) for key, x in firsts.items()}}
 
 
-def load(path: Path, given: StepBuilder, replicas: Replicas | None) -> Restored:
+def load(path: Path, given: StepBuilder, replicas: Collectives | None) -> Restored:
     """This changes nothing. With replicas only rank 0 reads the file: others need not see it."""
     arrays: dict[str, Array] = {}
 

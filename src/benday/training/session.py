@@ -28,8 +28,9 @@ from benday.training.fitting import Fitting
 from benday.training.forward import AnyLoss, Source
 from benday.training.losses import Comparison, Loss
 from benday.training.optimizers import Optimizer
+from benday.training.parallel.collectives import Collectives
 from benday.training.parallel.distributed import DataParallel
-from benday.training.parallel.replicas import Replicas
+from benday.training.parallel.mpi import Mpi
 from benday.training.programs import Programs
 from benday.training.reads import reads_of, require_known, stopped_tensors
 from benday.training.resuming import SETTINGS
@@ -129,7 +130,7 @@ class TrainingSession(Saving, Fitting):
         if replicas is None:
             set_up(0)
         else:
-            self._join(Replicas(replicas), set_up, share_cpus=threads is None)
+            self._join(Mpi(replicas), set_up, share_cpus=threads is None)
         if batch_norm == "live" and not self._builder.usage.normalizes_batches:
             warnings.warn(_NO_BATCH_NORM, UserWarning, stacklevel=2)
         self._slots, self._declared_for = {}, None
@@ -138,7 +139,7 @@ class TrainingSession(Saving, Fitting):
         self._evaluations = 0
         self._run = self._saved_at = None
 
-    def _join(self, replicas: Replicas, set_up: Callable[[int], None], share_cpus: bool) -> None:
+    def _join(self, replicas: Collectives, set_up: Callable[[int], None], share_cpus: bool) -> None:
         def describe() -> dict[str, Any]:
             set_up(replicas.rank)
             builder, source = self._builder, self._builder.source
@@ -195,7 +196,7 @@ class TrainingSession(Saving, Fitting):
         for name in found:
             if name in self._builder.source.stored_names():
                 term = np.array(found[name].astype(compute_dtype(found[name].dtype)) * share)
-                self._parallel.replicas.add_up([term])
+                self._parallel.replicas.all_reduce([term])
                 found[name] = term.astype(found[name].dtype, copy=False)
         return found
 

@@ -16,8 +16,8 @@ from benday.training.feeding import Prepared
 from benday.training.loss_scaling import scales_to_try
 from benday.training.losses import Comparison, CrossEntropy
 from benday.training.optimizers import Optimizer
+from benday.training.parallel.collectives import Collectives
 from benday.training.parallel.distributed import DataParallel
-from benday.training.parallel.replicas import Replicas
 from benday.training.programs import Programs
 from benday.training.reads import require_known
 from benday.training.schedules import value_of
@@ -213,7 +213,7 @@ class Stepping(Session):
         return int(self._program_cache.memory.peek(name))
 
     @property
-    def _replicas(self) -> Replicas | None:
+    def _replicas(self) -> Collectives | None:
         return self._parallel.replicas if self._parallel else None
 
     @property

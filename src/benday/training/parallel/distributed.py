@@ -18,8 +18,8 @@ from benday.runtime.session_memory import Storage
 from benday.training import state
 from benday.training.batches import rows_of
 from benday.training.feeding import Prepared
+from benday.training.parallel.collectives import Collectives
 from benday.training.parallel.overlap import Overlap
-from benday.training.parallel.replicas import Replicas
 from benday.training.programs import Programs, StepCall
 from benday.training.step_builder import Request, StepBuilder, Task
 
@@ -27,7 +27,7 @@ from benday.training.step_builder import Request, StepBuilder, Task
 class DataParallel:
     """One rank's part. MPI reads and writes the variables through mappings of their storage."""
 
-    def __init__(self, replicas: Replicas, programs: Programs) -> None:
+    def __init__(self, replicas: Collectives, programs: Programs) -> None:
         self.replicas, self.programs = replicas, programs
         self.memory = programs.program_cache.memory
         weights, statistics = self.builder.weights, self.builder.statistics
@@ -137,7 +137,7 @@ class DataParallel:
 
     def _add_up(self, storages: list[Storage]) -> None:
         with self.memory.mapped(storages) as flats:
-            self.replicas.add_up(flats)
+            self.replicas.all_reduce(flats)
 
     def _copy(self, sources: list[Storage], targets: list[Storage]) -> None:
         backend = self.memory.backend
@@ -152,7 +152,7 @@ class DataParallel:
         parts = [self.memory.read(state.slot(state.STAGED, name)).ravel() for name in types]
         flat = np.concatenate([part.astype(FLOAT64) for part in parts])
         flat = flat * share if share else np.zeros_like(flat)
-        self.replicas.add_up([flat])
+        self.replicas.all_reduce([flat])
         means = np.split(flat, np.cumsum([part.size for part in parts])[:-1])
         return {
             name: (mean if is_float(type.dtype) else mean.round())

@@ -7,22 +7,28 @@ sums need the cores that are computing. The first updates try both ways; the bit
 
 from __future__ import annotations
 
+import contextlib
 import statistics
+import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
 from benday.ir.types import Array
 from benday.runtime.program import Call, Program
-from benday.training.parallel.replicas import Replicas, buckets
+from benday.training.parallel.collectives import Collectives
+from benday.training.parallel.mpi import buckets
 from benday.training.programs import StepCall
 
 _BUCKET_BYTES = 1 << 22
 _TRIALS = 5
 """Updates that are timed each way."""
+_POLL_SECONDS = 5e-4
+"""MPI moves data only while it is called, and each call interrupts a computing thread."""
 
 
 class Agreement(NamedTuple):
@@ -36,7 +42,7 @@ class Overlap:
     """`storages` are the staged gradients' variables, which lie inside the arrays `flats`."""
 
     def __init__(
-        self, replicas: Replicas, flats: Sequence[Array], storages: Mapping[str, Array]
+        self, replicas: Collectives, flats: Sequence[Array], storages: Mapping[str, Array]
     ) -> None:
         self._replicas, self._storages = replicas, storages
         self._buckets = list(buckets(flats, _BUCKET_BYTES))
@@ -69,7 +75,7 @@ class Overlap:
             return bool(finals and timers[finals[agreed.order[position]] + 1 :, 1].any())
 
         # Whatever may fail lies inside, where the other ranks still get their buckets.
-        with self._replicas.adding_up([self._buckets[number] for number in agreed.order], ready):
+        with self._adding_up([self._buckets[number] for number in agreed.order], ready):
             if call is not None and agreed.early:
                 program, binding, arrays = call.call
                 binding, timers = program.timed(binding)
@@ -78,6 +84,30 @@ class Overlap:
             run(call)
         if len(self._seconds[agreed.early]) < _TRIALS:
             self._seconds[agreed.early].append(time.perf_counter() - started)
+
+    @contextlib.contextmanager
+    def _adding_up(self, pieces: Sequence[Array], ready: Callable[[int], bool]) -> Iterator[None]:
+        """Sum each bucket in turn, once its position is `ready` or the block has ended.
+
+        That goes for a block that fails, too: the other ranks are waiting for its buckets.
+        """
+        ended = threading.Event()
+
+        def add_up() -> None:
+            for position, bucket in enumerate(pieces):
+                while not (ready(position) or ended.wait(_POLL_SECONDS)):
+                    pass
+                is_done = self._replicas.start_all_reduce(bucket)
+                while not is_done():
+                    ended.wait(_POLL_SECONDS)
+
+        with ThreadPoolExecutor(1) as helper:
+            try:
+                summing = helper.submit(add_up)
+                yield
+            finally:
+                ended.set()
+        summing.result()
 
     def _prefers_early(self) -> bool:
         early, late = self._seconds[True], self._seconds[False]

@@ -1,215 +1,232 @@
-"""Several processes that train one model, over an MPI communicator."""
+"""Collectives as ops, for a program whose replicas lie side by side in one `Ir`.
+
+A process holds a block of consecutive replicas, and each value is a tensor for each of them. Every
+process builds the same ops: what depends on its rank is hidden in host ops, so that the compiler
+drops and orders the same exchanges everywhere.
+"""
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import functools
-import os
-import platform
-import sys
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar, cast
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
-from benday import errors
-from benday.errors import Error, InputError, UnsupportedError
-from benday.ir.types import Array
-from benday.launchers import parallel_job
+from benday import ops
+from benday.errors import ModelError
+from benday.ir.dimensions import Dim, ceiling_divide
+from benday.ir.graph import Tensor
+from benday.ir.types import BOOL, INT64, Array, TensorType
+from benday.ops.apply import graph_of
+from benday.ops.elementwise import converted, to_compute_type
+from benday.ops.host import Exchange
+from benday.ops.views import straight_through
+from benday.training.parallel.collectives import Collectives, SingleProcess
 
-Result = TypeVar("Result")
+Groups: TypeAlias = Sequence[Sequence[int]] | None
+"""Groups of one size, which hold each of the job's replicas once. None is one group of all."""
 
-_BUCKET_BYTES = 1 << 20
-"""MPI sums a bucket through a buffer of its own, which should stay in the cache."""
-_SPIN_SECONDS = 2e-3
-_NAP_SECONDS = 2e-4
-_POLL_SECONDS = 5e-4
-"""MPI moves data only while it is called, and each call interrupts a computing thread."""
+
+def _logical(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda x, y: combine(converted(x, BOOL), converted(y, BOOL))
+
+
+_SUMS = ("add", "mean", "square_add")
+_COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "mul": ops.mul,
+    "min": ops.minimum,
+    "max": ops.maximum,
+    "and": _logical(ops.bitwise_and),
+    "or": _logical(ops.bitwise_or),
+}
+OPERATORS = (*_SUMS, *_COMBINE)
+
+
+@dataclass
+class _Grouping:
+    """The groups, and for each local replica the number of its group and its place in that."""
+
+    members: list[list[int]]
+    numbers: list[int]
+    places: list[int]
+    is_local: bool
+    """Whether every process has whole groups, and in the same pattern."""
+
+    @property
+    def size(self) -> int:
+        return len(self.members[0])
 
 
 class Replicas:
-    """Every method is collective: all ranks must call it, in the same order."""
+    """`count` replicas, spread over the `processes`. One object serves one `Ir`.
 
-    def __init__(self, communicator: Any) -> None:
-        try:
-            from mpi4py import MPI
-        except (ImportError, RuntimeError) as error:
-            raise UnsupportedError(
-                f"replicas need mpi4py and an MPI library: {error}",
-                hint="pip install 'benday[mpi]', and also mpich if the machine has no MPI",
-            ) from error
-        if not isinstance(communicator, MPI.Intracomm) or communicator == MPI.COMM_NULL:
-            raise InputError(
-                f"replicas must be an mpi4py communicator, not {communicator!r}",
-                hint="pass mpi4py.MPI.COMM_WORLD, and start the script with mpiexec",
-            )
-        job = parallel_job()
-        if job and communicator == MPI.COMM_WORLD and communicator.size < job.tasks:
-            raise InputError(
-                f"the launcher started {job.tasks} tasks or more, as {job.variable} says, but MPI "
-                f"joined only {communicator.size}, so each would train alone",
-                hint="use the mpiexec of the library that mpi4py loads, or srun with --mpi=",
-            )
-        if communicator.Get_attr(_channel_key()) is None:
-            communicator.Set_attr(_channel_key(), _Channel(MPI, communicator))
-        self._channel = cast(_Channel, communicator.Get_attr(_channel_key()))
-        self._mpi, self._communicator = MPI, self._channel.communicator
-        self.rank, self.size = communicator.rank, communicator.size
-        cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-        threaded = MPI.Query_thread() >= MPI.THREAD_SERIALIZED
-        places = self._communicator.allgather((platform.node(), cpus, threaded))
-        self.sharers = sum(host == platform.node() and bool(cpus & own) for host, own, _ in places)
-        """The ranks that have CPUs in common with this one, itself included."""
-        self.may_overlap = len({host for host, _, _ in places}) > 1 and all(x for *_, x in places)
-        """Whether summing while computing can pay. Within one machine both need the same cores."""
-
-    def together(self, task: str, action: Callable[[], Result]) -> list[Result]:
-        """Each rank's result of `action`. If it fails on any rank, this raises on all."""
-        result = failure = None
-        try:
-            result = action()
-        except Exception as error:
-            failure = error
-        self._wait_for_all(task)
-        reports = self._communicator.allgather((task, failure and _describe(failure), result))
-        for rank, (other, _, _) in enumerate(reports):
-            if other != task:
-                raise InputError(
-                    f"rank {self.rank} is at {task}, but rank {rank} is at {other}",
-                    hint="every rank must make the same calls, in the same order",
-                )
-        if failure is not None:
-            raise failure
-        for rank, (_, described, _) in enumerate(reports):
-            if described:
-                kind, message, hint = described
-                raise getattr(errors, kind)(f"on rank {rank}: {message}", hint)
-        return [result for _, _, result in reports]
-
-    def require_equal(self, settings: list[Mapping[str, Any]], hint: str | None = None) -> None:
-        """`settings` has an entry for each rank. This alone is not collective."""
-        for rank, own in enumerate(settings):
-            for name in {**settings[0], **own}:
-                if own.get(name) != settings[0].get(name):
-                    raise InputError(
-                        f"ranks 0 and {rank} differ in {name}: {settings[0].get(name)} "
-                        f"against {own.get(name)}",
-                        hint=hint or "give every rank the same model and the same settings",
-                    )
-
-    def add_up(self, arrays: Iterable[Array]) -> None:
-        """Replace each dense array by its sum over the ranks."""
-        for bucket in buckets(arrays):
-            self._communicator.Allreduce(self._mpi.IN_PLACE, bucket)
-
-    @contextlib.contextmanager
-    def adding_up(self, pieces: Sequence[Array], ready: Callable[[int], bool]) -> Iterator[None]:
-        """Sum each bucket in turn, once its position is `ready` or the block has ended.
-
-        That goes for a block that fails, too: the other ranks are waiting for its buckets.
-        """
-        ended = threading.Event()
-
-        def add_up() -> None:
-            for position, bucket in enumerate(pieces):
-                while not (ready(position) or ended.wait(_POLL_SECONDS)):
-                    pass
-                request = self._communicator.Iallreduce(self._mpi.IN_PLACE, bucket)
-                while not request.Test():
-                    ended.wait(_POLL_SECONDS)
-
-        with ThreadPoolExecutor(1) as helper:
-            try:
-                summing = helper.submit(add_up)
-                yield
-            finally:
-                ended.set()
-        summing.result()
-
-    def broadcast(self, arrays: Iterable[Array]) -> None:
-        """Overwrite each dense array with rank 0's."""
-        for bucket in buckets(arrays):
-            self._communicator.Bcast(bucket.view("uint8"))
-
-    def gather(self, array: Array) -> list[Array]:
-        """Each rank's dense array on rank 0, and nothing on the others."""
-        found = [] if self.rank else [np.empty_like(array) for _ in range(self.size)]
-        # One message holds at most 2**31 elements.
-        for own, *pieces in zip(*(buckets([each]) for each in (array, *found)), strict=True):
-            rows = np.empty((len(pieces), own.size), own.dtype)
-            self._communicator.Gather(own, rows if pieces else None)
-            for piece, row in zip(pieces, rows, strict=True):
-                piece[:] = row
-        return found
-
-    def scatter(self, arrays: list[Array], into: Array) -> None:
-        """Fill a dense array with this rank's entry of rank 0's list. Other ranks' are empty."""
-        for own, *pieces in zip(*(buckets([each]) for each in (into, *arrays)), strict=True):
-            self._communicator.Scatter(np.stack(pieces) if pieces else None, own)
-
-    def _wait_for_all(self, task: str) -> None:
-        # A blocking call would spin on a core that a slower rank may need, and ignore Ctrl-C.
-        request, patience = self._communicator.Ibarrier(), time.monotonic() + _SPIN_SECONDS
-        while not request.Test():
-            if time.monotonic() > patience:
-                if (rank := self._channel.departed()) is not None:
-                    raise InputError(
-                        f"rank {self.rank} is at {task}, but the script of rank {rank} has ended",
-                        hint="every rank must make the same calls; `fit` evens out their batches",
-                    )
-                time.sleep(_NAP_SECONDS)
-
-
-class _Channel:
-    """Benday's own copy of a communicator, on which a rank says farewell when its script ends.
-
-    Otherwise that rank would wait in MPI_Finalize for others that are waiting for it.
+    The methods take a tensor for each local replica, and give a new one for each. Gradients are
+    those of the sum of all replicas' losses, unless a parameter says otherwise.
     """
 
-    def __init__(self, mpi: Any, given: Any) -> None:
-        self._mpi, self.communicator = mpi, given.Dup()
-        self._others = [rank for rank in range(given.size) if rank != given.rank]
-        self._farewells = [self.communicator.Irecv(bytearray(), rank) for rank in self._others]
-        atexit.register(self._leave)
+    def __init__(self, count: int, processes: Collectives | None = None) -> None:
+        self.count, self.processes = count, processes or SingleProcess()
+        each, rest = divmod(count, self.processes.size)
+        if rest or each < 1:
+            raise ModelError(
+                f"{count} replicas cannot be spread over {self.processes.size} processes",
+                hint="give each process the same number of replicas, and at least one",
+            )
+        self.local = range(self.processes.rank * each, (self.processes.rank + 1) * each)
+        """The numbers of this process's replicas."""
+        self._serials = itertools.count(1)
 
-    def departed(self) -> int | None:
-        # A finished request stays finished.
-        return next((rank for rank, x in zip(self._others, self._farewells) if x.Test()), None)
+    def all_reduce(
+        self, values: Sequence[Tensor], operator: str = "add", groups: Groups = None
+    ) -> list[Tensor]:
+        """The reduction over each group, by one of `OPERATORS`. Small floats round only once."""
+        if operator not in OPERATORS:
+            raise ModelError(f"{operator!r} is no reduction", f"use one of {', '.join(OPERATORS)}")
+        grouping = self._grouping(values, groups)
+        terms = [to_compute_type(x) for x in values]
+        terms = [x * x for x in terms] if operator == "square_add" else terms
+        if operator in _SUMS and not grouping.is_local:
+            totals = _rows(self._summed(_stacked(terms), grouping))
+        else:
+            combine = _COMBINE.get(operator, ops.add)
+            reduce = functools.cache(lambda members: functools.reduce(combine, members))
+            totals = [reduce(members) for members in self._members(terms, grouping)]
+        finish = functools.cache(
+            lambda x: converted(x / grouping.size if operator == "mean" else x, values[0].dtype)
+        )
+        return [ops.identity(finish(total)) for total in totals]
 
-    def _leave(self) -> None:
-        # Python keeps the traceback of the exception that ended the script. Test runners and
-        # consoles keep those that they caught in the same place, but theirs have a caller.
-        trace = getattr(sys, "last_traceback", None)
-        if self._others and trace is not None and trace.tb_frame.f_back is None:
-            from mpi4py.run import set_abort_status
+    def reduce_scatter(
+        self, values: Sequence[Tensor], operator: str = "add", groups: Groups = None
+    ) -> list[Tensor]:
+        """Each member's `share` of the reduction."""
+        return self.share(self.all_reduce(values, operator, groups), groups)
 
-            # Otherwise this rank would wait for the others, while they wait for it.
-            set_abort_status(1)
-        if not self._mpi.Is_finalized():
-            sent = [self.communicator.Isend(b"", rank) for rank in self._others]
-            for request in filter(None, [*sent, *self._farewells]):
-                request.Free()
+    def share(self, values: Sequence[Tensor], groups: Groups = None) -> list[Tensor]:
+        """Member k's piece k of its value, flattened and padded with zeros to equal pieces."""
+        size = self._grouping(values, groups).size
+        return self.own_row([in_pieces(x, size) for x in values], groups)
+
+    def own_row(
+        self, values: Sequence[Tensor], groups: Groups = None, *, gather_gradient: bool = False
+    ) -> list[Tensor]:
+        """Member k's `value[k]`.
+
+        With `gather_gradient`, every member's value gets the gradients of all members' rows.
+        """
+        places = self.places(values, groups)
+        rows = [ops.take(x, place, checked=False) for x, place in zip(values, places)]
+        if not gather_gradient:
+            return rows
+        surrogates = self.own_row(self.all_reduce(values, "add", groups), groups)
+        return [straight_through(x, surrogate) for x, surrogate in zip(rows, surrogates)]
+
+    def all_gather(
+        self, values: Sequence[Tensor], groups: Groups = None, *, sum_gradient: bool = True
+    ) -> list[Tensor]:
+        """The values of each group's members, along a new first axis.
+
+        Without `sum_gradient`, a value gets the gradient of its row in its own replica only.
+        """
+        grouping = self._grouping(values, groups)
+        stacks = [_stacked(members) for members in self._members(values, grouping)]
+        if sum_gradient:
+            return stacks
+        rows = ops.iota(graph_of(values), grouping.size)
+        rows = ops.reshape(rows, [grouping.size, *[1] * values[0].rank])
+        return [
+            straight_through(stack, ops.where(ops.equal(rows, place), x, 0))
+            for stack, x, place in zip(stacks, values, self.places(values, groups))
+        ]
+
+    def places(self, values: Sequence[Tensor], groups: Groups = None) -> list[Tensor]:
+        """Each replica's place in its group, as an int64 scalar in the graph of `values`."""
+        grouping, graph = self._grouping(values, groups), graph_of(values)
+        if grouping.is_local:
+            return [graph.constant(place, INT64) for place in grouping.places]
+        known = Exchange(lambda _: np.array(grouping.places))
+        return _rows(known.of(graph.constant(0), TensorType(INT64, (len(self.local),))))
+
+    def _grouping(self, values: Sequence[Tensor], groups: Groups) -> _Grouping:
+        each = len(self.local)
+        if len(values) != each or len({x.type for x in values}) != 1:
+            raise ModelError(
+                f"a collective needs {each} tensors of one type, one for each local replica, but "
+                f"got {', '.join(x.describe() for x in values)}"
+            )
+        members = [list(group) for group in groups or [range(self.count)]]
+        listed = sorted(itertools.chain(*members))
+        if listed != [*range(self.count)] or len(set(map(len, members))) != 1:
+            raise ModelError(f"{members} are not equal groups of the {self.count} replicas")
+        found = {x: (n, at) for n, group in enumerate(members) for at, x in enumerate(group)}
+        patterns = {tuple(x - group[0] // each * each for x in group) for group in members}
+        is_local = len(patterns) * self.processes.size == len(members) and all(
+            0 <= x < each for pattern in patterns for x in pattern
+        )
+        numbers, places = map(list, zip(*(found[x] for x in self.local)))
+        return _Grouping(members, numbers, places, is_local)
+
+    def _members(self, values: Sequence[Tensor], grouping: _Grouping) -> list[tuple[Tensor, ...]]:
+        """For each local replica, the values of its group."""
+        if grouping.is_local:
+            groups = (grouping.members[number] for number in grouping.numbers)
+            return [tuple(values[x - self.local.start] for x in group) for group in groups]
+        return [tuple(_rows(x)) for x in _rows(self._gathered(_stacked(values), grouping))]
+
+    def _summed(self, stack: Tensor, grouping: _Grouping) -> Tensor:
+        """Both it and its result have a row for each local replica."""
+        meet = self._meeting("sum", stack)
+
+        def add_up(rows: Array) -> Array:
+            totals = np.zeros((len(grouping.members), *rows.shape[1:]), rows.dtype)
+            with np.errstate(all="ignore"):
+                for number, row in zip(grouping.numbers, rows):
+                    totals[number] += row
+            meet()
+            self.processes.all_reduce([totals])
+            return totals[grouping.numbers]
+
+        return Exchange(add_up, lambda x: self._summed(x, grouping)).of(stack, stack.type)
+
+    def _gathered(self, stack: Tensor, grouping: _Grouping) -> Tensor:
+        """The result has a second axis, for the members of each local replica's group."""
+        meet = self._meeting("gathering", stack)
+
+        def gather(rows: Array) -> Array:
+            blocks = np.empty((self.processes.size, *rows.shape), rows.dtype)
+            blocks[self.processes.rank] = rows
+            meet()
+            self.processes.all_gather([blocks])
+            every = blocks.reshape(self.count, *rows.shape[1:])
+            return every[np.array(grouping.members)[grouping.numbers]]
+
+        def transposed(gradient: Tensor) -> Tensor:
+            totals = self.all_reduce(_rows(gradient), "add", grouping.members)
+            return _stacked(self.own_row(totals, grouping.members))
+
+        shape = (stack.shape[0], grouping.size, *stack.shape[1:])
+        return Exchange(gather, transposed).of(stack, TensorType(stack.dtype, shape))
+
+    def _meeting(self, kind: str, stack: Tensor) -> Callable[[], object]:
+        """A process that is at another exchange, or has failed, gives an error and not a hang."""
+        type = TensorType(stack.dtype, stack.shape[1:])
+        task = f"collective {next(self._serials)} (a {kind} of {type})"
+        return lambda: self.processes.together(task, lambda: None)
 
 
-@functools.cache
-def _channel_key() -> int:
-    """MPI has few communicators to give, so the sessions on one share its copy."""
-    from mpi4py import MPI
-
-    return int(MPI.Comm.Create_keyval())
-
-
-def buckets(arrays: Iterable[Array], size: int = _BUCKET_BYTES) -> Iterable[Array]:
-    for array in arrays:
-        flat, step = array.reshape(-1), size // array.itemsize
-        yield from (flat[start : start + step] for start in range(0, flat.size, step))
+def in_pieces(x: Tensor, count: int) -> Tensor:
+    """Flattened, padded with zeros, and cut into so many rows."""
+    length: Dim = ceiling_divide(x.size, count)
+    padded = ops.pad(ops.reshape(x, [x.size]), [0], [length * count - x.size])
+    return ops.reshape(padded, [count, length])
 
 
-def _describe(error: Exception) -> tuple[str, str, str | None]:
-    if isinstance(error, Error) and hasattr(errors, type(error).__name__):
-        return type(error).__name__, error.message, error.hint
-    return "Error", f"{type(error).__name__}: {error}", None
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    return ops.concat([ops.reshape(x, [1, *x.shape]) for x in tensors])
+
+
+def _rows(x: Tensor) -> list[Tensor]:
+    return [ops.reshape(row, x.shape[1:]) for row in ops.split(x, [1] * int(x.shape[0]))]
