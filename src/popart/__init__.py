@@ -72,7 +72,7 @@ from popart.ids import (
     reservedStepPrefix,
     reservedUpdatedVarPrefix,
 )
-from popart.log import Logger, getLogger
+from popart.log import Logger, closePoplarDebugInfo, getLogger, initializePoplarDebugInfo
 from popart.optimizers import (
     SGD,
     Adam,
@@ -100,6 +100,12 @@ from popart.settings import (
     VariableSettings,
 )
 from popart.stepio import IStepIO, PyStepIO, PyStepIOCallback, PyWeightsIO
+from popart.supported import (
+    OpDefinition,
+    OperatorIdentifier,
+    getSupportedOperations,
+    getSupportedOperationsDefinition,
+)
 from popart.tensors import InputShapeInfo, TensorInfo
 from popart.transformer import GraphTransformer
 
@@ -154,6 +160,8 @@ __all__ = [
     "Logger",
     "MeanReductionStrategy",
     "MergeVarUpdateType",
+    "OpDefinition",
+    "OperatorIdentifier",
     "Optimizer",
     "OptimizerValue",
     "OutOfMemoryException",
@@ -183,9 +191,13 @@ __all__ = [
     "VariableSettings",
     "VirtualGraphMode",
     "WeightDecayMode",
+    "closePoplarDebugInfo",
     "defaultAiGraphcoreOpset",
     "defaultAiOnnxOpset",
     "getLogger",
+    "getSupportedOperations",
+    "getSupportedOperationsDefinition",
+    "initializePoplarDebugInfo",
     "popart_exception",
     "popart_internal_exception",
     "popart_runtime_error",

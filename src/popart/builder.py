@@ -18,6 +18,7 @@ from popart.annotations import EXCLUDED_PATTERNS, RECOMPUTE, Annotating
 from popart.dialect import BROADCAST, GROUPED, result_types
 from popart.enums import DataType, RecomputeType, ReplicatedStreamMode
 from popart.errors import popart_exception, translated
+from popart.external import ExternalData
 from popart.graphcore import AiGraphcoreOpset1
 from popart.models import GRAPHCORE
 from popart.opsets import OPSETS, Opset
@@ -86,6 +87,7 @@ class Builder(Annotating):
         self._below: set[str] = set()
         self._suffixes: dict[str, int] = {}
         self._notes = {}
+        self._external: ExternalData = parent._external if parent else ExternalData()
         inner.graph.name = f"BuilderGraph_{next(_graph_numbers)}"
 
     aiOnnxOpset6, aiOnnxOpset7, aiOnnxOpset8 = _fixing(6), _fixing(7), _fixing(8)
@@ -204,11 +206,15 @@ class Builder(Annotating):
         return self._add(domain, opName, operands, numOutputs, attributes, name)
 
     def getModelProto(self) -> bytes:
-        return bytes(self._model().SerializeToString())
+        model = self._model()
+        self._external.refer(model)
+        return bytes(model.SerializeToString())
 
     def saveModelProto(self, filename: Any) -> None:
-        with translated():
-            benday.save(self._model(), filename)
+        self._external.save(self._model(), filename)
+
+    def saveInitializersExternally(self, ids: Iterable[str], filename: Any) -> None:
+        self._external.move(self._lineage[-1]._inner.graph, ids, filename)
 
     def getTensorShape(self, id: str) -> list[int]:
         with translated():
@@ -311,6 +317,10 @@ class Builder(Annotating):
         # counts a last window that starts in the padding.
         axes = np.ravel(written.get("axes", written.get("axis", 0)))
         reliable = axes.size and axes.min() >= 0 and not written.get("ceil_mode")
+        # It also stacks a Scan's outputs, and gives a result the type of the first operand.
+        types = {inner.dtype(name) for name in inputs if name}
+        if op_type == "Scan" or (op_type in ("Mul", "BatchNormalization") and len(types) > 1):
+            reliable = False
         if not (reliable and all(map(self._is_known, outputs))):
             self._infer_by_lowering(node)
         return outputs

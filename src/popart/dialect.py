@@ -44,6 +44,20 @@ def _needs_main_graph(node: NodeProto) -> bool:
     return is_graphcore(node, *_WITH_EFFECTS, *COLLECTIVES) or bool(written_by(node, True))
 
 
+def _is_untyped(node: NodeProto) -> bool:
+    """Whether PopART's builder made the body. A file for ONNX proper states the inputs' types."""
+    inputs = (each for body in models.bodies(node) for each in body.input)
+    return any(not each.type.tensor_type.elem_type for each in inputs)
+
+
+def _axes(scan: NodeProto, attribute: str, states: int, tensors: Sequence[str]) -> list[int]:
+    count = len(tensors[states:])
+    axes: list[int] = models.attributes(scan).get(attribute, [0] * count)
+    if len(axes) != count:
+        raise popart_exception(f"{attribute} of Scan must have {count} element(s), not {len(axes)}")
+    return axes
+
+
 def _node(op_type: str, inputs: Sequence[str], outputs: Sequence[str], **given: Any) -> NodeProto:
     return helper.make_node(op_type, inputs, outputs, **given)
 
@@ -106,6 +120,8 @@ class Translation:
                 self._keep_widths(body, body.input[:-scanned], body.output)
         if is_graphcore(node, "Call"):
             yield from self._call(node, models.attributes(node)["callee"])
+        elif not node.domain and node.op_type == "Scan" and self._opset > 8 and _is_untyped(node):
+            yield from self._concatenating(node)
         elif is_graphcore(node, "PackedDataBlock"):
             yield from self._packed(node, **models.attributes(node))
         else:
@@ -145,6 +161,25 @@ class Translation:
         body.output.insert(0, onnx.ValueInfoProto(name=unused))
         loop.input.insert(1, "")
         loop.output.insert(0, self._fresh())
+
+    def _concatenating(self, scan: NodeProto) -> Iterator[NodeProto]:
+        """PopART's Scan slices a vector into vectors, and concatenates where ONNX's stacks."""
+        stated = models.attributes(scan)
+        states = max(len(scan.input) - stated.get("num_scan_inputs", 0), 0)
+        for position, axis in enumerate(_axes(scan, "scan_input_axes", states, scan.input), states):
+            given, scan.input[position] = scan.input[position], self._fresh()
+            yield _node(
+                HIDDEN + "Scanned", [given], [scan.input[position]], domain=GRAPHCORE, axis=axis
+            )
+        joins = []
+        results = [each.name for each in stated["body"].output]
+        axes = _axes(scan, "scan_output_axes", states, results)
+        for position, (name, axis) in enumerate(zip(scan.output[states:], axes), states):
+            scan.output[position] = stack = self._fresh()
+            joins.append(_node(HIDDEN + "Joined", [stack], [name], domain=GRAPHCORE, axis=axis))
+        models.replace(scan.attribute, [x for x in scan.attribute if x.name != "scan_output_axes"])
+        yield scan
+        yield from joins
 
     def _call(self, node: NodeProto, callee: GraphProto) -> Iterator[NodeProto]:
         if (len(node.input), len(node.output)) != (len(callee.input), len(callee.output)):

@@ -91,6 +91,7 @@ _SCATTER: dict[str, Any] = {
     "reduction": (_scatter_reduction, _SUM),
 }
 _COLLECTIVE: dict[str, Any] = {"collectiveOperator": (int, None), "commGroup": (_group, None)}
+_VALUES_PER_AXIS = {"dilations": 1, "inDilations": 1, "strides": 1, "pads": 2, "outPads": 2}
 _CTC: dict[str, Any] = {
     "reduction": (_reduction, _MEAN),
     "blank": (int, 0),
@@ -297,6 +298,15 @@ class AiGraphcoreOpset1:
             "cycleBackOff": cycleBackOff,
         }
         groups = [self._builder._operands("a convolution", each, 2, 3) for each in args]
+        for index, (x, *_) in enumerate(groups):
+            spatial = len(self._builder.getTensorShape(x)) - 2
+            for name, per_axis in _VALUES_PER_AXIS.items():
+                for entry in for_each[name][0][index : index + 1]:
+                    if spatial > 0 and len(entry) != per_axis * spatial:
+                        raise popart_exception(
+                            f"convolution {index} of MultiConv has {spatial} spatial axes, so it "
+                            f"needs {per_axis * spatial} {name}, not {list(entry)}"
+                        )
         inputs = [name for group in groups for name in (*group, "")[:3]]
         return self._add("MultiConv", inputs, len(args), attributes, debugContext)
 

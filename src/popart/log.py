@@ -37,3 +37,11 @@ class Logger:
 
 def getLogger(name: str = "all") -> Logger:
     return Logger(name)
+
+
+def initializePoplarDebugInfo(filename: object, format: str = "cbor") -> None:
+    """There is no IPU profiler to write a file for."""
+
+
+def closePoplarDebugInfo() -> None:
+    """See `initializePoplarDebugInfo`."""

@@ -10,7 +10,8 @@ from onnx import helper
 
 import benday
 from popart.errors import popart_exception, translated
-from popart.tensors import unpack
+from popart.external import read_back
+from popart.tensors import decode_sparse, encode, unpack
 
 GRAPHCORE = "ai.graphcore"
 
@@ -29,8 +30,23 @@ def read_model(source: Any) -> onnx.ModelProto:
         others = [each for each in model.opset_import if each.domain not in ("", "ai.onnx")]
         replace(model.opset_import, others)
     for tensor in stored_tensors(model.graph):
+        read_back(tensor)
         unpack(tensor)
+    for graph in graphs(model.graph):
+        _make_dense(graph)
     return model
+
+
+def _make_dense(graph: onnx.GraphProto) -> None:
+    """A sparse initializer is a weight like any other."""
+    for sparse in graph.sparse_initializer:
+        for part in (sparse.values, sparse.indices):
+            read_back(part)
+        tensor = encode(decode_sparse(sparse), sparse.values.name)
+        graph.initializer.append(tensor)
+        for value in (x for x in (*graph.input, *graph.value_info) if x.name == tensor.name):
+            value.type.CopyFrom(helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
+    graph.ClearField("sparse_initializer")
 
 
 def _as_written(source: Any) -> onnx.ModelProto:
@@ -64,7 +80,11 @@ def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 def stored_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     for each in graphs(graph):
         yield from each.initializer
-        yield from (x.t for node in each.node for x in node.attribute if x.HasField("t"))
+        for attribute in (x for node in each.node for x in node.attribute):
+            if attribute.HasField("t"):
+                yield attribute.t
+            if attribute.HasField("sparse_tensor"):
+                yield attribute.sparse_tensor.values
 
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from onnx import helper
 from onnx.defs import OpSchema
 
 from popart.errors import popart_exception
-from popart.tensors import encode, numpy_type
+from popart.tensors import encode, encode_sparse, numpy_type
 
 if TYPE_CHECKING:
     from popart.builder import Builder
@@ -74,6 +74,8 @@ def _written(schema: OpSchema, name: str, value: Any) -> Any:
         return helper.np_dtype_to_tensor_dtype(numpy_type(value))
     if stated.type == _Type.TENSOR:
         return encode(value)
+    if stated.type == _Type.SPARSE_TENSOR:
+        return encode_sparse(value)
     if stated.type == _Type.GRAPH:
         return value._inner.graph
     if stated.type == _Type.INT:
@@ -126,7 +128,7 @@ class Opset:
         values = {key: given.get(key, each.default) for key, each in parameters.items()}
         name = values.pop("debugContext", None) or values.pop("name", "")
         if values.get("is_value_sparse") is True:
-            raise popart_exception("sparse constants are not supported; pass a dense array")
+            values["sparse_value"] = values.pop("value")
         attributes = {
             key: _written(schema, key, value)
             for key, value in values.items()

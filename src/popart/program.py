@@ -47,6 +47,8 @@ class Program:
         self.fetches = {tensor.name: [index] for index, tensor in enumerate(ir.main.outputs)}
         """By anchor, each replica's position among the outputs."""
         self.variables = {name: [name] for name in ir.main.variables}
+        self.initializers: dict[str, Stream] = {}
+        """What each would be if it were streamed."""
         self.settings: dict[str, tuple[str | None, str]] = {}
         self.described: dict[str, tuple[str, dict[str, Any]]] = {}
         self.recomputed: set[str] = set()
@@ -154,6 +156,11 @@ class ModelProgram(Program):
         self.described, self.variables = translation.described, stored
         self.feeds = {name: [name] if name in shared else self._copies(name) for name in inputs}
         self.options = self._compiler_options(model, patterns, options)
+        transfers = factors.micro_batches * self._replicas
+        self.initializers = {
+            name: Stream(name, helper.tensor_dtype_to_np_dtype(x.data_type), (*x.dims,), transfers)
+            for name, x in weights.items()
+        }
 
         main = ir.main
         self._values = {name: self._tensors(name) for name in anchors if name in known}

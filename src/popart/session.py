@@ -123,7 +123,8 @@ class Session:
         program, main = self._program, self._program.ir.main
         streamed = self._synthetic is SyntheticDataMode.Off
         if streamed:
-            stepio._begin(self._inputs, self._anchors, program.feeds, not self._has_run)
+            ignored = program.feeds, program.initializers
+            stepio._begin(self._inputs, self._anchors, *ignored, not self._has_run)
         self._has_run = self._device.isAttached = True
         read = {copy for name in self._inputs for copy in program.feeds[name]}
         feeds = {x.name: np.zeros(x.shape, x.dtype) for x in main.inputs if x.name not in read}

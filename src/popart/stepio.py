@@ -68,9 +68,13 @@ class IStepIO(abc.ABC):
         inputs: Mapping[str, Stream],
         anchors: Mapping[str, Stream],
         unused: Collection[str],
+        weights: Mapping[str, Stream],
         first_run: bool,
     ) -> None:
-        """Raise whatever can be known before the run changes anything."""
+        """Raise whatever can be known before the run changes anything.
+
+        Arrays may be given for `unused` inputs and for `weights`, and are not read.
+        """
 
     @abc.abstractmethod
     def _read(self, stream: Stream) -> Array:
@@ -95,12 +99,18 @@ class PyStepIO(IStepIO):
         inputs: Mapping[str, Stream],
         anchors: Mapping[str, Stream],
         unused: Collection[str],
+        weights: Mapping[str, Stream],
         first_run: bool,
     ) -> None:
         for written, streams in ((False, inputs), (True, anchors)):
             arrays, what = self._arrays[written], "anchor" if written else "input"
             for name in arrays.keys() - streams.keys():
-                if not written and name in unused:
+                if not written and name in weights:
+                    weight = weights[name]
+                    if self._asserts and arrays[name].size != weight.size * weight.transfers:
+                        message = _wrong_count(weight, arrays[name], weight.transfers)
+                        raise popart_runtime_error(message)
+                elif not written and name in unused:
                     if first_run:
                         log.warning("input %r was optimised away, so its array is not read", name)
                 elif self._asserts:

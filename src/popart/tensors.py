@@ -148,6 +148,28 @@ def encode(value: Any, name: str = "") -> onnx.TensorProto:
     return tensor
 
 
+def encode_sparse(value: Any) -> onnx.SparseTensorProto:
+    if isinstance(value, onnx.SparseTensorProto):
+        return value
+    array = np.asarray(value)
+    flat = array.ravel()
+    kept = np.flatnonzero((flat != 0) | np.signbit(flat))
+    return helper.make_sparse_tensor(encode(flat[kept]), encode(kept), array.shape)
+
+
+def decode_sparse(sparse: onnx.SparseTensorProto) -> Array:
+    try:
+        values, indices = map(numpy_helper.to_array, (sparse.values, sparse.indices))
+        dense = np.zeros(sparse.dims, values.dtype)
+        coordinates = indices.T if indices.ndim == 2 else np.unravel_index(indices, dense.shape)
+        places = np.ravel_multi_index(tuple(coordinates), dense.shape)
+        dense.flat[places] = values.reshape(places.shape)
+    except (TypeError, ValueError) as error:
+        name = sparse.values.name
+        raise popart_exception(f"sparse tensor {name!r} is malformed: {error}") from None
+    return dense
+
+
 def unpack(tensor: onnx.TensorProto) -> None:
     """Mend a tensor of narrow elements whose bytes PopART's own writer packed into `int32_data`."""
     if not tensor.int32_data:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,21 +13,66 @@ from onnx import TensorProto, helper, numpy_helper
 from popart import models
 from popart.enums import DataType
 from popart.errors import popart_exception
+from popart.external import ExternalData
 from popart.tensors import data_type, encode, is_float
 
 
 class GraphTransformer:
     def __init__(self, modelProtoOrFilename: Any) -> None:
         self._model = models.read_model(modelProtoOrFilename)
+        self._external = ExternalData()
 
     def getModelProto(self) -> bytes:
-        return bytes(self._model.SerializeToString())
+        model = copy.deepcopy(self._model)
+        self._external.refer(model)
+        return bytes(model.SerializeToString())
+
+    def saveInitializersExternally(self, ids: Iterable[str], filename: Any) -> None:
+        self._external.move(self._model.graph, ids, filename)
+
+    def removeUnusedInputs(self) -> None:
+        """An initializer that is such an input goes with it."""
+        graph = self._model.graph
+        used = {name for node in graph.node for name in models.reads(node)}
+        unused = {x.name for x in graph.input} - used - {x.name for x in graph.output}
+        for field in (graph.input, graph.initializer):
+            models.replace(field, [each for each in field if each.name not in unused])
+
+    def prepareNodesForTraining(self) -> None:
+        graph = self._model.graph
+        taken = {name for node in models.all_nodes(graph) for name in node.output}
+        taken.update(
+            x.name for each in models.graphs(graph) for x in (*each.input, *each.initializer)
+        )
+        for node in models.all_nodes(graph):
+            if node.op_type == "BatchNormalization" and not any(node.output[1:]):
+                names = (f"{node.output[0]}/{number}" for number in itertools.count(1))
+                node.output[1:] = itertools.islice((x for x in names if x not in taken), 4)
+                taken.update(node.output)
 
     def convertFloatsToHalfs(self) -> None:
         self._convert(TensorProto.FLOAT, TensorProto.FLOAT16)
 
     def convertDoublesToFloats(self) -> None:
         self._convert(TensorProto.DOUBLE, TensorProto.FLOAT)
+
+    def convertDoublesToHalfs(self) -> None:
+        self._convert(TensorProto.DOUBLE, TensorProto.FLOAT16)
+
+    def convertBFloats16ToFloat32(self) -> None:
+        self._convert(TensorProto.BFLOAT16, TensorProto.FLOAT)
+
+    def convertUINT8ToINT32(self) -> None:
+        self._convert(TensorProto.UINT8, TensorProto.INT32)
+
+    def convertUINT16ToINT32(self) -> None:
+        self._convert(TensorProto.UINT16, TensorProto.INT32)
+
+    def convertINT8ToINT32(self) -> None:
+        self._convert(TensorProto.INT8, TensorProto.INT32)
+
+    def convertINT16ToINT32(self) -> None:
+        self._convert(TensorProto.INT16, TensorProto.INT32)
 
     def convertINT64ToINT32(self, clip: bool = False) -> None:
         """A value that does not fit is an error, unless `clip` allows the nearest that does."""
@@ -60,6 +107,8 @@ class GraphTransformer:
 
     def _convert(self, old: int, new: int) -> None:
         source, target = map(helper.tensor_dtype_to_np_dtype, (old, new))
+        changed = [x.name for x in self._model.graph.initializer if x.data_type == old]
+        self._external.require_inside(changed, "convert them before they are saved there")
         for tensor in models.stored_tensors(self._model.graph):
             if tensor.data_type == old:
                 tensor.CopyFrom(encode(numpy_helper.to_array(tensor).astype(target), tensor.name))

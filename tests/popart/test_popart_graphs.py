@@ -284,7 +284,7 @@ def test_scan():
     for _ in range(2):
         body.addOutputTensor(added)
     _, running = builder.aiOnnx.scan([first, rows], 2, body, 1)
-    assert_close(run(builder, feeds, [running])[running], X + feeds[rows].cumsum(0))
+    assert_close(run(builder, feeds, [running])[running], (X + feeds[rows].cumsum(0)).ravel())
 
 
 def test_an_effect_inside_a_branch_is_refused():

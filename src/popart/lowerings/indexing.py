@@ -13,8 +13,17 @@ from popart.lowerings.table import along, axis_of, expect, lowers, sizes, wide
 
 _COMBINE: dict[str, Any] = {"sum": "add", "max": "max", "min": "min", "mul": "mul", "none": "none"}
 
-lowers("Reverse")(lambda x, *, dimensions: ops.flip(x, dimensions))
 lowers("Slice")(lambda x, *, starts, ends, axes=(): ops.slice(x, starts, ends, axes or None))
+
+
+@lowers("Reverse")
+def reverse(x: Tensor, *, dimensions: Sequence[int]) -> Tensor:
+    expect(
+        len({*dimensions} & {*range(x.rank)}) == len(dimensions),
+        f"the dimensions {list(dimensions)} must be axes of {x.describe()}, counted from 0, "
+        "and each named once",
+    )
+    return ops.flip(x, dimensions)
 
 
 @lowers("Reshape")
@@ -174,10 +183,15 @@ def bucketize(x: Tensor, boundaries: Tensor, *, right: int = 0) -> Tensor:
     expect(boundaries.rank == 1, f"the boundaries {boundaries.describe()} must be a vector")
     if x.dtype != boundaries.dtype:
         x, boundaries = ops.cast(x, "float64"), ops.cast(boundaries, "float64")
-    values = ops.unsqueeze(x, -1)
-    return ops.reduce_sum(
-        ops.cast(boundaries <= values if right else boundaries < values, "int32"), -1
-    )
+    (count,), low = sizes(boundaries), x.graph.zeros("int32", x.shape)
+    high = low + count
+    for _ in range(count.bit_length()):
+        middle = ops.shift_right(low + high, 1)
+        probed = ops.take(boundaries, ops.minimum(middle, count - 1), checked=False)
+        # No comparison with a NaN holds, so it goes right each time.
+        left = (probed > x if right else probed >= x) | (low >= high)
+        low, high = ops.where(left, low, middle + 1), ops.where(left, middle, high)
+    return low
 
 
 def _placed(rows: Tensor, starts: Tensor, lengths: Tensor, targets: Tensor, base: Tensor) -> Tensor:

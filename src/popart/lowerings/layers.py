@@ -46,7 +46,7 @@ def _batch_normalization(unbiased: bool) -> Any:
             old * momentum + new * (1 - momentum) for old, new in zip(stored, (centre, estimate))
         ]
         statistics = (ops.reshape(ops.stop_gradient(s), kept) for s in (*running, centre, square))
-        return [result, *(ops.cast(each, mean.dtype) for each in statistics)]
+        return [result, *map(ops.cast, statistics, [mean.dtype, variance.dtype] * 2)]
 
     return lowering
 
