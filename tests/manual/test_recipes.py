@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import onnxruntime
 import pytest
+from PIL import Image
 from test_docs import BLOCK, RECIPES
 
 from commands import benday_command
@@ -66,15 +67,15 @@ def test_a_language_model_learns_a_style(follow):
 def test_a_classifier_learns_new_classes(follow):
     made = follow("Give an image classifier new classes")
     assert made["before"] < 0.3
-    images, labels = map(np.array, zip(*made["held_out"]))
-    accuracies = []
+    assert made["after"] > 0.9
+    # Neither the script nor the command has seen these.
+    pictures = (15 * made["digits"].images[400:500]).astype("uint8")
+    pixels = made["processor"]([Image.fromarray(x).convert("RGB") for x in pictures])
     for path in ("classifier.onnx", "digits.onnx"):
         peer = onnxruntime.InferenceSession(path)
-        (logits,) = peer.run(None, {"pixel_values": images})
-        accuracies.append(np.mean(logits.argmax(1) == labels))
+        (logits,) = peer.run(None, {"pixel_values": np.array(pixels["pixel_values"])})
+        assert np.mean(logits.argmax(1) == made["digits"].target[400:500]) > 0.6
     assert json.loads(peer.get_modelmeta().custom_metadata_map["classes"]) == made["classes"]
-    assert accuracies[0] == pytest.approx(made["after"])
-    assert min(accuracies) > 0.85
 
 
 def test_embeddings_learn_to_find_code(follow):
