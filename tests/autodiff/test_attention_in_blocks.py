@@ -113,6 +113,21 @@ def test_weights_that_are_returned_keep_their_gradient():
     np.testing.assert_allclose(natively(ir)({"x": value})[0], expected, 1e-5, 1e-6)
 
 
+def test_a_bias_behind_a_cast_keeps_its_gradient():
+    def gradient(prepare):
+        ir = benday.Ir()
+        ir.recomputes_scores = True
+        x = ir.main.input("x", "float32", [1, 2, "length", 8])
+        bias = ops.cast(ir.main.input("bias", "float16", ["length"]), "float32")
+        ir.main.outputs = [result := ops.softmax(x @ swap_last(x) + bias) @ x]
+        prepare(ir)
+        ir.main.outputs = benday.grad(result, [bias])
+        feeds = {"x": VALUES["key"][:1, :, :5, :8] / 2, "bias": np.arange(5, dtype="float16")}
+        return natively(ir)(feeds)
+
+    assert_close(gradient(block_attention), gradient(lambda ir: None))
+
+
 def test_a_second_derivative_is_refused():
     ir = benday.Ir()
     x, ends = ir.main.input("x", "float32", [1, 1, 4, 4]), ir.main.constant([0, 4])

@@ -113,8 +113,9 @@ def _softmax_of(weights: Tensor) -> Tensor | None:
 
 
 def _scores(x: Tensor) -> Scores | None:
-    if terms := _made_by(x, "Add"):
-        for inner, bias in (terms, terms[::-1]):
+    if op := _same(x).produced_by(PRIMITIVES["Add"]):
+        # The bias is read as it is: a gradient may be asked for, or stopped, at any of its casts.
+        for inner, bias in (op.inputs, op.inputs[::-1]):
             if inner.shape == x.shape and (found := _scores(inner)):
                 return found._replace(masks=[*found.masks, Mask(bias)])
         return None
