@@ -71,6 +71,15 @@ def test_padded_batches_of_any_length_take_one_program_and_linear_memory():
     assert session.program is program and arenas[1] < 4.5 * arenas[0]
 
 
+def test_padding_before_a_text_is_refused():
+    session = benday.TrainingSession(
+        DECODERS[0].folder() / "model.onnx", LOSS, benday.SGD(), adapters=benday.LoRA("*proj*")
+    )
+    ids, mask = [TEXT[:4]] * 2, [[1, 1, 1, 0], [0, 1, 1, 1]]
+    with pytest.raises(benday.InputError, match="row 1 of 'attention_mask' has padding before"):
+        session.step({"input_ids": ids, "attention_mask": mask, "labels": ids})
+
+
 PARAGRAPH = (
     "The harbour of Vellmoor freezes on the ninth of November, and stays shut until the herons "
     "come back. In those months the ferrymen mend clocks, the customs officer teaches the cello, "

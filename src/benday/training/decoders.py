@@ -1,4 +1,4 @@
-"""The inputs of a decoder that a training step can do without."""
+"""A decoder's inputs: those that a training step can do without, and masks that it misreads."""
 
 from __future__ import annotations
 
@@ -6,10 +6,33 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from benday.errors import InputError
 from benday.ir.types import Array
+from benday.onnx_io.file.structure import ModelGraph
 from benday.runtime.feeds import Interface, Port
 
 _TOKENS = ("input_ids", "inputs_embeds")
+_MASK = "attention_mask"
+_LENGTHS, _BIAS = 5, 10
+"""Places among the inputs of a GroupQueryAttention."""
+
+
+def require_right_padding(graph: ModelGraph, values: Mapping[str, Array]) -> None:
+    """GroupQueryAttention is told only how many ones a row has, and takes them for its first."""
+    tokens, mask = next((values[x] for x in _TOKENS if x in values), None), values.get(_MASK)
+    # After a past, new tokens do follow the padding of earlier ones.
+    if tokens is None or mask is None or mask.ndim != 2 or mask.shape != tokens.shape[:2]:
+        return
+    rows, _ = np.nonzero((mask[:, :-1] == 0) & (mask[:, 1:] != 0))
+    for node in graph.nodes if rows.size else ():
+        if node.operator != "GroupQueryAttention" or any(node.inputs[_BIAS : _BIAS + 1]):
+            continue
+        if any(_MASK in x.reads for x in graph.needed(node.inputs[_LENGTHS : _LENGTHS + 1])):
+            raise InputError(
+                f"row {rows[0]} of {_MASK!r} has padding before a token, but {node.describe()} "
+                "only counts the mask's ones, so it would attend to that padding",
+                hint='pad rows at their ends, as a tokenizer does with padding_side="right"',
+            )
 
 
 def left_out(interface: Interface, values: Mapping[str, Array]) -> dict[str, Array]:

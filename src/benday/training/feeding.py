@@ -14,6 +14,7 @@ from benday.training import decoders, graphs
 from benday.training.batches import Batch, Feeds, rows_of
 from benday.training.forward import added_inputs
 from benday.training.losses import Comparison, CrossEntropy
+from benday.training.sources import OnnxSource
 from benday.training.step_builder import StepBuilder
 
 Prepared: TypeAlias = tuple[dict[str, Array] | None, float]
@@ -59,6 +60,8 @@ def checked(
         for port in added:
             if port.dtype is None and not is_float(values[port.name].dtype):
                 values[port.name] = values[port.name].astype(FLOAT64)
+        if isinstance(builder.source, OnnxSource):
+            decoders.require_right_padding(builder.source.model.graph, values)
     for name in (port.name for port in interface.overridable if port.name in values):
         if name in builder.weights or name in builder.ties:
             raise InputError(f"{name!r} is trained, so it cannot be fed", "use set_weights")
