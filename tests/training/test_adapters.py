@@ -113,6 +113,27 @@ def test_a_matrix_that_something_else_reads_is_not_merged(tmp_path):
     np.testing.assert_allclose(by_onnx_runtime(path), session.run(["y"], FEEDS)[0], 1e-5, 1e-6)
 
 
+def test_a_matrix_whose_transpose_is_read_in_another_graph_is_not_merged(tmp_path):
+    then = "g () => (float[n, 40] z) { z = MatMul(x, w) }"
+    otherwise = 'g () => (float[n, 40] z) { z = Einsum <equation = "nd,dc->nc"> (x, w) }'
+    choice = f"If <then_branch = {then}, else_branch = {otherwise}> (flag)"
+    session = session_on(
+        model_of(f'w = Transpose("layer.weight") y = {choice}', W.T, ", bool flag")
+    )
+    session.step(FEEDS | {"flag": True})
+    session.save(path := tmp_path / "tuned.onnx")
+    down, up = session.weights().values()
+    for flag in (False, True):
+        found = by_onnx_runtime(path, flag=np.array(flag))
+        np.testing.assert_allclose(found, FEEDS["x"] @ (W + flag * 1.5 * down @ up), 1e-4, 1e-5)
+
+
+def test_the_name_of_a_folder_is_not_taken_for_a_file_s(tmp_path):
+    with pytest.raises(benday.InputError, match=r"(?s)names a folder.*tuned/model\.onnx"):
+        session_on(FLOATS["MatMul"]).save(f"{tmp_path}/tuned/")
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("shared", ["", 'm = ReduceMean("layer.weight")'], ids=["merged", "apart"])
 def test_both_branches_get_one_adapter(shared, tmp_path):
     branch = 'g () => (float[n, 40] z) { z = MatMul(x, "layer.weight") }'

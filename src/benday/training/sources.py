@@ -172,11 +172,19 @@ class OnnxSource(_Source):
         return ir
 
     def save(self, path: str | os.PathLike[str], weights: Mapping[str, Array]) -> None:
-        self._write(self.model, files.as_path(path), weights)
+        self._write(self.model, path, weights)
 
-    def _write(self, model: Model, path: Path, weights: Mapping[str, Array]) -> None:
+    def _write(
+        self, model: Model, given: str | os.PathLike[str], weights: Mapping[str, Array]
+    ) -> None:
         from benday.onnx_io.file import writer
 
+        path = files.as_path(given)
+        if os.fsdecode(given).endswith(os.sep):
+            raise InputError(
+                f"cannot write {os.fsdecode(given)!r}: it names a folder",
+                hint=f"name the model's file, such as {str(path / 'model.onnx')!r}",
+            )
         if self._companions or self.adapter_names:
             files.make_folder(path.parent)
         writer.save(model, path, weights)

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benday import files
 from benday.errors import InputError
 from benday.ir.types import FLOAT64, Array
 from benday.onnx_io.file import protos
@@ -115,7 +114,7 @@ class _AdaptedSource(OnnxSource):
                 apart |= {adapter.down: down, adapter.up: up.astype(down.dtype)}
         attach(proto, [(x, adapter) for x, adapter in paired if adapter.down in apart], apart)
         model = Model(self._base.snapshot.with_skeleton(proto.SerializeToString()))
-        self._write(model, files.as_path(path), own)
+        self._write(model, path, own)
 
 
 def _key(product: Product) -> tuple[str, bool]:

@@ -49,7 +49,7 @@ def graphs_of(graph: protos.GraphProto) -> Iterator[protos.GraphProto]:
 
 def products_of(main: protos.GraphProto) -> list[Product]:
     """Also those of subgraphs, such as both branches of a merged decoder."""
-    return list(_Scope(main, {}, {}).products())
+    return list(_Scope(main, {}, {}, set()).products())
 
 
 def reader_counts(main: protos.GraphProto) -> collections.Counter[str]:
@@ -73,11 +73,18 @@ class _Scope:
     """A graph, with the constants and the nodes of those around it."""
 
     def __init__(
-        self, graph: protos.GraphProto, held: Mapping[str, Any], producers: Mapping[str, Any]
+        self,
+        graph: protos.GraphProto,
+        held: Mapping[str, Any],
+        producers: Mapping[str, Any],
+        shared: set[str],
     ) -> None:
         self.graph = graph
         self.held = {**held, **constants.held_in(graph)}
         self.producers = {**producers, **{x: node for node in graph.node for x in node.output}}
+        counts = reader_counts(graph)
+        self.shared = shared | {x for node in graph.node for x in node.output if counts[x] > 1}
+        """The results that are read more than once, also by subgraphs and as outputs."""
         self.readers: dict[str, list[protos.NodeProto]] = collections.defaultdict(list)
         for node in graph.node:
             for name in node.input:
@@ -89,7 +96,9 @@ class _Scope:
                 yield product
             for attribute in node.attribute:
                 if attribute.HasField("g"):
-                    yield from _Scope(attribute.g, self.held, self.producers).products()
+                    yield from _Scope(
+                        attribute.g, self.held, self.producers, self.shared
+                    ).products()
 
     def _product(self, node: protos.NodeProto) -> Product | None:
         rows, result, given = node.input[0], node.output[0], _attributes(node)
@@ -134,7 +143,7 @@ class _Scope:
             return None
         if (matrix := self._matrix(node.input[0])) is None:
             return None
-        matrix = matrix._replace(shared=matrix.shared or len(self.readers[name]) != 1)
+        matrix = matrix._replace(shared=matrix.shared or name in self.shared)
         if node.op_type == "Transpose" and _attributes(node).get("perm") != [0, 1]:
             return matrix.transpose()
         if node.op_type == "Cast":
