@@ -102,7 +102,7 @@ class Preprocessor:
         values = (values - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
         values = values[..., ::-1] if self.is_bgr else values
         values = values if self.channels_last else values.transpose(2, 0, 1)
-        return values.astype(self.dtype)
+        return np.asarray(values, self.dtype)
 
     def settings(self) -> dict[str, Any]:
         """In the form of preprocessor_config.json."""
