@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 
 import benday
-from benday.training import run_folders
+from benday.training.fitting import run_folders
 from token_models import PAD, tagger, timeless, token_rows, token_trainer
 
 MODEL, ROWS = tagger(dropout=0.1), token_rows(24)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import benday
-from benday.training import run_folders
+from benday.training.fitting import run_folders
 from token_models import as_rows, timeless
 from training_models import assert_same_bits, batch, mpiexec, perceptron, trainer
 

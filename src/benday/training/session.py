@@ -24,7 +24,7 @@ from benday.training.arguments import one_of, signed_seed, strings, whole
 from benday.training.batches import Batch, Feeds
 from benday.training.checksums import checksum
 from benday.training.feeding import Prepared
-from benday.training.fitting import Fitting
+from benday.training.fitting.methods import Fitting
 from benday.training.forward import AnyLoss, Source
 from benday.training.losses import Comparison, Loss
 from benday.training.optimizers import Optimizer

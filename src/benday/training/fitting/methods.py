@@ -9,16 +9,16 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from benday.training.arguments import whole
-from benday.training.callbacks import Callback
 from benday.training.data.dataset import Batching
 from benday.training.data.forms import Data, dataset_of
 from benday.training.data.padding import checked_pad
 from benday.training.data.schema import Schema
-from benday.training.epochs import Epochs
-from benday.training.evaluation import Evaluation
+from benday.training.fitting.callbacks import Callback
+from benday.training.fitting.epochs import Epochs
+from benday.training.fitting.evaluation import Evaluation
+from benday.training.fitting.metrics import Metrics
+from benday.training.fitting.starts import Arguments, Start
 from benday.training.losses import CrossEntropy
-from benday.training.metrics import Metrics
-from benday.training.starts import Arguments, Start
 
 if TYPE_CHECKING:
     from benday.training.session import TrainingSession

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 from benday.errors import InputError
 from benday.files import as_path
 from benday.training.batches import Batch
-from benday.training.callbacks import called, name_of
-from benday.training.early_stopping import EarlyStopping
-from benday.training.logs import Log
-from benday.training.readers import Reader
+from benday.training.fitting.callbacks import called, name_of
+from benday.training.fitting.early_stopping import EarlyStopping
+from benday.training.fitting.logs import Log
+from benday.training.fitting.readers import Reader
+from benday.training.fitting.starts import Start
 from benday.training.runs import Figures
-from benday.training.starts import Start
 
 if TYPE_CHECKING:
-    from benday.training.progress import Progress
+    from benday.training.fitting.progress import Progress
 
 
 class Epochs:
@@ -39,7 +39,7 @@ class Epochs:
         self._together("the log", self._open_log)
 
     def history(self, shown: bool) -> list[Figures]:
-        from benday.training.progress import showing
+        from benday.training.fitting.progress import showing
 
         start, run = self._start, self._run
         total = start.count and start.count * (run.epochs or 0)

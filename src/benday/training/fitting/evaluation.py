@@ -9,12 +9,12 @@ import numpy as np
 
 from benday.errors import InputError
 from benday.ir.types import Array
-from benday.training import metrics
 from benday.training.batches import Batch
 from benday.training.data.dataset import Dataset
 from benday.training.feeding import classifies
-from benday.training.metrics import Metrics, Summed
-from benday.training.predictions import Pair, Predictions, joined
+from benday.training.fitting import metrics
+from benday.training.fitting.metrics import Metrics, Summed
+from benday.training.fitting.predictions import Pair, Predictions, joined
 from benday.training.runs import Figures
 
 if TYPE_CHECKING:

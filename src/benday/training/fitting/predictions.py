@@ -11,9 +11,10 @@ import numpy as np
 from benday.errors import InputError
 from benday.ir.types import FLOAT64, Array, compute_dtype
 from benday.onnx_io.importer.registry import Unmeasured
-from benday.training import feeding, graphs, metrics
+from benday.training import feeding, graphs
 from benday.training.batches import Batch, rows_of
 from benday.training.data.padding import corner, unpadded_elements
+from benday.training.fitting import metrics
 from benday.training.losses import (
     CTC,
     L1,

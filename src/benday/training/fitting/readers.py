@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from benday.training.batches import NO_ROWS, Batch, checksum_of
-from benday.training.starts import Start
+from benday.training.fitting.starts import Start
 
 
 @dataclass

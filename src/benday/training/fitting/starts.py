@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from benday.errors import InputError
 from benday.files import as_path
 from benday.training import state
-from benday.training.callbacks import as_callbacks
 from benday.training.data.dataset import Dataset
 from benday.training.data.forms import Data, dataset_of
-from benday.training.evaluation import Evaluation
-from benday.training.metrics import Metrics
-from benday.training.run_folders import RunFolder, update_settings
+from benday.training.fitting.callbacks import as_callbacks
+from benday.training.fitting.evaluation import Evaluation
+from benday.training.fitting.metrics import Metrics
+from benday.training.fitting.run_folders import RunFolder, update_settings
 from benday.training.runs import RunRecord, difference
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""`fit` and `evaluate`: training and measuring over whole data sets."""
