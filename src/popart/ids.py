@@ -7,6 +7,9 @@ from collections.abc import Callable
 GRADIENT, ACCUM, ACCL, STEP = "Gradient___", "Accum___", "Accl___", "Step___"
 ACCL1, ACCL2, ACCL3 = "Accl1___", "Accl2___", "Accl3___"
 UPDATED = "UpdatedVar___"
+LOSS_SCALING = "lossScaling_"
+SCALED_RATE = "scaledLearningRate0___default___"
+DECAY_FACTOR = "weightDecayScaleFactor0___default___"
 STATE = (ACCUM, ACCL, ACCL1, ACCL2, ACCL3, STEP)
 RESERVED = (GRADIENT, *STATE, UPDATED, "Restored___", "Stashed___", "RemoteArg___")
 
@@ -26,6 +29,9 @@ reservedAccl2Prefix = _returning(ACCL2)
 reservedAccl3Prefix = _returning(ACCL3)
 reservedStepPrefix = _returning(STEP)
 reservedUpdatedVarPrefix = _returning(UPDATED)
+reservedLossScalingPrefix = _returning(LOSS_SCALING)
+reservedDefaultScaledLearningRate0Prefix = _returning(SCALED_RATE)
+reservedDefaultWeightDecayScaleFactor0Prefix = _returning(DECAY_FACTOR)
 reservedRestoredPrefix = _returning("Restored___")
 reservedStashedPrefix = _returning("Stashed___")
 reservedRemoteArgPrefix = _returning("RemoteArg___")

@@ -12,6 +12,7 @@ from onnx import helper
 
 import benday
 from benday import Tensor, ops
+from benday.training.parallel.replicas import Replicas
 from popart import ids, models, training
 from popart.annotations import EXCLUDED_PATTERNS, INPLACE_PRIORITIES
 from popart.dataflow import DataFlow, Factors
@@ -20,6 +21,7 @@ from popart.enums import AnchorReturnTypeId, CommGroupType, VariableRetrievalMod
 from popart.errors import popart_exception
 from popart.log import log
 from popart.lowerings import LOWERINGS
+from popart.lowerings.collectives import across
 from popart.lowerings.table import sizes
 from popart.optimizers import Optimizer
 from popart.options import SessionOptions
@@ -27,7 +29,7 @@ from popart.patterns import Patterns
 from popart.settings import CommGroup
 from popart.stepio import Stream
 from popart.tensors import InputShapeInfo, is_float, numpy_type
-from popart.updates import Updates
+from popart.updates import Trained, Updates
 
 SEED = ids.HIDDEN + "seed"
 
@@ -140,9 +142,10 @@ class ModelProgram(Program):
         shared = [name for name in inputs if BROADCAST + name in notes]
         translation.replicate(self._replicas, shared, writes)
         stored = {x: self._copies(x) if x in writes else [x] for x in variables}
+        replicas = Replicas(self._replicas)
         ir = benday.load(
             translation.finish(x for name in dict.fromkeys(wanted) for x in self._copies(name)),
-            lowerings=LOWERINGS,
+            lowerings=LOWERINGS | across(replicas),
             variables=[copy for copies in stored.values() for copy in copies],
             dropout=trains,
             random_key=_seed,
@@ -175,7 +178,7 @@ class ModelProgram(Program):
             self.recomputed = training.recomputed_nodes(
                 graph, self.described, options.autoRecomputation
             )
-            updates = Updates(ir, optimizer, options, factors, weights | saved, main[SEED])
+            updates = Updates(ir, optimizer, options, factors, saved, main[SEED], replicas)
             self._train(updates, loss, trainable, sources, tracked)
         self._finish([tensor for name in effects for tensor in self._tensors(name)])
 
@@ -241,8 +244,10 @@ class ModelProgram(Program):
             self._values[ids.GRADIENT + name] = each
             for gradient, copy in zip(each, self._copies(ids.GRADIENT + name)):
                 gradient.named(copy)
-        watched = [gradient for name in halves for gradient in gradients[name]]
-        self._after |= updates.build({name: gradients[name] for name in trained}, watched)
+        weights = {name: Trained(self._held[name], gradients[name]) for name in trained}
+        self._after |= updates.build(weights, [gradients[name] for name in halves])
+        for name, scalar in updates.scalars([self._held[name][0] for name in trained]).items():
+            self._values[name] = [scalar] * len(losses)
         self._during |= updates.accumulated if self.factors.accumulation > 1 else self._after
         self._held |= updates.state
         self.variables |= {name: [x.name for x in each] for name, each in updates.state.items()}

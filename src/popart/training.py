@@ -11,6 +11,7 @@ from onnx import GraphProto
 
 import benday
 from benday import Tensor, ops
+from benday.training.loss_scaling import scaled_seed
 from popart import models
 from popart.annotations import RECOMPUTE
 from popart.dialect import is_graphcore
@@ -75,7 +76,7 @@ def gradients_of(
     }
     floats = [x for x in tensors if x not in casts] + [y for each in casts.values() for y in each]
     wanted = list(dict.fromkeys(floats))
-    seeds = [ops.broadcast(ops.cast(scale, loss.dtype), loss.shape) for loss in losses]
+    seeds = [scaled_seed(loss, scale) for loss in losses]
     results = benday.grad(losses, wanted, seeds, recompute=recomputed, wide=False)
     found = dict(zip(wanted, results))
     for x, converted in casts.items():

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
 import benday
 from benday import Tensor, ops
+from benday.training.gradients import (
+    accumulated,
+    clipped,
+    faults,
+    finite_part,
+    is_finite,
+    joint_norm,
+    trust_ratio,
+)
+from benday.training.loss_scaling import CountedScale, unscaled
+from benday.training.parallel.replicas import Groups, Replicas
+from benday.training.rounding import rounded_at_random
 from popart import ids
 from popart.dataflow import Factors
 from popart.enums import (
@@ -28,7 +38,7 @@ from popart.ids import HIDDEN
 from popart.lowerings.table import sizes, wide
 from popart.optimizers import SGD, Adam, Adaptive, Optimizer
 from popart.options import SessionOptions
-from popart.tensors import Array, numpy_type
+from popart.tensors import Array, data_type, numpy_type
 
 MICRO_BATCH = HIDDEN + "micro_batch"
 """With accumulation, an input: the position of the micro-batch in its batch."""
@@ -37,44 +47,25 @@ Step: TypeAlias = tuple[Tensor, Callable[[Tensor], Tensor]]
 """The tensor that clipping acts on, and the function from its clipped form to the new weight."""
 
 
-def _total(terms: Sequence[Tensor]) -> Tensor:
-    return functools.reduce(ops.add, map(wide, terms))
-
-
-def _squared_norm(x: Tensor) -> Tensor:
-    return ops.reduce_sum(x * x)
-
-
-def _is_finite(x: Tensor) -> Tensor:
-    return abs(x) < np.inf
-
-
-def _all_finite(graph: benday.Graph, tensors: Sequence[Tensor]) -> Tensor:
-    faults = [ops.reduce_sum(ops.cast(~_is_finite(x), "float32")) for x in tensors]
-    return ops.equal(sum(faults, graph.constant(0, "float32")), 0)
-
-
-def _decaying(weight: Tensor) -> Tensor:
-    """Minus infinity in a bias is a mask, which has no part in a decay or a norm."""
-    return ops.where(_is_finite(weight), wide(weight), 0)
-
-
-def _rounded_at_random(x: Tensor, key: Tensor, stream: int) -> Tensor:
-    """One of the two nearest float16 numbers, with the odds that make the mean `x`."""
-    power = ops.bitcast(ops.bitcast(x, "uint32") & 0x7F800000, "float32")
-    spacing = ops.minimum(ops.maximum(power, 2.0**-14), 2.0**15) * 2.0**-10
-    below = ops.floor(x / spacing)
-    up = ops.random_uniform(key, x.shape, stream) < x / spacing - below
-    return ops.where(up, below + 1, below) * spacing
-
-
-@dataclass
-class _Weight:
-    name: str
-    variable: Tensor
+class Trained(NamedTuple):
+    variables: Sequence[Tensor]
+    """One that the local replicas share, or one for each."""
     gradients: Sequence[Tensor]
-    """This micro-batch's, from each replica."""
-    accumulators: list[Tensor] = field(default_factory=list)
+    """This micro-batch's, from each local replica."""
+    groups: Groups = None
+    """The replicas that sum their gradients."""
+
+
+class _Weight(NamedTuple):
+    """One of a weight's variables."""
+
+    name: str
+    trained: Trained
+    copy: int
+
+    @property
+    def variable(self) -> Tensor:
+        return self.trained.variables[self.copy]
 
 
 class Updates:
@@ -88,18 +79,24 @@ class Updates:
         factors: Factors,
         stored: Mapping[str, TensorProto],
         random_key: Tensor,
+        replicas: Replicas,
     ) -> None:
-        """`stored` has the model's weights, and the state that an earlier session saved."""
+        """`stored` has the state that an earlier session saved.
+
+        `random_key` must be the same in every process, since they round shared weights by it.
+        """
         self._main, self._optimizer, self._options = ir.main, optimizer, options
         self._factors, self._stored, self._random_key = factors, stored, random_key
-        self._form = optimizer._form
+        self._form, self._replicas = optimizer._form, replicas
         self.state: dict[str, list[Tensor]] = {}
-        """By id, the variable that all replicas share, or one for each."""
+        """By id, the variable that the local replicas share, or one for each."""
         self.settings: dict[str, tuple[str | None, str]] = {}
         """For each variable that holds a hyper-parameter: its weight, if any, and its key."""
         self.accumulated: dict[Tensor, Tensor] = {}
         self._updated: dict[Tensor, Tensor] = {}
         self._scalars: dict[tuple[str | None, str], Tensor] = {}
+        self._streams: dict[Tensor, int] = {}
+        self._totals: dict[tuple[Tensor, ...], list[Tensor]] = {}
         self.loss_scale = self._scalar(None, "lossScaling")
         self._growth: Tensor | None = None
         if options.automaticLossScalingSettings.enabled:
@@ -133,17 +130,26 @@ class Updates:
     def _rest(self, weight: _Weight, key: str) -> Tensor:
         return self._number(weight, 1 - self._scalar(weight.name, key))
 
-    def _variables(self, name: str, first: Array, count: int = 1) -> list[Tensor]:
-        if name not in self.state:
-            value = numpy_helper.to_array(self._stored[name]) if name in self._stored else first
-            if value.size != first.size:
-                raise popart_exception(
-                    f"the model's {name!r} does not have the shape {first.shape}"
-                )
-            value = value.astype(first.dtype).reshape(first.shape)
-            names = [ids.of_replica(name, replica, count) for replica in range(count)]
-            self.state[name] = [self._main.variable(each, value) for each in names]
-        return self.state[name]
+    def _variable(self, prefix: str, weight: _Weight, first: Array, count: int = 0) -> Tensor:
+        """The state for one of `count` copies, by default as many as the weight has."""
+        name = prefix + weight.name
+        copies = self.state.setdefault(name, [])
+        if weight.copy == len(copies):
+            value = self._saved(name, weight, first) if name in self._stored else first
+            own = ids.of_replica(name, weight.copy, count or len(weight.trained.variables))
+            copies.append(self._main.variable(own, value))
+            self._streams[copies[-1]] = self._streams.get(copies[0], len(self._streams))
+        return copies[weight.copy]
+
+    def _saved(self, name: str, weight: _Weight, like: Array) -> Array:
+        """A saved state has one value, or one for each group or replica."""
+        value, replicas = numpy_helper.to_array(self._stored[name]), self._replicas
+        replica, groups = replicas.local[weight.copy], weight.trained.groups or [replicas.local]
+        group = next(number for number, members in enumerate(groups) if replica in members)
+        for count, row in (1, 0), (len(groups), group), (replicas.count, replica):
+            if value.size == count * like.size:
+                return np.array(value.reshape(count, *like.shape)[row], like.dtype)
+        raise popart_exception(f"the model's {name!r} does not have the shape {like.shape}")
 
     def _like(self, weight: _Weight, type_key: str, value: Any = 0) -> Array:
         stated = self._form[type_key]
@@ -153,22 +159,32 @@ class Updates:
     def _state(self, weight: _Weight, number: int, first: Any = 0) -> Tensor:
         prefix = (ids.ACCL, ids.ACCL1, ids.ACCL2, ids.ACCL3)[number]
         like = self._like(weight, f"accl{max(number, 1)}_type", first)
-        return self._variables(prefix + weight.name, like)[0]
+        return self._variable(prefix, weight, like)
 
     def _store(self, into: dict[Tensor, Tensor], variable: Tensor, value: Tensor) -> Tensor:
         rounded = value
         if self._options.enableStochasticRounding and variable.dtype == np.float16:
-            rounded = _rounded_at_random(
-                wide(value), self._random_key, len(self._updated) + len(self.accumulated)
-            )
+            # A weight's copies have one stream, so that those of a group keep the same bits.
+            stream = self._streams[variable] * 2 + (into is self.accumulated)
+            rounded = rounded_at_random(wide(value), variable.dtype, self._random_key, stream)
         into[variable] = ops.cast(rounded, variable.dtype)
         return value
 
-    def _divisor(self) -> Tensor:
+    def _divisor(self, weight: _Weight) -> Tensor:
         mean = self._options.accumulationAndReplicationReductionType == ReductionType.Mean
-        return self.loss_scale * (
-            self._factors.accumulation * self._factors.replicas if mean else 1
-        )
+        members = self._replicas.count // len(weight.trained.groups or [None])
+        return self.loss_scale * (self._factors.accumulation * members if mean else 1)
+
+    def _total(self, weight: _Weight, terms: Sequence[Tensor]) -> Tensor:
+        """The sum over the weight's group of replicas. Its copies share one exchange."""
+        if (key := tuple(terms)) not in self._totals:
+            groups = weight.trained.groups
+            self._totals[key] = self._replicas.all_reduce([*map(wide, terms)], "add", groups)
+        return self._totals[key][weight.copy]
+
+    def _faults(self, conditions: Sequence[Sequence[Tensor]]) -> Tensor:
+        """Over all replicas. Each entry has a condition for each local one."""
+        return self._replicas.all_reduce([faults(own) for own in zip(*conditions)])[0]
 
     def _keeps_running_mean(self) -> bool:
         strategy = self._options.meanAccumulationAndReplicationReductionStrategy
@@ -185,41 +201,38 @@ class Updates:
         if self._is_combined(weight):
             given = {key: value for key, (value, _) in self._optimizer._of(weight.name).items()}
             share = given["velocityScaling"] * (1 - given["dampening"]) * given["weightDecay"]
-            initial = numpy_helper.to_array(self._stored[weight.name]).astype(np.float64)
+            assert weight.variable.data is not None
+            initial = weight.variable.data.read().astype(np.float64)
             velocity = self._state(weight, 0, share * np.where(np.isfinite(initial), initial, 0))
-            gain = self._scalar(weight.name, "velocityScaling") / self._divisor()
+            gain = self._scalar(weight.name, "velocityScaling") / self._divisor(weight)
             gain = self._number(weight, gain * (1 - self._scalar(weight.name, "dampening")))
-            self._store(
-                self.accumulated, velocity, wide(velocity) + _total(weight.gradients) * gain
-            )
+            total = self._total(weight, weight.trained.gradients)
+            self._store(self.accumulated, velocity, accumulated(velocity, total * gain))
             if self._is_off(weight, "nesterov"):
                 return
-        if position is not None:
-            zeros, count = self._like(weight, "accum_type"), len(weight.gradients)
-            weight.accumulators = self._variables(ids.ACCUM + weight.name, zeros, count)
-            for accumulator, gradient in zip(weight.accumulators, weight.gradients):
-                change = wide(gradient)
-                if self._keeps_running_mean():
-                    change = (change - wide(accumulator)) / self._number(weight, position + 1)
-                self._store(self.accumulated, accumulator, wide(accumulator) + change)
+        if position is not None and weight.copy == 0:
+            zeros, gradients = self._like(weight, "accum_type"), weight.trained.gradients
+            mean_of = position + 1 if self._keeps_running_mean() else None
+            for copy, gradient in enumerate(gradients):
+                held = self._variable(ids.ACCUM, weight._replace(copy=copy), zeros, len(gradients))
+                self._store(self.accumulated, held, accumulated(held, gradient, mean_of))
 
     def _sum(self, weight: _Weight) -> Tensor:
         """The gradient summed over micro-batches and replicas, still times the loss scale."""
-        if not weight.accumulators:
-            return _total(weight.gradients)
-        for accumulator in weight.accumulators:
-            self._updated[accumulator] = self._main.zeros(*accumulator.type)
-        total = _total([self.accumulated[each] for each in weight.accumulators])
+        if not (accumulators := self.state.get(ids.ACCUM + weight.name)):
+            return self._total(weight, weight.trained.gradients)
+        self._updated |= {each: self._main.zeros(*each.type) for each in accumulators}
+        total = self._total(weight, [self.accumulated[each] for each in accumulators])
         return total * self._factors.accumulation if self._keeps_running_mean() else total
 
     def _unscaled(self, weight: _Weight, total: Tensor) -> Tensor:
-        return total * self._number(weight, 1 / self._divisor())
+        return unscaled(total, self._divisor(weight))
 
     def _decayed(self, weight: _Weight, x: Tensor, mode: WeightDecayMode | None = None) -> Tensor:
         """`x` plus the weight decay, if the optimiser adds it at this point."""
         if self._is_off(weight, "weightDecay") or self._form.get("weight_decay_mode") != mode:
             return x
-        return x + _decaying(weight.variable) * self._number(weight, "weightDecay")
+        return x + finite_part(weight.variable) * self._number(weight, "weightDecay")
 
     def _descend(self, weight: _Weight, direction: Tensor) -> Tensor:
         return wide(weight.variable) - direction * self._number(weight, "learningRate")
@@ -248,7 +261,7 @@ class Updates:
         def finish(direction: Tensor) -> Tensor:
             new = self._descend(weight, direction)
             if combined:
-                decay = _decaying(new) * (undamped * self._number(weight, "weightDecay"))
+                decay = finite_part(new) * (undamped * self._number(weight, "weightDecay"))
                 self._store(self._updated, state, (velocity * momentum + decay) * scale)
             return new
 
@@ -279,7 +292,7 @@ class Updates:
             else:
                 second = self._average(weight, state, "beta2", gradient * gradient)
             if "NoBias" not in mode.name:
-                (counter,) = self._variables(ids.STEP + weight.name, np.zeros((), np.float32))
+                counter = self._variable(ids.STEP, weight, np.zeros((), np.float32))
                 steps = ops.cast(self._store(self._updated, counter, counter + 1), "float64")
                 corrections = [
                     self._number(weight, 1 / (1 - self._scalar(weight.name, key) ** steps))
@@ -290,10 +303,8 @@ class Updates:
             spread = second if mode is AdamMode.AdaMax else ops.sqrt(second)
             direction = self._decayed(weight, first / (spread + epsilon), WeightDecayMode.Decay)
             if "Lamb" in mode.name:
-                length = ops.sqrt(_squared_norm(_decaying(weight.variable)))
-                capped = ops.minimum(length, self._number(weight, "maxWeightNorm"))
-                stride = ops.sqrt(_squared_norm(direction))
-                direction = direction * ops.where((capped > 0) & (stride > 0), capped / stride, 1)
+                cap = self._number(weight, "maxWeightNorm")
+                direction = direction * trust_ratio(finite_part(weight.variable), direction, cap)
             return self._descend(weight, direction)
 
         return self._regularized(weight), finish
@@ -334,45 +345,62 @@ class Updates:
         kind = self._optimizer
         rules = {SGD: self._sgd, Adam: self._adam, Adaptive: self._adaptive}
         (rule,) = (each for family, each in rules.items() if isinstance(kind, family))
-        steps = {weight.name: rule(weight) for weight in weights}
-        clipped = {name: measured for name, (measured, _) in steps.items()}
+        steps = [rule(weight) for weight in weights]
+        values = [measured for measured, _ in steps]
         for group in kind._clipping:
-            names = list(steps) if group.weightIds is None else group.weightIds
-            if unknown := [name for name in names if name not in steps]:
-                raise popart_exception(f"clip_norm_settings names {unknown}, which are not trained")
-            if names:
-                norm = ops.sqrt(_total([_squared_norm(clipped[name]) for name in names]))
-                share = group.maxNorm / ops.maximum(norm, group.maxNorm)
-                clipped.update({name: clipped[name] * share for name in names})
-        for weight in weights:
-            self._store(self._updated, weight.variable, steps[weight.name][1](clipped[weight.name]))
+            for members in _clipped_together(weights, group.weightIds):
+                norm = joint_norm(values[at] for at in members)
+                for at in members:
+                    values[at] = clipped(values[at], norm, group.maxNorm)
+        for weight, (_, finish), value in zip(weights, steps, values):
+            self._store(self._updated, weight.variable, finish(value))
 
-    def _count_large(self, tracked: Sequence[Tensor], finite: Tensor) -> list[Tensor]:
-        """Variables for the gradients' elements beyond the bin edge, and for the batches seen."""
+    def _count_large(self, tracked: Sequence[Sequence[Tensor]], finite: Tensor) -> CountedScale:
+        assert self._growth is not None
         edge = self._options.automaticLossScalingSettings.binEdgeLocation * np.finfo("float16").max
         large, batches = (self._main.variable(HIDDEN + name, 0.0) for name in ("large", "batches"))
-        counts = [ops.reduce_sum(ops.cast(~(abs(wide(x)) < edge), "float64")) for x in tracked]
-        self.accumulated[large] = ops.where(finite, large + _total(counts), np.inf)
-        return [large, batches]
+        count = self._faults([[abs(wide(x)) < edge for x in each] for each in tracked])
+        self.accumulated[large] = ops.where(finite, large + ops.cast(count, large.dtype), np.inf)
+        return CountedScale(self._growth, large, batches)
 
-    def _adapt_loss_scale(self, growth: Tensor, large: Tensor, batches: Tensor, size: int) -> None:
+    def _adapt_loss_scale(self, held: CountedScale, size: int) -> None:
         settings = self._options.automaticLossScalingSettings
-        due = batches + 1 >= settings.updatePeriod
-        elements = size * self._factors.accumulation * settings.updatePeriod
-        crowded = self.accumulated[large] > settings.thresholdUpperCountProportion * elements
-        # The scale seeds a float16 backward pass, so it must stay a float16 number itself.
-        grown = ops.where(self.loss_scale * 2 <= 2.0**15, growth * 2, growth)
-        self._updated[growth] = ops.where(due, ops.where(crowded, growth / 2, grown), growth)
-        self._updated[large] = ops.where(due, 0, self.accumulated[large])
-        self._updated[batches] = ops.where(due, 0, batches + 1)
+        period = settings.updatePeriod
+        elements = size * self._replicas.count * self._factors.accumulation * period
+        new = held._replace(large=self.accumulated[held.large]).after_update(
+            self.loss_scale, period, settings.thresholdUpperCountProportion * elements
+        )
+        self._updated.update(zip(held, new))
+
+    def scalars(self, weights: Sequence[Tensor]) -> dict[str, Tensor]:
+        """By id, the optimiser's own numbers that can be anchored: those that may change."""
+        given = self._optimizer._of(None)
+
+        def single(key: str) -> Tensor:
+            return ops.cast(self._scalar(None, key), "float32")
+
+        found = {}
+        if not given["lossScaling"].constant:
+            found[ids.LOSS_SCALING] = single("lossScaling")
+        if isinstance(self._optimizer, SGD) and given["momentum"] == (0, True):
+            if not (given["learningRate"].constant and given["lossScaling"].constant):
+                found[ids.SCALED_RATE] = single("learningRate") / single("lossScaling")
+            if not (given["learningRate"].constant and given["weightDecay"].constant):
+                found[ids.DECAY_FACTOR] = 1 - single("learningRate") * single("weightDecay")
+        types = {data_type(weight.dtype).name for weight in weights}
+        return {prefix + type: value for prefix, value in found.items() for type in types}
 
     def build(
-        self, gradients: Mapping[str, Sequence[Tensor]], tracked: Sequence[Tensor]
+        self, trained: Mapping[str, Trained], tracked: Sequence[Sequence[Tensor]]
     ) -> dict[Tensor, Tensor]:
-        """The value of each variable after this micro-batch."""
+        """The value of each variable after this micro-batch.
+
+        `tracked` has the gradients that automatic loss scaling watches, from each local replica.
+        """
         main, ir, accumulation = self._main, self._main.ir, self._factors.accumulation
         position = main.input(MICRO_BATCH, "int64", ()) if accumulation > 1 else None
-        finite = _all_finite(main, [x for each in gradients.values() for x in each])
+        conditions = [[*map(is_finite, each.gradients)] for each in trained.values()]
+        finite = ops.equal(self._faults(conditions), 0) if trained else main.constant(True)
         adapts = self._growth is not None and bool(tracked)
         if not adapts:
             message = (
@@ -380,19 +408,19 @@ class Updates:
                 "check the inputs, or lower lossScaling or the learning rate"
             )
             finite = ops.require(finite, finite, message)
-        # Automatic loss scaling overshoots by design. It drops those gradients, and steps back.
-        weights = [
-            _Weight(name, main.variables[name], [ops.where(finite, x, 0) for x in each])
-            for name, each in gradients.items()
-        ]
+        weights = []
+        for name, each in trained.items():
+            # Automatic loss scaling overshoots by design. It drops those gradients, and steps back.
+            kept = each._replace(gradients=[ops.where(finite, x, 0) for x in each.gradients])
+            weights += [_Weight(name, kept, copy) for copy in range(len(each.variables))]
+            self._streams |= dict.fromkeys(each.variables, len(self._streams))
         for weight in weights:
             self._accumulate(weight, position)
-        counters = self._count_large(tracked, finite) if tracked else []
+        counted = self._count_large(tracked, finite) if adapts else None
         with main if position is None else ir.create_graph("update") as updating:
             self._update(weights)
-            if self._growth is not None and tracked:
-                size = sum(int(each.size) for each in tracked)
-                self._adapt_loss_scale(self._growth, counters[0], counters[1], size)
+            if counted:
+                self._adapt_loss_scale(counted, sum(int(each[0].size) for each in tracked))
         if position is None or not self._updated:
             return self.accumulated | self._updated
         waiting = ir.create_graph("accumulate")
@@ -400,3 +428,16 @@ class Updates:
         waiting.outputs = [self.accumulated.get(variable, variable) for variable in self._updated]
         chosen = ops.cond(ops.equal(position, accumulation - 1), updating, waiting)
         return self.accumulated | dict(zip(self._updated, chosen))
+
+
+def _clipped_together(weights: Sequence[_Weight], names: Sequence[str] | None) -> list[list[int]]:
+    """The positions of a clipping group's weights: once, or for each local replica."""
+    known = {weight.name for weight in weights}
+    if unknown := [name for name in names or () if name not in known]:
+        raise popart_exception(f"clip_norm_settings names {unknown}, which are not trained")
+    copies: dict[int, list[int]] = {}
+    for at, weight in enumerate(weights):
+        if names is None or weight.name in names:
+            copies.setdefault(weight.copy, []).append(at)
+    assert len(set(map(len, copies.values()))) < 2, "each replica needs a copy of all, or of none"
+    return list(copies.values())

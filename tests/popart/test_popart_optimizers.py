@@ -397,3 +397,25 @@ def test_an_infinite_weight_has_no_decay():
     session = prepared(builder, [loss], loss, optimizer)
     step(session, {"x": np.float32([1, 1])})
     assert on_device(session, "w").tolist() == [-np.inf, -1]
+
+
+def test_scalars_that_may_change_are_anchors_and_follow_the_optimizer():
+    def optimizer(rate, decay, scale, constant=False):
+        values = {"learningRate": rate, "weightDecay": decay, "lossScaling": scale}
+        return Case(popart.SGD, values).optimizer(constant)
+
+    prefixes = [
+        popart.reservedLossScalingPrefix(),
+        popart.reservedDefaultScaledLearningRate0Prefix(),
+        popart.reservedDefaultWeightDecayScaleFactor0Prefix(),
+    ]
+    assert prefixes[1] == "scaledLearningRate0___default___"
+    (builder, loss), names = model(), [prefix + "FLOAT" for prefix in prefixes]
+    session = prepared(builder, names, loss, optimizer(0.1, 0.2, 3))
+    for rate, decay, scale in np.float32([(0.1, 0.2, 3), (0.01, 0.5, 7)]):
+        session.updateOptimizerFromHost(optimizer(rate, decay, scale))
+        anchors = step(session, {"x": normal(5)})
+        for name, expected in zip(names, [scale, rate / scale, 1 - rate * decay]):
+            np.testing.assert_array_equal(anchors[name], expected, strict=True)
+    with pytest.raises(popart.popart_exception, match="'lossScaling_FLOAT' is not a tensor"):
+        prepared(builder, names, loss, optimizer(0.1, 0.2, 3, constant=True))

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from benday import ops
 from benday.autodiff.backward import backward_pass
 from benday.autodiff.bodies import Bodies
@@ -26,6 +24,7 @@ from benday.onnx_io.importer.importer import mixed
 from benday.ops.aliases import original
 from benday.ops.elementwise import to_compute_type
 from benday.training import state
+from benday.training.gradients import required_finite
 from benday.training.tables import Lookups
 
 NUMBERS = f"{state.PREFIX}numbers"
@@ -93,14 +92,9 @@ def row_mask(counted: Tensor | None, like: Tensor) -> Tensor | None:
     return ops.reshape(mask, like.shape)
 
 
-def is_finite(tensor: Tensor) -> Tensor:
-    return abs(tensor) < np.inf
-
-
 def checked(loss: Tensor) -> Tensor:
-    return ops.require(
+    return required_finite(
         loss,
-        is_finite(loss),
         "the loss is not finite (NaN or infinite), so this step changed nothing; check the feeds "
         "for such values, and if the loss has been rising, lower the learning rate",
     )

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+from benday import ops
 from benday.errors import InputError
+from benday.ir.graph import Tensor
 
 LossScale: TypeAlias = float | Literal["dynamic"] | None
 
@@ -26,6 +28,36 @@ def checked_scale(setting: Any) -> LossScale:
             f"loss_scale cannot be {setting!r}", 'give a positive number, "dynamic" or None'
         )
     return float(setting)
+
+
+def scaled_seed(loss: Tensor, scale: Tensor) -> Tensor:
+    """Where the backward pass starts."""
+    return ops.broadcast(ops.cast(scale, loss.dtype), loss.shape)
+
+
+def unscaled(gradient: Tensor, scale: Tensor) -> Tensor:
+    return gradient * ops.cast(1 / scale, gradient.dtype)
+
+
+class CountedScale(NamedTuple):
+    """A dynamic scale that a program adapts by itself, where a step cannot be taken again."""
+
+    factor: Tensor
+    large: Tensor
+    """How many elements of the gradients have come near to overflow in this period."""
+    updates: Tensor
+    """Those of this period."""
+
+    def after_update(self, scale: Tensor, period: int, allowed: float) -> CountedScale:
+        """As a period ends, the factor halves if more than `allowed` were large, or doubles."""
+        factor, due = self.factor, self.updates + 1 >= period
+        # The scale seeds a float16 backward pass, so it must stay a float16 number itself.
+        grown = ops.where(scale * 2 <= 2.0**15, factor * 2, factor)
+        return CountedScale(
+            ops.where(due, ops.where(self.large > allowed, factor / 2, grown), factor),
+            ops.where(due, 0, self.large),
+            ops.where(due, 0, self.updates + 1),
+        )
 
 
 def scales_to_try(setting: LossScale, last: float, steps: int) -> list[float]:

@@ -18,6 +18,7 @@ from benday.errors import InputError
 from benday.ir.graph import Tensor
 from benday.training import schedules
 from benday.training.arguments import number
+from benday.training.gradients import trust_ratio
 
 Numbers: TypeAlias = Mapping[str, Tensor]
 State: TypeAlias = dict[str, Tensor]
@@ -286,10 +287,7 @@ class Lamb(_Moments):
     def _update(self, weight: Tensor, gradient: Tensor, state: State, given: Numbers) -> Tensor:
         direction = self._direction(gradient, state, given) * given["correction"]
         direction = direction + weight * given["decay"]
-        own, other = (ops.sqrt(ops.reduce_sum(x * x, keepdims=True)) for x in (weight, direction))
-        ratio = own / other
-        trust = ops.where((ratio > 0) & (ratio < math.inf), ratio, 1)
-        return weight - direction * (trust * given["lr"])
+        return weight - direction * (trust_ratio(weight, direction) * given["lr"])
 
 
 @dataclass

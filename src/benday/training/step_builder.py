@@ -16,7 +16,7 @@ from benday.ir.graph import Graph, Ir, Tensor
 from benday.ir.types import FLOAT64, INT64, Array, TensorType, is_float
 from benday.training import graphs, state
 from benday.training.forward import AnyLoss, Forward, Lowered, Source
-from benday.training.loss_scaling import LossScale
+from benday.training.loss_scaling import LossScale, scaled_seed, unscaled
 from benday.training.losses import Comparison, Loss
 from benday.training.optimizers import Optimizer
 from benday.training.reads import Reads
@@ -268,10 +268,9 @@ class StepBuilder:
         if not self.loss_scale:
             return graphs.backward(loss, wrt, segment_bytes, seed, **more)
         scale = loss.graph.input(graphs.SCALE, FLOAT64, ())
-        scaled = ops.cast(scale, loss.dtype) * (1 if seed is None else seed)
+        scaled = scaled_seed(loss, scale) * (1 if seed is None else seed)
         found = graphs.backward(loss, wrt, segment_bytes, scaled, **more)
-        unscaled = [x * ops.cast(1 / scale, x.dtype) for x in found.gradients]
-        return found._replace(gradients=unscaled)
+        return found._replace(gradients=[unscaled(x, scale) for x in found.gradients])
 
     def _step(self, request: Request, main: Graph, segment_bytes: int | None) -> int:
         """Add the backward pass of the first output, and what becomes of the gradients."""

@@ -21,7 +21,15 @@ from benday.ir.types import FLOAT64, DType, TensorType, compute_dtype, largest_f
 from benday.ops.elementwise import converted, to_compute_type
 from benday.ops.views import after
 from benday.training import state
-from benday.training.graphs import NUMBERS, counter, is_finite, rounding_key, variable
+from benday.training.gradients import (
+    accumulated,
+    clipped,
+    finite_part,
+    is_finite,
+    joint_norm,
+    required_finite,
+)
+from benday.training.graphs import NUMBERS, counter, rounding_key, variable
 from benday.training.optimizers import Numbers, Optimizer
 from benday.training.rounding import rounded_at_random
 from benday.training.tables import Lookups, by_rows
@@ -108,7 +116,7 @@ class Updater:
     def with_pending(self, gradients: Gradients) -> Gradients:
         begun = counter(self.main, state.PHASE) > 0
         return {
-            name: gradient + ops.where(begun, self.slot(state.PENDING, name), 0)
+            name: accumulated(ops.where(begun, self.slot(state.PENDING, name), 0), gradient)
             for name, gradient in gradients.items()
         }
 
@@ -120,9 +128,8 @@ class Updater:
         return {name: self._checked(name, gradient) for name, gradient in gradients.items()}
 
     def _checked(self, name: str, gradient: Tensor) -> Tensor:
-        checked = ops.require(
+        checked = required_finite(
             gradient,
-            is_finite(gradient),
             f"the gradient of {name!r} {_NOT_FINITE}",
         )
         if self.clips or self.optimizer._normalizes:
@@ -137,10 +144,8 @@ class Updater:
 
     def check_statistics(self, names: Sequence[str]) -> None:
         for name in (name for name in names if name in self.main.updates):
-            new = self.main.updates[name]
-            self.main.updates[name] = ops.require(
-                new,
-                is_finite(new),
+            self.main.updates[name] = required_finite(
+                self.main.updates[name],
                 f"the batch would make the statistic {name!r} NaN or infinite, so this step "
                 "changed nothing; check the feeds for such values, and for huge ones",
             )
@@ -173,13 +178,13 @@ class Updater:
         # Fused into the kernel that checks its gradient, an update could not be in place.
         numbers = self.main[NUMBERS]
         gradients = {name: after(x, numbers) for name, x in self.checked(gradients).items()}
-        factor = self._clip_factor(gradients) if self.clips and gradients else None
+        norm = self._norm(gradients) if self.clips and gradients else None
         for name, gradient in gradients.items():
             with self.ir.origin(f"update of {name}"):
                 rows = lookups.get(name)
                 gradient = self._averaged(rows.spread(gradient) if rows else gradient)
-                if factor is not None:
-                    gradient = gradient * ops.cast(factor, gradient.dtype)
+                if norm is not None:
+                    gradient = clipped(gradient, norm, self._own[FLOAT64]["clip_norm"])
                 self._update(name, gradient, rows)
 
     def _update(self, name: str, gradient: Tensor, rows: Lookups | None) -> None:
@@ -209,12 +214,10 @@ class Updater:
             root = math.sqrt(largest_finite(gradient.dtype)) / 2
             modest = abs(gradient) < root
             usual, gradient = usual & modest, ops.where(modest, gradient, ops.sign(gradient) * root)
-        # A bias may hold minus infinity as a mask. That stays, with no part in a decay or a norm.
-        finite = is_finite(before)
-        new = optimizer._update(ops.where(finite, before, 0), gradient, slots, numbers)
+        new = optimizer._update(finite_part(before), gradient, slots, numbers)
         for kind, storage in storages.items():
             write(storage, ops.where(usual & is_finite(slots[kind]), slots[kind], old[storage]))
-        changes = read & finite & _fits(new, weight.dtype)
+        changes = read & is_finite(before) & _fits(new, weight.dtype)
         if is_small and self.rounds_at_random:
             new = rounded_at_random(new, weight.dtype, rounding_key(self.main), self._streams[name])
         new = ops.where(changes, new, before)
@@ -225,14 +228,11 @@ class Updater:
     def _averaged(self, total: Tensor) -> Tensor:
         return total * self._own[total.dtype]["mean"] if self.averages else total
 
-    def _clip_factor(self, gradients: Gradients) -> Tensor:
-        # In float64 the squares of finite float32 gradients cannot overflow.
-        wide = [ops.cast(x, FLOAT64) for x in gradients.values()]
-        squares = [ops.reduce_sum(x * x) for x in wide]
-        norm = self._averaged(ops.sqrt(sum(squares[1:], squares[0])))
+    def _norm(self, gradients: Gradients) -> Tensor:
+        """With the margin of PyTorch's `clip_grad_norm_`."""
+        norm = self._averaged(joint_norm(gradients.values()))
         message = "the gradient's norm is not finite, so this step changed nothing"
-        norm = ops.require(norm, is_finite(norm), message)
-        return ops.minimum(self._own[FLOAT64]["clip_norm"] / (norm + 1e-6), 1)
+        return required_finite(norm, message) + 1e-6
 
 
 def _fits(tensor: Tensor, dtype: DType) -> Tensor:
