@@ -47,12 +47,9 @@ os.register_at_fork(
 @functools.cache
 def host_target() -> CpuTarget:
     """This processor. A copy with other `lanes` or `registers` also runs on it."""
-    triple, features = binding.get_process_triple(), binding.get_host_cpu_features()
-    lanes = 16 if features.get("avx512bw") else 8 if features.get("avx") else 4
-    registers = 16 if triple.startswith("x86") and lanes < 16 else 32
-    name, bfloat16 = binding.get_host_cpu_name(), bool(features.get("avx512bf16"))
-    cache = cache_sizes().get(2, CpuTarget.cache)
-    return CpuTarget(triple, name, features.flatten(), lanes, registers, bfloat16, cache)
+    triple, name = binding.get_process_triple(), binding.get_host_cpu_name()
+    features, cache = binding.get_host_cpu_features().flatten(), cache_sizes().get(2)
+    return CpuTarget.with_features(triple, name, features, cache or CpuTarget.cache)
 
 
 @functools.cache

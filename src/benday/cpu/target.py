@@ -34,6 +34,14 @@ class CpuTarget:
     generator: str = llvmlite.__version__
     """The cache keys code by its target, and another LLVM may write other code."""
 
+    @staticmethod
+    def with_features(triple: str, cpu: str, features: str, cache: int) -> CpuTarget:
+        """The one that makes the most of these extensions."""
+        has = CpuTarget(triple, cpu, features, 4, 32).has
+        lanes = 16 if has("avx512bw") else 8 if has("avx") else 4
+        registers = 16 if triple.startswith("x86") and lanes < 16 else 32
+        return CpuTarget(triple, cpu, features, lanes, registers, has("avx512bf16"), cache)
+
     @property
     def rewrites(self) -> Sequence[str]:
         return "int8_inputs", "split_reductions", "winograd"
