@@ -331,3 +331,16 @@ def test_a_decoder_s_past_positions_and_mask_may_be_left_out():
     # After a past, nothing tells where the positions start.
     with pytest.raises(benday.InputError, match="position_ids"):
         session.step({**feeds, "past_key": np.ones((3, 1, 1), np.float32)})
+
+
+@pytest.mark.parametrize("name", ["past_key_values.0.encoder.key", "past_key_cross_0"])
+def test_an_encoder_s_keys_are_not_taken_for_an_empty_past(name):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 21]>
+        g (int64[b, t] input_ids, float[b, e, 1] "{name}") => (float y)
+        <float[3, 1] table = {{1, 10, 100}}> {{
+            tokens = Gather(table, input_ids)
+            y = Einsum<equation = "btc,bec->">(tokens, "{name}")
+        }}""")
+    with pytest.raises(benday.InputError, match=f"{name}.* not fed"):
+        benday.TrainingSession(model, "y", benday.SGD(0)).step({"input_ids": [[2, 1]]})

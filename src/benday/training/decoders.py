@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -58,6 +59,9 @@ def left_out(interface: Interface, values: Mapping[str, Array]) -> dict[str, Arr
         if port.name in usual and (port.shape is None or len(port.shape) == usual[port.name].ndim)
     }
     labels = interface.port(next(name for name in _TOKENS if name in values)).shape or (None,)
+    if "use_cache_branch" not in interface.ports:
+        # Only a merged decoder makes the encoder's keys itself. Others would attend to nothing.
+        pasts = [port for port in pasts if not re.search(r"\.encoder\.|_cross", port.name)]
     for port in pasts:
         shape = _empty_shape(port, labels[0], batch, interface.head_sizes.get(port.name))
         if shape is not None:
