@@ -104,6 +104,27 @@ def test_a_quantized_matrix_stays_as_it_is_beside_two_products(name, tmp_path):
     assert again.step(FEEDS) == pytest.approx(session.step(FEEDS), 1e-2)
 
 
+@pytest.mark.parametrize("name", QUANTIZERS)
+def test_a_quantized_matrix_is_found_by_the_parameter_that_it_came_from(name, tmp_path):
+    """As PyTorch's exporter writes a Linear: its matrix is transposed, and so has a new name."""
+    model = model_of("y = MatMul(x, val_7)")
+    model.graph.initializer[0].name = "val_7"
+    model.graph.metadata_props.add(
+        key="pkg.torch.export.ExportedProgram.graph_signature",
+        value="p_0: PARAMETER target='attn.q_proj.weight'",
+    )
+    note = onnx.helper.make_tensor_value_info("val_7", onnx.TensorProto.FLOAT, W.shape)
+    note.metadata_props.add(
+        key="pkg.onnxscript.optimizer.folded_from", value="['attn.q_proj.weight']"
+    )
+    model.graph.value_info.append(note)
+    onnx.save(model, source := tmp_path / "source.onnx")
+    QUANTIZERS[name](source, given := tmp_path / "given.onnx")
+    for pattern in ("*attn*proj*", "attn"):
+        session = session_on(given, adapters=benday.LoRA(pattern))
+        assert list(session.weights()) == ["attn.q_proj.lora_A", "attn.q_proj.lora_B"]
+
+
 def test_a_matrix_that_something_else_reads_is_not_merged(tmp_path):
     body = 'h = MatMul(x, "layer.weight") m = ReduceMean("layer.weight") y = Add(h, m)'
     session = session_on(model_of(body))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import math
 import numbers
 import os
@@ -26,6 +27,7 @@ from benday.training.weights.provenance import Provenance
 from benday.training.weights.usage import matches
 
 _ENDINGS = Adapter(".lora_A", ".lora_B")
+_QUANTIZED = re.compile(r"_((DQ_)?Q\d+|Bnb4|quantized)$")
 
 
 @dataclass(frozen=True, init=False)
@@ -125,8 +127,22 @@ def _can_merge(product: Product) -> bool:
     return not (product.matrix.quantized or product.matrix.shared)
 
 
+def _parameters(product: Product, provenance: Provenance) -> list[str]:
+    """A quantizer renames a matrix, but leaves the exporter's note on the old name."""
+    constant = product.matrix.constant
+    return provenance.parameters(constant) or provenance.parameters(_QUANTIZED.sub("", constant))
+
+
+def _modules(product: Product, provenance: Provenance) -> list[str]:
+    """The innermost is last. A quantizer's nodes have no metadata."""
+    around = provenance.modules(read_node(product.node, {}, {}))
+    parameters = [] if around else _parameters(product, provenance)
+    parts = parameters[0].split(".")[:-1] if parameters else []
+    return around or list(itertools.accumulate(parts, "{}.{}".format))
+
+
 def _module_of(product: Product, provenance: Provenance) -> str:
-    modules = provenance.modules(read_node(product.node, {}, {}))
+    modules = _modules(product, provenance)
     named = re.fullmatch(r"(.+?)(\.MatMul)?\.weight(_\w+)?", product.matrix.constant)
     return named[1] if named else modules[-1] if modules else product.matrix.constant
 
@@ -135,8 +151,8 @@ def _labels(product: Product, provenance: Provenance) -> list[str]:
     constant, module = product.matrix.constant, _module_of(product, provenance)
     return [
         *(module, f"{module}.weight", constant, product.node.name),
-        *provenance.parameters(constant),
-        *provenance.modules(read_node(product.node, {}, {})),
+        *_parameters(product, provenance),
+        *_modules(product, provenance),
     ]
 
 
