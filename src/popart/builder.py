@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,8 +14,8 @@ from onnx import helper
 import benday
 from popart import models
 from popart.annotations import EXCLUDED_PATTERNS, RECOMPUTE, Annotating
-from popart.dialect import BROADCAST, GROUPED, result_types
-from popart.enums import DataType, RecomputeType, ReplicatedStreamMode
+from popart.dialect import BROADCAST, result_types
+from popart.enums import CommGroupType, DataType, RecomputeType, ReplicatedStreamMode
 from popart.errors import popart_exception, translated
 from popart.external import ExternalData
 from popart.graphcore import AiGraphcoreOpset1
@@ -24,6 +23,7 @@ from popart.models import GRAPHCORE
 from popart.opsets import OPSETS, Opset
 from popart.settings import InputSettings, VariableSettings
 from popart.tensors import TensorInfo, data_type, encode, numpy_type
+from popart.variables import GROUPED, note_for
 
 defaultAiOnnxOpset = 10
 defaultAiGraphcoreOpset = 1
@@ -140,14 +140,20 @@ class Builder(Annotating):
             raise popart_exception("an initializer cannot be float64; convert it to float32")
         tensor = encode(array)
         name = root._new_id(stem or "init_input", self._scope)
+        tensor.name = name
+        grouped = settings and settings.sharedVariableDomain.type != CommGroupType.All
         with translated():
-            root._inner.weight(name, tensor)
+            # Nodes see one group's value. Only a session can tell if there is just one group.
+            if grouped and array.shape[:1] > (1,):
+                root._inner.input(name, array.dtype, array.shape[1:])
+                root._inner.graph.initializer.append(tensor)
+                del root._inner.graph.input[-1]
+            else:
+                root._inner.weight(name, tensor)
         type = helper.make_tensor_type_proto(tensor.data_type, array.shape)
         root._inner.graph.input.add(name=name, type=type)
         if settings not in (None, VariableSettings()):
-            group = settings.sharedVariableDomain
-            described = [group.type, group.replicaGroupSize, settings.retrievalMode]
-            root._notes[GROUPED + name] = json.dumps(described)
+            root._notes[GROUPED + name] = note_for(settings)
         return name
 
     def addUntypedInputTensor(self, debugContext: Any = "") -> str:

@@ -13,35 +13,24 @@ from onnx import GraphProto, NodeProto, helper
 
 import benday
 from popart import models
+from popart.effects import Writes, carried_by, written_by
 from popart.errors import popart_exception
-from popart.ids import HIDDEN, of_replica
+from popart.ids import HIDDEN
 from popart.lowerings import LOWERINGS
 from popart.lowerings.collectives import COLLECTIVES
-from popart.models import GRAPHCORE
+from popart.models import GRAPHCORE, is_graphcore, make_node
 from popart.tensors import DType
 
-BROADCAST, GROUPED = "popart.broadcast:", "popart.variable_settings:"
-"""Prefixes of keys in the model's metadata. An input's id follows."""
+BROADCAST = "popart.broadcast:"
+"""Starts a key in the model's metadata. An input's id follows."""
 
 _FUNCTIONS = "popart.calls"
-_WITH_EFFECTS = ("Abort", "CopyVarUpdate")
 
 
-def is_graphcore(node: NodeProto, *op_types: str) -> bool:
-    return node.domain == GRAPHCORE and node.op_type in op_types
-
-
-def written_by(node: NodeProto, training: bool) -> list[tuple[str, str]]:
-    """The inputs that the node overwrites if they are initializers, each with its new value."""
-    if is_graphcore(node, "CopyVarUpdate"):
-        return [(node.input[0], node.output[0])]
-    if node.op_type == "BatchNormalization" and training:
-        return [pair for pair in zip(node.input[3:], node.output[1:]) if all(pair)]
-    return []
-
-
-def _needs_main_graph(node: NodeProto) -> bool:
-    return is_graphcore(node, *_WITH_EFFECTS, *COLLECTIVES) or bool(written_by(node, True))
+def _must_be_inlined(callee: GraphProto) -> bool:
+    """A function can neither write to a weight nor see the other replicas."""
+    nodes = models.all_nodes(callee)
+    return any(is_graphcore(node, *COLLECTIVES) or written_by(node, True) for node in nodes)
 
 
 def _is_untyped(node: NodeProto) -> bool:
@@ -56,10 +45,6 @@ def _axes(scan: NodeProto, attribute: str, states: int, tensors: Sequence[str]) 
     if len(axes) != count:
         raise popart_exception(f"{attribute} of Scan must have {count} element(s), not {len(axes)}")
     return axes
-
-
-def _node(op_type: str, inputs: Sequence[str], outputs: Sequence[str], **given: Any) -> NodeProto:
-    return helper.make_node(op_type, inputs, outputs, **given)
 
 
 @functools.cache
@@ -86,16 +71,40 @@ def _standard_attributes() -> dict[str, set[str]]:
 class Translation:
     """Changes `model` in place. Afterwards each node is named after its first output."""
 
-    def __init__(self, model: onnx.ModelProto, *, strided_groups: bool = False) -> None:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        slots: Collection[str] = (),
+        *,
+        training: bool = False,
+        strided_groups: bool = False,
+    ) -> None:
         self.model, self._strided_groups = model, strided_groups
         self.described: dict[str, tuple[str, dict[str, Any]]] = {}
         """For each node, the name that the user gave it and its annotations."""
-        self._opset = models.standard_opset(model) or 10
+        self.opset = models.standard_opset(model) or 10
         if models.standard_opset(model) is None:
-            model.opset_import.add(domain="", version=self._opset)
+            model.opset_import.add(domain="", version=self.opset)
         model.opset_import.add(domain=_FUNCTIONS, version=1)
         self._serial = 0
         self._expand(model.graph)
+        self.writes = Writes(model.graph, slots, training, self.opset, self._fresh)
+        for node in self._all_nodes():
+            for body in models.bodies(node) if node.op_type in ("Loop", "Scan") else ():
+                pairs = [
+                    (body.input[taken], body.output[given])
+                    for taken, given in carried_by(node)
+                    if taken < len(body.input) and given < len(body.output)
+                ]
+                self._keep_widths(body, pairs)
+                if node.op_type == "Loop":
+                    self._run_every_trip(node, body)
+
+    def _all_nodes(self) -> list[NodeProto]:
+        functions = (node for each in self.model.functions for node in each.node)
+        outer = [*self.model.graph.node, *functions]
+        bodies = (body for node in outer for body in models.bodies(node))
+        return outer + [node for body in bodies for node in models.all_nodes(body)]
 
     def _fresh(self) -> str:
         self._serial += 1
@@ -112,15 +121,10 @@ class Translation:
             if not node.domain and node.op_type in ("If", "Loop", "Scan"):
                 del body.input[len(node.input) * (node.op_type != "If") :]
             if not node.domain and node.op_type == "Loop":
-                self._keep_widths(body, body.input[2:], body.output[1:])
                 self._carry_invariants(node, body)
-                self._run_every_trip(node, body)
-            if not node.domain and node.op_type == "Scan":
-                scanned = models.attributes(node).get("num_scan_inputs", 0)
-                self._keep_widths(body, body.input[:-scanned], body.output)
         if is_graphcore(node, "Call"):
             yield from self._call(node, models.attributes(node)["callee"])
-        elif not node.domain and node.op_type == "Scan" and self._opset > 8 and _is_untyped(node):
+        elif not node.domain and node.op_type == "Scan" and self.opset > 8 and _is_untyped(node):
             yield from self._concatenating(node)
         elif is_graphcore(node, "PackedDataBlock"):
             yield from self._packed(node, **models.attributes(node))
@@ -133,11 +137,13 @@ class Translation:
                 node.attribute.append(helper.make_attribute("tensor", node.input[0]))
             yield node
 
-    def _keep_widths(self, body: GraphProto, olds: Iterable[Any], news: Iterable[Any]) -> None:
+    def _keep_widths(self, body: GraphProto, carried: Iterable[tuple[Any, Any]]) -> None:
         """A carried int64 that has met an int32 is still the type that the next trip takes."""
-        for old, new in zip(olds, news):
+        for old, new in carried:
+            if old.name == new.name:
+                continue
             inputs, new.name = [new.name, old.name], self._fresh()
-            body.node.append(_node(HIDDEN + "AsWideAs", inputs, [new.name], domain=GRAPHCORE))
+            body.node.append(make_node(HIDDEN + "AsWideAs", inputs, [new.name], domain=GRAPHCORE))
 
     def _carry_invariants(self, loop: NodeProto, body: GraphProto) -> None:
         """An input that has no output of the body is the same in every trip."""
@@ -151,10 +157,15 @@ class Translation:
         if not stacks or len(body.input) != len(loop.input):
             return
         going, olds = body.input[1].name, [each.name for each in body.input[1:]]
+        for node in models.all_nodes(body):
+            if is_graphcore(node, HIDDEN + "Abort"):
+                node.input.extend([""] * (2 - len(node.input)) + [going])
         for position, output in enumerate(body.output):
             inputs = [going, output.name, *olds[position : position + 1]]
             output.name = self._fresh()
-            body.node.append(_node(HIDDEN + "WhileGoing", inputs, [output.name], domain=GRAPHCORE))
+            body.node.append(
+                make_node(HIDDEN + "WhileGoing", inputs, [output.name], domain=GRAPHCORE)
+            )
         # The condition becomes the first carried value of a Loop that has none of its own.
         unused = self._fresh()
         body.input.insert(1, onnx.ValueInfoProto(name=unused))
@@ -168,7 +179,7 @@ class Translation:
         states = max(len(scan.input) - stated.get("num_scan_inputs", 0), 0)
         for position, axis in enumerate(_axes(scan, "scan_input_axes", states, scan.input), states):
             given, scan.input[position] = scan.input[position], self._fresh()
-            yield _node(
+            yield make_node(
                 HIDDEN + "Scanned", [given], [scan.input[position]], domain=GRAPHCORE, axis=axis
             )
         joins = []
@@ -176,7 +187,7 @@ class Translation:
         axes = _axes(scan, "scan_output_axes", states, results)
         for position, (name, axis) in enumerate(zip(scan.output[states:], axes), states):
             scan.output[position] = stack = self._fresh()
-            joins.append(_node(HIDDEN + "Joined", [stack], [name], domain=GRAPHCORE, axis=axis))
+            joins.append(make_node(HIDDEN + "Joined", [stack], [name], domain=GRAPHCORE, axis=axis))
         models.replace(scan.attribute, [x for x in scan.attribute if x.name != "scan_output_axes"])
         yield scan
         yield from joins
@@ -188,9 +199,9 @@ class Translation:
             )
         inputs, outputs = ([each.name for each in side] for side in (callee.input, callee.output))
         captured = models.captures(callee)
-        nodes = [_node("Constant", [], [x.name], value=x) for x in callee.initializer]
+        nodes = [make_node("Constant", [], [x.name], value=x) for x in callee.initializer]
         nodes += callee.node
-        if any(map(_needs_main_graph, nodes)):
+        if _must_be_inlined(callee):
             given = dict(zip(captured, captured)) | dict(zip(inputs, node.input))
             prefix = self._fresh()
 
@@ -198,13 +209,17 @@ class Translation:
                 return given.get(name) or f"{prefix}/{name}"
 
             yield from (models.renamed(each, rename) for each in nodes)
-            yield from (_node("Identity", [rename(a)], [b]) for a, b in zip(outputs, node.output))
+            yield from (
+                make_node("Identity", [rename(a)], [b]) for a, b in zip(outputs, node.output)
+            )
             return
         name = f"{callee.name}#{len(self.model.functions)}"
         self.model.functions.add(
             name=name, domain=_FUNCTIONS, input=inputs + captured, output=outputs, node=nodes
         )
-        call = _node(name, [*node.input, *captured], node.output, name=node.name, domain=_FUNCTIONS)
+        call = make_node(
+            name, [*node.input, *captured], node.output, name=node.name, domain=_FUNCTIONS
+        )
         call.attribute.extend(each for each in node.attribute if each.name.startswith("__"))
         yield call
 
@@ -220,23 +235,10 @@ class Translation:
         for index, (name, longest) in enumerate(zip(unpacked, lengths)):
             given = {"longest": longest, "batch": attributes["callbackBatchSize"]}
             triple = node.input[3 * index : 3 * index + 3]
-            yield _node(HIDDEN + "Unpack", triple, [name], domain=GRAPHCORE, **given)
-        yield _node("Scan", unpacked, [scanned], body=callback, num_scan_inputs=len(unpacked))
+            yield make_node(HIDDEN + "Unpack", triple, [name], domain=GRAPHCORE, **given)
+        yield make_node("Scan", unpacked, [scanned], body=callback, num_scan_inputs=len(unpacked))
         inputs, size = [scanned, *node.input[-2:]], attributes["resultSize"]
-        yield _node(HIDDEN + "Pack", inputs, node.output, domain=GRAPHCORE, size=size)
-
-    def check_bodies(self, replicas: int, training: bool) -> None:
-        """Refuse the effects that cannot leave an If, a Loop or a Scan."""
-        main = self.model.graph
-        weights = {tensor.name for tensor in main.initializer}
-        outer = [*main.node, *(node for function in self.model.functions for node in function.node)]
-        for node in (x for each in outer for b in models.bodies(each) for x in models.all_nodes(b)):
-            writes = any(name in weights for name, _ in written_by(node, training))
-            exchanges = replicas > 1 and is_graphcore(node, *COLLECTIVES)
-            if writes or exchanges or is_graphcore(node, *_WITH_EFFECTS):
-                raise popart_exception(
-                    f"{node.op_type} is not supported inside If, Loop or Scan; move it out"
-                )
+        yield make_node(HIDDEN + "Pack", inputs, node.output, domain=GRAPHCORE, size=size)
 
     def keep_from_folding(self, names: Collection[str]) -> None:
         """Give those of the tensors that follow from constants alone a gradient."""
@@ -249,18 +251,8 @@ class Translation:
                 for position, name in enumerate(node.output):
                     if name in names:
                         node.output[position] = own = self._fresh()
-                        nodes.append(_node(HIDDEN + "Varying", [own], [name], domain=GRAPHCORE))
+                        nodes.append(make_node(HIDDEN + "Varying", [own], [name], domain=GRAPHCORE))
         models.replace(self.model.graph.node, nodes)
-
-    def chain_writes(self, weights: Collection[str], training: bool) -> dict[str, str]:
-        """Each overwritten weight's last value. Shared statistics take all updates."""
-        writes: dict[str, str] = {}
-        for node in self.model.graph.node:
-            pairs = written_by(node, training)
-            if pairs and node.op_type == "BatchNormalization":
-                node.input[3:] = [writes.get(name, name) for name in node.input[3:]]
-            writes.update((name, value) for name, value in pairs if name in weights)
-        return writes
 
     def fuse_softmax_gradients(self, spared: Collection[str]) -> None:
         """Let each Nll of a Softmax send its gradient straight to the logits."""
@@ -269,39 +261,9 @@ class Translation:
         for node in nodes:
             if is_graphcore(node, "Nll") and node.input[0] in made and node.input[0] not in spared:
                 softmax = made[node.input[0]]
-                axis = models.attributes(softmax).get("axis", 1 if self._opset < 13 else -1)
+                axis = models.attributes(softmax).get("axis", 1 if self.opset < 13 else -1)
                 node.input.append(softmax.input[0])
                 node.attribute.append(helper.make_attribute("softmax_axis", axis))
-
-    def replicate(
-        self, count: int, shared_inputs: Collection[str], private: Collection[str]
-    ) -> None:
-        """Put the replicas side by side in one graph.
-
-        They read one copy of `shared_inputs`, and of each initializer that is not `private`.
-        """
-        if count == 1:
-            return
-        graph = self.model.graph
-        renames = [functools.partial(of_replica, replica=r, replicas=count) for r in range(count)]
-        shared = {x.name for x in graph.initializer if x.name not in private} | set(shared_inputs)
-        nodes = [_node("Identity", [x], [rename(x)]) for x in sorted(shared) for rename in renames]
-        for node in graph.node:
-            copies = [models.renamed(node, rename) for rename in renames]
-            if is_graphcore(node, *COLLECTIVES):
-                copies[0].input[:] = [each.input[0] for each in copies]
-                copies[0].output[:] = [each.output[0] for each in copies]
-                del copies[1:]
-            nodes += copies
-        models.replace(graph.node, nodes)
-        for field in (graph.input, graph.initializer):
-            originals = [each for each in field if each.name not in shared]
-            for original in originals:
-                name = original.name
-                for rename in renames[1:]:
-                    field.append(original)
-                    field[-1].name = rename(name)
-                original.name = renames[0](name)
 
     def finish(self, outputs: Iterable[str]) -> onnx.ModelProto:
         graph = self.model.graph
@@ -312,11 +274,7 @@ class Translation:
             if tensor.data_type == onnx.TensorProto.FLOAT and tensor.float_data:
                 tensor.raw_data = np.asarray(tensor.float_data, "<f4").tobytes()
                 tensor.ClearField("float_data")
-        outer = [*graph.node, *(node for each in self.model.functions for node in each.node)]
-        inner = [
-            x for node in outer for body in models.bodies(node) for x in models.all_nodes(body)
-        ]
-        for node in outer + inner:
+        for node in self._all_nodes():
             notes = [each for each in node.attribute if each.name.startswith("__")]
             key = next(filter(None, node.output), node.op_type)
             self.described[key] = node.name, {x.name: helper.get_attribute_value(x) for x in notes}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import onnx
@@ -55,6 +55,16 @@ def _as_written(source: Any) -> onnx.ModelProto:
     if isinstance(source, bytes):
         return onnx.load_from_string(source)
     return onnx.load(source, load_external_data=False)
+
+
+def is_graphcore(node: onnx.NodeProto, *op_types: str) -> bool:
+    return node.domain == GRAPHCORE and node.op_type in op_types
+
+
+def make_node(
+    op_type: str, inputs: Sequence[str], outputs: Sequence[str], **given: Any
+) -> onnx.NodeProto:
+    return helper.make_node(op_type, inputs, outputs, **given)
 
 
 def standard_opset(model: onnx.ModelProto) -> int | None:
@@ -116,6 +126,17 @@ def renamed(node: onnx.NodeProto, rename: Callable[[str], str]) -> onnx.NodeProt
         for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
             value.name = rename(value.name)
     return copy
+
+
+def substitute(graph: onnx.GraphProto, old: str, new: str) -> None:
+    """Let all that reads `old` read `new`, but in a body that has its own input of that name."""
+    for node in graph.node:
+        node.input[:] = [new if name == old else name for name in node.input]
+        for body in bodies(node):
+            if all(each.name != old for each in body.input):
+                substitute(body, old, new)
+    for output in (each for each in graph.output if each.name == old):
+        output.name = new
 
 
 def replace(field: Any, items: list[Any]) -> None:

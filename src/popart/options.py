@@ -147,6 +147,12 @@ class SessionOptions:
         return int(self.accumulationFactor) if self.enableGradientAccumulation else 1
 
     def getGlobalReplicationFactor(self) -> int:
+        everywhere = (
+            int(self.globalReplicationFactor) if self.enableDistributedReplicatedGraphs else 0
+        )
+        return max(everywhere, self._local_replicas())
+
+    def _local_replicas(self) -> int:
         return int(self.replicatedGraphCount) if self.enableReplicatedGraphs else 1
 
     def _check(self, training: bool) -> None:
@@ -157,7 +163,7 @@ class SessionOptions:
         scaling = self.automaticLossScalingSettings
         faults = {
             "accumulationFactor and replicatedGraphCount must be at least 1": (
-                min(self.getAccumulationFactor(), self.getGlobalReplicationFactor()) < 1
+                min(self.getAccumulationFactor(), self._local_replicas()) < 1
             ),
             "an accumulationFactor above 1 needs enableGradientAccumulation": (
                 self.accumulationFactor > 1 and not self.enableGradientAccumulation
@@ -177,9 +183,10 @@ class SessionOptions:
             "aliasZeroCopy needs explicitRecomputation": (
                 self.aliasZeroCopy and not self.explicitRecomputation
             ),
-            "replicas in other processes need benday.TrainingSession(replicas=)": (
+            "a globalReplicaOffset needs a globalReplicationFactor above replicatedGraphCount": (
                 self.enableDistributedReplicatedGraphs
-                and self.globalReplicationFactor > self.getGlobalReplicationFactor()
+                and self.globalReplicaOffset != 0
+                and self.globalReplicationFactor <= self._local_replicas()
             ),
             "automatic loss scaling needs a TrainingSession": scaling.enabled and not training,
             "automatic loss scaling needs a binEdgeLocation and a thresholdUpperCountProportion "

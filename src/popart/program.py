@@ -2,34 +2,38 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 import benday
 from benday import Tensor, ops
 from benday.training.parallel.replicas import Replicas
-from popart import ids, models, training
+from popart import ids, integers, models, training
 from popart.annotations import EXCLUDED_PATTERNS, INPLACE_PRIORITIES
 from popart.dataflow import DataFlow, Factors
-from popart.dialect import BROADCAST, GROUPED, Translation, is_graphcore
-from popart.enums import AnchorReturnTypeId, CommGroupType, VariableRetrievalMode
+from popart.dialect import BROADCAST, Translation
+from popart.effects import NOT_ABORTED
+from popart.enums import AnchorReturnTypeId
 from popart.errors import popart_exception
+from popart.inner_anchors import InnerAnchors
 from popart.log import log
 from popart.lowerings import LOWERINGS
 from popart.lowerings.collectives import across
 from popart.lowerings.table import sizes
+from popart.models import is_graphcore
 from popart.optimizers import Optimizer
 from popart.options import SessionOptions
 from popart.patterns import Patterns
-from popart.settings import CommGroup
+from popart.replication import replicas_for, replicate
+from popart.settings import VariableSettings
 from popart.stepio import Stream
-from popart.tensors import InputShapeInfo, is_float, numpy_type
+from popart.tensors import Array, InputShapeInfo, is_float, numpy_type
 from popart.updates import Trained, Updates
+from popart.variables import Variable, settings_in
 
 SEED = ids.HIDDEN + "seed"
 
@@ -40,15 +44,20 @@ _SEED_STEP = 0x2545F4914F6CDD1D
 class Program:
     """An `Ir` as it stands: each output is an anchor, and each variable a weight."""
 
-    def __init__(self, ir: benday.Ir, dataFlow: DataFlow, factors: Factors) -> None:
-        self.ir, self.dataFlow, self.factors = ir, dataFlow, factors
+    _spread: Mapping[str, VariableSettings] = {}
+    """The weights that have settings of their own, if there are several replicas."""
+
+    def __init__(
+        self, ir: benday.Ir, dataFlow: DataFlow, factors: Factors, replicas: Replicas
+    ) -> None:
+        self.ir, self.dataFlow, self.factors, self.replicas = ir, dataFlow, factors, replicas
         self.name = "maingraph"
         self.options = benday.Options()
         self.feeds = {tensor.name: [tensor.name] for tensor in ir.main.inputs}
         """By id, the inputs of the `Ir`: one for each replica, or one for all."""
         self.fetches = {tensor.name: [index] for index, tensor in enumerate(ir.main.outputs)}
         """By anchor, each replica's position among the outputs."""
-        self.variables = {name: [name] for name in ir.main.variables}
+        self.variables = {name: Variable([name], replicas) for name in ir.main.variables}
         self.initializers: dict[str, Stream] = {}
         """What each would be if it were streamed."""
         self.settings: dict[str, tuple[str | None, str]] = {}
@@ -59,10 +68,22 @@ class Program:
 
     def tensor(self, name: str) -> Tensor:
         """The tensor with that id, on the first replica."""
-        for candidate in (name, ids.of_replica(name, 0, self.factors.replicas)):
+        for candidate in (name, self._copies(name)[0]):
             if candidate in self.ir.main:
                 return self.ir.main[candidate]
         raise popart_exception(f"the session has no tensor {name!r}")
+
+    def constant(self, weight: onnx.TensorProto) -> Array:
+        """The host's copy of an initializer that is no variable."""
+        return self._variable(weight.name, []).restored(numpy_helper.to_array(weight))
+
+    def _variable(self, weight: str, copies: Sequence[str]) -> Variable:
+        """The weight, or some of its optimiser's state."""
+        return Variable(copies, self.replicas, self._spread.get(weight, VariableSettings()))
+
+    def _copies(self, name: str) -> list[str]:
+        """They bear the replicas' global numbers, by which random operators tell them apart."""
+        return [ids.of_replica(name, each, self.replicas.count) for each in self.replicas.local]
 
     def input_streams(self) -> dict[str, Stream]:
         """The inputs that something reads."""
@@ -104,23 +125,29 @@ class ModelProgram(Program):
         optimizer: Optimizer | None = None,
     ) -> None:
         self._graph = graph = model.graph
-        self._replicas = options.getGlobalReplicationFactor()
+        self.replicas = replicas = replicas_for(options)
         trains, anchors = optimizer is not None, dataFlow.anchors()
         saved = _take_saved_state(graph)
         _check_ids(graph)
         notes = {entry.key: entry.value for entry in model.metadata_props}
-        _check_variable_settings(notes, self._replicas)
         weights = {tensor.name: tensor for tensor in graph.initializer}
+        self._spread = settings_in(notes, weights) if replicas.count > 1 else {}
         models.replace(graph.input, [each for each in graph.input if each.name not in weights])
         inputs = [_typed(each, shapes) for each in graph.input]
-        translation = Translation(model, strided_groups=options.groupNormStridedChannelGrouping)
-        translation.check_bodies(self._replicas, trains)
+        self._inner = inner = InnerAnchors(graph, anchors)
+        slots, strided = [*weights, *inner.slots.values()], options.groupNormStridedChannelGrouping
+        translation = Translation(model, slots, training=trains, strided_groups=strided)
+        if strays := translation.writes.strays:
+            raise popart_exception(f"CopyVarUpdate writes to {strays}, which are no initializers")
+        last = translation.writes.last
+        writes = {name: value for name, value in last.items() if name in weights}
 
         known = {*inputs, *weights, *(name for node in graph.node for name in node.output)}
         if trains and loss not in known - {""}:
             raise popart_exception(f"the loss {loss!r} is not a tensor of the model")
         differentiable = training.leading_to(graph, loss) if trains else set()
         sources = [x.removeprefix(ids.GRADIENT) for x in anchors if x.startswith(ids.GRADIENT)]
+        sources = [inner.offsets.get(name, name) for name in sources]
         tracked = training.tracked_by(options.automaticLossScalingSettings, graph)
         if unknown := [name for name in tracked if name not in known]:
             raise popart_exception(f"toTrackTensors names {unknown}, which the model lacks")
@@ -128,45 +155,38 @@ class ModelProgram(Program):
         translation.keep_from_folding(sources)
         if patterns.SoftMaxGradDirect and trains:
             translation.fuse_softmax_gradients({*sources, *tracked})
-        if refused := [name for name in _copied_to(graph) if name not in weights]:
-            raise popart_exception(f"CopyVarUpdate writes to {refused}, which are no initializers")
-        writes = translation.chain_writes(weights, trains)
-        effects = [x.output[0] for x in graph.node if is_graphcore(x, "Abort", "PrintTensor")]
         floats = self._float_weights(weights, trains)
         variables = [*writes, *(floats if trains else () if options.constantWeights else weights)]
-        variables = list(dict.fromkeys(variables))
         trainable = [x for x in floats if x in differentiable and x not in writes]
-        wanted = [x for x in anchors if x in known]
-        wanted += [*sources, *tracked, *effects, *writes.values(), *trainable, *[loss] * trains]
+        shown = {x: x for x in anchors if x in known} | {x: last[y] for x, y in inner.slots.items()}
+        printed = [node.output[0] for node in graph.node if is_graphcore(node, "PrintTensor")]
+        wanted = [*shown.values(), *sources, *tracked, *printed, *last.values(), *trainable]
 
+        private = [*writes, *self._spread]
+        if optimizer and optimizer._clipping and not self._spread.keys().isdisjoint(trainable):
+            # Each replica clips by the norm of its own weights' gradients.
+            private += trainable
         shared = [name for name in inputs if BROADCAST + name in notes]
-        translation.replicate(self._replicas, shared, writes)
-        stored = {x: self._copies(x) if x in writes else [x] for x in variables}
-        replicas = Replicas(self._replicas)
-        ir = benday.load(
-            translation.finish(x for name in dict.fromkeys(wanted) for x in self._copies(name)),
-            lowerings=LOWERINGS | across(replicas),
-            variables=[copy for copies in stored.values() for copy in copies],
-            dropout=trains,
-            random_key=_seed,
-            wide=False,
-        )
         factors = Factors(
-            dataFlow.batchesPerStep(), options.getAccumulationFactor(), self._replicas
+            dataFlow.batchesPerStep(), options.getAccumulationFactor(), len(replicas.local)
         )
-        super().__init__(ir, dataFlow, factors)
+        initializers = {name: self._as_stream(x, factors) for name, x in weights.items()}
+        own = {name: self._on_replicas(weights[name]) for name in private if replicas.count > 1}
+        replicate(graph, replicas, shared, own, translation.opset)
+        stored = {name: self._copies(name) if name in private else [name] for name in variables}
+        outputs = (
+            x for name in dict.fromkeys(wanted + [loss] * trains) for x in self._copies(name)
+        )
+        ir = self._load(translation.finish(outputs), stored.values(), trains)
+        super().__init__(ir, dataFlow, factors, replicas)
         self.name = self.name if graph.name.startswith("BuilderGraph_") else graph.name or self.name
-        self.described, self.variables = translation.described, stored
+        self.described, self.initializers = translation.described, initializers
+        self.variables = {name: self._variable(name, copies) for name, copies in stored.items()}
         self.feeds = {name: [name] if name in shared else self._copies(name) for name in inputs}
         self.options = self._compiler_options(model, patterns, options)
-        transfers = factors.micro_batches * self._replicas
-        self.initializers = {
-            name: Stream(name, helper.tensor_dtype_to_np_dtype(x.data_type), (*x.dims,), transfers)
-            for name, x in weights.items()
-        }
 
         main = ir.main
-        self._values = {name: self._tensors(name) for name in anchors if name in known}
+        self._values = {name: self._tensors(source) for name, source in shown.items()}
         self._held = {name: [main[copy] for copy in copies] for name, copies in stored.items()}
         self._during = {
             variable: value
@@ -174,16 +194,49 @@ class ModelProgram(Program):
             for variable, value in zip(self._held[name], self._tensors(source))
         }
         self._after = dict(self._during)
+        effects = [tensor for name in printed for tensor in self._tensors(name)]
+        if NOT_ABORTED in last:
+            # Other processes wait in this exchange, so an Abort keeps them from updating too.
+            effects += replicas.all_reduce(self._tensors(last[NOT_ABORTED]), "and")
         if optimizer is not None:
             self.recomputed = training.recomputed_nodes(
                 graph, self.described, options.autoRecomputation
             )
             updates = Updates(ir, optimizer, options, factors, saved, main[SEED], replicas)
             self._train(updates, loss, trainable, sources, tracked)
-        self._finish([tensor for name in effects for tensor in self._tensors(name)])
+        self._finish(effects)
 
-    def _copies(self, name: str) -> list[str]:
-        return [ids.of_replica(name, replica, self._replicas) for replica in range(self._replicas)]
+    def _load(
+        self, model: onnx.ModelProto, variables: Iterable[Sequence[str]], trains: bool
+    ) -> benday.Ir:
+        names = [copy for copies in variables for copy in copies]
+
+        def load(noting: bool) -> benday.Ir:
+            lowerings = LOWERINGS | across(self.replicas) | self._inner.lowerings(noting)
+            return benday.load(
+                model,
+                None,
+                lowerings,
+                variables=names,
+                dropout=trains,
+                random_key=_seed,
+                wide=False,
+            )
+
+        if self._inner.slots:
+            load(noting=True)
+        return load(noting=False)
+
+    def _as_stream(self, weight: onnx.TensorProto, factors: Factors) -> Stream:
+        settings = self._spread.get(weight.name, VariableSettings())
+        shape = settings.shapeOnReplica(weight.dims, self.replicas.count, weight.name)
+        dtype = helper.tensor_dtype_to_np_dtype(weight.data_type)
+        return Stream(weight.name, dtype, tuple(shape), factors.micro_batches * factors.replicas)
+
+    def _on_replicas(self, weight: onnx.TensorProto) -> list[onnx.TensorProto]:
+        variable = self._variable(weight.name, self._copies(weight.name))
+        values = variable.on_replicas(self.constant(weight))
+        return [numpy_helper.from_array(np.asarray(value)) for value in values.values()]
 
     def _tensors(self, name: str) -> list[Tensor]:
         return [self.ir.main[copy] for copy in self._copies(name)]
@@ -226,10 +279,12 @@ class ModelProgram(Program):
         tracked: Sequence[str],
     ) -> None:
         losses = self._tensors(loss)
-        if losses[0].size != 1 or not is_float(losses[0].dtype):
+        shadows = integers.shadows(losses) if losses[0].dtype.kind in "iu" else {}
+        if losses[0].size != 1 or not (shadows or is_float(losses[0].dtype)):
             raise popart_exception(
-                f"the loss {losses[0].describe()} must be one float; reduce it with identityloss"
+                f"the loss {losses[0].describe()} must be one number; reduce it with identityloss"
             )
+        losses = [shadows.get(each, each) for each in losses]
         reached = benday.autodiff.has_gradient(losses, [self._held[name][0] for name in trainable])
         trained = [name for name, has_gradient in zip(trainable, reached) if has_gradient]
         halves = [x for x in tracked if self.tensor(x).dtype == np.float16]
@@ -238,22 +293,34 @@ class ModelProgram(Program):
             log.warning("no tracked gradient is float16, so the loss scale stays as it is")
         tensors = {name: self._tensors(name) for name in (*trained, *sources, *halves)}
         flat = [tensor for each in tensors.values() for tensor in each]
-        found = training.gradients_of(losses, updates.loss_scale, flat, self.recomputed)
+        found = training.gradients_of(losses, updates.loss_scale, flat, self.recomputed, shadows)
         gradients = {name: [found[tensor] for tensor in each] for name, each in tensors.items()}
         for name, each in gradients.items():
             self._values[ids.GRADIENT + name] = each
             for gradient, copy in zip(each, self._copies(ids.GRADIENT + name)):
                 gradient.named(copy)
-        weights = {name: Trained(self._held[name], gradients[name]) for name in trained}
+        for name, offset in self._inner.offsets.items():
+            if offset in gradients:
+                self._values[ids.GRADIENT + name] = gradients[offset]
+        groups = {name: x.groups(self.replicas.count) for name, x in self._spread.items()}
+        weights = {x: Trained(self._held[x], gradients[x], groups.get(x)) for x in trained}
         self._after |= updates.build(weights, [gradients[name] for name in halves])
         for name, scalar in updates.scalars([self._held[name][0] for name in trained]).items():
             self._values[name] = [scalar] * len(losses)
         self._during |= updates.accumulated if self.factors.accumulation > 1 else self._after
         self._held |= updates.state
-        self.variables |= {name: [x.name for x in each] for name, each in updates.state.items()}
+        for name, each in updates.state.items():
+            weight = name.partition("___")[2]
+            self.variables[name] = self._variable(weight, [variable.name for variable in each])
         self.settings = updates.settings
         for name in trained:
-            self._values[ids.UPDATED + name] = [self._after[self._held[name][0]]] * self._replicas
+            self._values[ids.UPDATED + name] = self._for_each(
+                [self._after[x] for x in self._held[name]]
+            )
+
+    def _for_each(self, values: list[Tensor]) -> list[Tensor]:
+        """For each local replica, its own value or the one that all share."""
+        return values * (self.factors.replicas // len(values))
 
     def _finish(self, effects: list[Tensor]) -> None:
         """Choose the outputs, and only then write to the variables, which changes their tensors."""
@@ -264,13 +331,13 @@ class ModelProgram(Program):
                 final = self.dataFlow.art(name).id() is AnchorReturnTypeId.Final
                 moment = self._after if final else self._during
                 values = [ops.identity(moment.get(each, each)) for each in self._held[name]]
-                self._values[name] = values * (self._replicas // len(values))
+                self._values[name] = self._for_each(values)
             if name not in self._values:
                 raise popart_exception(
                     f"anchor {name!r} is not a tensor of the session; a gradient exists only in "
                     "training, and only for a tensor that leads to the loss"
                 )
-            self.fetches[name] = list(range(len(outputs), len(outputs) + self._replicas))
+            self.fetches[name] = list(range(len(outputs), len(outputs) + self.factors.replicas))
             outputs += self._values[name]
         main.outputs = outputs + effects
         self.seeded = main[SEED] in _needed(main, self._after.values())
@@ -290,10 +357,6 @@ def _seed(main: benday.Graph) -> Tensor:
     return main.variable(SEED, np.int64(0))
 
 
-def _copied_to(graph: onnx.GraphProto) -> list[str]:
-    return [node.input[0] for node in graph.node if is_graphcore(node, "CopyVarUpdate")]
-
-
 def _take_saved_state(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
     inputs = {each.name for each in graph.input}
     state = [x for x in graph.initializer if x.name.startswith(ids.STATE) and x.name not in inputs]
@@ -308,18 +371,6 @@ def _check_ids(graph: onnx.GraphProto) -> None:
     for name in (*(each.name for each in graph.input), *made):
         if "___" in name and (found := [prefix for prefix in ids.RESERVED if prefix in name]):
             raise popart_exception(f"the id {name!r} contains the reserved prefix {found[0]!r}")
-
-
-def _check_variable_settings(notes: dict[str, str], replicas: int) -> None:
-    for key, text in notes.items():
-        if key.startswith(GROUPED) and replicas > 1:
-            kind, size, retrieval = json.loads(text)
-            groups = CommGroup(CommGroupType(kind), size)._groups(replicas)
-            if len(groups) > 1 or retrieval == VariableRetrievalMode.AllReplicas:
-                raise popart_exception(
-                    f"the VariableSettings of {key.removeprefix(GROUPED)!r} give replicas values "
-                    "of their own, which is not supported"
-                )
 
 
 def _typed(value: onnx.ValueInfoProto, shapes: InputShapeInfo) -> str:

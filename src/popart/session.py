@@ -13,6 +13,7 @@ import onnx
 from onnx import numpy_helper
 
 import benday
+from benday.training.parallel.replicas import Replicas
 from popart import ids, models
 from popart.dataflow import DataFlow, Factors
 from popart.devices import DeviceInfo
@@ -68,7 +69,10 @@ class Session:
     def _open(self, program: Program, device: DeviceInfo, model: onnx.ModelProto | None) -> None:
         self._program, self._device, self._model = program, device, model
         self._native = benday.InferenceSession(program.ir, options=program.options)
+        self._processes = program.replicas.processes
         self._seed_is_given = False
+        self._new_seed: int | None = None
+        """A seed that the other processes have not heard of."""
         self._seeded_process: int | None = None
         self._inputs, self._anchors = program.input_streams(), program.anchor_streams()
         self._host = self._on_device()
@@ -117,9 +121,27 @@ class Session:
 
     def run(self, stepio: IStepIO, debugName: str = "") -> None:
         self._check_ready("run")
+        self._draw_seed()
+        with translated(popart_runtime_error):
+            if self._processes.size > 1:
+                self._agree()
+            self._processes.together("run", lambda: self._run(stepio))
+
+    def _agree(self) -> None:
+        """Weights stay the same everywhere only if all processes update and round them alike."""
+        own = {"batchesPerStep": self.dataFlow.batchesPerStep(), **self._hyperparameters()}
+        reports = self._processes.together("the start of a run", lambda: (own, self._new_seed))
+        self._processes.require_equal([settings for settings, _ in reports])
+        if seeds := [seed for _, seed in reports if seed is not None]:
+            self._set_seed(seeds[0])
+        self._new_seed = None
+
+    def _hyperparameters(self) -> dict[str, float]:
+        return {}
+
+    def _run(self, stepio: IStepIO) -> None:
         if self._stale:
             raise popart_runtime_error("the device lacks the host's weights; call weightsFromHost")
-        self._draw_seed()
         program, main = self._program, self._program.ir.main
         streamed = self._synthetic is SyntheticDataMode.Off
         if streamed:
@@ -138,8 +160,7 @@ class Session:
                     feeds[each] = value
             if MICRO_BATCH in feeds:
                 feeds[MICRO_BATCH][...] = index % program.factors.accumulation
-            with translated(popart_runtime_error):
-                results = self._native.run(None, feeds)
+            results = self._native.run(None, feeds)
             if streamed:
                 self._deliver(stepio, index, results, sums)
 
@@ -158,9 +179,18 @@ class Session:
 
     def weightsFromHost(self) -> None:
         self._check_ready("weightsFromHost")
-        copies = self._program.variables
-        self._set({copy: value for name, value in self._host.items() for copy in copies[name]})
+        if self._processes.size > 1:
+            self._take_weights_of_rank_0()
+        spread = (self._program.variables[name].on_replicas(x) for name, x in self._host.items())
+        self._set({copy: value for each in spread for copy, value in each.items()})
         self._stale = False
+
+    def _take_weights_of_rank_0(self) -> None:
+        own = {repr(name): repr(TensorInfo(value)) for name, value in self._host.items()}
+        with translated(popart_runtime_error):
+            self._processes.require_equal(self._processes.together("weightsFromHost", lambda: own))
+        self._host = {name: value.copy() for name, value in self._host.items()}
+        self._processes.broadcast(self._host[name] for name in sorted(self._host))
 
     def weightsToHost(self) -> None:
         self._check_ready("weightsToHost")
@@ -169,14 +199,19 @@ class Session:
     def readWeights(self, io: PyWeightsIO) -> None:
         tensors = self._model.graph.initializer if self._model is not None else ()
         wanted = io._arrays.keys() - self._host.keys()
-        constants = {x.name: numpy_helper.to_array(x) for x in tensors if x.name in wanted}
+        constants = {x.name: self._program.constant(x) for x in tensors if x.name in wanted}
         host = constants | self._host
         for name, array in io._pairs(host).items():
             array[...] = host[name]
 
     def writeWeights(self, io: PyWeightsIO) -> None:
         self._check_changeable("writeWeights")
-        self._host |= {name: array.copy() for name, array in io._pairs(self._host).items()}
+        variables = self._program.variables
+        # A weight that is read from every replica may also be written as it was initialized.
+        stored = {x: variables[x].stored(self._host[x]) for x in io._arrays.keys() & self._host}
+        stored = {name: x for name, x in stored.items() if x.size == io._arrays[name].size}
+        for name, array in io._pairs(self._host | stored).items():
+            self._host[name] = (variables[name].restored(array) if name in stored else array).copy()
 
     def resetHostWeights(
         self,
@@ -189,12 +224,13 @@ class Session:
         values = {}
         for tensor in tensors:
             if tensor.name in self._host:
-                old, new = self._host[tensor.name], numpy_helper.to_array(tensor)
+                variable = self._program.variables[tensor.name]
+                old, new = variable.stored(self._host[tensor.name]), numpy_helper.to_array(tensor)
                 if TensorInfo(old) != TensorInfo(new):
                     raise popart_runtime_error(
                         f"weight {tensor.name!r} is {TensorInfo(old)}, not {TensorInfo(new)}"
                     )
-                values[tensor.name] = new
+                values[tensor.name] = variable.restored(new)
             elif tensor.name not in own and not ignoreWeightsInModelWithoutCorrespondingHostWeight:
                 raise popart_runtime_error(
                     f"the session has no weight {tensor.name!r}; to skip it, pass "
@@ -208,7 +244,8 @@ class Session:
             raise popart_exception("a session made from an Ir has no ONNX model to save")
         if self._prepared:
             self._host = self._on_device()
-        model, remaining = copy.deepcopy(self._model), dict(self._host)
+        model, variables = copy.deepcopy(self._model), self._program.variables
+        remaining = {name: variables[name].stored(value) for name, value in self._host.items()}
         for tensor in model.graph.initializer:
             if tensor.name in remaining:
                 tensor.CopyFrom(encode(remaining.pop(tensor.name), tensor.name))
@@ -229,6 +266,7 @@ class Session:
 
     def _set_seed(self, seed: int) -> None:
         if self._program.seeded:
+            self._new_seed = seed
             self._set({SEED: np.array(seed % 2**64, np.uint64).view(np.int64)})
 
     def getRandomSeed(self) -> int:
@@ -271,8 +309,13 @@ class Session:
     def _on_device(self) -> dict[str, Array]:
         values = self._native.variables()
         # The state of the random operators in a loaded `Ir` is hidden, and no weight.
-        held = self._program.variables.items()
-        return {name: values[copies[0]] for name, copies in held if copies[0] in values}
+        held = {name: x for name, x in self._program.variables.items() if x.copies[0] in values}
+        own = {name: [values[copy] for copy in x.copies] for name, x in held.items()}
+        if spread := {name: own[name] for name, x in held.items() if x.is_global}:
+            with translated(popart_runtime_error):
+                parts = self._processes.together("reading the weights", lambda: spread)
+            own |= {name: [value for part in parts for value in part[name]] for name in spread}
+        return {name: held[name].retrieved(each) for name, each in own.items()}
 
     def _set(self, values: Mapping[str, Any]) -> None:
         with translated(popart_runtime_error):
@@ -310,7 +353,8 @@ class InferenceSession(Session):
         if not all(isinstance(extent, int) for x in ir.main.inputs for extent in x.shape):
             raise popart_exception("fromIr needs inputs of static shapes")
         session = cls.__new__(cls)
-        program = Program(ir, DataFlow(1, [tensor.name for tensor in ir.main.outputs]), Factors())
+        flow = DataFlow(1, [tensor.name for tensor in ir.main.outputs])
+        program = Program(ir, flow, Factors(), Replicas(1))
         with translated():
             session._open(program, deviceInfo, None)
         return session
@@ -338,6 +382,8 @@ class TrainingSession(Session):
     def updateOptimizerFromHost(self, optimizer: Optimizer) -> None:
         self._optimizer._check_replacement(optimizer)
         self._optimizer = copy.deepcopy(optimizer)
+        self._set({name: np.float64(value) for name, value in self._hyperparameters().items()})
+
+    def _hyperparameters(self) -> dict[str, float]:
         settings = self._program.settings.items()
-        values = {name: optimizer._of(weight)[key].value for name, (weight, key) in settings}
-        self._set({name: np.float64(value) for name, value in values.items()})
+        return {name: self._optimizer._of(weight)[key].value for name, (weight, key) in settings}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import InitVar, dataclass, field
 from typing import Any
 
@@ -38,6 +39,42 @@ class VariableSettings:
     def __post_init__(self) -> None:
         if isinstance(self.sharedVariableDomain, enums.VariableRetrievalMode):
             self.sharedVariableDomain, self.retrievalMode = CommGroup(), self.sharedVariableDomain
+
+    def getSharedVariableDomain(self) -> Any:
+        return self.sharedVariableDomain
+
+    def getRetrievalMode(self) -> enums.VariableRetrievalMode:
+        return self.retrievalMode
+
+    def groups(self, replicaCount: int) -> list[list[int]]:
+        domain: CommGroup = self.sharedVariableDomain if replicaCount > 1 else CommGroup()
+        return domain._groups(replicaCount)
+
+    def getGroupCount(self, replicaCount: int) -> int:
+        return len(self.groups(replicaCount))
+
+    def getRealGroupSize(self, replicaCount: int) -> int:
+        return replicaCount // self.getGroupCount(replicaCount)
+
+    def numReplicasReturningVariable(self, replicaCount: int) -> int:
+        every = self.retrievalMode == enums.VariableRetrievalMode.AllReplicas
+        return replicaCount if every else self.getGroupCount(replicaCount)
+
+    def shapeOnHost(self, replica_shape: Sequence[int], replicaCount: int) -> list[int]:
+        count = self.numReplicasReturningVariable(replicaCount)
+        return [count, *replica_shape] if count > 1 else list(replica_shape)
+
+    def shapeOnReplica(
+        self, full_shape: Sequence[int], replicaCount: int, name: str = ""
+    ) -> list[int]:
+        """`full_shape` is the initializer's."""
+        count = self.getGroupCount(replicaCount)
+        if count > 1 and list(full_shape[:1]) != [count]:
+            raise popart_exception(
+                f"the VariableSettings of {name!r} make {count} groups of {replicaCount} replicas, "
+                f"so its initializer needs a first axis of {count}, but is {list(full_shape)}"
+            )
+        return list(full_shape[count > 1 :])
 
 
 @dataclass(slots=True)

@@ -74,7 +74,9 @@ def _standard() -> Iterator[tuple[OperatorIdentifier, OpDefinition]]:
             continue
         for schema in (onnx.defs.get_schema(name, x) for x in OPSETS if onnx.defs.has(name, x)):
             attributes = {key: Attribute() for key in schema.attributes}
-            definition = OpDefinition(*map(_operands, (schema.inputs, schema.outputs)), attributes)
+            definition = OpDefinition(
+                _operands(schema.inputs), _operands(schema.outputs), attributes
+            )
             yield OperatorIdentifier("ai.onnx", name, schema.since_version), definition
 
 
@@ -89,8 +91,8 @@ def _of_graphcore(op_type: str) -> OpDefinition:
             if each.kind is each.KEYWORD_ONLY and each.name != "node"
         }
     outputs = [f"output_{index}" for index in range(_OUTPUT_COUNTS.get(op_type, 1))]
-    sides = ([Operand(name, list(_ANY_NUMBER)) for name in side] for side in (inputs, outputs))
-    return OpDefinition(next(sides), next(sides), attributes)
+    taken, given = ([Operand(name, [*_ANY_NUMBER]) for name in side] for side in (inputs, outputs))
+    return OpDefinition(taken, given, attributes)
 
 
 def getSupportedOperationsDefinition(

@@ -14,9 +14,9 @@ from benday import Tensor, ops
 from benday.training.loss_scaling import scaled_seed
 from popart import models
 from popart.annotations import RECOMPUTE
-from popart.dialect import is_graphcore
 from popart.enums import GradientTensorTrackingMethod, RecomputationType, RecomputeType
 from popart.errors import popart_exception
+from popart.models import is_graphcore
 from popart.settings import AutomaticLossScalingSettings
 from popart.tensors import is_float
 
@@ -66,14 +66,19 @@ def recomputed_nodes(
 
 
 def gradients_of(
-    losses: Sequence[Tensor], scale: Tensor, tensors: Sequence[Tensor], recomputed: Collection[str]
+    losses: Sequence[Tensor],
+    scale: Tensor,
+    tensors: Sequence[Tensor],
+    recomputed: Collection[str],
+    shadows: Mapping[Tensor, Tensor],
 ) -> dict[Tensor, Tensor]:
-    """Integers get a gradient too: that of their casts to float, cast back."""
+    """Integers get a gradient too: that of their `shadows` or their casts to float, cast back."""
     casts = {
         x: [y for op in x.uses if op.type == "Cast" for y in op.outputs if is_float(y.dtype)]
         for x in tensors
         if not is_float(x.dtype)
     }
+    casts |= {x: [shadows[x]] for x in casts if x in shadows}
     floats = [x for x in tensors if x not in casts] + [y for each in casts.values() for y in each]
     wanted = list(dict.fromkeys(floats))
     seeds = [scaled_seed(loss, scale) for loss in losses]

@@ -21,6 +21,10 @@ def inputs_like(builder, *arrays):
     return {builder.addInputTensor(popart.TensorInfo(array)): array for array in arrays}
 
 
+def total(builder, name):
+    return builder.aiGraphcore.identityloss([name], popart.ReductionType.Sum)
+
+
 def options_with(accumulation=1, replicas=1, **others):
     options = popart.SessionOptions()
     options.enableGradientAccumulation, options.accumulationFactor = accumulation > 1, accumulation

@@ -14,14 +14,11 @@ from popart_runs import (
     prepared,
     run,
     step,
+    total,
 )
 
 import popart
-from popart import ReductionType, popart_exception
-
-
-def total(builder, name):
-    return builder.aiGraphcore.identityloss([name], ReductionType.Sum)
+from popart import popart_exception
 
 
 def result(builder, feeds, name):
@@ -184,6 +181,21 @@ def test_an_array_for_an_initializer_is_counted_and_ignored():
     assert_close(step(session, feeds)[y], feeds[x] + values)
     with pytest.raises(popart.popart_runtime_error, match="6 are expected"):
         step(session, feeds | {weight: values})
+
+
+def test_an_integer_loss():
+    builder = popart.Builder()
+    (x,) = feeds = inputs_like(builder, np.int32([[7, 1, 4], [2, 9, 3]]))
+    median, _ = builder.aiGraphcore.reducemedian([x], [1], 0)
+    loss = total(builder, builder.aiOnnx.mul([median, median]))
+    anchors = run(builder, feeds, [loss, GRADIENT + x, GRADIENT + median, GRADIENT + loss], loss)
+    assert {each.dtype.name for each in anchors.values()} == {"int32"}
+    assert (anchors[loss], anchors[GRADIENT + loss]) == (25, 1)
+    assert anchors[GRADIENT + median].tolist() == [8, 6]
+    assert anchors[GRADIENT + x].tolist() == [[0, 0, 8], [0, 0, 6]]
+    loss = total(builder, builder.aiGraphcore.bitwisenot([x]))
+    with pytest.raises(popart_exception, match="no gradient for integers"):
+        constructed(builder, [GRADIENT + x], loss)
 
 
 def test_mean_broadcasts_from_opset_8():

@@ -16,17 +16,14 @@ from popart_runs import (
     prepared,
     run,
     step,
+    total,
 )
 
 import popart
-from popart import RecomputationType, ReductionType
+from popart import RecomputationType
 
 X, Y = normal(3), normal(3, seed=1)
 ZERO_COPY = {"aliasZeroCopy": True, "explicitRecomputation": True}
-
-
-def total(builder, name):
-    return builder.aiGraphcore.identityloss([name], ReductionType.Sum)
 
 
 def chain(ops, source, target):
@@ -285,13 +282,3 @@ def test_scan():
         body.addOutputTensor(added)
     _, running = builder.aiOnnx.scan([first, rows], 2, body, 1)
     assert_close(run(builder, feeds, [running])[running], (X + feeds[rows].cumsum(0)).ravel())
-
-
-def test_an_effect_inside_a_branch_is_refused():
-    builder = popart.Builder()
-    flag, x = inputs_like(builder, np.array(True), X)
-    branch = builder.createSubgraphBuilder()
-    branch.aiGraphcore.abort([])
-    branch.addOutputTensor(x)
-    with pytest.raises(popart.popart_exception, match="Abort"):
-        constructed(builder, builder.aiOnnx.logical_if([flag], 1, branch, branch))

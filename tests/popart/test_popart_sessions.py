@@ -150,7 +150,7 @@ def test_what_the_constructor_refuses():
         (lambda: constructed(builder, ["absent"]), "absent"),
         (lambda: constructed(builder, [GRADIENT + "x"]), "only in training"),
         (lambda: constructed(builder, [y], "absent"), "loss"),
-        (lambda: constructed(builder, [y], y), "one float"),
+        (lambda: constructed(builder, [y], y), "one number"),
         (lambda: constructed(with_integers, [y], loss), "int32"),
         (lambda: constructed(builder, [y], accumulation=2), "TrainingSession"),
         (lambda: constructed(builder, [y], loss, accumulationFactor=2), "enableGradientAcc"),
@@ -161,14 +161,6 @@ def test_what_the_constructor_refuses():
     ]:
         with pytest.raises(popart_exception, match=cause):
             make()
-
-
-def test_replicas_with_weights_of_their_own_are_refused():
-    builder = popart.Builder()
-    settings = popart.VariableSettings(popart.CommGroup(popart.CommGroupType.Ungrouped, 0))
-    weight = builder.addInitializedInputTensor(normal(2, 3), settings)
-    with pytest.raises(popart_exception, match="VariableSettings"):
-        constructed(builder, [weight], replicas=2)
 
 
 def test_input_shape_info_supplies_a_missing_shape():

@@ -9,11 +9,13 @@ from typing import Any
 from benday import Tensor, ops
 from benday.training.parallel.replicas import Groups, Replicas
 from popart.enums import CollectiveOperator, CommGroupType
+from popart.ids import HIDDEN
 from popart.lowerings.table import LOWERINGS
 from popart.models import GRAPHCORE
 from popart.settings import CommGroup
 
 COLLECTIVES = ("ReplicatedAllReduce", "ReplicatedReduceScatter")
+AGREED = HIDDEN + "Agreed"
 
 _SPELLED_OTHERWISE = {"LogicalAnd": "and", "LogicalOr": "or", "SquareAdd": "square_add"}
 
@@ -33,12 +35,29 @@ def _lower(
     return replicas.share(values, groups) if scatters else values
 
 
+def _agreed(replicas: Replicas | None, first: Tensor, *others: Tensor) -> Tensor:
+    """A condition or a trip count. One that is a constant stays so, since shapes may need it."""
+    values = [first, *others]
+    if replicas is None or all(x.role == "constant" for x in values):
+        replicas = Replicas(len(values))
+    numbers = [ops.cast(x, "int64") for x in values]
+    least, most = (replicas.all_reduce(numbers, operator)[0] for operator in ("min", "max"))
+    return ops.require(
+        first,
+        ops.equal(least, most),
+        "the replicas differ in the condition or the trip count of an If or a Loop that holds a "
+        "collective; compute it with replicatedallreduce, or move the collective out",
+    )
+
+
 def across(replicas: Replicas | None) -> dict[str | tuple[str, str], Callable[..., Any]]:
     """The lowerings for these replicas. Without any, a node's inputs are those of all."""
-    return {
-        (GRAPHCORE, name): functools.partial(_lower, replicas, name == "ReplicatedReduceScatter")
+    lowerings: dict[str, Callable[..., Any]] = {
+        name: functools.partial(_lower, replicas, name == "ReplicatedReduceScatter")
         for name in COLLECTIVES
     }
+    lowerings[AGREED] = functools.partial(_agreed, replicas)
+    return {(GRAPHCORE, name): lowering for name, lowering in lowerings.items()}
 
 
 LOWERINGS.update(across(None))

@@ -115,7 +115,20 @@ def copy_variable(variable: Tensor, value: Tensor) -> Tensor:
     return ops.stop_gradient(ops.cast(value, variable.dtype))
 
 
+lowers(HIDDEN + "Keep")(lambda slot, value: ops.stop_gradient(value))
+
+
 @lowers("Abort")
 def abort(x: Tensor | None = None, *, node: Any) -> Tensor:
-    harmless = node.graph.constant(False) if x is None else ops.equal(x, 0)
-    return ops.require(harmless, harmless, ABORTED)
+    return abort_after(node.graph.constant(True), x)
+
+
+@lowers(HIDDEN + "Abort")
+def abort_after(earlier: Tensor, x: Tensor | None = None, *going: Tensor) -> Tensor:
+    """True, unless the run ends. That takes all the Loops around the node to be still `going`."""
+    harmless = earlier.graph.constant(False)
+    if x is not None:
+        harmless = ops.equal(ops.reduce_sum(ops.cast(~ops.equal(x, 0), "int64")), 0)
+    for condition in going:
+        harmless = harmless | ~ops.reshape(condition, [])
+    return ops.require(earlier, harmless, ABORTED)
