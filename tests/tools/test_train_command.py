@@ -121,8 +121,9 @@ def launch(*arguments):
     return mpiexec(2, "-m", "benday", *TRAIN, *arguments)
 
 
-def test_two_ranks_share_the_batches():
-    job = launch("shared.onnx", "--epochs", "2")
+@pytest.mark.parametrize("more", [[], ["--shard-optimizer"]])
+def test_two_ranks_share_the_batches(more):
+    job = launch("shared.onnx", "--epochs", "2", *more)
     assert (job.returncode, job.stdout) == (0, "Saved shared.onnx after 14 steps\n")
     benday_command(*TRAIN, "alone.onnx", "--epochs", 2)
     for name, expected in weights("alone.onnx").items():

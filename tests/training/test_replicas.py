@@ -10,10 +10,12 @@ SCRIPT = Path(__file__).parents[1] / "support" / "ranks.py"
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.whole)])
-def test_the_scenarios_pass(ranks, tmp_path):
-    job = mpiexec(ranks, SCRIPT, tmp_path)
+@pytest.mark.parametrize("name", ["ranks.py", "sharded_ranks.py"])
+def test_the_scenarios_pass(name, ranks, tmp_path):
+    script = SCRIPT.with_name(name)
+    job = mpiexec(ranks, script, tmp_path)
     assert job.returncode == 0, job.stdout + job.stderr
-    assert job.stdout.count("passed") == SCRIPT.read_text().count("\n@scenario")
+    assert job.stdout.count("passed") == script.read_text().count("\n@scenario")
 
 
 @pytest.mark.parametrize(

@@ -166,6 +166,14 @@ def train(
     memory_limit: Annotated[
         int | None, _option("Steps", "Recompute to fit the arena in this.", min=1, metavar="MiB")
     ] = None,
+    shard_optimizer: Annotated[
+        bool,
+        _option(
+            "Steps",
+            "Under mpiexec, give each rank a share of the optimizer's state.",
+            "--shard-optimizer",
+        ),
+    ] = False,
     seed: Annotated[
         int | None, _option("Steps", "For the split, shuffling and dropout.", min=0, metavar="N")
     ] = None,
@@ -279,6 +287,7 @@ def train(
             batch_norm=statistics,
             memory_limit=memory_limit and memory_limit << 20,
             replicas=world,
+            shard_optimizer=shard_optimizer,
             threads=threads,
             options=benday.Options(precision=precision.value),
             **settings,

@@ -18,7 +18,7 @@ from benday.errors import InputError
 from benday.ir.graph import Tensor
 from benday.training import schedules
 from benday.training.arguments import number
-from benday.training.gradients import trust_ratio
+from benday.training.gradients import Summed, alone, trust_ratio
 
 Numbers: TypeAlias = Mapping[str, Tensor]
 State: TypeAlias = dict[str, Tensor]
@@ -151,6 +151,12 @@ class Optimizer(abc.ABC):
     @abc.abstractmethod
     def _update(self, weight: Tensor, gradient: Tensor, state: State, given: Numbers) -> Tensor:
         """The new weight. The entries of `state` are replaced by their new values."""
+
+    def _update_part(
+        self, weight: Tensor, gradient: Tensor, state: State, given: Numbers, summed: Summed
+    ) -> Tensor:
+        """As `_update`, where other ranks may have the rest of the weight."""
+        return self._update(weight, gradient, state, given)
 
 
 def _copied_groups(groups: Any) -> dict[str, dict[str, Any]] | None:
@@ -285,9 +291,14 @@ class Lamb(_Moments):
     eps: float = 1e-6
 
     def _update(self, weight: Tensor, gradient: Tensor, state: State, given: Numbers) -> Tensor:
+        return self._update_part(weight, gradient, state, given, alone)
+
+    def _update_part(
+        self, weight: Tensor, gradient: Tensor, state: State, given: Numbers, summed: Summed
+    ) -> Tensor:
         direction = self._direction(gradient, state, given) * given["correction"]
         direction = direction + weight * given["decay"]
-        return weight - direction * (trust_ratio(weight, direction) * given["lr"])
+        return weight - direction * (trust_ratio(weight, direction, summed=summed) * given["lr"])
 
 
 @dataclass

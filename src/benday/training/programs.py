@@ -128,7 +128,7 @@ class Programs:
 
         def add() -> _Fitted:
             # Names that are fed but not read may still decide how a model is lowered.
-            disk_cache, place = self._disk_cache(), (key, measured, sorted(values))
+            disk_cache, place = self._disk_cache(request), (key, measured, sorted(values))
             for stage in self._restored(disk_cache, place, request, values) if disk_cache else ():
                 if fitted := fit(stage):
                     kept.put_first(stage)
@@ -142,7 +142,10 @@ class Programs:
 
         return program_cache.select(kept, fit, add)
 
-    def _disk_cache(self) -> DiskCache | None:
+    def _disk_cache(self, request: Request) -> DiskCache | None:
+        if self.builder.shares and request.task in (Task.APPLY, Task.FLUSH):
+            # Their exchanges call back into this process.
+            return None
         model, settings = self.builder.source.identity, self.builder.identity()
         if model is None or settings is None:
             return None

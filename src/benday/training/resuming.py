@@ -39,7 +39,7 @@ class Restored(NamedTuple):
     builder: StepBuilder
     """With the checkpoint's settings, in an optimizer of its own."""
     values: dict[str, Array]
-    """For the session's variables."""
+    """For the session's variables. Float32 copies are whole, even if the session has shares."""
     facts: dict[str, Any]
     of_run: dict[str, Array]
     """The arrays of the run's record."""
@@ -90,9 +90,13 @@ def save(
     facts = {_counter_name(x): memory.read(x).item() for x in (*state.COUNTERS, *state.AMOUNTS)}
     facts["pending_weight"] *= bool(facts["phase"])
     arrays = {_RUN + name: array for name, array in of_run.items()}
+    shares, variables = builder.shares, _variables(builder, builder.weights)
+    if replicas and (shares or facts["phase"]):
+        replicas.together("save_checkpoint", lambda: None)
+    for key, (variable, type) in variables.items():
+        if shares and variable.startswith(state.PREFIX):
+            arrays[key] = shares.gathered(memory.peek(variable), type)
     if facts["phase"]:
-        if replicas:
-            replicas.together("save_checkpoint", lambda: None)
         for name in builder.weights:
             own = memory.peek(state.slot(state.PENDING, name))
             for rank, pending in enumerate(replicas.gather(own) if replicas else [own]):
@@ -100,8 +104,9 @@ def save(
     if replicas and replicas.rank:
         return
     builder.source.require_harmless(as_path(path))
-    for key, (variable, type) in _variables(builder, builder.weights).items():
-        arrays[key] = memory.peek(variable).astype(type.dtype, copy=False)
+    for key, (variable, type) in variables.items():
+        if key not in arrays:
+            arrays[key] = memory.peek(variable).astype(type.dtype, copy=False)
     facts |= {
         "ranks": replicas.size if replicas else 1,
         "optimizer": _optimizer_name(builder),
@@ -223,7 +228,7 @@ def load(path: Path, given: StepBuilder, replicas: Collectives | None) -> Restor
         value = arrays.pop(key) if key in arrays else np.empty(state.sizes(type), type.dtype)
         if replicas:
             replicas.broadcast([value])
-        values[variable] = value
+        values[variable] = value if key.startswith(_WEIGHTS) else builder.own(value)
     for name, type in _stored_types(builder, builder.weights).items():
         master = state.slot(state.MASTER, name)
         values[name] = values[master if master in values else name].astype(type.dtype, copy=False)

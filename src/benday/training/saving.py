@@ -139,11 +139,12 @@ class Saving(Stepping):
         self._declared_for = None
         self._declare_slots()
         # State that the checkpoint lacks, such as a momentum that is switched on later, is fresh.
-        fresh = state.first_slots(builder.weights, self._slots)
+        fresh = state.first_slots(builder.updated, self._slots)
         for name, type in builder.weights.items():
             master = state.slot(state.MASTER, name)
             if name in mastered:
-                values.setdefault(master, values[name].astype(state.wide(type).dtype, copy=False))
+                whole = values.get(master, values[name])
+                values[master] = builder.own(whole.astype(state.wide(type).dtype, copy=False))
             else:
                 values.pop(master, None)
         memory.write(fresh | values)
@@ -162,9 +163,9 @@ class Saving(Stepping):
 
     def _master_for(self, name: str, value: Array) -> Array:
         """An element that is set to what it was keeps the progress that its type cannot show."""
-        memory = self._program_cache.memory
-        bits = f"u{value.itemsize}"
-        unchanged = value.view(bits) == memory.peek(name).view(bits)
+        memory, own = self._program_cache.memory, self._builder.own
+        bits, value = f"u{value.itemsize}", own(value)
+        unchanged = value.view(bits) == own(memory.peek(name)).view(bits)
         master = memory.peek(state.slot(state.MASTER, name))
         return np.where(unchanged, master, value.astype(master.dtype))
 

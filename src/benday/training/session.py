@@ -28,9 +28,10 @@ from benday.training.fitting.methods import Fitting
 from benday.training.forward import AnyLoss, Source
 from benday.training.losses import Comparison, Loss
 from benday.training.optimizers import Optimizer
-from benday.training.parallel.collectives import Collectives
+from benday.training.parallel.collectives import Collectives, SingleProcess
 from benday.training.parallel.distributed import DataParallel
 from benday.training.parallel.mpi import Mpi
+from benday.training.parallel.shares import Shares
 from benday.training.programs import Programs
 from benday.training.reads import reads_of, require_known, stopped_tensors
 from benday.training.resuming import SETTINGS
@@ -60,7 +61,8 @@ class TrainingSession(Saving, Fitting):
     them. With `adapters`, only those and what `trainable` names are trained. No gradient flows
     through the tensors in `stop_gradient`. `accumulate` steps make one update, from their mean
     gradient over "batches" or "targets". `memory_limit` bounds the arena, in bytes. `replicas` is
-    an mpi4py communicator, over whose ranks the gradients are averaged.
+    an mpi4py communicator, over whose ranks the gradients are averaged. With `shard_optimizer`,
+    each of those keeps and updates only its share of the optimizer's state.
     """
 
     def __init__(
@@ -83,6 +85,7 @@ class TrainingSession(Saving, Fitting):
         seed: int = 0,
         memory_limit: int | None = None,
         replicas: Any = None,
+        shard_optimizer: bool = False,
         threads: int | None = None,
         options: Options | None = None,
         lowerings: Mapping[Any, Callable[..., Any]] | None = None,
@@ -96,7 +99,7 @@ class TrainingSession(Saving, Fitting):
             "stochastic_rounding": stochastic_rounding,
         }
 
-        def set_up(rank: int) -> None:
+        def set_up(processes: Collectives) -> None:
             Session.__init__(self, threads, options, device)
             _check_kinds(loss, optimizer)
             settings = {name: check(given[name]) for name, check in SETTINGS.items()}
@@ -105,6 +108,7 @@ class TrainingSession(Saving, Fitting):
             source = _source(model, lowerings, self.options.cache, adapters, signed_seed(seed))
             reads = reads_of(loss, source)
             stopped = stopped_tensors(stop_gradient, reads.names, source)
+            is_sharded = shard_optimizer and optimizer and processes.size > 1
             builder = StepBuilder(
                 source=source,
                 loss=loss,
@@ -117,7 +121,8 @@ class TrainingSession(Saving, Fitting):
                 stopped=stopped,
                 dropout=dropout,
                 live_statistics=live,
-                rank=rank,
+                rank=processes.rank,
+                shares=Shares(processes) if is_sharded else None,
                 **settings,
             )
             builder.groups()
@@ -128,7 +133,7 @@ class TrainingSession(Saving, Fitting):
 
         self._parallel = None
         if replicas is None:
-            set_up(0)
+            set_up(SingleProcess())
         else:
             self._join(Mpi(replicas), set_up, share_cpus=threads is None)
         if batch_norm == "live" and not self._builder.usage.normalizes_batches:
@@ -139,9 +144,11 @@ class TrainingSession(Saving, Fitting):
         self._evaluations = 0
         self._run = self._saved_at = None
 
-    def _join(self, replicas: Collectives, set_up: Callable[[int], None], share_cpus: bool) -> None:
+    def _join(
+        self, replicas: Collectives, set_up: Callable[[Collectives], None], share_cpus: bool
+    ) -> None:
         def describe() -> dict[str, Any]:
-            set_up(replicas.rank)
+            set_up(replicas)
             builder, source = self._builder, self._builder.source
             frozen = set(source.stored_names()) - {*builder.changing, *builder.ties}
             return {
@@ -152,6 +159,7 @@ class TrainingSession(Saving, Fitting):
                 **builder.description(),
                 **self._settings(),
                 **{name: getattr(builder, name) for name in SETTINGS},
+                "shard_optimizer": builder.shares is not None,
                 "live batch_norm": builder.live_statistics,
                 "seed": self._count(state.SEED),
             }

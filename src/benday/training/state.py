@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -36,6 +36,10 @@ PENDING = "pending"
 """The sum of the gradients since the last update. It means nothing while PHASE is 0."""
 STAGED = "staged"
 """A gradient or a statistic on its way to the other ranks."""
+ROWS = "rows"
+"""With a sharded optimizer: the memory of a weight or a gradient, as a row for each rank."""
+SHARE = "share"
+"""This rank's row of that."""
 
 Slots: TypeAlias = Mapping[str, Mapping[str, float]]
 """For each weight, the kinds of the optimizer's state, with their first values."""
@@ -80,13 +84,17 @@ def declare_slots(
     weights: Mapping[str, TensorType],
     slots: Slots,
     mastered: Collection[str],
+    own: Callable[[Array], Array],
 ) -> None:
+    """`weights` has the types of the parts that this rank updates, and `own` cuts those out."""
     values = {}
     for name, type in weights.items():
+        # With replicas the pending gradients already have their storage, which is whole.
         for kind, first in {**slots[name], PENDING: 0}.items():
             values[slot(kind, name)] = wide(type), filled(wide(type), first)
         if name in mastered:
-            values[slot(MASTER, name)] = wide(type), _widened(memory, name)
+            master = own(memory.read(name)).astype(wide(type).dtype)
+            values[slot(MASTER, name)] = wide(type), Constant.of(master)
     declare(memory, values)
 
 
@@ -96,11 +104,6 @@ def first_slots(weights: Mapping[str, TensorType], slots: Slots) -> dict[str, Ar
         for name, type in weights.items()
         for kind, first in slots.get(name, {}).items()
     }
-
-
-def _widened(memory: SessionMemory, name: str) -> Constant:
-    value = memory.read(name)
-    return Constant.of(value.astype(compute_dtype(value.dtype)))
 
 
 def flatten(memory: SessionMemory, types: Mapping[str, TensorType]) -> list[Storage]:

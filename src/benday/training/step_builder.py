@@ -19,6 +19,7 @@ from benday.training.forward import AnyLoss, Forward, Lowered, Source
 from benday.training.loss_scaling import LossScale, scaled_seed, unscaled
 from benday.training.losses import Comparison, Loss
 from benday.training.optimizers import Optimizer
+from benday.training.parallel.shares import ShareOps, Shares
 from benday.training.reads import Reads
 from benday.training.updates import Gradients, Updater
 from benday.training.weights.usage import UNUSED, WeightUsage
@@ -94,6 +95,8 @@ class StepBuilder:
     loss_scale: LossScale
     stochastic_rounding: bool
     rank: int
+    shares: Shares | None = None
+    """If each rank keeps the optimizer's state for only its share of the weights."""
     untied: bool = False
     """Whether a table and its copy train apart, as they did in the first release."""
     assigned: Sequence[str] = ()
@@ -128,6 +131,18 @@ class StepBuilder:
         if self.optimizer is None or self.stochastic_rounding:
             return set()
         return {name for name, type in self.weights.items() if state.wide(type) != type}
+
+    @property
+    def updated(self) -> dict[str, TensorType]:
+        """For each weight, the type of the part that this rank updates."""
+        shares = self.shares
+        return (
+            {x: shares.type(type) for x, type in self.weights.items()} if shares else self.weights
+        )
+
+    def own(self, whole: Array) -> Array:
+        """That part of a value in the shape of a weight."""
+        return self.shares.own(whole) if self.shares else whole
 
     def groups(self) -> dict[str, int]:
         """For each weight, the number of its group in the optimizer, from 1; or else 0."""
@@ -303,16 +318,18 @@ class StepBuilder:
         return stored
 
     def _update_alone(self, task: Task) -> Ir:
-        updater = self._updater(Ir(), averages=True, at_once=False)
+        updater = self._updater(Ir(), averages=True, at_once=False, shares=self.shares)
         kind = state.STAGED if task is Task.APPLY else state.PENDING
-        updater.update({name: updater.slot(kind, name) for name in self.weights}, {})
+        updater.update({name: updater.summed(kind, name) for name in self.weights}, {})
         updater.count(updated=True, stepped=task is Task.APPLY)
         if task is Task.PREVIEW:
             updater.main.outputs = [updater.main.updates[name] for name in self.weights]
             updater.main.updates.clear()
         return updater.ir
 
-    def _updater(self, ir: Ir, averages: bool, at_once: bool) -> Updater:
+    def _updater(
+        self, ir: Ir, averages: bool, at_once: bool, shares: Shares | None = None
+    ) -> Updater:
         assert self.optimizer is not None
         tied = {tie.table for tie in self.ties.values()}
         axes = {x: self.usage.verdicts[x].table_axis for x in self.weights if x not in tied}
@@ -327,6 +344,7 @@ class StepBuilder:
             at_once=at_once,
             rounds_at_random=self.stochastic_rounding,
             skips_idle=self.reads.is_guess,
+            across=ShareOps(shares) if shares else None,
         )
 
 

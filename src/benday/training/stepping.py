@@ -190,7 +190,7 @@ class Stepping(Session):
             builder, memory = self._builder, self._program_cache.memory
             for name, slots in builder.slots().items():
                 self._slots.setdefault(name, {}).update(slots)
-            state.declare_slots(memory, builder.weights, self._slots, builder.mastered)
+            state.declare_slots(memory, builder.updated, self._slots, builder.mastered, builder.own)
             self._declared_for = form
 
     def _fetched(self, names: Sequence[str] | None) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -18,12 +18,15 @@ from benday.autodiff.sums import Gradient
 from benday.errors import InputError
 from benday.ir.graph import Ir, Tensor
 from benday.ir.types import FLOAT64, DType, TensorType, compute_dtype, largest_finite
+from benday.onnx_io.importer.importer import mixed
 from benday.ops.elementwise import converted, to_compute_type
 from benday.ops.views import after
 from benday.training import state
 from benday.training.gradients import (
     accumulated,
+    alone,
     clipped,
+    faults,
     finite_part,
     is_finite,
     joint_norm,
@@ -31,6 +34,7 @@ from benday.training.gradients import (
 )
 from benday.training.graphs import NUMBERS, counter, rounding_key, variable
 from benday.training.optimizers import Numbers, Optimizer
+from benday.training.parallel.shares import ShareOps
 from benday.training.rounding import rounded_at_random
 from benday.training.tables import Lookups, by_rows
 
@@ -79,9 +83,12 @@ class Updater:
     """Whether small floats are updated so, and have no float32 copy."""
     skips_idle: bool
     """Whether a weight rests if its gradient is all zero, as the loss may not depend on it."""
+    across: ShareOps | None
+    """If only this rank's share of each weight is updated."""
 
     def __post_init__(self) -> None:
         self.main = self.ir.main
+        self._summed = self.across.summed if self.across else alone
         self._members = [member for member, _ in self.optimizer._members()]
         self._streams = {name: at for at, name in enumerate(self.weights)}
         names = [OwnNumbers._fields, *(member._numbers(0, 1) for member in self._members)]
@@ -104,7 +111,19 @@ class Updater:
         return ops.cast(self._own[FLOAT64]["share"], loss.dtype)
 
     def slot(self, kind: str, name: str) -> Tensor:
-        return variable(self.main, state.slot(kind, name), state.wide(self.weights[name]))
+        type = state.wide(self.weights[name])
+        type = self.across.shares.type(type) if self.across else type
+        return variable(self.main, state.slot(kind, name), type)
+
+    def summed(self, kind: str, name: str) -> Tensor:
+        """The staged or pending gradient that an update takes."""
+        return self._part(state.slot(kind, name), state.wide(self.weights[name]))
+
+    def _part(self, name: str, whole: TensorType) -> Tensor:
+        """What the update sees of a variable that every rank has whole."""
+        if self.across is None:
+            return variable(self.main, name, whole)
+        return variable(self.main, state.slot(state.SHARE, name), self.across.shares.type(whole))
 
     def as_rows(self, gradient: Gradient) -> tuple[Tensor, Lookups] | None:
         """The gradient by the rows that were read, if the update needs no others."""
@@ -128,19 +147,31 @@ class Updater:
         return {name: self._checked(name, gradient) for name, gradient in gradients.items()}
 
     def _checked(self, name: str, gradient: Tensor) -> Tensor:
-        checked = required_finite(
-            gradient,
-            f"the gradient of {name!r} {_NOT_FINITE}",
-        )
-        if self.clips or self.optimizer._normalizes:
-            return checked
-        (_, numbers), dtype = self._settings(name), self.weights[name].dtype
-        return ops.require(
-            checked,
-            _fits(gradient * self._averaged(numbers["lr"]), dtype),
-            f"the update of {name!r} is beyond the range of {dtype}, so this step changed "
-            "nothing; lower the learning rate, or set clip_norm",
-        )
+        for condition, message in self._demands(name, gradient):
+            gradient = ops.require(gradient, condition, message)
+        return gradient
+
+    def _checked_on_all(self, x: Tensor, gradients: Gradients) -> Tensor:
+        """`x`. A step that uses it fails on every rank, unless the shares of all are fit."""
+        demands = [each for item in gradients.items() for each in self._demands(*item)]
+        counts = ops.concat([ops.reshape(faults([condition]), [1]) for condition, _ in demands])
+        # A kernel may report any of its checks that fail, so only the first fault is left to fail.
+        positions, none = ops.iota(self.main, len(demands)), len(demands)
+        first = ops.reduce_min(ops.where(self._summed(counts) > 0, positions, none))
+        x = ops.where(first < none, 0, x)
+        for position, (_, message) in enumerate(demands):
+            x = ops.require(x, ~ops.equal(first, position), message)
+        return x
+
+    def _demands(self, name: str, gradient: Tensor) -> Iterator[tuple[Tensor, str]]:
+        yield is_finite(gradient), f"the gradient of {name!r} {_NOT_FINITE}"
+        if not (self.clips or self.optimizer._normalizes):
+            (_, numbers), dtype = self._settings(name), self.weights[name].dtype
+            yield (
+                _fits(gradient * self._averaged(numbers["lr"]), dtype),
+                f"the update of {name!r} is beyond the range of {dtype}, so this step changed "
+                "nothing; lower the learning rate, or set clip_norm",
+            )
 
     def check_statistics(self, names: Sequence[str]) -> None:
         for name in (name for name in names if name in self.main.updates):
@@ -175,9 +206,13 @@ class Updater:
             ops.assign(stateful, stateful + 1)
 
     def update(self, gradients: Gradients, lookups: Mapping[str, Lookups | None]) -> None:
-        # Fused into the kernel that checks its gradient, an update could not be in place.
-        numbers = self.main[NUMBERS]
-        gradients = {name: after(x, numbers) for name, x in self.checked(gradients).items()}
+        if self.across is None:
+            # Fused into the kernel that checks its gradient, an update could not be in place.
+            numbers = self.main[NUMBERS]
+            gradients = {name: after(x, numbers) for name, x in self.checked(gradients).items()}
+        elif gradients and not self.clips:
+            updates = counter(self.main, state.UPDATES)
+            ops.assign(updates, self._checked_on_all(updates, gradients))
         norm = self._norm(gradients) if self.clips and gradients else None
         for name, gradient in gradients.items():
             with self.ir.origin(f"update of {name}"):
@@ -188,7 +223,7 @@ class Updater:
                 self._update(name, gradient, rows)
 
     def _update(self, name: str, gradient: Tensor, rows: Lookups | None) -> None:
-        weight = variable(self.main, name, self.weights[name])
+        weight = self._part(name, self.weights[name])
         (optimizer, numbers), is_small = self._settings(name), weight.dtype != gradient.dtype
         master = self.slot(state.MASTER, name) if is_small and not self.rounds_at_random else weight
         storages = {kind: self.slot(kind, name) for kind in optimizer._slots()}
@@ -200,11 +235,10 @@ class Updater:
             numbers, read = optimizer._for_tables(numbers), rows.read or read
         elif optimizer._is_lazy() and name in self.tables:
             # A sum over steps or ranks no longer says which rows were read, but by its zeros.
-            others = [axis for axis in range(gradient.rank) if axis != self.tables[name]]
-            largest = ops.reduce_max(abs(gradient), others, keepdims=True)
-            numbers, read = optimizer._for_tables(numbers), largest > 0
+            numbers = optimizer._for_tables(numbers)
+            read = self._is_nonzero(name, gradient, self.tables[name])
         if self.skips_idle:
-            read = read & (ops.reduce_max(abs(gradient), keepdims=True) > 0)
+            read = read & self._is_nonzero(name, gradient)
         slots, usual = {kind: old[storage] for kind, storage in storages.items()}, read
         if optimizer.maximize:
             gradient = -gradient
@@ -214,23 +248,36 @@ class Updater:
             root = math.sqrt(largest_finite(gradient.dtype)) / 2
             modest = abs(gradient) < root
             usual, gradient = usual & modest, ops.where(modest, gradient, ops.sign(gradient) * root)
-        new = optimizer._update(finite_part(before), gradient, slots, numbers)
+        new = optimizer._update_part(finite_part(before), gradient, slots, numbers, self._summed)
         for kind, storage in storages.items():
             write(storage, ops.where(usual & is_finite(slots[kind]), slots[kind], old[storage]))
         changes = read & is_finite(before) & _fits(new, weight.dtype)
         if is_small and self.rounds_at_random:
-            new = rounded_at_random(new, weight.dtype, rounding_key(self.main), self._streams[name])
+            key = rounding_key(self.main)
+            key = mixed(key, str(self.across.shares.rank)) if self.across else key
+            new = rounded_at_random(new, weight.dtype, key, self._streams[name])
         new = ops.where(changes, new, before)
         write(master, converted(new, master.dtype))
         if master is not weight:
             write(weight, ops.cast(new, weight.dtype))
+
+    def _is_nonzero(self, name: str, gradient: Tensor, kept: int | None = None) -> Tensor:
+        """Whether any element is: of the whole gradient, or of each slice along the axis `kept`."""
+        whole = self.weights[name]
+        axes = [axis for axis in range(len(whole.shape)) if axis != kept]
+        if self.across is None:
+            return ops.reduce_max(abs(gradient), axes, keepdims=True) > 0
+        if kept is None:
+            return self._summed(ops.reduce_max(abs(gradient))) > 0
+        return self.across.anywhere(abs(gradient) > 0, whole, axes)
 
     def _averaged(self, total: Tensor) -> Tensor:
         return total * self._own[total.dtype]["mean"] if self.averages else total
 
     def _norm(self, gradients: Gradients) -> Tensor:
         """With the margin of PyTorch's `clip_grad_norm_`."""
-        norm = self._averaged(joint_norm(gradients.values()))
+        norm = self._averaged(joint_norm(gradients.values(), self._summed))
+        norm = self._checked_on_all(norm, gradients) if self.across else norm
         message = "the gradient's norm is not finite, so this step changed nothing"
         return required_finite(norm, message) + 1e-6
 

@@ -1,13 +1,15 @@
 """A step that several ranks take together.
 
 Each rank's program only stages its gradients. The staged values are summed in place, and if all
-ranks have succeeded, every rank applies the same update to the same weights.
+ranks have succeeded, every rank applies the same update to the same weights. With a sharded
+optimizer, each rank sums and updates only its share, and the new weights are gathered.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -34,8 +36,12 @@ class DataParallel:
         self.staged = self._flatten(state.STAGED) if self.builder.optimizer else []
         self.pending = self._flatten(state.PENDING) if self.builder.optimizer else []
         names = [state.slot(state.STAGED, name) for name in weights if self.staged]
+        if shares := self.builder.shares:
+            values = {name: self.memory.read(name) for name in weights}
+            shares.lay_out(self.memory, weights)
+            self.memory.write(values)
         self.overlap: Overlap | None = None
-        if replicas.may_overlap and self.memory.backend.shares_memory:
+        if replicas.may_overlap and self.memory.backend.shares_memory and not shares:
             flats = [x.array(self.memory.backend.download(x.block)) for x in self.staged]
             self.overlap = Overlap(replicas, flats, {x: self.memory.peek(x) for x in names})
         state.flatten(self.memory, {state.slot(state.STAGED, x): t for x, t in statistics.items()})
@@ -51,7 +57,8 @@ class DataParallel:
 
     def _flatten(self, kind: str) -> list[Storage]:
         types = {state.slot(kind, x): state.wide(t) for x, t in self.builder.weights.items()}
-        return state.flatten(self.memory, types)
+        shares = self.builder.shares
+        return shares.lay_out(self.memory, types) if shares else state.flatten(self.memory, types)
 
     def shares(
         self, task: str, prepare: Callable[[], Prepared], settings: Mapping[str, Any]
@@ -105,8 +112,8 @@ class DataParallel:
         statistics = self._mean_statistics(rows)
         if last:
             if not agreed:
-                self._add_up(self.staged)
-            self.programs.run_aside(Task.APPLY, numbers)
+                self._add_up(state.STAGED, self.staged)
+            self._update(Task.APPLY, numbers)
         else:
             self._copy(self.staged, self.pending)
             statistics |= {x: self.memory.read(x) + 1 for x in (state.STEPS, state.PHASE)}
@@ -118,9 +125,9 @@ class DataParallel:
         """Update from the gradients that are pending on all ranks."""
         self.replicas.together("the last update of an epoch", lambda: None)
         self._copy(self.pending, self.staged)
-        self._add_up(self.pending)
+        self._add_up(state.PENDING, self.pending)
         try:
-            self.programs.run_aside(Task.FLUSH, numbers)
+            self._update(Task.FLUSH, numbers)
         except Error:
             self._copy(self.staged, self.pending)
             raise
@@ -135,9 +142,25 @@ class DataParallel:
                 flat[:] = 0
         return []
 
-    def _add_up(self, storages: list[Storage]) -> None:
-        with self.memory.mapped(storages) as flats:
-            self.replicas.all_reduce(flats)
+    def _add_up(self, kind: str, storages: list[Storage]) -> None:
+        if self.builder.shares:
+            with self._rows(state.slot(kind, name) for name in self.builder.weights) as rows:
+                self.replicas.reduce_scatter(rows)
+        else:
+            with self.memory.mapped(storages) as flats:
+                self.replicas.all_reduce(flats)
+
+    def _update(self, task: Task, numbers: dict[str, Array]) -> None:
+        if self.builder.shares is None:
+            self.programs.run_aside(task, numbers)
+            return
+        self.replicas.together("an update", lambda: self.programs.run_aside(task, numbers))
+        self.memory.changing(frozenset(self.builder.weights))
+        with self._rows(self.builder.weights) as rows:
+            self.replicas.all_gather(rows)
+
+    def _rows(self, names: Iterable[str]) -> AbstractContextManager[list[Array]]:
+        return self.memory.mapped([self.memory.storage(state.slot(state.ROWS, x)) for x in names])
 
     def _copy(self, sources: list[Storage], targets: list[Storage]) -> None:
         backend = self.memory.backend
