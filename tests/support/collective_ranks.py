@@ -145,12 +145,12 @@ def a_failure_before_an_exchange_raises_everywhere():
 
 def host_arrays_are_scattered_and_gathered():
     size, rank = PROCESSES.size, PROCESSES.rank
-    for length in (0, 3, 300_001):
-        rows = np.arange(size * length, dtype=np.float32).reshape(size, length)
-        own = rows * (rank + 1)
-        PROCESSES.reduce_scatter([own])
-        PROCESSES.all_gather([own])
-        np.testing.assert_array_equal(own, rows * (size * (size + 1) // 2))
+    arrays = [np.arange(size * n, dtype=np.float32).reshape(size, n) for n in (3, 0, 300_001, 5)]
+    own = [rows * (rank + 1) for rows in arrays]
+    PROCESSES.reduce_scatter(own)
+    PROCESSES.all_gather(own)
+    for found, rows in zip(own, arrays):
+        np.testing.assert_array_equal(found, rows * (size * (size + 1) // 2))
 
 
 def main():

@@ -37,6 +37,8 @@ class Optimizer(abc.ABC):
 
     _normalizes: ClassVar[bool] = True
     """Whether it divides by the gradient's magnitude, so that the rate bounds its steps."""
+    _takes_norms: ClassVar[bool] = False
+    """Whether `_update_part` completes a sum over the ranks, once."""
 
     def __post_init__(self) -> None:
         self._members()
@@ -289,6 +291,8 @@ class Lamb(_Moments):
     """AdamW's direction, scaled for each weight to `lr` times that weight's norm."""
 
     eps: float = 1e-6
+
+    _takes_norms: ClassVar[bool] = True
 
     def _update(self, weight: Tensor, gradient: Tensor, state: State, given: Numbers) -> Tensor:
         return self._update_part(weight, gradient, state, given, alone)

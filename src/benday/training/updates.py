@@ -7,6 +7,7 @@ place. Those cannot fail: where their arithmetic overflows, an element keeps the
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,6 +24,7 @@ from benday.ops.elementwise import converted, to_compute_type
 from benday.ops.views import after
 from benday.training import state
 from benday.training.gradients import (
+    Summed,
     accumulated,
     alone,
     clipped,
@@ -214,20 +216,53 @@ class Updater:
             updates = counter(self.main, state.UPDATES)
             ops.assign(updates, self._checked_on_all(updates, gradients))
         norm = self._norm(gradients) if self.clips and gradients else None
+        spans = self.across and self.optimizer._takes_norms and gradients
+        totals = self._norms_of_shares(gradients, norm) if spans else {}
         for name, gradient in gradients.items():
             with self.ir.origin(f"update of {name}"):
-                rows = lookups.get(name)
-                gradient = self._averaged(rows.spread(gradient) if rows else gradient)
-                if norm is not None:
-                    gradient = clipped(gradient, norm, self._own[FLOAT64]["clip_norm"])
-                self._update(name, gradient, rows)
+                rows, total = lookups.get(name), totals.get(name)
+                summed = alone if total is None else functools.partial(_instead, total)
+                gradient = self._scaled(rows.spread(gradient) if rows else gradient, norm)
+                self._update(name, gradient, rows, summed)
 
-    def _update(self, name: str, gradient: Tensor, rows: Lookups | None) -> None:
+    def _scaled(self, gradient: Tensor, norm: Tensor | None) -> Tensor:
+        mean = self._averaged(gradient)
+        return mean if norm is None else clipped(mean, norm, self._own[FLOAT64]["clip_norm"])
+
+    def _norms_of_shares(self, gradients: Gradients, norm: Tensor | None) -> dict[str, Tensor]:
+        """The sums that each weight's update will ask for, from a rehearsal and one exchange."""
+        terms: list[Tensor] = []
+
+        def note(term: Tensor) -> Tensor:
+            terms.append(term)
+            return term
+
+        for name, gradient in gradients.items():
+            self._update(
+                name, self._scaled(self._apart(gradient), norm), None, note, rehearses=True
+            )
+        joined = self._summed(ops.concat([ops.cast(term, FLOAT64) for term in terms]))
+        totals = ops.split(joined, [term.size for term in terms])
+        return {name: ops.cast(x, like.dtype) for name, x, like in zip(gradients, totals, terms)}
+
+    def _apart(self, x: Tensor) -> Tensor:
+        """Whatever a rehearsal had in common with the update would be stored until that."""
+        return after(x, self.main[NUMBERS])
+
+    def _update(
+        self,
+        name: str,
+        gradient: Tensor,
+        rows: Lookups | None,
+        summed: Summed,
+        rehearses: bool = False,
+    ) -> None:
         weight = self._part(name, self.weights[name])
         (optimizer, numbers), is_small = self._settings(name), weight.dtype != gradient.dtype
         master = self.slot(state.MASTER, name) if is_small and not self.rounds_at_random else weight
         storages = {kind: self.slot(kind, name) for kind in optimizer._slots()}
         old = {x: rows.take(x) if rows else x for x in (master, *storages.values())}
+        old = {x: self._apart(x) for x in old} if rehearses else old
         write = rows.put if rows else ops.assign
         before = to_compute_type(old[master])
         read = self.main.constant(True)
@@ -248,7 +283,9 @@ class Updater:
             root = math.sqrt(largest_finite(gradient.dtype)) / 2
             modest = abs(gradient) < root
             usual, gradient = usual & modest, ops.where(modest, gradient, ops.sign(gradient) * root)
-        new = optimizer._update_part(finite_part(before), gradient, slots, numbers, self._summed)
+        new = optimizer._update_part(finite_part(before), gradient, slots, numbers, summed)
+        if rehearses:
+            return
         for kind, storage in storages.items():
             write(storage, ops.where(usual & is_finite(slots[kind]), slots[kind], old[storage]))
         changes = read & is_finite(before) & _fits(new, weight.dtype)
@@ -280,6 +317,10 @@ class Updater:
         norm = self._checked_on_all(norm, gradients) if self.across else norm
         message = "the gradient's norm is not finite, so this step changed nothing"
         return required_finite(norm, message) + 1e-6
+
+
+def _instead(total: Tensor, term: Tensor) -> Tensor:
+    return total
 
 
 def _fits(tensor: Tensor, dtype: DType) -> Tensor:

@@ -8,14 +8,14 @@ import os
 import platform
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 
 from benday import errors
 from benday.errors import Error, InputError, UnsupportedError
-from benday.ir.types import Array
+from benday.ir.types import Array, DType
 from benday.launchers import parallel_job
 from benday.training.parallel.collectives import Collectives, Result, SingleProcess
 
@@ -24,6 +24,7 @@ _Report: TypeAlias = tuple[str, tuple[str, str, str | None] | None, Any]
 
 _BUCKET_BYTES = 1 << 20
 """MPI sums a bucket through a buffer of its own, which should stay in the cache."""
+_SMALL_BYTES = 1 << 16
 _SPIN_SECONDS = 2e-3
 _NAP_SECONDS = 2e-4
 
@@ -111,9 +112,8 @@ class Mpi(Collectives):
         # MPI's own takes a buffer as large as the array, and leaves the sum in the first row.
         others = [rank for rank in range(self.size) if rank != self.rank]
         room = np.empty(_BUCKET_BYTES, np.uint8)
-        for array in arrays:
-            rows = array.reshape(self.size, array.size // self.size)
-            length, step = rows.shape[1], _BUCKET_BYTES // (array.itemsize * self.size)
+        for rows in self._joined(arrays):
+            length, step = rows.shape[1], _BUCKET_BYTES // (rows.itemsize * self.size)
             for start in range(0, length, step):
                 own = rows[self.rank, start : start + step]
                 terms = np.ndarray((self.size, own.size), own.dtype, room)
@@ -127,9 +127,24 @@ class Mpi(Collectives):
                         own += terms[rank]
 
     def all_gather(self, arrays: Iterable[Array]) -> None:
-        for array in arrays:
+        for rows in self._joined(arrays):
             # MPI has no small floats.
-            self._communicator.Allgather(self._mpi.IN_PLACE, array.view(f"u{array.itemsize}"))
+            self._communicator.Allgather(self._mpi.IN_PLACE, rows.view(f"u{rows.itemsize}"))
+
+    def _joined(self, arrays: Iterable[Array]) -> Iterator[Array]:
+        """As matrices. Small ones go in one message, and get its changes afterwards."""
+        small: dict[DType, list[Array]] = {}
+        for array in arrays:
+            rows = array.reshape(self.size, array.size // self.size)
+            if rows.nbytes < _SMALL_BYTES:
+                small.setdefault(rows.dtype, []).append(rows)
+            else:
+                yield rows
+        for parts in small.values():
+            yield (joined := np.concatenate(parts, axis=1))
+            end = 0
+            for part in parts:
+                part[:] = joined[:, end : (end := end + part.shape[1])]
 
     def broadcast(self, arrays: Iterable[Array]) -> None:
         for bucket in buckets(arrays):
