@@ -66,24 +66,35 @@ def each_rank_holds_its_share_of_the_state(folder):
     assert whole <= held * WORLD.size <= 1.1 * whole
 
 
-def embedding():
+def embedding(rows):
     """Shares cut through the table's rows, and some ranks have none of the scalar."""
     builder, random = benday.Builder(opset=17), np.random.default_rng(0)
     op, ids = builder.op, builder.input("ids", np.int64, ["rows"])
-    rows = op.Gather(weight(builder, random, "table", 7, 3), ids)
+    rows = op.Gather(weight(builder, random, "table", rows, 3), ids)
     builder.output(op.Mul(rows, weight(builder, random, "gain", 1)), "logits")
     return builder.model
 
 
 @scenario
 def lazy_tables_keep_their_unread_rows(folder):
-    settings = {"model": embedding(), "trainable": ["table", "gain"]}
+    for rows in (7, 50_001):
+        lazy_table(rows, folder)
+
+
+def lazy_table(rows, folder):
+    settings = {"model": embedding(rows), "trainable": ["table", "gain"]}
     shared, alone = pair(lambda: benday.AdamW(0.1, weight_decay=0.2, lazy=True), **settings)
     first = shared.weights()["table"]
-    reads = [[3, 0, 3, 1], [2, 2, 6, 0], [3, 1, 1, 1]]
+    reads = [[3, 0, 3, 1], [2, 2, rows - 1, 0], [3, 1, 1, rows // 2]]
     train_both(shared, alone, [{"ids": np.array(x), "labels": np.arange(4) % 3} for x in reads])
     assert_in_step(shared, alone)
     np.testing.assert_array_equal(shared.weights()["table"][4:6], first[4:6])
+    if WORLD.rank == 0:
+        alone.save_checkpoint(folder / "alone")
+    assert_close(saved_arrays(shared, folder / "lazy"), load_file(folder / "alone"))
+    shared.load_checkpoint(folder / "lazy")
+    train_both(shared, alone, [{"ids": np.array(reads[1]), "labels": np.arange(4) % 3}])
+    assert_in_step(shared, alone)
 
 
 @scenario
@@ -109,6 +120,19 @@ def half_precision_has_shares_of_float32_copies(folder):
     losses = [resumed.step(share(batch(dtype="f2"))) for _ in range(5)]
     assert losses[-1] < 0.95 * losses[0]
     assert_in_step(resumed)
+
+
+@scenario
+def a_weight_with_no_gradient_rests(folder):
+    """The loss is a function, so it is not known which weights it reads."""
+    ir = benday.Ir()
+    x = ir.main.input("x", "float32", [8])
+    ir.main.outputs = [(x * ir.main.variable(n, np.ones(8, "f4"))).named(n * 2) for n in "vw"]
+    loss = benday.Loss(lambda tensors: benday.ops.reduce_sum(tensors["ww"]))
+    shared, alone = pair(lambda: benday.AdamW(0.1, weight_decay=0.5), model=ir, loss=loss)
+    for session in (shared, alone):
+        session.step({"x": np.float32([1] + [0] * 7)})
+    assert_in_step(shared, alone)
 
 
 @scenario
