@@ -124,15 +124,16 @@ def half_precision_has_shares_of_float32_copies(folder):
 
 @scenario
 def a_weight_with_no_gradient_rests(folder):
-    """The loss is a function, so it is not known which weights it reads."""
+    """The loss fails on the trial sizes, so it is not known which weights it reads."""
     ir = benday.Ir()
-    x = ir.main.input("x", "float32", [8])
+    x = ir.main.input("x", "float32", ["rows", 8])
     ir.main.outputs = [(x * ir.main.variable(n, np.ones(8, "f4"))).named(n * 2) for n in "vw"]
-    loss = benday.Loss(lambda tensors: benday.ops.reduce_sum(tensors["ww"]))
+    loss = benday.Loss(lambda x: benday.ops.reduce_sum(benday.ops.reshape(x["ww"], [37, 8])))
     shared, alone = pair(lambda: benday.AdamW(0.1, weight_decay=0.5), model=ir, loss=loss)
     for session in (shared, alone):
-        session.step({"x": np.float32([1] + [0] * 7)})
+        session.step({"x": np.eye(37, 8, 0, "f4") * (np.arange(8) == 0)})
     assert_in_step(shared, alone)
+    assert_close(shared.weights(), {"v": np.ones(8), "w": [0.85] + [0.95] * 7})
 
 
 @scenario

@@ -201,7 +201,7 @@ class Replicas:
             meet()
             self.processes.all_gather([blocks])
             every = blocks.reshape(self.count, *rows.shape[1:])
-            return every[np.array(grouping.members)[grouping.numbers]]
+            return every.take([grouping.members[number] for number in grouping.numbers], axis=0)
 
         def transposed(gradient: Tensor) -> Tensor:
             totals = self.all_reduce(_rows(gradient), "add", grouping.members)
