@@ -283,11 +283,14 @@ class InferenceSession(Session):
         except ShapeError as error:
             raise clash(error, values) from None
 
-    def variables(self) -> dict[str, Array]:
-        """Copies of the variables, by name. Only a `benday.Ir` has any."""
+    def variables(self, names: Sequence[str] | None = None) -> dict[str, Array]:
+        """Copies of these variables, by default all, by name. Only a `benday.Ir` has any."""
         memory = self._program_cache.memory
+        if isinstance(names, str):
+            raise InputError("names must be a list", f"write [{names!r}]")
+        wanted = self._variables() if names is None else names
         with memory.lock:
-            return {name: memory.read(name) for name in self._variables()}
+            return {name: memory.read(name) for name in wanted}
 
     def set_variables(self, values: Mapping[str, Any]) -> None:
         """Replace some variables: all of these, or none if any value does not fit."""

@@ -11,6 +11,7 @@ from benday.autodiff.called import (
     GradOpInType,
 )
 from benday.autodiff.gradients import grad, has_gradient
+from benday.autodiff.pullback import Pullback
 
 __all__ = [
     "BwdGraphInfo",
@@ -20,6 +21,7 @@ __all__ = [
     "ExpectedConnectionType",
     "GradInOutMapper",
     "GradOpInType",
+    "Pullback",
     "differentiate",
     "grad",
     "has_gradient",

@@ -15,7 +15,7 @@ from popart.lowerings.table import expect, expect_shape, lowers, sizes
 from popart.tensors import Array
 
 
-def _show(x: Array, title: str, attributes: dict[str, Any]) -> Array:
+def show(x: Array, title: str, attributes: dict[str, Any]) -> Array:
     style = {1: "f", 2: "e"}.get(attributes.get("floatFormat", 0))
     spelling = f".{attributes.get('digits', 8)}{style}"
     text = np.array2string(
@@ -36,11 +36,11 @@ def _show(x: Array, title: str, attributes: dict[str, Any]) -> Array:
 def print_tensor(x: Tensor, *, tensor: str, title: str = "", **attributes: Any) -> Tensor:
     def backward(gradient: Array, *_: Array) -> list[Array]:
         if attributes.get("print_gradient", 1):
-            _show(gradient, f"{title}_gradient" if title else GRADIENT + tensor, attributes)
+            show(gradient, f"{title}_gradient" if title else GRADIENT + tensor, attributes)
         return [gradient]
 
     def forward(value: Array) -> Array:
-        return _show(value, title or tensor, attributes)
+        return show(value, title or tensor, attributes)
 
     return benday.NumpyOperator(forward, lambda x: x.type, backward)(x)
 
