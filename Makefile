@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-exporters test-keras test-optimum test-libraries lint benchmark clean
+.PHONY: demo test test-exporters test-keras test-optimum test-libraries test-arm lint benchmark clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -54,6 +54,17 @@ build/libraries/installed: tests/libraries/requirements.txt | build/optimum/inst
 	$(@D)/bin/python -m pip install --quiet --no-deps silero-vad==6.3 sentence-transformers==5.2.3
 	for name in torch torchgen; do \
 		ln -s $(CURDIR)/build/optimum/lib/*/site-packages/$$name $(@D)/lib/*/site-packages; done
+	@touch $@
+
+# On x86-64 Debian, under qemu. ARGS names other tests, and ARM_CPU=neoverse-v1 adds i8mm and bf16.
+ARM_CPU ?= neoverse-n1
+test-arm: build/arm/built
+	PYTHONPATH=$(CURDIR)/src build/arm/$(ARM_CPU) -m pytest -q \
+		$(or $(ARGS),tests/cpu tests/ops tests/onnx_io/lowerings tests/conformance)
+
+build/arm/built: scripts/emulated_arm.py pyproject.toml | $(BIN)/python
+	rm -rf $(@D)
+	$(BIN)/python $< $(@D)
 	@touch $@
 
 lint: .venv/has-test .venv/has-dev

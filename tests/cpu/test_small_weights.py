@@ -10,11 +10,7 @@ from onnx import TensorProto, helper
 from onnx.numpy_helper import from_array
 
 import benday
-from benday.compiler import prepare
 from benday.cpu import jit
-from benday.cpu.kernels import generate
-from benday.cpu.target import CpuTarget
-from benday.memory.plan import Launch
 from benday.onnx_io.lowerings.gguf import _FORMATS
 from benday.runtime.compile import compile_program
 from cpu_targets import memory_for
@@ -137,14 +133,6 @@ def test_integer_sums_are_exact_with_any_instructions(bits, target):
     assert_product(
         lambda x: program.run(program.bind([x]), [x])[0], weights, lambda x: rounded(x, 64)
     )
-
-
-@pytest.mark.parametrize("bits", [4, 8])
-def test_arm_sums_with_its_dot_product(bits):
-    target = CpuTarget("aarch64-unknown-linux-gnu", "generic", "+neon,+dotprod", 4, 32)
-    plan = prepare(benday.load(in_blocks(bits, 32, None, 4)[0]), benday.Options(), target)
-    *_, product = (generate(x.group, target) for x in plan.steps if isinstance(x, Launch))
-    assert "sdot" in jit.assembly(product.routine.needs[0], target)
 
 
 def test_a_row_has_the_same_bits_alone_and_a_nan_stays_in_it():

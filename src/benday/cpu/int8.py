@@ -48,7 +48,8 @@ def with_whole_words(x: Tensor, filters: Tensor, groups: int, terms: int) -> tup
 
 
 def _terms(weights: Tensor, target: CpuTarget) -> int:
-    return 4 if target.sums_bytes or (target.has("ssse3") and _is_small(weights)) else 2
+    takes_any = target.sums_bytes or target.uses("dotprod")
+    return 4 if takes_any or (target.has("ssse3") and _is_small(weights)) else 2
 
 
 def _words(weights: Tensor, axis: int, terms: int) -> Tensor:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from llvmlite import binding
 
 from benday.caching import entries
-from benday.cpu.target import CpuTarget
+from benday.cpu.target import CpuTarget, host_arm_features
 from benday.machine import cache_sizes
 from benday.meanwhile import Meanwhile
 
@@ -49,6 +49,8 @@ def host_target() -> CpuTarget:
     """This processor. A copy with other `lanes` or `registers` also runs on it."""
     triple, name = binding.get_process_triple(), binding.get_host_cpu_name()
     features, cache = binding.get_host_cpu_features().flatten(), cache_sizes().get(2)
+    if triple.startswith("aarch64") and "linux" in triple:
+        features += f",{host_arm_features()}"
     return CpuTarget.with_features(triple, name, features, cache or CpuTarget.cache)
 
 

@@ -79,8 +79,7 @@ def register(dtype: DType) -> DType:
 
 def has_feature(target: CpuTarget, x86_name: str) -> bool:
     """Whether the target has an x86 extension that every 64-bit Arm has the like of."""
-    arm = target.triple.startswith(("aarch64", "arm64"))
-    return arm or target.has(x86_name)
+    return target.is_arm or target.has(x86_name)
 
 
 def decode(raw: Value, dtype: DType) -> Value:
@@ -127,9 +126,9 @@ def encode(value: Value, dtype: DType) -> Value:
 
 
 def narrow(value: Value) -> Value:
-    """`encode` for bfloat16, in one instruction if there is one. That flushes subnormal numbers."""
+    """`encode` for bfloat16, in one instruction if there is one. x86's flushes subnormals."""
     code, dtype = value.code, as_dtype("bfloat16")
-    if isinstance(value, _Widened) or not code.target.has("avx512bf16"):
+    if isinstance(value, _Widened) or not any(map(code.target.has, ("avx512bf16", "bf16"))):
         return encode(value, dtype)
     short = code.builder.fptrunc(value.raw, llvm_type(dtype, value.lanes))
     return value.like(short, dtype).view(_UINT16)

@@ -7,12 +7,14 @@ arithmetic, so a panel is unpacked once, into scratch memory, and a register til
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from benday.cpu.codegen.builder import Code, Routine, Variable
 from benday.cpu.codegen.formats import narrow
 from benday.cpu.codegen.values import BYTE, POINTER, Value
+from benday.cpu.kernels.dot_arm import INT8, UINT8, WORDS, TileShape, arm_sums, has_sums
 from benday.cpu.kernels.dot_bfloat16 import paired
 from benday.cpu.kernels.dot_int8 import ByteSums
 from benday.cpu.kernels.matrices import transposed
@@ -28,6 +30,7 @@ FEW_ROWS = 2
 
 _VECTORS = 2
 """In a panel."""
+_Grid = Callable[[int, int], Value]
 
 
 def _routine(
@@ -229,28 +232,42 @@ class _Int8Panel:
         self,
         rows: list[Value],
         block: Dim,
-        entry: Callable[[int, int], Value],
+        entry: _Grid,
         totals: list[list[Variable]],
     ) -> None:
-        code, format, words = self.code, self.layout.format, self.words
-        has_zeros, largest = isinstance(format.zero, Factor), (1 << format.bits) - 1
-
-        def word(row: Value, number: int) -> Value:
-            return code.load(row, INT32, block * (words + 2) + number)
-
-        starts = [code.constant(0, INT32) if has_zeros else word(row, words + 1) for row in rows]
-        sums = [[ByteSums(x.splat(self.lanes), largest) for _ in range(_VECTORS)] for x in starts]
-        for number in range(words):
-            codes = [entry(vector, number) for vector in range(_VECTORS)]
-            for row, pair in zip(rows, sums):
-                inputs = word(row, number)
-                for each, four in zip(pair, codes):
-                    each.add(four, inputs)
-        for row, pair, own in zip(rows, sums, totals):
-            for vector, (each, total) in enumerate(zip(pair, own)):
-                steps = each.total().to(FLOAT32)
+        has_zeros, words = isinstance(self.layout.format.zero, Factor), self.words
+        word, zero = functools.partial(self._word, block), self.code.constant(0, INT32)
+        starts = [zero if has_zeros else word(row, words + 1) for row in rows]
+        summed = self._arm_sums if has_sums(self.code.target, INT8) else self._byte_sums
+        exact = summed(rows, starts, block, entry)
+        for n, (row, own) in enumerate(zip(rows, totals)):
+            for vector, total in enumerate(own):
+                steps = exact(n, vector).to(FLOAT32)
                 if has_zeros:
                     negated_sum = word(row, words + 1).to(FLOAT32)
                     steps = entry(vector, words + 1).multiply_add(negated_sum, steps)
                 scale = entry(vector, words) * word(row, words).view(FLOAT32)
                 total.set(steps.multiply_add(scale, total.get()))
+
+    def _word(self, block: Dim, row: Value, number: int, count: int = 1) -> Value:
+        return self.code.load(row, INT32, block * (self.words + 2) + number, count)
+
+    def _byte_sums(self, rows: list[Value], starts: list[Value], block: Dim, entry: _Grid) -> _Grid:
+        """A block's integer sums, by row and vector."""
+        largest = (1 << self.layout.format.bits) - 1
+        sums = [[ByteSums(x.splat(self.lanes), largest) for _ in range(_VECTORS)] for x in starts]
+        for number in range(self.words):
+            codes = [entry(vector, number) for vector in range(_VECTORS)]
+            for row, pair in zip(rows, sums):
+                inputs = self._word(block, row, number)
+                for each, four in zip(pair, codes):
+                    each.add(four, inputs)
+        return lambda row, vector: sums[row][vector].total()
+
+    def _arm_sums(self, rows: list[Value], starts: list[Value], block: Dim, entry: _Grid) -> _Grid:
+        shape, count = TileShape(len(rows), _VECTORS, self.lanes), math.gcd(self.words, WORDS)
+        sums = arm_sums(self.code, shape, INT8, UINT8 if self.layout.format.bits == 8 else INT8)
+        for first in range(0, self.words, count):
+            codes = [[entry(v, first + n) for v in range(_VECTORS)] for n in range(count)]
+            sums.add([self._word(block, row, first, count) for row in rows], codes)
+        return lambda row, vector: sums.total(row, vector) + starts[row]

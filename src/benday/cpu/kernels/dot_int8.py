@@ -27,7 +27,7 @@ def multiply_words(columns: Value, word: Value, total: Value) -> Value:
     """
     target = columns.code.target
     if not target.has("sse2"):
-        # Arm has an instruction for each of these lines: multiply 16 bits and add to 32.
+        # Any Arm has an instruction for each of these lines: multiply 16 bits and add to 32.
         total = total + (columns << 8 >> 8).to(INT32) * word.to(INT16).to(INT32)
         return total + (columns >> 8).to(INT32) * (word >> 16).to(INT16).to(INT32)
     lanes = min(target.lanes, 16 if target.has("avx512bw") else 8 if target.has("avx2") else 4)
@@ -69,11 +69,11 @@ class ByteSums:
         target, code, lanes = self._target, codes.code, codes.lanes
         words = word.splat(lanes)
         widest = 16 if target.has("avx512bw") else 8 if target.has("avx2") else 4
-        on_x86, on_arm = target.has("ssse3") and lanes <= widest, target.has("dotprod")
+        on_x86 = target.has("ssse3") and lanes <= widest
         if on_x86 and target.sums_bytes:
             name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
             self._total = code.call(name, self._total, codes, words, returns=INT32, lanes=lanes)
-        elif (on_x86 or on_arm) and self._largest > 127:
+        elif on_x86 and self._largest > 127:
             low, high = (ByteSums(x, 15) for x in (self._total, code.constant(0, INT32, lanes)))
             low.add(codes & 0x0F0F0F0F, word)
             high.add(codes >> 4 & 0x0F0F0F0F, word)
@@ -84,12 +84,6 @@ class ByteSums:
             operands = codes.view(np.uint8), words.view(np.int8)
             pairs = code.call(_MULTIPLY_BYTES[lanes], *operands, returns=INT16, lanes=2 * lanes)
             self._pairs.append(_opaque(self._pairs[-1] + pairs) if self._pairs else pairs)
-        elif on_arm:
-            name, operands = (
-                "llvm.aarch64.neon.sdot.v4i32.v16i8",
-                (codes.view(np.int8), words.view(np.int8)),
-            )
-            self._total = code.call(name, self._total, *operands, returns=INT32, lanes=lanes)
         else:
             for shift in range(0, 32, 8):
                 self._total += (codes >> shift & 255) * (word << 24 - shift >> 24)

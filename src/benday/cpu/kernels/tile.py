@@ -13,13 +13,14 @@ of (tap, k) whatever the tile's shape, so its bits do not depend on how a result
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from benday.cpu.codegen.builder import Code, Routine, Variable
 from benday.cpu.codegen.values import POINTER, Value
+from benday.cpu.kernels.dot_arm import BFLOAT16, INT8, UINT8, TileShape, arm_sums, has_sums
 from benday.cpu.kernels.dot_bfloat16 import multiply_pairs
 from benday.cpu.kernels.dot_int8 import multiply_words
 from benday.cpu.target import CACHE_LINE, CpuTarget
@@ -110,6 +111,23 @@ def tile_routine(
     return Routine(f"tile_{dtype.name}_{tapped:d}{strided:d}{narrow:d}{terms}", parameters, body)
 
 
+class _Sums:
+    """Those of a tile that takes one k at a time. `dot_arm.py` has others."""
+
+    def __init__(self, shape: TileShape, zero: Value, multiply_add: Callable[..., Value]) -> None:
+        self.sums = [[Variable(zero) for _ in range(shape.vectors)] for _ in range(shape.rows)]
+        self.multiply_add = multiply_add
+
+    def add(self, rows: Sequence[Value], columns: Sequence[Sequence[Value]]) -> None:
+        (vectors,) = columns
+        for factor, sums in zip(rows, self.sums, strict=True):
+            for terms, total in zip(vectors, sums, strict=True):
+                total.set(self.multiply_add(terms, factor, total.get()))
+
+    def total(self, row: int, vector: int) -> Value:
+        return self.sums[row][vector].get()
+
+
 class _Tiles:
     """Emits the loops of one tile routine, for one element type."""
 
@@ -120,6 +138,11 @@ class _Tiles:
         """In each turn of the inner loop: enough for two tiles to fetch every line between them."""
         in_words = multiply_pairs if dtype.kind == "f" else multiply_words
         self.multiply_add = in_words if terms > 1 else Value.multiply_add
+        self.term_types = (BFLOAT16, BFLOAT16) if dtype.kind == "f" else (UINT8, INT8)
+        in_full_words = terms * self.term_types[0].itemsize == 4
+        self.on_arm = in_full_words and has_sums(code.target, self.term_types[0])
+        self.at_once = _UNROLL if self.on_arm and block.left_step == 1 else 1
+        """How many k are read from a row together."""
 
     def emit(self) -> None:
         code, block = self.code, self.block
@@ -166,7 +189,12 @@ class _Tiles:
         cells = [(r, p) for r in range(height) for p in range(panels)]
         corner = code.address(block.out, dtype, row * block.out_stride + panel * width)
         places = [r * block.out_stride + p * width for r, p in cells]
-        sums = [Variable(code.constant(0, dtype, columns)) for _ in cells]
+        shape = TileShape(height, panels, columns)
+        gathered = (
+            arm_sums(code, shape, *self.term_types)
+            if self.on_arm
+            else _Sums(shape, code.constant(0, dtype, columns), self.multiply_add)
+        )
         rounds = block.depth // _UNROLL
         with code.loop(block.taps) as tap:
             entries = code.address(block.table, POINTER, tap * block.table_stride + row)
@@ -183,21 +211,24 @@ class _Tiles:
                 for p in range(panels)
             ]
 
-            def step(k: Dim) -> None:
-                terms = [code.load(right, self.right_dtype, k * width, columns) for right in rights]
-                factors = [code.load(left, dtype, k * block.left_step) for left in lefts]
-                for total, (r, p) in zip(sums, cells, strict=True):
-                    total.set(self.multiply_add(terms[p], factors[r], total.get()))
+            def step(k: Dim, count: int = 1) -> None:
+                terms = [
+                    [code.load(x, self.right_dtype, (k + n) * width, columns) for x in rights]
+                    for n in range(count)
+                ]
+                factors = [code.load(left, dtype, k * block.left_step, count) for left in lefts]
+                gathered.add(factors, terms)
 
             with code.loop(rounds) as turn:
                 if fetch is not None:
                     for part in range(self.fetches):
                         place = ((tap * rounds + turn) * self.fetches + part) * fetch[1]
                         code.prefetch(code.address(fetch[0], self.right_dtype, place), level=2)
-                for k in range(_UNROLL):
-                    step(turn * _UNROLL + k)
+                for k in range(0, _UNROLL, self.at_once):
+                    step(turn * _UNROLL + k, self.at_once)
             with code.loop(block.depth, rounds * _UNROLL) as rest:
                 step(rest)
+        sums = [Variable(gathered.total(r, p)) for r, p in cells]
         with code.when(code.index(block.accumulate).differs(0)):
             for total, place in zip(sums, places, strict=True):
                 total.set(total.get() + code.load(corner, dtype, place, columns))
