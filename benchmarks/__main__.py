@@ -32,6 +32,7 @@ FAMILIES = [
     "growth",
     "training_growth",
     "generation",
+    "exported",
 ]
 PEERS = ["onnxruntime", "onnxruntime-genai", "openvino", "torch"]
 

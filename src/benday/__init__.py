@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from benday.autodiff import grad
     from benday.compiler import rewrite_names
     from benday.cpu.limits import measure_limits
+    from benday.exporting import export
     from benday.generation.generator import TextGenerator
     from benday.generation.rows import TextFolder
     from benday.inference import InferenceSession
@@ -94,6 +95,7 @@ __all__ = [
     "TrainingSession",
     "UnsupportedError",
     "checkpoint_facts",
+    "export",
     "grad",
     "load",
     "lower",
@@ -133,6 +135,7 @@ _MODULES = {
     "TextGenerator": "generation.generator",
     "TrainingSession": "training.session",
     "checkpoint_facts": "training.checkpoints",
+    "export": "exporting",
     "grad": "autodiff",
     "load": "onnx_io.importer.loading",
     "lower": "onnx_io.importer.standard",

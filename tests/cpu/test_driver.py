@@ -16,7 +16,7 @@ from benday.cpu import jit
 from benday.cpu.codegen.builder import Routine
 from benday.cpu.codegen.values import POINTER
 from benday.cpu.driver.assemble import assemble
-from benday.cpu.driver.driver import DRIVE
+from benday.cpu.driver.driver import DRIVE_ARRAYS
 from benday.cpu.kernel import PARAMETERS, NativeKernel
 from benday.cpu.target import CpuTarget
 from benday.ir.types import INT64
@@ -56,7 +56,7 @@ def counting_program(threads, steps, work=100_000, store=None):
     code, kernels = assemble(placement, generate)
     executable = placement.executable([kernel.summary for kernel in kernels])
     objects, driver = (
-        jit.compile_routines(each, jit.host_target()) for each in ([ADD_ONE], [DRIVE])
+        jit.compile_routines(each, jit.host_target()) for each in ([ADD_ONE], [DRIVE_ARRAYS])
     )
     executable = executable._replace(code=code._replace(objects=objects, driver=driver))
     return Program(executable, store or SessionMemory(threads), [], lambda: None)
@@ -130,6 +130,6 @@ def test_large_outputs_are_recycled_only_when_no_view_of_them_is_left():
 
 def test_the_driver_compiles_for_aarch64():
     target = CpuTarget("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 32)
-    for image in jit.compile_routines([DRIVE], target).values():
+    for image in jit.compile_routines([DRIVE_ARRAYS], target).values():
         assert image[:4] == b"\x7fELF"
         assert int.from_bytes(image[18:20], "little") == 183

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from benday.cpu.target import CpuTarget
 from benday.device import Generated
 
 if TYPE_CHECKING:
+    from benday.cpu.kernel import NativeKernel
     from benday.ir.types import Bytes
     from benday.memory.executable import Executable
     from benday.memory.placement import Placement
@@ -39,23 +41,27 @@ class CpuBackend:
         return machine.machine_memory()
 
     def compile(self, placement: Placement, options: Options) -> Generated:
-        # A program from the cache runs without these.
-        from benday.cpu import kernels
-        from benday.cpu.driver.assemble import assemble
-        from benday.cpu.driver.driver import DRIVE
-        from benday.cpu.kernels.signature import once_for_equal_groups
+        # A program from the cache runs without the generators.
+        from benday.cpu.driver.driver import DRIVE_ARRAYS
 
-        generate = once_for_equal_groups(lambda group: kernels.generate(group, self.target))
-        code, launched = assemble(placement, generate)
+        code, launched = self.assemble(placement)
 
         def build() -> NativeCode:
-            routines = [kernel.routine for kernel in launched]
+            compiled = functools.partial(jit.compile_routines, on_disk=options.cache)
             return code._replace(
-                objects=jit.compile_routines(routines, self.target, on_disk=options.cache),
-                driver=jit.compile_routines([DRIVE], jit.host_target(), on_disk=options.cache),
+                objects=compiled([kernel.routine for kernel in launched], self.target),
+                driver=compiled([DRIVE_ARRAYS], jit.host_target()),
             )
 
         return Generated([kernel.summary for kernel in launched], build)
+
+    def assemble(self, placement: Placement) -> tuple[NativeCode, list[NativeKernel]]:
+        from benday.cpu import kernels
+        from benday.cpu.driver.assemble import assemble
+        from benday.cpu.kernels.signature import once_for_equal_groups
+
+        generate = once_for_equal_groups(lambda group: kernels.generate(group, self.target))
+        return assemble(placement, generate)
 
     def load(
         self, executable: Executable, weights: Sequence[HostBlock], variables: Sequence[HostBlock]

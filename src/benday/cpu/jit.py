@@ -8,7 +8,7 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from llvmlite import binding
@@ -29,10 +29,12 @@ _MATHS = (
 )
 C_FUNCTIONS = (
     *("memcpy", "memmove", "memset", "bzero", "fegetenv", "fesetenv"),
-    *("clock_gettime", "sched_yield", "PyThread_acquire_lock", "PyThread_release_lock"),
+    *("clock_gettime", "sched_yield"),
+    *(f"pthread_mutex_{name}" for name in ("init", "lock", "unlock")),
+    *(f"pthread_cond_{name}" for name in ("init", "wait", "broadcast")),
     *(name + suffix for name in _MATHS for suffix in ("", "f")),
 )
-"""All that generated code may call: any Python process has these."""
+"""All that kernels and the driver may call."""
 
 _KEPT_ROUTINES = 2048
 _recent: collections.OrderedDict[tuple[str, CpuTarget], bytes] = collections.OrderedDict()
@@ -77,17 +79,23 @@ def _module(name: str, text: str, target: CpuTarget) -> Iterator[tuple[Any, Any]
     # A context of its own takes the module's types and constants with it when it goes.
     with _lock, binding.create_context() as context:
         machine = _machine(target.triple, target.cpu, target.features)
-        with (
-            binding.parse_assembly(text, context) as module,
-            binding.create_pipeline_tuning_options() as tuning,
-            binding.create_pass_builder(machine, tuning) as builder,
-            binding.create_new_function_pass_manager() as passes,
-        ):
-            module.data_layout = str(machine.target_data)
-            module.verify()
-            passes.add_sroa_pass()
-            passes.run(module.get_function(name), builder)
+        with _parsed(name, text, machine, context) as module:
             yield machine, module
+
+
+def _parsed(name: str, text: str, machine: Any, context: Any) -> Any:
+    """A module whose one function has its variables in registers."""
+    module = binding.parse_assembly(text, context)
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    with (
+        binding.create_pipeline_tuning_options() as tuning,
+        binding.create_pass_builder(machine, tuning) as builder,
+        binding.create_new_function_pass_manager() as passes,
+    ):
+        passes.add_sroa_pass()
+        passes.run(module.get_function(name), builder)
+    return module
 
 
 def assembly(routine: Routine, target: CpuTarget) -> str:
@@ -100,13 +108,38 @@ def compile_routines(
     routines: Iterable[Routine], target: CpuTarget, *, on_disk: bool = False
 ) -> dict[str, bytes]:
     """Object files, by name, for the routines and all that they need."""
+    return _object_files(_with_needs(routines), target, on_disk)
+
+
+def linked_object(
+    routines: Iterable[Routine], target: CpuTarget, public: Collection[str], tuning: str, more: str
+) -> bytes:
+    """One object file, which shows only the `public` names.
+
+    `tuning` is a processor's name, and `more` is LLVM assembly for what is no routine.
+    """
+    with _lock, binding.create_context() as context, binding.parse_assembly(more, context) as whole:
+        machine = _machine(target.triple, target.cpu, target.features)
+        whole.triple, whole.data_layout = target.triple, str(machine.target_data)
+        for routine in _with_needs(routines):
+            text = _source(routine, target).replace(
+                " nounwind\n", f' nounwind "tune-cpu"="{tuning}"\n'
+            )
+            whole.link_in(_parsed(routine.name, text, machine, context))
+        for value in (*whole.functions, *whole.global_variables):
+            if not (value.is_declaration or value.name in public):
+                value.linkage = "internal"
+        return bytes(machine.emit_object(whole))
+
+
+def _with_needs(routines: Iterable[Routine]) -> list[Routine]:
     distinct: dict[str, Routine] = {}
     pending = list(routines)
     for routine in pending:
         if routine.name not in distinct:
             distinct[routine.name] = routine
             pending += routine.needs
-    return _object_files(list(distinct.values()), target, on_disk)
+    return list(distinct.values())
 
 
 def _object_files(routines: list[Routine], target: CpuTarget, on_disk: bool) -> dict[str, bytes]:

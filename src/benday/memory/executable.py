@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from benday.errors import InputError
 from benday.ir.dimensions import LARGEST_NUMBER
@@ -92,6 +95,16 @@ class Executable(NamedTuple):
             if declared.holds_sizes:
                 given += map(int, array.flat)
         return self.formulas.evaluate(given)
+
+    def example_inputs(self) -> dict[str, Array]:
+        """Arrays like those that it was compiled for. Values that are no sizes are ones."""
+        given, arrays = iter(self.formulas.example), {}
+        for name, dtype, rank, holds_sizes in self.inputs:
+            shape = list(itertools.islice(given, rank))
+            arrays[name] = np.broadcast_to(np.ones((), dtype), shape)
+            if holds_sizes:
+                arrays[name] = np.fromiter(given, dtype, math.prod(shape)).reshape(shape)
+        return arrays
 
     def example_footprint(self) -> Footprint:
         values = self.formulas.evaluate(self.formulas.example)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from benday.errors import InputError
 from benday.onnx_io.pairs import Pair
@@ -88,20 +86,19 @@ def _axis_by_labels(past: Port, present: Port, fed_labels: set[Any]) -> int | No
 
 
 def first_shape(
-    interface: Interface, pair: Pair, capacity: int, feeds: Mapping[str, Any]
+    interface: Interface, pair: Pair, capacity: int, fed: Mapping[str, Sequence[int]]
 ) -> list[int]:
-    """An open size is that of the same name among the feeds."""
-    arrays = {name: x for name, x in feeds.items() if isinstance(x, np.ndarray)}
+    """An open size is that of the same name among the shapes that are `fed`."""
     known = {
         label: size
-        for name, array in arrays.items()
-        for label, size in zip(interface.port(name).shape or (), array.shape)
+        for name, given in fed.items()
+        for label, size in zip(interface.port(name).shape or (), given)
         if isinstance(label, str)
     }
     port = interface.port(pair.input)
     sizes = [known.get(x) if isinstance(x, str) else x for x in port.shape or ()]
     if pair.axis is not None:
-        batches = (array.shape[0] for array in arrays.values() if array.ndim > 1)
+        batches = (given[0] for given in fed.values() if len(given) > 1)
         sizes[0] = sizes[0] or next(batches, None)
         sizes[-1] = sizes[-1] or interface.head_sizes.get(pair.input)
         sizes[pair.axis] = (sizes[pair.axis] or capacity) if pair.fixed else 0

@@ -76,6 +76,7 @@ class Program:
             4, min(_KEPT_BINDINGS, _KEPT_LAUNCHES // (len(executable.kernels) + 1))
         )
         self._latest: Binding | None = None
+        memory.programs[self] = None
 
     def bind(self, arrays: Sequence[Array]) -> Binding | None:
         """What `run` needs for inputs of these shapes, or None if they are not served."""

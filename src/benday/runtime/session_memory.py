@@ -22,6 +22,7 @@ from benday.runtime.random_stream import RandomStream, seed_bits
 if TYPE_CHECKING:
     from benday.ir.graph import Ir
     from benday.memory.weights import WeightInitializer
+    from benday.runtime.program import Program
 
 
 _LARGE_TABLE = 1 << 17
@@ -66,6 +67,8 @@ class SessionMemory:
         self.lock = threading.RLock()
         """Held by whoever reads or writes variables."""
         self.weights: weakref.WeakValueDictionary[str, Weight] = weakref.WeakValueDictionary()
+        self.programs: weakref.WeakKeyDictionary[Program, None] = weakref.WeakKeyDictionary()
+        """Those that are in use, the oldest first."""
         self._fresh: weakref.WeakSet[Weight] = weakref.WeakSet()
         self._first_values: dict[str, Callable[[], Array]] = {}
         self._storages: dict[str, Storage] = {}

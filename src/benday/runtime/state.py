@@ -168,12 +168,12 @@ class State:
             self._clear_unused_rows()
 
     def _start(self, feeds: Mapping[str, Any]) -> None:
-        values = {}
+        values, fed = {}, {name: x.shape for name, x in feeds.items() if isinstance(x, np.ndarray)}
         for pair in self._pairs:
             if pair.input in feeds:
                 values[pair] = self._stored(pair, feeds[pair.input].copy())
             else:
-                shape = first_shape(self._interface, pair, self._capacity, feeds)
+                shape = first_shape(self._interface, pair, self._capacity, fed)
                 values[pair] = np.zeros(shape, self._dtype(pair))
         length = _longest({pair: values[pair] for pair in self._growing})
         self._require_room(length)

@@ -111,7 +111,7 @@ class OnnxModel:
         return {name: value for name, value in vars(self).items() if name != "_resolver"}
 
     def _disk_cache(self, program_cache: ProgramCache) -> DiskCache | None:
-        if not (self._cached and self._snapshot.from_file):
+        if not (self._cached and program_cache.options.cache and self._snapshot.from_file):
             return None
         identity = self._snapshot.identity, self._sizes
         return DiskCache(identity, program_cache.options, program_cache.memory)

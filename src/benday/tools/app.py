@@ -11,13 +11,14 @@ from benday.tools import terminal
 from benday.tools.bench import bench
 from benday.tools.cache import cache
 from benday.tools.check import check
+from benday.tools.export import export
 from benday.tools.generate import generate
 from benday.tools.report import report
 from benday.tools.run import run
 from benday.tools.train import train
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (run, generate, check, bench, train, report, cache):
+for command in (run, generate, check, bench, train, export, report, cache):
     app.command()(command)
 
 

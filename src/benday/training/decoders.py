@@ -12,7 +12,7 @@ from benday.ir.types import Array
 from benday.onnx_io.file.structure import ModelGraph
 from benday.runtime.feeds import Interface, Port
 
-_TOKENS = ("input_ids", "inputs_embeds")
+TOKENS = ("input_ids", "inputs_embeds")
 _MASK = "attention_mask"
 _LENGTHS, _BIAS = 5, 10
 """Places among the inputs of a GroupQueryAttention."""
@@ -20,7 +20,7 @@ _LENGTHS, _BIAS = 5, 10
 
 def require_right_padding(graph: ModelGraph, values: Mapping[str, Array]) -> None:
     """GroupQueryAttention is told only how many ones a row has, and takes them for its first."""
-    tokens, mask = next((values[x] for x in _TOKENS if x in values), None), values.get(_MASK)
+    tokens, mask = next((values[x] for x in TOKENS if x in values), None), values.get(_MASK)
     # After a past, new tokens do follow the padding of earlier ones.
     if tokens is None or mask is None or mask.ndim != 2 or mask.shape != tokens.shape[:2]:
         return
@@ -38,7 +38,7 @@ def require_right_padding(graph: ModelGraph, values: Mapping[str, Array]) -> Non
 
 def left_out(interface: Interface, values: Mapping[str, Array]) -> dict[str, Array]:
     """Values for those of them that are not fed, as when a text is read from its start."""
-    tokens = next((values[name] for name in _TOKENS if name in values), None)
+    tokens = next((values[name] for name in TOKENS if name in values), None)
     if tokens is None or tokens.ndim < 2:
         return {}
     pasts = [port for port in interface.inputs if port.name.startswith("past")]
@@ -58,7 +58,7 @@ def left_out(interface: Interface, values: Mapping[str, Array]) -> dict[str, Arr
         for port in interface.inputs
         if port.name in usual and (port.shape is None or len(port.shape) == usual[port.name].ndim)
     }
-    labels = interface.port(next(name for name in _TOKENS if name in values)).shape or (None,)
+    labels = interface.port(next(name for name in TOKENS if name in values)).shape or (None,)
     if "use_cache_branch" not in interface.ports:
         # Only a merged decoder makes the encoder's keys itself. Others would attend to nothing.
         pasts = [port for port in pasts if not re.search(r"\.encoder\.|_cross", port.name)]

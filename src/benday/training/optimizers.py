@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import abc
 import copy
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -88,11 +87,15 @@ class Optimizer(abc.ABC):
 
     def _scalars(self, updates: int, stateful_updates: int) -> list[float]:
         """The numbers of all members, for the update that follows so many."""
+        rates = [schedules.value_of(member.lr, updates) for member, _ in self._members()]
+        return self._scalars_at(rates, stateful_updates)
+
+    def _scalars_at(self, rates: Sequence[Any], stateful_updates: Any) -> list[Any]:
+        """With a rate for each member. For an exported step, these are float64 tensors."""
         return [
             value
-            for member, scale in self._members()
-            for rate in [schedules.value_of(member.lr, updates) * scale]
-            for value in member._numbers(rate, stateful_updates + 1).values()
+            for (member, scale), rate in zip(self._members(), rates, strict=True)
+            for value in member._numbers(rate * scale, stateful_updates + 1).values()
         ]
 
     def _stored(self) -> dict[str, Any]:
@@ -148,7 +151,10 @@ class Optimizer(abc.ABC):
 
     @abc.abstractmethod
     def _numbers(self, rate: float, update: int) -> dict[str, float]:
-        """The scalars for an update, counted from 1 since the optimizer has had a state."""
+        """The scalars for an update, counted from 1 since the optimizer has had a state.
+
+        Use arithmetic operators alone: `export` gives tensors.
+        """
 
     @abc.abstractmethod
     def _update(self, weight: Tensor, gradient: Tensor, state: State, given: Numbers) -> Tensor:
@@ -202,7 +208,9 @@ class SGD(Optimizer):
         return not (self.momentum or self.weight_decay)
 
     def _numbers(self, rate: float, update: int) -> dict[str, float]:
-        kept, fresh = (0, 1) if update == 1 else (self.momentum, 1 - self.dampening)
+        # The first velocity is the gradient. Only for that update is this power 1.
+        later = 1 - 0.0 ** (update - 1)
+        kept, fresh = self.momentum * later, 1 - self.dampening * later
         return {
             "lr": rate,
             "decay": self.weight_decay,
@@ -232,7 +240,7 @@ class _Moments(Optimizer):
     def _numbers(self, rate: float, update: int) -> dict[str, float]:
         first, second = self.betas
         # Both bias corrections move into one factor and eps, which saves work for each element.
-        root = math.sqrt(1 - second**update)
+        root = (1 - second**update) ** 0.5
         correction = root / (1 - first**update)
         return {
             "lr": rate,

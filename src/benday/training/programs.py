@@ -147,7 +147,7 @@ class Programs:
             # Their exchanges call back into this process.
             return None
         model, settings = self.builder.source.identity, self.builder.identity()
-        if model is None or settings is None:
+        if model is None or settings is None or not self.program_cache.options.cache:
             return None
         identity = model, settings, self.memory_limit
         return DiskCache(identity, self.program_cache.options, self.program_cache.memory)

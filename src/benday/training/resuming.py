@@ -12,6 +12,7 @@ import numpy as np
 from benday.errors import CheckpointError
 from benday.files import as_path
 from benday.ir.types import Array, TensorType
+from benday.memory import weights_file
 from benday.runtime.session_memory import SessionMemory
 from benday.training import checkpoints, state
 from benday.training.arguments import largest_norm, one_of, whole
@@ -124,6 +125,33 @@ def save(
     checkpoints.write(path, arrays, {**facts, **more})
 
 
+def exported_facts(builder: StepBuilder) -> dict[str, Any]:
+    """What the weights file of a C library says of the problem."""
+    return {
+        "optimizer": _optimizer_name(builder),
+        "adapters": _adapters(builder),
+        "weights": list(builder.weights),
+        "assigned": builder.assigned,
+        "frozen": {name: builder.source.checksum(name) for name in builder.frozen()},
+    }
+
+
+def load_exported(path: Path, builder: StepBuilder) -> tuple[StepBuilder, dict[str, Array]]:
+    """The problem and the variables, from such a file."""
+    values, facts = weights_file.read(path)
+    if "weights" not in facts:
+        raise CheckpointError(
+            f"{os.fspath(path)!r} is of a library that does not train",
+            hint="export a TrainingSession, and give the file that its library saves",
+        )
+    _require_optimizer(path, builder, facts["optimizer"])
+    _require_adapters(path, builder, facts["adapters"])
+    checkpoints.require_fit(path, {x: values[x] for x in facts["weights"]}, builder.weights)
+    _require_frozen(path, builder, facts["frozen"])
+    builder = dataclasses.replace(builder, assigned=facts["assigned"])
+    return builder, values
+
+
 def _resumed(builder: StepBuilder, facts: Mapping[str, Any]) -> StepBuilder:
     """The problem as the checkpoint has it."""
     held = builder.source.stored_names()
@@ -143,12 +171,7 @@ def _read(path: Path, builder: StepBuilder) -> tuple[dict[str, Array], dict[str,
     weights keep its values, and weights that it lacks start from the model's.
     """
     arrays, facts = checkpoints.read(path)
-    if facts["optimizer"] != _optimizer_name(builder):
-        raise CheckpointError(
-            f"checkpoint {os.fspath(path)!r} was trained with {facts['optimizer']}, but this "
-            f"session has {_optimizer_name(builder)}",
-            hint="use the same optimizer; to change it, carry the weights over with set_weights",
-        )
+    _require_optimizer(path, builder, facts["optimizer"])
     _require_adapters(path, builder, facts["adapters"])
     builder, source = _resumed(builder, facts), builder.source
     stored = {key.removeprefix(_WEIGHTS) for key in arrays if key.startswith(_WEIGHTS)}
@@ -172,6 +195,15 @@ def _read(path: Path, builder: StepBuilder) -> tuple[dict[str, Array], dict[str,
     for name in own - stored:
         arrays |= _first_arrays(builder, name, ranks)
     return arrays, {**facts, "assigned": sorted(stored - own), "of_run": of_run}
+
+
+def _require_optimizer(path: Path, builder: StepBuilder, stored: str | None) -> None:
+    if stored != _optimizer_name(builder):
+        raise CheckpointError(
+            f"checkpoint {os.fspath(path)!r} was trained with {stored}, but this "
+            f"session has {_optimizer_name(builder)}",
+            hint="use the same optimizer; to change it, carry the weights over with set_weights",
+        )
 
 
 def _require_adapters(path: Path, builder: StepBuilder, stored: Mapping[str, Any] | None) -> None:

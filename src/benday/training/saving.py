@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from benday.errors import InputError
+from benday.files import as_path
 from benday.ir.types import INT64, Array
 from benday.runtime.feeds import Port
 from benday.training import resuming, state
@@ -126,6 +127,19 @@ class Saving(Stepping):
             self._adopt(builder, values)
             self._run = facts["run"] and RunRecord.restored(facts["run"], of_run)
             self._saved_at = self.steps if facts["saved"] else None
+
+    def load_exported(self, path: str | os.PathLike[str]) -> None:
+        """Go on from the file that an exported library has saved. The settings stay as they are."""
+        if self._parallel is not None:
+            raise InputError(
+                "a session with replicas cannot load a library's file",
+                hint="load it into a session without, and save a checkpoint from that",
+            )
+        with self._program_cache.lock:
+            builder, values = resuming.load_exported(as_path(path), self._builder)
+            self._program_cache.memory.declare_values(values)
+            self._adopt(builder, values)
+            self._run = self._saved_at = None
 
     def _adopt(self, builder: StepBuilder, values: dict[str, Array]) -> None:
         earlier, memory, mastered = self._builder, self._program_cache.memory, builder.mastered

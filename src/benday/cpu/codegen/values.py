@@ -96,7 +96,7 @@ class Value:
         name = {"f": floats, "i": signed}.get(self.dtype.kind, unsigned or signed)
         return left.like(getattr(self.code.builder, name)(left.raw, right.raw))
 
-    def _compare(self, relation: str, other: Any) -> Value:
+    def compare(self, relation: str, other: Any) -> Value:
         left, right = self.unify(other)
         assert left.dtype == right.dtype, (left.dtype, right.dtype)
         floats = "fcmp_unordered" if relation == "!=" else "fcmp_ordered"
@@ -151,23 +151,23 @@ class Value:
         return self ^ -1
 
     def __lt__(self, other: Any) -> Value:
-        return self._compare("<", other)
+        return self.compare("<", other)
 
     def __le__(self, other: Any) -> Value:
-        return self._compare("<=", other)
+        return self.compare("<=", other)
 
     def __gt__(self, other: Any) -> Value:
-        return self._compare(">", other)
+        return self.compare(">", other)
 
     def __ge__(self, other: Any) -> Value:
-        return self._compare(">=", other)
+        return self.compare(">=", other)
 
     def equals(self, other: Any) -> Value:
-        return self._compare("==", other)
+        return self.compare("==", other)
 
     def differs(self, other: Any) -> Value:
         """True also where either is NaN."""
-        return self._compare("!=", other)
+        return self.compare("!=", other)
 
     def __bool__(self) -> bool:
         raise TypeError("a value of generated code has no truth in Python: use select or when")
@@ -182,11 +182,11 @@ class Value:
 
     def minimum(self, other: Any) -> Value:
         """The processor's own minimum: `other` if either is NaN."""
-        return self._compare("<", other).select(self, other)
+        return self.compare("<", other).select(self, other)
 
     def maximum(self, other: Any) -> Value:
         """The processor's own maximum: `other` if either is NaN."""
-        return self._compare(">", other).select(self, other)
+        return self.compare(">", other).select(self, other)
 
     def intrinsic(self, name: str, *others: Any) -> Value:
         """`llvm.name`, whose operands and result all have this value's type."""

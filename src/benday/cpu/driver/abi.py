@@ -92,9 +92,11 @@ class Shared(IntEnum):
     """How many times a caller has taken the pool."""
     ENVIRONMENT = 41
     """That caller's `fenv_t`, in up to seven words. Those of x86-64 and Arm take four at most."""
-    LOCKS = 48
-    """For each worker, the lock that it sleeps on."""
-    ASLEEP = LOCKS + MOST_THREADS
+    CLOSING = 48
+    """Once it is set, the workers return."""
+    MUTEX, CONDITION = 64, 80
+    """A `pthread_mutex_t` and a `pthread_cond_t`, on which workers sleep."""
+    ASLEEP = 96
     CLAIMS = ASLEEP + MOST_THREADS
     """For each thread, the word from which its share of the chunks is claimed. The word after it
     is the `TENURE` whose environment the thread has."""

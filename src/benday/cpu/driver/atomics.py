@@ -90,5 +90,5 @@ def relax(code: Code) -> None:
     """Tell the processor that this is a spin loop."""
     if code.target.triple.startswith("x86"):
         code.call("llvm.x86.sse2.pause")
-    elif code.target.triple.startswith(("aarch64", "arm64")):
+    elif code.target.is_arm:
         code.call("llvm.aarch64.isb", code.constant(15, INT32))

@@ -17,7 +17,7 @@ from benday.cpu.driver.abi import (
     Workspace,
 )
 from benday.cpu.driver.atomics import Words, call_kernel, counter, nanoseconds, pointer, read, word
-from benday.cpu.driver.workers import HELP, WORK, share, take
+from benday.cpu.driver.workers import HELP, PREPARE, WORK, share, take
 from benday.ir.types import INT32, INT64
 from benday.memory.arena import GUARD_BYTES
 
@@ -33,17 +33,16 @@ _WORK_BEFORE_WAKING = 100_000
 
 
 class _Driver:
-    """drive(table, workspace, arrays) gives a `Status`.
+    """drive(table, workspace, begins) gives a `Status`. Unless it `begins`, it ends a pause.
 
-    `arrays` is the address of a Python tuple of the input and output arrays, or 0 to go on after a
-    pause. Reading their data pointers here costs a hundredth of asking NumPy for them.
+    The caller has put the addresses of the inputs and outputs in their slots.
     """
 
-    def __init__(self, code: Code, table: Value, workspace: Value, arrays: Value) -> None:
+    def __init__(self, code: Code, table: Value, workspace: Value, begins: Value) -> None:
         self.code, self.table, self.workspace = code, Words(table), Words(workspace)
         self.slots, self.pool = Words(self.workspace.at(Workspace.SLOTS)), Words(self[Header.POOL])
-        with code.when(arrays.differs(0)):
-            self.begin(Words(arrays + tuple.__basicsize__))
+        with code.when(begins.differs(0)):
+            self.begin()
         self.position = counter(code, self.workspace[Workspace.POSITION])
         self.unit = counter(code, self.workspace[Workspace.UNIT])
         self.status, self.holds_pool = counter(code, _RUNNING), counter(code)
@@ -56,15 +55,11 @@ class _Driver:
     def address(self, entry: Value) -> Value:
         return self[entry] + self.slots[self.table[entry * 2 + 1]]
 
-    def begin(self, arrays: Words) -> None:
+    def begin(self) -> None:
         self.workspace[Workspace.POSITION] = len(Header)
         self.workspace[Workspace.UNIT] = self.workspace[Workspace.FAILURE] = 0
         self.slots[Slot.ZERO] = 0
         self.slots[Slot.ARENA] = self.workspace.address + self[Header.ARENA]
-        with self.code.loop(self[Header.ARRAYS]) as turn:
-            index = self.code.index(turn)
-            # NumPy's binary interface fixes the data pointer as an array's first field.
-            self.slots[index + Slot.ARRAYS] = read(arrays[index] + object.__basicsize__, INT64)
 
     def run(self) -> Value:
         code = self.code
@@ -178,5 +173,25 @@ class _Driver:
 
 
 DRIVE = Routine(
-    "benday_drive", (INT64,) * 3, lambda *given: _Driver(*given).run(), (HELP, WORK), INT64
+    "benday_drive",
+    (INT64,) * 3,
+    lambda *given: _Driver(*given).run(),
+    (HELP, WORK, PREPARE),
+    INT64,
 )
+
+
+def _drive_arrays(code: Code, table: Value, workspace: Value, arrays: Value) -> Value:
+    """`arrays` is the address of a Python tuple of the inputs and outputs, or 0 after a pause.
+
+    Reading their data pointers here costs a hundredth of asking NumPy for them.
+    """
+    slots = Words(Words(workspace).at(Workspace.SLOTS + Slot.ARRAYS))
+    with code.when(arrays.differs(0)), code.loop(Words(table)[2 * Header.ARRAYS]) as turn:
+        array = Words(arrays + tuple.__basicsize__)[code.index(turn)]
+        # NumPy's binary interface fixes the data pointer as an array's first field.
+        slots[code.index(turn)] = read(array + object.__basicsize__, INT64)
+    return code.call(DRIVE.name, table, workspace, arrays, returns=INT64)
+
+
+DRIVE_ARRAYS = Routine("benday_drive_arrays", (INT64,) * 3, _drive_arrays, (DRIVE,), INT64)

@@ -19,7 +19,8 @@ _ADDRESS = ctypes.c_void_p
 class Pool:
     def __init__(self, objects: Mapping[str, bytes]) -> None:
         self._library = library = Library(objects)
-        self.drive = ctypes.CFUNCTYPE(ctypes.c_int, *[_ADDRESS] * 3)(library["benday_drive"])
+        self.drive = ctypes.CFUNCTYPE(ctypes.c_int, *[_ADDRESS] * 3)(library["benday_drive_arrays"])
+        self._prepare = ctypes.CFUNCTYPE(None, _ADDRESS)(library["benday_prepare"])
         self._work = ctypes.CFUNCTYPE(None, _ADDRESS, ctypes.c_int64)(library["benday_work"])
         room = np.zeros(Shared.SIZE + 16, np.int64)
         self._words = room[-room.ctypes.data % 128 // 8 :]
@@ -30,22 +31,16 @@ class Pool:
     def _reset(self) -> None:
         """A forked child has none of the workers, and perhaps the remains of a job."""
         self._words[:] = 0
+        self._prepare(self.address)
         self._growing = threading.Lock()
         self.threads = 1
         """The workers, and a caller."""
 
     def grow(self, threads: int) -> None:
-        allocate = ctypes.PYFUNCTYPE(_ADDRESS)(("PyThread_allocate_lock", ctypes.pythonapi))
-        acquire = ctypes.PYFUNCTYPE(ctypes.c_int, _ADDRESS, ctypes.c_int)(
-            ("PyThread_acquire_lock", ctypes.pythonapi)
-        )
         with self._growing:
             while self.threads < threads:
                 # Counted first: an interrupt may cost a worker, but never starts one twice.
                 number, self.threads = self.threads, self.threads + 1
-                # The lock starts out taken: the worker waits to take it, and a caller releases it.
-                self._words[Shared.LOCKS + number] = lock = allocate()
-                acquire(lock, 0)
                 worker = threading.Thread(
                     target=self._live, args=(number,), name=f"benday-{number}", daemon=True
                 )

@@ -10,6 +10,9 @@ chunks of the present job or none.
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 from benday.cpu.codegen.builder import Code, Routine
 from benday.cpu.codegen.values import Value
 from benday.cpu.driver.abi import Shared
@@ -95,6 +98,19 @@ def _help(code: Code, address: Value, thread: Value, members: Value) -> None:
 HELP = Routine("benday_help", (INT64,) * 3, _help)
 
 
+@contextlib.contextmanager
+def _locked(code: Code, pool: Words) -> Iterator[None]:
+    code.call("pthread_mutex_lock", pointer(pool.at(Shared.MUTEX)), returns=INT32)
+    yield
+    code.call("pthread_mutex_unlock", pointer(pool.at(Shared.MUTEX)), returns=INT32)
+
+
+def wake_all(code: Code, pool: Words) -> None:
+    """Those that are still marked as asleep go back to sleep, unless the pool is closing."""
+    with _locked(code, pool):
+        code.call("pthread_cond_broadcast", pointer(pool.at(Shared.CONDITION)), returns=INT32)
+
+
 def share(code: Code, pool: Words, threads: Value, work: Value, wake: Value) -> None:
     """Run the job that the caller has described in `pool`, all but its number of chunks."""
     most = (work / CHUNK_WORK).minimum(threads * CHUNKS_PER_THREAD).minimum(pool[Shared.UNITS])
@@ -106,11 +122,13 @@ def share(code: Code, pool: Words, threads: Value, work: Value, wake: Value) -> 
         owner = code.index(turn)
         front, back = (chunks * (owner + side) / members for side in (0, 1))
         pool.release(_claims(owner), members << 2 * _FIELD | back << _FIELD | front)
+    woken = counter(code)
     with code.when(wake), code.loop(members, 1) as turn:
-        worker = code.index(turn)
-        asleep = worker + Shared.ASLEEP
+        asleep = code.index(turn) + Shared.ASLEEP
         with code.when(pool.acquire(asleep).equals(1)), code.when(pool.swap(asleep, 1, 0)):
-            code.call("PyThread_release_lock", pointer(pool[worker + Shared.LOCKS]))
+            woken.set(code.constant(1, INT64))
+    with code.when(woken.get() > 0):
+        wake_all(code, pool)
     code.call(HELP.name, pool.address, 0, members)
     spins = counter(code)
     with code.repeat(lambda: pool.acquire(Shared.DONE) < chunks):
@@ -121,9 +139,9 @@ def share(code: Code, pool: Words, threads: Value, work: Value, wake: Value) -> 
 
 
 def _work(code: Code, address: Value, thread: Value) -> None:
-    """A worker's whole life. It never returns to Python, so it never needs the GIL."""
+    """A worker's whole life. Python's pool never closes, so its workers never need the GIL."""
     pool, spins, idle_since = Words(address), counter(code), counter(code)
-    with code.repeat(lambda: thread > 0):
+    with code.repeat(lambda: pool.acquire(Shared.CLOSING).equals(0)):
         claims = pool.acquire(_claims(thread))
         with code.when(_is_open(claims, thread)):
             code.call(HELP.name, address, thread, claims >> 2 * _FIELD)
@@ -139,10 +157,26 @@ def _work(code: Code, address: Value, thread: Value) -> None:
                 code.constant(_PATIENCE_IN_A_RUN, INT64), _PATIENCE_BETWEEN_RUNS
             )
             with code.when(now - idle_since.get() > patience):
-                pool.release(thread + Shared.ASLEEP, 1)
-                lock, wait = pointer(pool[thread + Shared.LOCKS]), code.constant(1, INT32)
-                code.call("PyThread_acquire_lock", lock, wait, returns=INT32)
+                _sleep(code, pool, thread)
                 spins.set(code.constant(0, INT64))
 
 
+def _sleep(code: Code, pool: Words, thread: Value) -> None:
+    asleep, places = thread + Shared.ASLEEP, (Shared.CONDITION, Shared.MUTEX)
+    with _locked(code, pool):
+        pool.release(asleep, 1)
+        with code.repeat(lambda: pool.acquire(asleep) > pool.acquire(Shared.CLOSING)):
+            code.call("pthread_cond_wait", *(pointer(pool.at(x)) for x in places), returns=INT32)
+
+
 WORK = Routine("benday_work", (INT64,) * 2, _work, (HELP,))
+
+
+def _prepare(code: Code, address: Value) -> None:
+    """For a pool whose words are all zero."""
+    for name, place in (("mutex", Shared.MUTEX), ("cond", Shared.CONDITION)):
+        default = pointer(code.constant(0, INT64))
+        code.call(f"pthread_{name}_init", pointer(Words(address).at(place)), default, returns=INT32)
+
+
+PREPARE = Routine("benday_prepare", (INT64,), _prepare)

@@ -1,0 +1,154 @@
+"""What a `TrainingSession` puts in a library: its run, its steps, and their scalars."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import benday
+from benday import ops
+from benday.cpu.library.abi import Hidden, Purpose
+from benday.cpu.library.contents import Contents, Entry, Tensor
+from benday.cpu.target import CpuTarget
+from benday.errors import InputError, UnsupportedError
+from benday.exporting.variants import (
+    Feeds,
+    Recorder,
+    Variants,
+    needs_python,
+    placed,
+    require_plain,
+    usual_feeds,
+)
+from benday.ir.graph import Ir
+from benday.ir.types import FLOAT64
+from benday.runtime.feeds import require_fed
+from benday.runtime.program import Program
+from benday.training import decoders, graphs, resuming, state
+from benday.training.programs import Programs
+from benday.training.session import TrainingSession
+from benday.training.step_builder import Request, Task
+from benday.training.stepping import nth
+from benday.training.updates import OwnNumbers
+
+_RATE = "rate"
+_HIDDEN = {
+    graphs.NUMBERS: Hidden.NUMBERS,
+    graphs.SCALE: Hidden.SCALE,
+    graphs.EVALUATIONS: Hidden.EVALUATION,
+    _RATE: Hidden.RATE,
+}
+
+
+def training_contents(session: TrainingSession, target: CpuTarget) -> Contents:
+    with session._program_cache.lock:
+        step, builder = session._request((), last=True), session._builder
+        _require_exportable(session)
+        recorder = Recorder(session._program_cache, target)
+        recorder.changing = recorder.variables
+        hidden = session._numbers(session._own_numbers()) | session._scales()[0]
+    programs = Programs(builder, recorder, session._programs.memory_limit)
+    entry = functools.partial(_entry, session, programs, recorder)
+    names = tuple(port.name for port in session._interface.outputs)
+    entries = {
+        Purpose.STEP: entry(step, hidden),
+        Purpose.RUN: entry(Request(Task.RUN, names), nth(1)),
+    }
+    if builder.accumulate > 1:
+        entries[Purpose.ACCUMULATE] = entry(step._replace(task=Task.ACCUMULATE), hidden)
+    entries[Purpose.NUMBERS] = _numbers_entry(session, recorder)
+    # The step's programs have declared what they need besides, such as pending gradients.
+    variables = {name: recorder.memory.read(name) for name in recorder.memory.names()}
+    return Contents(
+        entries,
+        variables,
+        seed=0,
+        scale=float(builder.loss_scale or 1),
+        accumulate=builder.accumulate,
+        phase=state.PHASE,
+        facts=resuming.exported_facts(builder),
+    )
+
+
+def _require_exportable(session: TrainingSession) -> None:
+    builder, optimizer = session._builder, session.optimizer
+    assert optimizer is not None
+    require_plain([*session._interface.inputs, *session._interface.outputs])
+    for is_refused, setting, mend in (
+        (session._parallel is not None, "replicas", "load its checkpoint into a session without"),
+        (builder.loss_scale == "dynamic", "a dynamic loss_scale", "give a number, or None"),
+        (builder.accumulate_by == "targets", 'accumulate_by="targets"', 'give "batches"'),
+        (
+            any(callable(group.get("lr")) for group in (optimizer.groups or {}).values()),
+            "a schedule for a group",
+            "give the group an lr_scale, which multiplies the rate that the step is given",
+        ),
+    ):
+        if is_refused:
+            raise UnsupportedError(f"a session with {setting} cannot be exported", mend)
+
+
+def _entry(
+    session: TrainingSession,
+    programs: Programs,
+    recorder: Recorder,
+    request: Request,
+    hidden: Feeds,
+) -> Entry:
+    interface, own = session._interface, session._builder.source.interface
+    is_run = request.task is Task.RUN
+    inputs = own.inputs if is_run else interface.inputs
+
+    def feeds_for(sizes: tuple[int, int]) -> Iterator[Feeds]:
+        feeds = usual_feeds(own, inputs, sizes)
+        tokens = {name: feeds[name] for name in decoders.TOKENS if name in feeds}
+        yield feeds | decoders.left_out(own, tokens)
+
+    def select(feeds: Feeds) -> Program:
+        require_fed([port.name for port in own.inputs], feeds)
+        call, note = programs._select(request, feeds | hidden, ())
+        if note.measurement is not None:
+            raise needs_python(
+                [(note.measurement.node, "", "its shapes depend on computed values")]
+            )
+        return call.program
+
+    variants, (positions, outputs) = Variants(recorder, select), placed(interface)
+    variants.add_seen(inputs, next(feeds_for((1, 1))))
+    variants.add_usual(feeds_for)
+    if is_run:
+        return variants.entry(inputs, outputs, _HIDDEN | positions)
+    return variants.entry(inputs, [], _HIDDEN | positions, [Tensor(Hidden.LOSS, "", FLOAT64)])
+
+
+def _numbers_entry(session: TrainingSession, recorder: Recorder) -> Entry:
+    """A program for what Python computes before each step: the same formulas, on tensors."""
+    ir, builder, optimizer = Ir(), session._builder, session.optimizer
+    assert optimizer is not None
+    main = ir.main
+    updates, phase, pending = (
+        ops.cast(main.variable(name, recorder.variables[name]), FLOAT64)
+        for name in (state.STATEFUL_UPDATES, state.PHASE, state.PENDING_WEIGHT)
+    )
+    total: Any = 1 + ops.where(phase > 0, pending, 0)
+    own = OwnNumbers(1, total, 1 / total, builder.clip_norm or 0)
+    rate = main.input(_RATE, FLOAT64, ())
+    rates = [rate, *(group.get("lr", rate) for group in (optimizer.groups or {}).values())]
+    try:
+        numbers = [*own, *optimizer._scalars_at(rates, updates)]
+    except (TypeError, InputError) as error:
+        raise UnsupportedError(
+            f"the scalars of {type(optimizer).__name__} cannot be exported: {error}",
+            hint="write its `_numbers` with arithmetic operators alone",
+        ) from error
+    scalars = [
+        x if isinstance(x, benday.Tensor) else main.constant(float(x), FLOAT64) for x in numbers
+    ]
+    main.outputs = [ops.concat([ops.reshape(x, [1]) for x in scalars], 0)]
+    # No rewrite may change a bit.
+    recorder.options = dataclasses.replace(recorder.options, rewrites=())
+    variants = Variants(recorder, lambda _: recorder.compile(ir))
+    variants.attempt({})
+    return variants.entry([], [], _HIDDEN, [Tensor(Hidden.NUMBERS, "", FLOAT64)])
