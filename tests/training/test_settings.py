@@ -333,6 +333,23 @@ def test_a_decoder_s_past_positions_and_mask_may_be_left_out():
         session.step({**feeds, "past_key": np.ones((3, 1, 1), np.float32)})
 
 
+def test_an_encoder_s_positions_must_be_fed():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21]>
+        g (int64[b, t] input_ids, int64[b, t] position_ids) => (float[b, t, 2] logits)
+            <float[3, 2] table = {1, 2, 3, 4, 5, 6}> { logits = Gather(table, position_ids) }""")
+    feeds = {"input_ids": [[2, 1]], "labels": [[0, 1]]}
+    tagger, decoder = (
+        benday.TrainingSession(
+            model, benday.CrossEntropy("logits", "labels", shift=n), benday.SGD()
+        )
+        for n in (0, 1)
+    )
+    assert decoder.step(feeds) == pytest.approx(np.log1p(np.exp(-1)))
+    with pytest.raises(benday.InputError, match="position_ids"):
+        tagger.step(feeds)
+
+
 @pytest.mark.parametrize("name", ["past_key_values.0.encoder.key", "past_key_cross_0"])
 def test_an_encoder_s_keys_are_not_taken_for_an_empty_past(name):
     model = onnx.parser.parse_model(f"""

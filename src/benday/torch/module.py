@@ -86,6 +86,7 @@ class Module(torch.nn.Module):
         interface, state = trained.source.interface, self._state()
         tensors = {name: x for name, x in given.items() if isinstance(x, torch.Tensor)}
         feeds = interface.checked(given | {x: t.detach() for x, t in tensors.items()}, False)
+        decoders.require_right_padding(trained.source.model.graph, feeds)
         feeds |= decoders.left_out(interface, feeds)
         floats = {name: x for name, x in tensors.items() if x.is_floating_point()}
         floats |= {name: state[name] for name in trained.weights}

@@ -36,13 +36,21 @@ def require_right_padding(graph: ModelGraph, values: Mapping[str, Array]) -> Non
             )
 
 
-def left_out(interface: Interface, values: Mapping[str, Array]) -> dict[str, Array]:
-    """Values for those of them that are not fed, as when a text is read from its start."""
+def left_out(
+    interface: Interface, values: Mapping[str, Array], may_predict: bool = True
+) -> dict[str, Array]:
+    """Values for those of them that are not fed, as when a text is read from its start.
+
+    A model with no past is a decoder only if it has logits, and the loss `may_predict` tokens.
+    """
     tokens = next((values[name] for name in TOKENS if name in values), None)
     if tokens is None or tokens.ndim < 2:
         return {}
     pasts = [port for port in interface.inputs if port.name.startswith("past")]
     if any(port.name in values and values[port.name].size for port in pasts):
+        return {}
+    if not (pasts or (may_predict and any(port.name == "logits" for port in interface.outputs))):
+        # An encoder's positions need not count from 0: RoBERTa's begin at 2.
         return {}
     batch, length = tokens.shape[:2]
     usual = {

@@ -65,7 +65,8 @@ def checked(
     for name in (port.name for port in interface.overridable if port.name in values):
         if name in builder.weights or name in builder.ties:
             raise InputError(f"{name!r} is trained, so it cannot be fed", "use set_weights")
-    return values | decoders.left_out(builder.source.interface, values)
+    may_predict = not isinstance(loss, CrossEntropy) or loss.shift != 0
+    return values | decoders.left_out(builder.source.interface, values, may_predict)
 
 
 def _require_labels(loss: CrossEntropy, labels: Any) -> None:

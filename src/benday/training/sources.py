@@ -180,7 +180,7 @@ class OnnxSource(_Source):
         from benday.onnx_io.file import writer
 
         path = files.as_path(given)
-        if os.fsdecode(given).endswith(os.sep):
+        if os.fsdecode(given).endswith(os.sep) or (self.adapter_names and not path.suffix):
             raise InputError(
                 f"cannot write {os.fsdecode(given)!r}: it names a folder",
                 hint=f"name the model's file, such as {str(path / 'model.onnx')!r}",
