@@ -29,6 +29,7 @@ FAMILIES = [
     "training",
     "adapters",
     "replicas",
+    "popxl_programs",
     "growth",
     "training_growth",
     "generation",

@@ -87,7 +87,7 @@ class Program:
         for home in self.homes:
             shape = home.shape if isinstance(home, Tensor) else (home.entries, *home.tensor_shape)
             dtype = home.dtype if isinstance(home, Tensor) else home.tensor_dtype
-            zeros = np.zeros(shape, dtype._native)
+            zeros = np.broadcast_to(np.zeros((), dtype._native), shape)
             made = [
                 self.native.main.variable(variable_name(home, x), zeros) for x in self.job.local
             ]

@@ -38,6 +38,12 @@ def _check_streams(given: Iterable[Any], needed: Iterable[Stream], known: Iterab
         raise ValueError(f"the program has no use for {', '.join(sorted(map(str, surplus)))}")
 
 
+def _instead_of(t: Any) -> str:
+    if isinstance(t, Tensor) and isinstance(t._same, Variable):
+        return f"it is the alias that `+=` or an op in place returned, so pass {t._same} itself"
+    return "other tensors reach the host only by streams"
+
+
 class Session:
     """Later changes to the `Ir` do not reach it, and it changes no other session's variables."""
 
@@ -202,7 +208,7 @@ class Session:
         listed, found = list(tensors), dict[Variable | Constant, Array]()
         for t in listed:
             if not isinstance(t, Variable | Constant):
-                raise TypeError(f"{t} is no variable or constant; use ops.host_store to read it")
+                raise TypeError(f"{t} is no variable or constant; {_instead_of(t)}")
             self._check_known(t)
         variables = [t for t in listed if isinstance(t, Variable)]
         current = self._download(variables) if self.is_attached else {}
@@ -231,7 +237,7 @@ class Session:
 
     def _checked(self, t: Variable, data: Any) -> Array:
         if not isinstance(t, Variable):
-            raise TypeError(f"{t} is no variable")
+            raise TypeError(f"{t} is no variable; {_instead_of(t)}")
         self._check_known(t)
         if t.retrieval_mode == "all_replicas" and t.replica_grouping.group_size > 1:
             raise NotImplementedError(f'{t} has retrieval_mode="all_replicas", so it is only read')

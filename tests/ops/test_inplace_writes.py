@@ -82,3 +82,19 @@ def test_thousands_of_writes_and_aliases_need_no_recursion(x):
     for _ in range(1500):
         x = ops.add(x, 1, inplace=True)
     assert values(alias) == [[1501, 1502, 1503, 1504]]
+
+
+def test_a_variable_copies_a_broadcast_once_and_writes_each_element():
+    ir, row = benday.Ir(), np.float32([1, 2, 3])
+    table = ir.main.variable("table", np.broadcast_to(row, (2, 3)))
+    ir.main.variable("other", 0)
+    row[:] = 0
+    assert table.data.read().strides == (0, 4)
+    ops.add(ops.slice(table, [1], [2], inplace=True), 10, inplace=True)
+    session = benday.InferenceSession(ir)
+    session.run(None, {})
+    found = session.variables(["table"])
+    assert {name: x.tolist() for name, x in found.items()} == {"table": [[1, 2, 3], [11, 12, 13]]}
+    for names in ("table", ["absent"]):
+        with pytest.raises(benday.InputError):
+            session.variables(names)

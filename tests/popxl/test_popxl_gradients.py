@@ -9,7 +9,7 @@ from popxl_runs import assert_close, evaluate, floats, gradients_of, graph_of
 import popxl
 from popart import popart_exception
 from popxl import ops
-from popxl.transforms.autodiff import ExpectedConnectionType, autodiff
+from popxl.transforms.autodiff import ExpectedConnection, ExpectedConnectionType, autodiff
 
 X, W, SEED = floats(2, 3), floats(3, 3), floats(2, 3, seed=1)
 
@@ -82,8 +82,9 @@ def test_only_needed_tensors_are_passed_on():
     assert_close(evaluate(function, X, W, SEED), X.T @ (np.cos(X @ W) * SEED))
 
 
-def test_a_gradient_that_needs_only_the_result_adds_no_output(ir):
-    graph = graph_of(lambda x: ops.exp(x * 2), popxl.constant(X))
+@pytest.mark.parametrize("op", [ops.exp, ops.relu, functools.partial(ops.softmax, axis=1)])
+def test_a_gradient_that_needs_only_the_result_adds_no_output(ir, op):
+    graph = graph_of(lambda x: op(x * 2), popxl.constant(X))
     assert autodiff(graph).inputs == graph.outputs * 2 and len(graph.outputs) == 1
 
 
@@ -134,3 +135,15 @@ def test_writes_have_no_gradient(ir):
             autodiff(graph)
     with pytest.raises(ValueError, match="must be in graph"):
         autodiff(graph_of(ops.relu, t), grads_required=[t])
+
+
+def test_gradients_may_be_provided_for_some_outputs():
+    def function(x, seed):
+        graph = graph_of(lambda t: (t * 2, t * 3, ops.init(**t.spec, init_type="undef")), x)
+        info = autodiff(graph, grads_provided=graph.outputs[1:])
+        assert info.expected_inputs[0] == ExpectedConnection(
+            connection_type=ExpectedConnectionType.FwdGrad, fwd_tensor=graph.outputs[1]
+        )
+        return ops.call(info.graph, seed, x)[0]
+
+    assert_close(evaluate(function, X, SEED), 3 * SEED)

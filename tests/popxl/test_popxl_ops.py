@@ -126,7 +126,11 @@ def test_indexing():
 
 @pytest.mark.parametrize(
     ("axis", "keepdims"),
-    [(None, False), ([0, -1], True), pytest.param(1, False, marks=pytest.mark.whole)],
+    [
+        (None, False),
+        ([0, -1], True),
+        *(pytest.param(x, False, marks=pytest.mark.whole) for x in (1, [])),
+    ],
 )
 def test_reductions(axis, keepdims):
     x, how = abs(CUBE) + 0.5, {"axis": tuple(axis) if np.iterable(axis) else axis}
@@ -318,6 +322,14 @@ def test_updaters():
         4,
     ]
     assert_close(evaluate(function, X, POSITIVE, Y, np.int32(2)), expected)
+
+
+def test_updates_of_integers_are_exact_unless_they_need_roots():
+    def function(large, small):
+        norms = popxl.constant(1), popxl.constant(4)
+        return ops.scaled_add(large, large, 2), updates.adam_var_update(small, small, *norms, 1, 9)
+
+    assert evaluate(function, np.int64(2**60 + 1), np.int32(8)) == [3 * (2**60 + 1), 4]
 
 
 def test_randomness_follows_only_the_seed():

@@ -4,6 +4,7 @@ Each step adds a PopXL op, and a Python function that does the same to NumPy's a
 here holds addresses in one heap, so that even a concatenation is a view.
 """
 
+import contextlib
 import itertools
 import random
 
@@ -12,7 +13,10 @@ import pytest
 from popxl_runs import store
 
 import popxl
+from popart import popart_exception
 from popxl import ops
+from popxl.ambiguity import check_order_of_writes
+from popxl.effects import Effects
 
 SHAPES = [(4,), (2, 2), (2, 3), (3, 2), (6,), (2,), (1, 2)]
 SLOTS = 3
@@ -53,7 +57,7 @@ class Body:
             self.transfer,
         ]
         for _ in range(chance.randint(3, 14 - 3 * depth)):
-            chance.choice(moves + [self.enter] * 2 * (depth < 2))(chance.choice(self.tensors))
+            chance.choice(moves + [self.enter] * 3 * (depth < 2))(chance.choice(self.tensors))
 
     def like(self, shape):
         fitting = [t for t in self.tensors if t.shape == shape]
@@ -71,6 +75,14 @@ class Body:
     def compute(self, t):
         other = self.like(t.shape)
         self.add(t * 3 - other, lambda m, p: m.new(m.heap[p[t]] * 3 - m.heap[p[other]]))
+
+    def mixed(self, t):
+        """`t` plus all elements of the inputs, so that what they hold shows in the caller."""
+        inputs = self.graph.inputs
+        total = t + sum(map(ops.sum, inputs))
+        return self.add(
+            total, lambda m, p: m.new(m.heap[p[t]] + sum(m.heap[p[x]].sum() for x in inputs))
+        )
 
     def write(self, t):
         other, updates = self.like(t.shape), ops.var_updates
@@ -135,8 +147,11 @@ class Body:
         with popxl.gir().create_empty_graph():
             inputs = [popxl.graph_input(**t.spec, by_ref=ref) for t, ref in zip(given, by_ref)]
             body = Body(self.chance, self.ports, inputs, self.depth + 1)
+            for t in inputs[::2]:
+                body.write(t)
             for t in given[:results]:
-                popxl.graph_output(body.like(t.shape))
+                result = body.like(t.shape)
+                popxl.graph_output(body.mixed(result) if self.chance.random() < 0.5 else result)
         return body
 
     def enter(self, first):
@@ -174,7 +189,7 @@ class Body:
 
 
 @pytest.mark.parametrize(
-    "seed", [x if x < 12 else pytest.param(x, marks=pytest.mark.whole) for x in range(300)]
+    "seed", [x if x < 20 else pytest.param(x, marks=pytest.mark.whole) for x in range(300)]
 )
 def test_against_creation_order(seed):
     chance, numbers, ir = random.Random(seed), np.random.default_rng(seed), popxl.Ir()
@@ -186,7 +201,8 @@ def test_against_creation_order(seed):
         ports = source, sink, popxl.remote_buffer((2,), popxl.int32, 2)
         lasting = {popxl.variable(first): machine.new(first) for first in firsts}
         body = Body(chance, ports, lasting, 0)
-        streams = {t: store(t) for t in chance.sample(body.tensors, 3)}
+        # With few results, more storage dies and is reused. With all, fewer faults can hide.
+        streams = {t: store(t) for t in (body.tensors if seed % 4 else body.tensors[-3:])}
     with popxl.Session(ir) as session:
         for _ in range(2):
             places, machine.loads, machine.stores, machine.stored[:] = dict(lasting), 0, 0, 0
@@ -199,3 +215,54 @@ def test_against_creation_order(seed):
             for t, value in found.items():
                 np.testing.assert_array_equal(value, machine.heap[places[t]], f"{t} of\n{ir}")
             np.testing.assert_array_equal(outputs.get(sink, 0), machine.stored)
+
+
+def random_accesses(chance, tensors, record, blocks=()):
+    """Ops in nested blocks. Each record has the op's result, sources, blocks, cells and kind."""
+    for _ in range(chance.randint(1, 4)):
+        (t, cells), other = chance.choice([*tensors.items()]), chance.choice([*tensors])
+        kind = chance.choice(["read", "write", "write", "view", "block"])
+        if kind == "block" and len(blocks) < 3:
+            with popxl.in_sequence(ordered := chance.random() < 0.7):
+                random_accesses(chance, tensors, record, (*blocks, (object(), ordered)))
+            continue
+        if kind == "view":
+            start = chance.randrange(len(t))
+            result, own, sources = ops.slice_(t, start, start + 2), cells[start:][:2], [t]
+        elif kind == "write":
+            sources = [t, other] if t.shape == other.shape else [t, t]
+            result, own = ops.add_(*sources), cells
+        else:
+            result, own, sources = -t, [object() for _ in cells], [t]
+        tensors[result] = own
+        read = set() if kind == "view" else {cell for x in sources for cell in tensors[x]}
+        record.append((result, sources, blocks, read, set(cells) if kind == "write" else set()))
+
+
+def is_ambiguous(record):
+    """By the definition, over all pairs."""
+    ancestors = []
+    for _, sources, blocks, read, written in record:
+        ancestors.append(found := set())
+        for at, (result, _, others, _, _) in enumerate(record[: len(ancestors) - 1]):
+            shared = [ordered for (a, ordered), (b, _) in zip(blocks, others) if a is b]
+            if result in sources or shared[-1:] == [True]:
+                found |= {at, *ancestors[at]}
+        for at, (*_, earlier_read, earlier_written) in enumerate(record[: len(ancestors) - 1]):
+            if at not in found and (written & earlier_read or read & earlier_written):
+                return True
+    return False
+
+
+def test_ambiguity_is_found_exactly():
+    outcomes = []
+    for seed in range(600):
+        chance, record = random.Random(seed), []
+        with popxl.Ir().main_graph as main:
+            tensors = {popxl.variable([0] * 4): [object() for _ in range(4)] for _ in range(2)}
+            for _ in range(2):
+                random_accesses(chance, tensors, record)
+        outcomes.append(is_ambiguous(record))
+        with pytest.raises(popart_exception) if outcomes[-1] else contextlib.nullcontext():
+            check_order_of_writes(main, Effects())
+    assert 0.2 < np.mean(outcomes) < 0.8

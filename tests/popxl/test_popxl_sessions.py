@@ -106,11 +106,12 @@ def test_writing_variables():
         (TypeError, lambda: session.write_variable_data(counter.constant, 1)),
         (TypeError, lambda: session.write_variable_data(w, X.astype(np.float16))),
         (ValueError, lambda: session.write_variable_data(w, X.T)),
-        (TypeError, lambda: session.get_tensor_data(counter.total)),
         (ValueError, lambda: session.get_tensor_data(Counter().w)),
     ]:
         with pytest.raises(kind):
             action()
+    with pytest.raises(TypeError, match=r"alias that `\+=`.*pass Variable\[t "):
+        session.get_tensor_data(counter.total)
 
 
 def test_a_memmap_is_the_host_copy(tmp_path):

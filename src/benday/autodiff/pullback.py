@@ -8,16 +8,26 @@ from benday import ops
 from benday.autodiff.backward import backward_pass
 from benday.autodiff.bodies import Bodies
 from benday.autodiff.signatures import inputs_like
-from benday.ir.editing import redirect
-from benday.ir.graph import Graph, Tensor
+from benday.ir.editing import Copier, redirect
+from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.types import BOOL
-from benday.ops.apply import graph_of
-from benday.ops.control import Replayer
+from benday.ops.apply import apply_in, graph_of
 from benday.ops.views import without_identities
 
 
-class _Transplant(Replayer):
-    """Into another `Ir`, which cannot capture this one's constants."""
+class _Transplant(Copier):
+    """Into another `Ir`, which needs its own constants and graphs."""
+
+    def copy_op(self, op: Op, inputs: list[Tensor]) -> Sequence[Tensor]:
+        graphs = {"graphs": tuple(self._moved(graph) for graph, _ in op.calls)} if op.calls else {}
+        return apply_in(self.graph, op.primitive, inputs, op.attributes | graphs)
+
+    def _moved(self, source: Graph) -> Graph:
+        graph, outputs = self.graph.ir.create_graph(source.name), source.outputs
+        copy = _Transplant(graph, dict(zip(source.inputs, inputs_like(graph, source.inputs))))
+        copy.copy_ops(source.ops)
+        graph.outputs = map(copy, outputs)
+        return graph
 
     def copy_tensor(self, tensor: Tensor) -> Tensor:
         assert tensor.data is not None
@@ -29,7 +39,7 @@ class Pullback:
 
     `graph` is a scratch graph with only inputs. `given` are the positions of the results that have
     gradients, and `wanted` those of the operands. Integers count as real numbers, and each gradient
-    has its tensor's type. Values inside the function are computed again; it may call no graph.
+    has its tensor's type. Values inside the function are computed again.
     """
 
     def __init__(

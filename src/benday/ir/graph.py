@@ -195,8 +195,11 @@ class Graph:
 
     def variable(self, name: str, value: Any) -> Tensor:
         """Add a tensor whose value lasts across runs, starting as a copy of `value`."""
-        array = np.array(value)
-        array = array.astype(as_dtype(array.dtype), copy=False)
+        given = np.asarray(value)
+        # What a broadcast repeats is copied once.
+        distinct = given[(*(slice(0, None if step else 1) for step in given.strides), ...)]
+        array = np.array(distinct, as_dtype(given.dtype))
+        array = array if array.shape == given.shape else np.broadcast_to(array, given.shape)
         return self.stored(TensorType(array.dtype, array.shape), Constant.of(array), name)
 
     def constant(self, value: Any, dtype: Any = None) -> Tensor:

@@ -104,19 +104,10 @@ def conditional_with_info(
         raise NotImplementedError("a branch cannot take an input by reference; return the value")
     if len(then_branch._outputs) != len(else_branch._outputs):
         raise ValueError(f"{then_branch} and {else_branch} must have equally many outputs")
+    sides = zip(branches, (then_inputs, else_inputs), (then_inputs_dict, else_inputs_dict))
     bindings = [
-        _bind(
-            then_branch,
-            [] if then_inputs is None else [then_inputs],
-            then_inputs_dict,
-            check_inputs,
-        ),
-        _bind(
-            else_branch,
-            [] if else_inputs is None else [else_inputs],
-            else_inputs_dict,
-            check_inputs,
-        ),
+        _bind(graph, [inputs] if isinstance(inputs, Tensor) else inputs or (), named, check_inputs)
+        for graph, inputs, named in sides
     ]
     site = Conditional(as_tensor(cond, dtypes.bool), branches, bindings)
     if site.inputs[0].nelms != 1:

@@ -15,14 +15,15 @@ from popxl.tensor import Tensor
 Factor: TypeAlias = Tensor | float
 
 
-def _working_type(tensors: Sequence[Tensor], factors: Sequence[Factor]) -> np.dtype[Any]:
-    first = tensors[0].dtype._native
+def _working_type(
+    tensors: Sequence[Tensor], factors: Sequence[Factor], real: bool
+) -> np.dtype[Any]:
     types = [x.dtype for x in (*tensors, *factors) if isinstance(x, Tensor)]
     if tensors[0].dtype.is_floating_point:
         return np.dtype("float64" if any(x.name == "float64" for x in types) else "float32")
     whole = all(isinstance(x, Tensor) or float(x).is_integer() for x in factors)
     exact = whole and not any(x.is_floating_point for x in types)
-    return first if exact and first.kind == "b" else np.dtype("int64" if exact else "float64")
+    return np.dtype("int64" if exact and not real else "float64")
 
 
 def formula(
@@ -31,13 +32,15 @@ def formula(
     tensors: Sequence[Tensor],
     factors: Sequence[Factor] = (),
     into: Tensor | None = None,
+    real: bool = False,
 ) -> Tensor:
     """`function(*tensors, *factors)` in one type, rounded once to that of the first tensor.
 
     It gets numbers as they are. A second result goes `into` that tensor, and otherwise the first.
+    Integers stay exact, unless a factor has a fraction or the function needs `real` numbers.
     """
     operands(tensors)
-    dtype, places = _working_type(tensors, factors), range(len(tensors))
+    dtype, places = _working_type(tensors, factors, real), range(len(tensors))
     given = [*tensors, *(x if isinstance(x, Tensor) else float(x) for x in factors)]
     for factor in factors:
         if isinstance(factor, Tensor) and factor.nelms != 1:

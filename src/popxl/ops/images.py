@@ -75,7 +75,21 @@ def conv_transpose(t: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tens
 
 
 def _pool(
-    operator: str,
+    kind: str, t: Tensor, out_pads: Ints, in_dilations: Ints, window: dict[str, Any]
+) -> Tensor:
+    """`in_dilations` puts zeros between the input's elements, and `out_pads` around the result."""
+    spacing, border = _given(in_dilations, 1), _given(out_pads, 0)
+
+    def function(x: Native) -> Native:
+        if spacing:
+            x = ops.pad(x, [0] * x.rank, [0] * x.rank, interior=[0, 0, *(n - 1 for n in spacing)])
+        pooled, rank = onnx(f"{kind.title()}Pool", x, **window), x.rank - 2
+        return ops.pad(pooled, [0, 0, *border[:rank]], [0, 0, *border[rank:]]) if border else pooled
+
+    return compute(f"{kind}_pool", function, t)
+
+
+def average_pool(
     t: Tensor,
     kernel_size: Sequence[int],
     stride: Ints = None,
@@ -86,30 +100,32 @@ def _pool(
     auto_pad: str = "not_set",
     ceil_mode: bool = False,
 ) -> Tensor:
-    window = _window(stride, padding, dilation, auto_pad)
-    window |= {"kernel_shape": integers(kernel_size), "ceil_mode": int(ceil_mode)}
-    spacing, border = _given(in_dilations, 1), _given(out_pads, 0)
-
-    def function(x: Native) -> Native:
-        if spacing:
-            x = ops.pad(x, [0] * x.rank, [0] * x.rank, interior=[0, 0, *(n - 1 for n in spacing)])
-        pooled, rank = onnx(operator, x, **window), x.rank - 2
-        return ops.pad(pooled, [0, 0, *border[:rank]], [0, 0, *border[rank:]]) if border else pooled
-
-    return compute(operator.removesuffix("Pool").lower() + "_pool", function, t)
+    """Padding is not counted."""
+    sizes = {"kernel_shape": integers(kernel_size), "ceil_mode": int(ceil_mode)}
+    return _pool(
+        "average", t, out_pads, in_dilations, _window(stride, padding, dilation, auto_pad) | sizes
+    )
 
 
-def average_pool(t: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """The other parameters are `_pool`'s. Padding is not counted."""
-    return _pool("AveragePool", t, *args, **kwargs)
-
-
-def max_pool(t: Tensor, *args: Any, storage_order: str = "row", **kwargs: Any) -> Tensor:
+def max_pool(
+    t: Tensor,
+    kernel_size: Sequence[int],
+    stride: Ints = None,
+    padding: Ints = None,
+    out_pads: Ints = None,
+    dilation: Ints = None,
+    in_dilations: Ints = None,
+    auto_pad: str = "not_set",
+    ceil_mode: bool = False,
+    storage_order: str = "row",
+) -> Tensor:
     """`storage_order` concerns only indices, which it does not give."""
-    order = args[8] if len(args) == 9 else storage_order
-    if order not in ("row", "column"):
-        raise ValueError(f'storage_order is "row" or "column", not {order!r}')
-    return _pool("MaxPool", t, *(args[:8] if len(args) == 9 else args), **kwargs)
+    if storage_order not in ("row", "column"):
+        raise ValueError(f'storage_order is "row" or "column", not {storage_order!r}')
+    sizes = {"kernel_shape": integers(kernel_size), "ceil_mode": int(ceil_mode)}
+    return _pool(
+        "max", t, out_pads, in_dilations, _window(stride, padding, dilation, auto_pad) | sizes
+    )
 
 
 def interpolate(

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from benday import ops
-from popart.lowerings.table import wide
+from popart.lowerings.table import axis_of, wide
 from popxl import dtypes
 from popxl.op import Native, compute, compute_all
 from popxl.ops.elementwise import alike, equal, where
 from popxl.ops.formulas import Factor
-from popxl.ops.meanings import as_in_popart, graphcore, node, onnx
+from popxl.ops.meanings import as_in_popart, graphcore, node
 from popxl.tensor import Tensor, as_tensor
 
 
@@ -31,7 +31,14 @@ def matmul(
 
 def softmax(t: Tensor, axis: int) -> Tensor:
     """Over all axes from `axis` on."""
-    return compute("softmax", lambda x: onnx("Softmax", x, axis=axis), t)
+
+    def function(x: Native) -> Native:
+        # Benday's own guards the gradient of a row of minus infinity, and for that reads `t` too.
+        values, axes = wide(x), range(axis_of(x, axis), x.rank)
+        weights = ops.exp(values - ops.stop_gradient(ops.reduce_max(values, axes, keepdims=True)))
+        return ops.cast(weights * (1 / ops.reduce_sum(weights, axes, keepdims=True)), x.dtype)
+
+    return compute("softmax", function, t)
 
 
 def group_norm(

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Sequence
 
 from benday import ops
 from popxl.op import Native, compute, compute_all
-from popxl.ops.meanings import graphcore, onnx
+from popxl.ops.meanings import as_in_popart, graphcore, onnx
 from popxl.tensor import Tensor
 from popxl.utils import integers
 
 
 def _reduction(name: str, operator: str) -> Callable[..., Tensor]:
-    meaning = graphcore if operator == "ReduceMedian" else onnx
+    meaning = graphcore if operator == "ReduceMedian" else as_in_popart
 
     def op(t: Tensor, axis: int | Iterable[int] | None = None, keepdims: bool = False) -> Tensor:
-        axes = None if axis is None else integers(axis)
+        axes = None if axis is None else list(integers(axis))
 
         def function(x: Native) -> Native:
             return meaning(operator, x, axes=axes, keepdims=int(keepdims))

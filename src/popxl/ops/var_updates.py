@@ -103,7 +103,12 @@ def adam_var_update(
     rate = 1 if learning_rate is None else learning_rate
     limit = float("inf") if max_weight_norm is None else max_weight_norm
     return formula(
-        "adam_var_update", function, [t, x], [as_tensor(r1), as_tensor(r2), rate, limit], t
+        "adam_var_update",
+        function,
+        [t, x],
+        [as_tensor(r1), as_tensor(r2), rate, limit],
+        t,
+        real=True,
     )
 
 
@@ -142,7 +147,9 @@ def _updater(
         update = update + decay * weights[0] if weights else update
         return [update, *(ops.reshape(x, time_step.shape) for x in counted if time_step)]
 
-    return formula(type, function, tensors, [weight_decay or 0, epsilon, *factors], time_step)
+    return formula(
+        type, function, tensors, [weight_decay or 0, epsilon, *factors], time_step, real=True
+    )
 
 
 def adam_updater(

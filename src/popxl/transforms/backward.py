@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-import benday
 from benday.autodiff import Pullback
 from benday.training.parallel.replicas import Replicas
 from popart import popart_exception
 from popxl import dtypes, ops
 from popxl.effects import Effects
 from popxl.graph import Graph
-from popxl.op import Computation, Native, Op, compute_all, native_ir, several
+from popxl.op import Computation, Function, Native, Op, compute_all, native_ir, several
 from popxl.scope import Scope
 from popxl.sites import Call, Conditional, Repeat, Site
 from popxl.tensor import Constant, Tensor, graph_input, graph_output
@@ -101,23 +100,23 @@ class Backward:
         if op.gradient is not None:
             return zip(op.inputs, op.gradient(*map(self._gradient, op.outputs)))
         if isinstance(op, Computation):
-            return self._of_computation(op)
+            return self._of_function(op, op.function)
         if isinstance(op, Call):
             return self._of_call(op)
         if isinstance(op, Conditional):
             return self._of_conditional(op)
         if isinstance(op, Repeat):
-            return self._of_repeat(op)
+            return self._of_function(op, self._as_function(op))
         raise popart_exception(f"`{op}` in graph {self.forward.name!r} has no gradient; detach it")
 
-    def _of_computation(self, op: Computation) -> Terms:
+    def _of_function(self, op: Op, function: Function) -> Terms:
         scratch = native_ir().main
         for t in op.inputs:
             scratch.input(None, t.dtype._native, t.shape)
         given = [at for at, t in enumerate(op.outputs) if t in self.totals]
         wanted = [at for at, t in enumerate(op.inputs) if t in self.active]
         with scratch.ir.origin(op.outputs[0].id):
-            pullback = Pullback(scratch, lambda *xs: several(op.function(*xs)), given, wanted)
+            pullback = Pullback(scratch, lambda *xs: several(function(*xs)), given, wanted)
         if not pullback.reached:
             return []
         forward = [*op.inputs, *op.outputs]
@@ -181,28 +180,18 @@ class Backward:
         back.finish()
         return terms
 
-    def _of_repeat(self, site: Repeat) -> Terms:
-        """The loop runs again inside Benday's gradient of it."""
+    def _as_function(self, site: Repeat) -> Function:
+        """Benday differentiates the loop as a whole, and runs it again to do so."""
         summary = self.effects[site.callees[0]]
-        given = [t for t in site.outputs if t in self.totals and t.dtype.is_floating_point]
-        distinct = list(dict.fromkeys(site.inputs))
-        wanted = [t for t in distinct if t in self.active and t.dtype.is_floating_point]
-        if not (given and wanted):
-            return []
         if summary.touches or summary.changes or summary.connects:
             raise popart_exception(
                 f"`{site}` has no gradient, since its graph has transfers, prints or collectives"
             )
 
-        def gradients(*xs: Native) -> Sequence[Native]:
-            with xs[0].graph.ir.create_graph("repeat_grad") as graph:
-                inputs = [graph.input(None, x.dtype, x.shape) for x in xs]
-                scope = Scope(graph, Replicas(1), [0], Effects())
-                scope.values.update((t, [x]) for t, x in zip(distinct, inputs))
-                site.lower(scope)
-                losses, sources = ([scope[t][0] for t in each] for each in (given, wanted))
-                graph.outputs = benday.grad(losses, sources, inputs[len(distinct) :])
-            return benday.ops.call(graph, *xs)
+        def function(*xs: Native) -> list[Native]:
+            scope = Scope(xs[0].graph, Replicas(1), [0], self.effects)
+            scope.values.update((t, [x]) for t, x in zip(site.inputs, xs))
+            site.lower(scope)
+            return [scope[t][0] for t in site.outputs]
 
-        inputs = [*map(self._value, distinct), *(self.totals[t] for t in given)]
-        return zip(wanted, compute_all("repeat_grad", gradients, *inputs))
+        return function
