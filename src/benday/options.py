@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from benday.errors import InputError
 
-PRECISIONS = ("float32", "bfloat16")
+PRECISIONS = ("float32", "tf32", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Options:
     out_of_place: Sequence[str] = ()
     """The names of nodes whose ops get storage of their own, as all do with `inplace` off."""
     precision: str = "float32"
-    """With "bfloat16", products may round their operands to that type. Sums stay float32."""
+    """Products may round their operands to "bfloat16", or on a GPU "tf32". Sums stay float32."""
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

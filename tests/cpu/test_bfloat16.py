@@ -201,5 +201,5 @@ def test_the_portable_form_compiles_for_aarch64():
 
 
 def test_an_unknown_precision_is_refused():
-    with pytest.raises(benday.InputError, match=r"(?s)'bf16'.*float32, bfloat16"):
+    with pytest.raises(benday.InputError, match=r"(?s)'bf16'.*float32, tf32, bfloat16"):
         benday.Options(precision="bf16")

@@ -5,10 +5,10 @@ import onnxruntime
 import pytest
 from decoder_folders import DECODERS
 from decoding import TOKENS, fed_back
-from sampling import sampled
 from test_builder_folders import in_floats, pasts_of
 
 import benday
+from sampling import sampled
 
 LOSS = benday.CrossEntropy("logits", "labels", shift=1)
 WHOLE_LOGITS = [decoder for decoder in DECODERS if not decoder.options]

@@ -9,9 +9,9 @@ import onnxruntime
 import pytest
 from decoder_folders import DECODERS, LONG_ROPE
 from decoding import STEPS, TOKENS, error, fed_back, first_pasts, shortfall, with_state
-from sampling import sampled
 
 import benday
+from sampling import sampled
 
 FLOATS, QUANTIZED = ([x for x in DECODERS if x.precision == kind] for kind in ("fp32", "int4"))
 LONG_PROMPT = np.resize(TOKENS, 300).tolist()

@@ -12,9 +12,9 @@ from conversions import converted
 from exports import EXPORTS
 from onnx import numpy_helper
 from provenance import constants, derived, table_copies
-from sampling import sampled
 
 import benday
+from sampling import sampled
 
 INT8 = ["dynamic", "qdq", "qdq_float_weights", "qoperator"]
 OPTIMIZED = ["basic", "extended", "transformer"]

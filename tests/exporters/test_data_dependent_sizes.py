@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 from cut_models import Longest, detector, exported, sequences
-from sampling import sampled
 
 import benday
+from sampling import sampled
 
 
 class Shrinking(torch.nn.Module):

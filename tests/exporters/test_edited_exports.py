@@ -6,12 +6,12 @@ import pytest
 import torch
 from fixed_batches import ARCHITECTURES, FixedExport
 from onnxruntime import quantization
-from sampling import sampled
 from source_models import tensors
 from torch import nn
 
 import benday
 from against_runtime import peer_of
+from sampling import sampled
 
 EXPORTERS = ("dynamo", "torchscript")
 EXPORTS = [FixedExport(name, exporter) for name in ARCHITECTURES for exporter in EXPORTERS]

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-from sampling import sampled
 
 import benday
+from sampling import sampled
 
 WORDS, WIDTH = 11, 3
 

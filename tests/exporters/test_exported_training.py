@@ -6,10 +6,10 @@ import torch
 from batches import LOSS, PADDINGS, labelled, logits_of, peer, unpadded, without_labels
 from exports import EXPORTS
 from provenance import derived
-from sampling import sampled
 from source_models import tensors
 
 import benday
+from sampling import sampled
 
 
 def pytorch_gradients(model, batch):

@@ -8,12 +8,12 @@ import onnx
 import pytest
 import torch
 from fixed_batches import ARCHITECTURES, FixedExport, Layers
-from sampling import sampled
 from source_models import tensors
 
 import benday
 from against_runtime import peer_of
 from opened_batches import opened
+from sampling import sampled
 
 EXPORTERS = ("dynamo", "torchscript")
 AT_ONE = [FixedExport(name, exporter) for name in ARCHITECTURES for exporter in EXPORTERS]

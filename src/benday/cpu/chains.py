@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 
-from benday.cpu.packing import channels_last
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, nominal, product
 from benday.ir.graph import Graph, Op, Tensor
@@ -15,6 +14,7 @@ from benday.ir.strides import Strided, dense_strides
 from benday.ops.groups import Form, Group
 from benday.ops.prepared import DEPTHWISE_CONV, PANEL_CONV, PANEL_INT8_CONV
 from benday.options import Options
+from benday.passes.layout_requests import channels_last
 
 _OPEN_SIDE = 128
 """The least that an open height or width is taken for. Such networks are fed large images."""

@@ -1,19 +1,13 @@
-"""Restate ops whose kernels would be slow as ops whose kernels are fast.
-
-This follows differentiation and simplification, which are better served by the plain forms.
-"""
+"""Restate ops whose kernels would be slow as ops whose kernels are fast."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from benday import ops
 from benday.cpu.int8 import conv_in_words, in_words, with_whole_words
-from benday.cpu.small_weights import int8_product, small_lookup, small_product
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, nominal, product, prove
-from benday.ir.editing import prune, redirect, substitute
 from benday.ir.graph import Ir, Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.types import FLOAT32, compute_dtype
@@ -22,9 +16,10 @@ from benday.ops.apply import apply
 from benday.ops.integers import BYTE_CONV, BYTE_MATMUL
 from benday.ops.prepared import DEPTHWISE_CONV
 from benday.ops.products import CONV, CONV_FILTER_GRADIENT, padded_image
-from benday.ops.views import AFTER, RESHAPE
+from benday.ops.views import RESHAPE
 from benday.options import Options
-from benday.passes.sensitivity import Sensitivity
+from benday.passes.lowering import Rule, apply_rules
+from benday.passes.small_weights import small_lookup, small_product
 
 _GEOMETRY = "strides", "dilations", "pads"
 _LARGE_REDUCTION = 1 << 16
@@ -38,28 +33,23 @@ _TRANSFORM_CYCLES = 1.0
 
 
 def lower(ir: Ir, options: Options, target: CpuTarget) -> None:
-    sensitivity = Sensitivity()
-    sensitivity.analyze(ir.main)
-    for graph in ir.graph_schedule():
-        before, graph.ops = graph.ops, []
-        replaced: dict[Tensor, Tensor] = {}
-        exact = {op for op in before if not sensitivity.allows_rounding(op)}
-        for op in before:
-            if op.primitive is AFTER:
-                # Its place in the order of ops now says all that its second operand did.
-                op.replace_input(1, op.inputs[0])
-            redirect([op], replaced)
-            with graph, ir.origin(*op.nodes):
-                rules = (rule for rule, rounds in _RULES if not (rounds and op in exact))
-                tried = (rule(op, options, target) for rule in rules)
-                new = next((result for result in tried if result is not None), None)
-            if new is None:
-                graph.ops.append(op)
-            else:
-                replaced[op.result], new.name = new, op.result.name
-        substitute(graph, replaced)
-        prune(graph)
-    ir.folding = False
+    apply_rules(ir, _RULES, options, target)
+
+
+def _int8_product(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
+    """Rounding would hide small changes of a program's variables from its results."""
+    allowed = options._allows("int8_inputs") and not op.result.graph.ir.main.has_changing_weights
+    return small_product(op, target.panel, rounds=True) if allowed else None
+
+
+def _small_product(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
+    """Generation's single rows gain nothing by bfloat16. A training step has many."""
+    trains = "precision" in op.attributes and op.result.graph.ir.main.has_changing_weights
+    return small_product(op, target.panel, keeps_precision=trains)
+
+
+def _small_lookup(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
+    return small_lookup(op, target.panel)
 
 
 def _framed(
@@ -204,21 +194,15 @@ def _paired_channels(op: Op, options: Options, target: CpuTarget) -> Tensor | No
     return apply(CONV, *with_whole_words(x, filters, op.attributes["groups"], 2), **op.attributes)
 
 
-class _Rule(NamedTuple):
-    function: Callable[[Op, Options, CpuTarget], Tensor | None]
-    changes_rounding: bool = False
-    """Another order of a sum does not count: ONNX fixes none, and exact sums stay exact."""
-
-
 _RULES = [
-    _Rule(int8_product, changes_rounding=True),
-    _Rule(small_product),
-    _Rule(small_lookup),
-    _Rule(_depthwise),
-    _Rule(_sums_of_windows),
-    _Rule(_byte_product),
-    _Rule(_after_windows),
-    _Rule(_winograd, changes_rounding=True),
-    _Rule(_paired_channels),
-    _Rule(_two_stage_reduction),
+    Rule(_int8_product, changes_rounding=True),
+    Rule(_small_product),
+    Rule(_small_lookup),
+    Rule(_depthwise),
+    Rule(_sums_of_windows),
+    Rule(_byte_product),
+    Rule(_after_windows),
+    Rule(_winograd, changes_rounding=True),
+    Rule(_paired_channels),
+    Rule(_two_stage_reduction),
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from benday import ops
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, nominal, product
-from benday.ir.graph import Graph, Op, Tensor
+from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.strides import dense_strides
 from benday.ir.types import DType, as_dtype, compute_dtype
@@ -17,16 +17,12 @@ from benday.ops.products import CONV, CONV_FILTER_GRADIENT, NARROW, Pads, padded
 from benday.ops.winograd import IMAGES, WINOGRAD_INPUT, WINOGRAD_OUTPUT
 from benday.options import Options
 from benday.passes.layout import LayoutChooser, give_storage, order_of
-from benday.passes.layout_requests import LayoutRequests, Order, linear
+from benday.passes.layout_requests import LayoutRequests, Order, channels_last, linear
 
 BY_TILE: Order = (1, 0, 2)
 """Of Winograd's [points, tiles, channels]: a transform then touches one run of memory."""
 _CONVOLUTIONS = CONV, PACKED_INT8_CONV
 _FEW_CHANNELS = 8
-
-
-def channels_last(rank: int) -> Order:
-    return (0, *range(2, rank), 1)
 
 
 class ProductRequests(LayoutRequests):
@@ -117,14 +113,6 @@ class Packer(LayoutChooser):
         if taps.strided is None or taps.strided.strides != dense_strides(taps.shape):
             op.replace_input(3, self._copy(taps, linear(2), "Winograd's direct tiles read taps"))
         self._store(op.result, self._granted(op.result, [channels_last(4)]))
-
-    def _viewed(self, graph: Graph, start: int) -> None:
-        """Give strides to the views that were added to the graph from position `start` on."""
-        for op in graph.ops[start:]:
-            rule, source = op.primitive.strides_rule, op.inputs[0]
-            op.inplace = True
-            if rule is not None and source.strided is not None:
-                op.result.strided = rule(source.strided, source, **op.attributes)
 
     def _pack(self, op: Op, weight: Tensor, matrix: Tensor) -> None:
         panel = self.target.panel

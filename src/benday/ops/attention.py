@@ -46,6 +46,7 @@ def PARTIAL_ATTENTION(
     *masks: Tensor,
     scale: float,
     softcap: float,
+    precision: str | None = None,
 ) -> TensorType:
     """The terms of a softmax's weighted sum, over the keys from `first` up to `stop`.
 
@@ -55,6 +56,7 @@ def PARTIAL_ATTENTION(
     exp(score - peak), the peak, and the sum of those weights.
 
     The first mask is added to the scores. Before that, a second makes them 0 where it is false.
+    Its products may round their operands to `precision`, which the meaning does not.
     """
     batch, heads, queries, _ = query.shape
     return TensorType(FLOAT32, (batch, queries, heads, first.shape[2], value.shape[3] + 2))
@@ -65,7 +67,7 @@ def _repeated(query: Array, x: Array) -> Array:
 
 
 def _scores(
-    query: Array, key: Array, masks: tuple[Array, ...], scale: float, softcap: float
+    query: Array, key: Array, masks: tuple[Array, ...], scale: float, softcap: float, **_: Any
 ) -> tuple[Array, Array]:
     """With their slopes by the product."""
     scores, slopes = query @ _repeated(query, key).swapaxes(2, 3) * scale, np.array(scale)
@@ -108,6 +110,7 @@ def ATTENTION_GRADIENT(
     scale: float,
     softcap: float,
     shares: Dim,
+    precision: str | None = None,
 ) -> TensorType:
     """The gradients of the query, keys and values of a PartialAttention that has one part.
 

@@ -21,9 +21,12 @@ LONGEST_SUM = 1 << 16
 
 @primitive("ByteMatMul", Kind.PRODUCT, differentiable=False)
 def BYTE_MATMUL(left: Tensor, right: Tensor) -> TensorType:
-    """uint8 [..., M, K] by int8 [..., K, N]. The CPU has no kernel for it: see `cpu/int8.py`."""
-    if left.dtype != np.uint8 or right.dtype != np.int8:
-        raise ModelError(f"{left.describe()} must be uint8 and {right.describe()} int8")
+    """uint8 [..., M, K] by int8 [..., K, N]. The CPU has no kernel for it: see `cpu/int8.py`.
+
+    A GPU's stages make the left operand int8 too, here and in ByteConv.
+    """
+    if left.dtype not in (np.uint8, np.int8) or right.dtype != np.int8:
+        raise ModelError(f"{left.describe()} must be bytes and {right.describe()} int8")
     return TensorType(INT32, product_shape(left, right))
 
 

@@ -35,6 +35,9 @@ def _exact(array: Array) -> Array:
 
 
 def rounded_to(array: Array, precision: str | None) -> Array:
+    if precision == "tf32":
+        # A GPU's matrix instructions ignore the last 13 bits.
+        return (array.astype(np.float32).view(np.int32) & -(1 << 13)).view(np.float32)
     return array if precision is None else array.astype(as_dtype(precision))
 
 
@@ -315,13 +318,23 @@ def CONV_FILTER_GRADIENT(
 
 
 @CONV_FILTER_GRADIENT.meaning
-def _(x: Array, gradient: Array, *, sizes: Steps, groups: int, **geometry: Any) -> Array:
+def _(
+    x: Array,
+    gradient: Array,
+    *,
+    sizes: Steps,
+    groups: int,
+    precision: str | None = None,
+    **geometry: Any,
+) -> Array:
+    dtype = x.dtype if precision is None else np.float32
+    x, gradient = rounded_to(x, precision), rounded_to(gradient, precision)
     patches = _patches(x, sizes, groups, **geometry)
     count, outputs = math.prod(gradient.shape[2:]), gradient.shape[1]
     flat = patches.reshape(*patches.shape[:3], count, patches.shape[-1])
     grouped = _exact(gradient).reshape(len(x), groups, outputs // groups, count)
     result = np.einsum("ngcpt,ngop->goct", flat, grouped)
-    return np.asarray(result.reshape(outputs, patches.shape[2], *sizes), dtype=x.dtype)
+    return np.asarray(result.reshape(outputs, patches.shape[2], *sizes), dtype=dtype)
 
 
 @CONV_FILTER_GRADIENT.gradient

@@ -88,13 +88,18 @@ def unscaled(x: Tensor) -> tuple[Tensor, float]:
 
 def weights_of(x: Tensor) -> Weights | None:
     """`x` as a softmax of scores, along its last axis."""
+    masked, is_guarded = softmax_of(x)
+    scores = _scores(masked) if masked else None
+    return Weights(scores, is_guarded) if scores else None
+
+
+def softmax_of(x: Tensor) -> tuple[Tensor | None, bool]:
+    """What `x` is the softmax of, along its last axis, and whether its NaNs are made zeros."""
     test, kept, zero = _made_by(x, "Where") or (x,) * 3
     if negated := _made_by(test, "Not"):
         (test,), kept, zero = negated, zero, kept
     is_guarded = _made_by(test, "Equal") == [kept, kept] and number(zero) == 0
-    masked = _softmax_of(kept if is_guarded else x)
-    scores = _scores(masked) if masked else None
-    return Weights(scores, is_guarded) if scores else None
+    return _softmax_of(kept if is_guarded else x), is_guarded
 
 
 def _softmax_of(weights: Tensor) -> Tensor | None:

@@ -6,6 +6,7 @@ of its own and tries to merge with the groups that produce its operands.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from benday.ir.dimensions import Shape, nominal
@@ -37,10 +38,16 @@ class _Node:
     """Operands that are read at other indices than the loop's own, and so from memory."""
 
 
-def fuse(graph: Graph, options: Options, widest_heads: int | None = None) -> list[Group]:
+def fuse(
+    graph: Graph,
+    options: Options,
+    widest_heads: int | None = None,
+    has_kernel: Callable[[Group], bool] = lambda attention: True,
+) -> list[Group]:
     """The graph's groups, in an order in which they can run.
 
-    A back end that has a kernel for attention says how wide a key and a value may be together.
+    A back end that has a kernel for attention says how wide a key and a value may be together, and
+    which such groups it takes. Their `results` are not known yet.
     """
     fuser = _Fuser()
     for position, op in enumerate(graph.ops):
@@ -52,7 +59,7 @@ def fuse(graph: Graph, options: Options, widest_heads: int | None = None) -> lis
         node.group.ops.sort(key=positions.__getitem__)
     for op in graph.ops:
         if widest_heads and op.primitive is MATMUL and options.fuse and options._in_place(op.nodes):
-            fuser.chain_attention(op, widest_heads)
+            fuser.chain_attention(op, widest_heads, has_kernel)
     nodes = sorted(set(fuser.nodes.values()), key=lambda node: node.rank)
     for node in nodes:
         group, members = node.group, set(node.group.ops)
@@ -156,7 +163,9 @@ class _Fuser:
                     continue
             self._merge(self.nodes[tensor], self.nodes[op.result])
 
-    def chain_attention(self, second: Op, widest_heads: int) -> None:
+    def chain_attention(
+        self, second: Op, widest_heads: int, has_kernel: Callable[[Group], bool]
+    ) -> None:
         """Join a MatMul to the row kernel that makes its left operand, and the MatMul before."""
         weights = second.inputs[0]
         rows, last = self.nodes.get(weights), self.nodes[second.result]
@@ -188,10 +197,12 @@ class _Fuser:
                 and second.inputs[1] not in early
                 and nominal(first.inputs[0].shape[-1] + second.result.shape[-1]) <= widest_heads
             ):
-                last.group.ops.remove(second)
-                ops = [*head.group.ops, *rows.group.ops, second, *last.group.ops]
+                epilogue = [op for op in last.group.ops if op is not second]
                 # No shape: its results overwrite no operand.
-                last.group = Group(Form.ATTENTION, ops)
+                group = Group(Form.ATTENTION, [*head.group.ops, *rows.group.ops, second, *epilogue])
+                if not has_kernel(group):
+                    continue
+                last.group = group
                 last.made |= early
                 last.read.update({**head.read, **rows.read})
                 self.nodes.update(dict.fromkeys(early, last))

@@ -214,6 +214,14 @@ class LayoutChooser:
 
     # Views
 
+    def _viewed(self, graph: Graph, start: int) -> None:
+        """Give strides to the views that were added to the graph from position `start` on."""
+        for op in graph.ops[start:]:
+            rule, source = op.primitive.strides_rule, op.inputs[0]
+            op.inplace = True
+            if rule is not None and source.strided is not None:
+                op.result.strided = rule(source.strided, source, **op.attributes)
+
     def _place_view(self, op: Op) -> None:
         result, rule, requests = op.result, op.primitive.strides_rule, self.requests
         live = result in requests.live

@@ -20,6 +20,10 @@ def linear(rank: int) -> Order:
     return tuple(range(rank))
 
 
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
 def reshaped_order(tensor: Tensor, order: Order, shape: Shape) -> Order | None:
     """The order of `shape` that is the same storage as `tensor` laid out densely in `order`."""
     assert RESHAPE.strides_rule is not None

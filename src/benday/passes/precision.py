@@ -7,15 +7,16 @@ precision, the product only reads fewer bytes.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Container
 
-from benday.ir.dimensions import nominal, product
+from benday.ir.dimensions import Dim, nominal, product
 from benday.ir.editing import prune
 from benday.ir.graph import Graph, Ir, Op, Tensor
-from benday.ir.primitive import Kind
+from benday.ir.primitive import Kind, Primitive
 from benday.ir.types import FLOAT32
 from benday.ops.apply import apply
 from benday.ops.control import reapply
-from benday.ops.products import CONV, MATMUL, NARROW
+from benday.ops.products import CONV, CONV_FILTER_GRADIENT, MATMUL, NARROW
 from benday.ops.views import AFTER, BROADCAST, CONCAT, PAD, RESHAPE, SLICE, TRANSPOSE, sources
 from benday.passes.layout import COMPUTED_IN_PLACE
 from benday.passes.sensitivity import Sensitivity
@@ -25,16 +26,23 @@ _SHORTEST_SUM = 16
 _DEEPEST_VIEW = 12
 
 
-def choose_precision(ir: Ir, precision: str) -> None:
-    """Give it to the products that lose no more by it than a network's layers do."""
+def choose_precision(
+    ir: Ir, precision: str, products: Container[Primitive] = (MATMUL, CONV)
+) -> None:
+    """Give it to those of the `products` that lose no more by it than a network's layers do."""
     sensitivity = Sensitivity()
     sensitivity.analyze(ir.main)
     for op in (op for graph in ir.graph_schedule() for op in graph.ops):
-        if op.primitive in (MATMUL, CONV) and op.result.dtype == FLOAT32:
-            left, right = op.inputs
-            terms = left.shape[-1] if op.primitive is MATMUL else product(right.shape[1:])
-            if nominal(terms) >= _SHORTEST_SUM and sensitivity.allows_narrowing(op):
-                op.attributes = {**op.attributes, "precision": precision}
+        is_product = op.primitive in products and op.result.dtype == FLOAT32
+        if is_product and nominal(_terms(op)) >= _SHORTEST_SUM and sensitivity.allows_narrowing(op):
+            op.attributes = {**op.attributes, "precision": precision}
+
+
+def _terms(op: Op) -> Dim:
+    """Of each of its sums."""
+    if op.primitive is CONV_FILTER_GRADIENT:
+        return product((op.inputs[1].shape[0], *op.inputs[1].shape[2:]))
+    return product(op.inputs[1].shape[1:]) if op.primitive is CONV else op.inputs[0].shape[-1]
 
 
 def narrow_operands(ir: Ir, precision: str) -> None:
@@ -72,7 +80,8 @@ class _Narrower:
         graph, wanted = self.graph, set[Tensor]()
         readers = defaultdict[Op, list[int]](list)
         for op in graph.ops:
-            for position, tensor in enumerate(op.inputs if "precision" in op.attributes else ()):
+            narrows = op.attributes.get("precision") == self.precision
+            for position, tensor in enumerate(op.inputs if narrows else ()):
                 if op.kind is Kind.PRODUCT and (origins := _origins(tensor)):
                     wanted.update(origins)
                     readers[op].append(position)

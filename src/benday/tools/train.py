@@ -27,7 +27,7 @@ from benday.tools.parameters import Json, Threads
 _USUAL_BATCH = 32
 
 BatchNorm = enum.StrEnum("BatchNorm", ["frozen", "live"])
-Precision = enum.StrEnum("Precision", ["float32", "bfloat16"])
+Precision = enum.StrEnum("Precision", ["float32", "tf32", "bfloat16"])
 AccumulateBy = enum.StrEnum("AccumulateBy", ["batches", "targets"])
 
 

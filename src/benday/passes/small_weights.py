@@ -6,7 +6,6 @@ import math
 from typing import Any, NamedTuple
 
 from benday import ops
-from benday.cpu.target import CpuTarget
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.types import FLOAT32, INT64
 from benday.ops.apply import apply, apply_in
@@ -25,12 +24,11 @@ from benday.ops.prepared_blocks import (
 )
 from benday.ops.products import MATMUL, swap_last
 from benday.ops.quantized import Factor, Matrices, float_matrices, stored_small
-from benday.options import Options
 
 
-def _in_panels(graph: Graph, matrices: Matrices, target: CpuTarget) -> tuple[Tensor, PanelLayout]:
+def _in_panels(graph: Graph, matrices: Matrices, panel: int) -> tuple[Tensor, PanelLayout]:
     *leading, columns, depth = matrices.shape
-    layout = PanelLayout(matrices.format, columns, depth, target.panel)
+    layout = PanelLayout(matrices.format, columns, depth, panel)
     fields = [graph.stored(*field) for field in matrices.fields]
     fields = [swap_last(field) for field in fields] if matrices.swapped else fields
     attributes = {"layout": layout, "count": math.prod(leading), "packed": matrices.packed}
@@ -88,14 +86,15 @@ def _right_operand(op: Op) -> _Operand | None:
 
 
 def small_product(
-    op: Op, options: Options, target: CpuTarget, rounds: bool = False
+    op: Op, panel: int, *, rounds: bool = False, keeps_precision: bool = False
 ) -> Tensor | None:
+    """From panels of so many columns. With `rounds`, the left operand is rounded to bytes."""
     is_product = op.primitive is MATMUL and op.result.dtype == FLOAT32
     found = _right_operand(op) if is_product and op.result.size != 0 else None
     if found is None or (rounds and (found.transposed or not _takes_int8(found.matrices))):
         return None
     (matrices, gather, transposed), left, choice = found, op.inputs[0], []
-    if "precision" in op.attributes and gather is None and not matrices.format.bits:
+    if op.attributes.get("precision") == "bfloat16" and gather is None and not matrices.format.bits:
         return None
     if gather is not None:
         if (indices := _whole_rows(gather)) is None:
@@ -104,7 +103,7 @@ def small_product(
         numbers = ops.iota(left.graph, matrices.shape[0])
         chosen = ops.take(numbers, indices, checked=gather.attributes["checked"])
         choice = [ops.reshape(chosen, (1,) * (op.result.rank - 2 - chosen.rank) + chosen.shape)]
-    panels, layout = _in_panels(left.graph, matrices, target)
+    panels, layout = _in_panels(left.graph, matrices, panel)
     if rounds:
         left = _quantized(left, layout)
     if left.shape[:-1] != op.result.shape[:-1]:
@@ -112,16 +111,9 @@ def small_product(
     if rounds:
         return apply(INT8_BLOCK_MATMUL, left, panels, *choice, layout=layout)
     attributes: dict[str, Any] = {"transposed": True} if transposed else {}
-    # Generation's single rows gain nothing by bfloat16. A training step has many.
-    if "precision" in op.attributes and gather is None and left.graph.ir.main.has_changing_weights:
+    if "precision" in op.attributes and gather is None and keeps_precision:
         attributes["precision"] = op.attributes["precision"]
     return apply(BLOCK_MATMUL, left, panels, *choice, layout=layout, **attributes)
-
-
-def int8_product(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
-    """Rounding would hide small changes of a program's variables from its results."""
-    allowed = options._allows("int8_inputs") and not op.result.graph.ir.main.has_changing_weights
-    return small_product(op, options, target, rounds=True) if allowed else None
 
 
 def _takes_int8(matrices: Matrices) -> bool:
@@ -140,7 +132,7 @@ def _quantized(x: Tensor, layout: PanelLayout) -> Tensor:
     return next((op.result for op in done), None) or apply(QUANTIZE_ROWS, x, **attributes)
 
 
-def small_lookup(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
+def small_lookup(op: Op, panel: int) -> Tensor | None:
     """Floats are read as they are, unless a product has them in panels already."""
     table = op.inputs[0] if op.primitive is GATHER and op.result.size != 0 else None
     matrices = stored_small(table, transposed=False) if table and table.rank == 2 else None
@@ -150,7 +142,7 @@ def small_lookup(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
         return None
     if (indices := _whole_rows(op)) is None:
         return None
-    panels, layout = _in_panels(op.result.graph, matrices, target)
+    panels, layout = _in_panels(op.result.graph, matrices, panel)
     rows = apply(
         BLOCK_GATHER,
         panels,
