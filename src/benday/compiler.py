@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Callable, Sequence
 
-from benday.device import DEVICES, Target, open_device
+from benday.device import TARGETS, Target
 from benday.errors import InputError
 from benday.ir.graph import Ir, Tensor
 from benday.memory.plan import Plan
@@ -55,7 +56,7 @@ def _report(stage: str, state: Compilation) -> None:
 
 def rewrite_names() -> list[str]:
     """The names that `Options.rewrites` may hold, those of every device included."""
-    of_targets = (name for device in DEVICES for name in open_device(device).target.rewrites)
+    of_targets = (name for each in TARGETS for name in pkgutil.resolve_name(each)().rewrites)
     return sorted({*rewrites.names(), *of_targets})
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import pkgutil
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 from benday.errors import InputError
 
@@ -16,11 +17,18 @@ if TYPE_CHECKING:
     from benday.options import Options
     from benday.passes.stages import Stage
 
-DEVICES = {"cpu": "benday.cpu.backend:CpuBackend"}
-"""For each device's name, the class of its back end, which is imported on first use.
+DEVICES = {
+    "cpu": "benday.cpu.backend:CpuBackend",
+    "cuda": "benday.cuda.backend:on_gpu",
+    "cuda-emulator": "benday.cuda.backend:on_emulator",
+}
+"""For each device's name, what makes its back end, which is imported on first use.
 
-It is called with the session's number of threads.
+It is called with the session's number of threads, and the number in a name such as "cuda:1".
 """
+TARGETS = "benday.cpu.jit:host_target", "benday.cuda.target:CudaTarget"
+"""What gives a target of each kind, without a device."""
+_NUMBERED = re.compile(r"(cuda):([0-9]{1,4})")
 
 
 class Target(Protocol):
@@ -123,10 +131,35 @@ class Backend(Protocol[OwnBlock]):
         """The contents, for changing. With `discard`, the caller will overwrite them all."""
 
 
+@runtime_checkable
+class Accelerator(Backend[OwnBlock], Protocol):
+    """A back end whose programs also take, and fill when offered, a `DeviceArray` of its blocks."""
+
+    dlpack_device: tuple[int, int]
+
+    @property
+    def dlpack_stream(self) -> int | None:
+        """The one that the owner of a tensor makes it ready for."""
+
+    def borrow(self, address: int, size: int, owner: Any) -> OwnBlock:
+        """Another library's memory, once it is ready. The block keeps `owner` alive."""
+
+    def address(self, block: OwnBlock) -> int: ...
+
+    def clear(self, blocks: Sequence[OwnBlock]) -> None:
+        """Fill them with zeros."""
+
+    def copy(self, pairs: Sequence[tuple[OwnBlock, OwnBlock]]) -> None:
+        """Each pair is a destination and a source of one size."""
+
+
 def open_device(name: str, threads: int = 1) -> Backend[Any]:
-    if not isinstance(name, str) or name not in DEVICES:
+    numbered = _NUMBERED.fullmatch(name) if isinstance(name, str) else None
+    if not (numbered or (isinstance(name, str) and name in DEVICES)):
         raise InputError(
-            f"there is no device named {name!r}", hint=f"use {' or '.join(map(repr, DEVICES))}"
+            f"there is no device named {name!r}",
+            hint=f"use {' or '.join(map(repr, DEVICES))}; the second GPU is 'cuda:1'",
         )
-    backend: Backend[Any] = pkgutil.resolve_name(DEVICES[name])(threads)
+    kind, *number = numbered.groups() if numbered else [name]
+    backend: Backend[Any] = pkgutil.resolve_name(DEVICES[kind])(threads, *map(int, number))
     return backend

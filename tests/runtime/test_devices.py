@@ -50,7 +50,7 @@ def logits(ids):
 
 
 def test_an_unknown_device_is_named_beside_the_known_ones():
-    with pytest.raises(benday.InputError, match=r"(?s)'gpu'.*'cpu' or 'numpy'"):
+    with pytest.raises(benday.InputError, match=r"(?s)'gpu'.*'cpu' or .*'numpy'"):
         benday.InferenceSession(classifier(), device="gpu")
     with pytest.raises(benday.InputError, match="device"):
         benday.TrainingSession(classifier(), LOSS, device=["cpu"])

@@ -32,6 +32,11 @@ def code_identity() -> str:
     return xxhash.xxh3_128_hexdigest(repr(versions).encode() + sources)
 
 
+def installed_versions(names: tuple[str, ...]) -> list[str]:
+    """What tells apart the releases of a library that goes by these names. It is not imported."""
+    return _versions(names, _records())
+
+
 def _records() -> list[str]:
     """The names of the installers' records, such as `onnx-1.24.0.dist-info`."""
     folders = (folder or os.curdir for folder in sys.path)

@@ -14,6 +14,8 @@ from typing import TypeAlias
 
 GUARD_BYTES = 64
 """With `Options.poison`, each buffer is followed by a guard zone of this size."""
+DEAD_BYTE, GUARD_BYTE = 0xFF, 0xFE
+"""What fills dead storage, as NaNs, and guard zones."""
 ALIGNMENT = 64
 """A cache line, so that threads that write neighbouring buffers do not share one."""
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+
+from benday.errors import InputError
 
 if TYPE_CHECKING:
     from benday.runtime.program import Program
@@ -33,6 +36,15 @@ class KernelInfo:
     """Read and written."""
     reason: str | None
     """Why the compiler added it, if it is a copy."""
+    _ptx: Callable[[str], str] | None = field(default=None, repr=False, compare=False)
+
+    def ptx(self, architecture: str) -> str:
+        """On either CUDA device: its launches, compiled for "sm_80" or "sm_90". It needs no GPU."""
+        if self._ptx is None:
+            raise InputError(
+                "only a GPU's kernels have PTX", hint='make the session with device="cuda-emulator"'
+            )
+        return self._ptx(architecture)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -164,10 +165,13 @@ class Program:
 
     @property
     def kernels(self) -> list[KernelInfo]:
-        values = self._footprint.values
+        values, ptx = self._footprint.values, getattr(self._loaded, "ptx", None)
         return [
-            KernelInfo(x.kind, x.nodes, x.ops, values[x.operations], values[x.traffic], x.reason)
-            for x in self._executable.kernels
+            KernelInfo(
+                *(x.kind, x.nodes, x.ops, values[x.operations], values[x.traffic], x.reason),
+                ptx and functools.partial(ptx, number),
+            )
+            for number, x in enumerate(self._executable.kernels)
         ]
 
     @property

@@ -13,7 +13,6 @@ MOST_THREADS = 256
 PARALLEL_WORK = 10_000
 """Sharing a kernel out takes a few trips of a cache line between cores: below this many cycles,
 that costs more than it saves."""
-DEAD_BYTE, GUARD_BYTE = 0xFF, 0xFE
 
 
 class Header(IntEnum):

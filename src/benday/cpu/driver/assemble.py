@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from benday.cpu.driver.abi import DEAD_BYTE, GUARD_BYTE, Header, Opcode, Slot
+from benday.cpu.driver.abi import Header, Opcode, Slot
 from benday.cpu.driver.loaded import NativeCode
 from benday.cpu.kernel import NativeKernel
 from benday.ir.dimensions import Dim
 from benday.ir.strides import Strided
-from benday.memory.arena import GUARD_BYTES
+from benday.memory.arena import DEAD_BYTE, GUARD_BYTE, GUARD_BYTES
 from benday.memory.placement import Placement
-from benday.memory.plan import Branch, Buffer, Jump, Launch, LoopEnd, LoopStart, Step
+from benday.memory.plan import Branch, Buffer, Jump, Launch, LoopEnd, LoopStart
+from benday.memory.poison import poisonings
 from benday.ops.groups import Group
 
 _NO_LIMIT = 2**63 - 1
@@ -77,14 +77,9 @@ class _Assembler:
 
     def write_steps(self, generate: Callable[[Group], NativeKernel]) -> None:
         steps = self.plan.steps
-        born, dying = defaultdict(list), defaultdict(list)
-        for buffer in self.arena if self.placement.poison else ():
-            born[buffer.first].append(buffer)
-            dying[buffer.last].append(buffer)
-        scope_ends = _scope_ends(steps)
-        for index, step in enumerate(steps):
+        for index, (step, around) in enumerate(zip(steps, poisonings(self.placement))):
             self.labels["before", index] = len(self.entries)
-            for buffer in born[index]:
+            for buffer in around.born:
                 self.fill(buffer, 0, buffer.size, DEAD_BYTE)
                 self.fill(buffer, buffer.size, GUARD_BYTES, GUARD_BYTE)
             if isinstance(step, Launch):
@@ -92,12 +87,10 @@ class _Assembler:
             else:
                 self.control(index, step)
             self.labels["after", index] = len(self.entries)
-            for buffer in dying[index]:
-                # A guard zone that one branch of an If wrote may not be there after it.
-                if index < scope_ends[buffer.first]:
-                    guard = self.pointer(buffer, buffer.size)
-                    self.emit(Opcode.CHECK, _Entry(self.arena[buffer]), guard)
-            for buffer in dying[index]:
+            for buffer in around.checked:
+                guard = self.pointer(buffer, buffer.size)
+                self.emit(Opcode.CHECK, _Entry(self.arena[buffer]), guard)
+            for buffer in around.dying:
                 self.fill(buffer, 0, buffer.size, DEAD_BYTE)
         self.labels["before", len(steps)] = len(self.entries)
         self.emit(Opcode.STOP)
@@ -134,19 +127,6 @@ class _Assembler:
             self.emit(Opcode.BRANCH, ("before", step.otherwise), self.scalar(step.condition))
         else:
             self.emit(Opcode.JUMP, ("before", step.to))
-
-
-def _scope_ends(steps: Sequence[Step]) -> list[int]:
-    """For each step, the first later one that a run can reach without passing through it."""
-    ends, open_ends = [], [len(steps)]
-    for index, step in enumerate(steps):
-        open_ends = [end for end in open_ends if end > index]
-        ends.append(min(open_ends))
-        if isinstance(step, LoopStart):
-            open_ends.append(step.end)
-        elif isinstance(step, Branch | Jump):
-            open_ends.append(step.otherwise if isinstance(step, Branch) else step.to)
-    return ends
 
 
 def assemble(

@@ -7,7 +7,6 @@ import numpy as np
 from benday.cpu.codegen.builder import Code, Routine
 from benday.cpu.codegen.values import POINTER, Value
 from benday.cpu.driver.abi import (
-    GUARD_BYTE,
     PARALLEL_WORK,
     Header,
     Opcode,
@@ -19,7 +18,7 @@ from benday.cpu.driver.abi import (
 from benday.cpu.driver.atomics import Words, call_kernel, counter, nanoseconds, pointer, read, word
 from benday.cpu.driver.workers import HELP, PREPARE, WORK, share, take
 from benday.ir.types import INT32, INT64
-from benday.memory.arena import GUARD_BYTES
+from benday.memory.arena import GUARD_BYTE, GUARD_BYTES
 
 _BYTE = np.dtype(np.uint8)
 _RUNNING = -1

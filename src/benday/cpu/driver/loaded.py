@@ -12,10 +12,10 @@ from benday import machine, stopping
 from benday.cpu import jit
 from benday.cpu.blocks import LARGE, HostBlock, Recycler, allocate
 from benday.cpu.driver import callbacks
-from benday.cpu.driver.abi import DEAD_BYTE, GUARD_BYTE, PARALLEL_WORK, Header, Status, Workspace
+from benday.cpu.driver.abi import PARALLEL_WORK, Header, Status, Workspace
 from benday.cpu.driver.pool import the_pool
 from benday.device import Patch
-from benday.memory.arena import GUARD_BYTES, aligned
+from benday.memory.arena import DEAD_BYTE, GUARD_BYTE, GUARD_BYTES, aligned
 
 if TYPE_CHECKING:
     from benday.ir.types import Array, DType

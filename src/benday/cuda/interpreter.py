@@ -1,0 +1,149 @@
+"""Running a source on the host's memory with Triton's interpreter, corrected to act as a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+from triton.runtime.jit import JITFunction
+
+from benday.cuda import definitions
+
+if TYPE_CHECKING:
+    from benday.cuda.kernel import Source
+    from benday.ir.types import Array
+
+_ABSENT = object()
+_TF32_BITS = np.uint32(0xFFFFE000)
+_builder = interpreter.interpreter_builder
+_reachable: list[tuple[int, int]] = []
+"""The allocations that the present launch points into."""
+
+
+def interpret(
+    source: Source, blocks: int, arguments: Sequence[int], allocations: Sequence[tuple[int, int]]
+) -> None:
+    """Touching memory outside `allocations`, each a start and an end, is an AssertionError."""
+    for position in source.divisible:
+        assert arguments[position] % 16 == 0, f"{source.name}: argument {position} is not aligned"
+    with definitions.lock:
+        function, patches = _function(source), _patches()
+        with _applied(patches), np.errstate(all="ignore"):
+            _reachable[:] = allocations
+            given = [_scalar(*each) for each in zip(arguments, source.types, strict=True)]
+            _builder.set_grid_dim(blocks, 1, 1)
+            # A GPU keeps no order, so nothing may rest on the first block coming first.
+            for block in reversed(range(blocks)):
+                _builder.set_grid_idx(block, 0, 0)
+                function(*given)
+
+
+@functools.lru_cache(maxsize=1024)
+def _function(source: Source) -> Callable[..., Any]:
+    return _rewritten(definitions.define(source).fn)
+
+
+@functools.lru_cache(maxsize=4096)
+def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
+    rewritten: Callable[..., Any] = InterpretedFunction(function).rewriter.rewrite_ast()
+    return rewritten
+
+
+def _scalar(value: int, spelling: str) -> Any:
+    type = tl.str_to_ty(spelling, None)
+    dtype = np.uint64 if spelling.startswith("*") else f"int{type.primitive_bitwidth}"
+    return tl.tensor(TensorHandle(np.array([value], dtype), type), type)
+
+
+@functools.cache
+def _patches() -> list[tuple[Any, str, Any]]:
+    """Triton's own, which take it long to find, and ours.
+
+    `TRITON_INTERPRET` would choose the interpreter for the whole process, which could then compile
+    nothing. So calls of ordinary Triton functions are diverted to it.
+    """
+    scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={"a": tl, "b": tl.core}))
+    found = {(id(x), name): (x, name, vars(x)[name]) for x, name, _ in scope._changes}
+    scope.restore()
+    return [
+        *found.values(),
+        (JITFunction, "__call__", lambda self, *a, **k: _rewritten(self.fn)(*a, **k)),
+        (JITFunction, "__get__", _as_method),
+        (_builder, "create_masked_load", _load),
+        (_builder, "create_masked_store", _store),
+        (_builder, "cast_impl", _cast),
+        (_builder, "create_dot", _dot),
+    ]
+
+
+def _as_method(function: Any, instance: Any, _: Any) -> Any:
+    return function if instance is None else types.MethodType(function, instance)
+
+
+@contextlib.contextmanager
+def _applied(patches: Sequence[tuple[Any, str, Any]]) -> Iterator[None]:
+    originals = [vars(owner).get(name, _ABSENT) for owner, name, _ in patches]
+    try:
+        for owner, name, value in patches:
+            setattr(owner, name, value)
+        yield
+    finally:
+        for (owner, name, _), original in zip(patches, originals):
+            if original is not _ABSENT:
+                setattr(owner, name, original)
+            elif name in vars(owner):
+                delattr(owner, name)
+
+
+def _check_reach(pointers: Any, mask: Any) -> None:
+    addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+    if not addresses.size:
+        return
+    size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+    assert np.bitwise_or.reduce(addresses) % size == 0, "a kernel uses a misaligned address"
+    lowest, highest = int(addresses.min()), int(addresses.max())
+    if not any(start <= lowest and highest + size <= end for start, end in _reachable):
+        inside = [(start <= addresses) & (addresses + size <= end) for start, end in _reachable]
+        assert np.any(inside, axis=0).all(), "a kernel reaches outside the device's allocations"
+
+
+def _load(pointers: Any, mask: Any, *rest: Any) -> Any:
+    _check_reach(pointers, mask)
+    return InterpreterBuilder.create_masked_load(_builder, pointers, mask, *rest)
+
+
+def _store(pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+    _check_reach(pointers, mask)
+    return InterpreterBuilder.create_masked_store(_builder, pointers, value, mask, *rest)
+
+
+def _numbers(handle: Any) -> Array:
+    """The interpreter holds bfloat16 as its bits."""
+    data: Array = handle.data
+    if handle.dtype.scalar == tl.bfloat16:
+        return data.view(ml_dtypes.bfloat16).astype(np.float32)
+    return data
+
+
+def _cast(value: Any, type: Any) -> Any:
+    """The interpreter cuts bfloat16 off, where a GPU rounds it to the nearest."""
+    if type.scalar == tl.bfloat16:
+        return TensorHandle(_numbers(value).astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
+    if value.dtype.scalar == tl.bfloat16:
+        value = TensorHandle(_numbers(value), tl.float32)
+    return InterpreterBuilder.cast_impl(_builder, value, type)
+
+
+def _dot(left: Any, right: Any, sums: Any, precision: Any, *_: Any) -> Any:
+    operands = [_numbers(left), _numbers(right)]
+    if left.dtype.scalar == tl.float32 and precision.name == "TF32":
+        operands = [(x.view(np.uint32) & _TF32_BITS).view(np.float32) for x in operands]
+    return TensorHandle(np.matmul(*operands, dtype=sums.data.dtype) + sums.data, sums.dtype.scalar)
