@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import gc
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -24,6 +26,18 @@ if TYPE_CHECKING:
     from popxl.ir import Ir
 
 _DEVICES = ("cpu", "ipu_model", "ipu_hw")
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """Python's scans of a large graph, nearly all of which is alive, cost as much as compiling."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _is_array(data: Any) -> bool:
@@ -58,7 +72,7 @@ class Session:
                 f"device_desc is a DeviceInfo or one of {_DEVICES}, not {device_desc!r}"
             )
         self.ir, self._copies_on_exit, self._depth = ir, weights_to_host_on_exit, 0
-        with translated():
+        with translated(), _without_collector():
             self._program = Program(ir)
             self._job = self._program.job
             self._layouts = {x: Layout(x, self._job.count) for x in ir.main_graph.variables}

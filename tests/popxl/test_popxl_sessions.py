@@ -1,5 +1,7 @@
 """Sessions, their variables, and float8."""
 
+import gc
+
 import numpy as np
 import pytest
 from popxl_runs import assert_close, evaluate, floats, load, store
@@ -85,6 +87,13 @@ def test_inputs_and_outputs():
         with pytest.raises(popart.popart_exception, match="float64 data does not fit"):
             counter.run(X.astype(np.float64), downcast_inputs=False)
     assert_close(counter.value, 3 * X)
+
+
+def test_a_refused_ir_leaves_the_collector_on(ir):
+    popxl.graph_input((), popxl.float32)
+    with pytest.raises(popart.popart_exception, match="nothing feeds"):
+        popxl.Session(ir)
+    assert gc.isenabled()
 
 
 def test_fractions_are_no_integers(ir):
