@@ -7,15 +7,14 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
+from benday.codegen import arithmetic
 from benday.cpu.codegen import maths
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.formats import decode, encode, narrow, register, rounded, storage
 from benday.cpu.codegen.maths import at_least
 from benday.cpu.codegen.values import Value
 from benday.ir.graph import Op
-from benday.ir.types import FLOAT32, FLOAT64, INT32, INT64, DType, extreme, is_float, is_integer
+from benday.ir.types import FLOAT32, FLOAT64, INT32, INT64, DType, is_float
 
 
 def compute(op: Op, operands: list[Value]) -> Value:
@@ -50,33 +49,7 @@ def cost(op: Op) -> int:
 
 def cast(x: Value, dtype: DType) -> Value:
     """`x` as the Cast primitive converts it to `dtype`."""
-    wanted = register(dtype)
-    if x.dtype.kind == "f" and is_integer(dtype):
-        return _truncate(x, dtype)
-    if is_float(dtype) and wanted != dtype and x.dtype.itemsize >= 4 and x.dtype != FLOAT32:
-        x = _round_to_odd(x)
-    return rounded(x.to(wanted), dtype)
-
-
-def _round_to_odd(x: Value) -> Value:
-    """Drop bits but remember that they were there, so that rounding twice is rounding once."""
-    if x.dtype.itemsize == 8 and x.dtype.kind != "f":
-        inexact = (x >> 52).differs(x >> 63) & (x & 0x7FF).differs(0)
-        x = inexact.select(x & ~0x7FF | 0x800, x)
-    wide = x.to(FLOAT64)
-    near = wide.to(FLOAT32)
-    size, near_size = wide.intrinsic("fabs"), near.to(FLOAT64).intrinsic("fabs")
-    beyond, short = near_size > size, near_size < size
-    return (near.view(INT32) - beyond.to(INT32) | (beyond | short).to(INT32)).view(FLOAT32)
-
-
-def _truncate(x: Value, dtype: DType) -> Value:
-    low, high = extreme(dtype, highest=False), extreme(dtype, highest=True)
-    x = x.equals(x).select(x, 0).maximum(low) if low else x.maximum(0)
-    if dtype.itemsize < 4:
-        return x.minimum(high).to(INT32).to(register(dtype))
-    # The largest integer may not be a float, but the one after it is.
-    return (x < high + 1).select(x.to(dtype), high)
+    return arithmetic.cast(x, dtype, rounded)
 
 
 def _is_number(x: Value) -> bool:
@@ -98,37 +71,14 @@ def _extremum(name: str, left: Value, right: Value) -> Value:
     return (result.view(bits) | -left.differs(left).to(bits)).view(left.dtype)
 
 
-def _absolute(x: Value) -> Value:
-    return x.intrinsic("fabs") if x.dtype.kind == "f" else (x < 0).select(-x, x)
-
-
-def _sign(x: Value) -> Value:
-    return (x > 0).select(1, (x < 0).select(-1, x))
-
-
-def _harmless(divisor: Value) -> Value:
-    """The divisor, with 1 in place of those that can trap."""
-    traps = divisor.equals(0) | divisor.equals(-1) if divisor.dtype.kind == "i" else divisor < 1
-    return traps.select(1, divisor)
-
-
-def _divide(left: Value, right: Value) -> Value:
-    if left.dtype.kind == "f":
-        return left / right
-    divisor = _harmless(right)
-    # Dividing by -1 is multiplying by it. What 0 gives is never seen: a Require follows.
-    return divisor.equals(right).select(left / divisor, left * right)
-
-
 def _fmod(left: Value, right: Value) -> Value:
     if left.dtype.kind == "f":
         return maths.library("fmod", left, right)
-    return left.binary(_harmless(right), "", "srem", "urem")
+    return left.binary(arithmetic.harmless(right), "", "srem", "urem")
 
 
 def _mod(left: Value, right: Value) -> Value:
-    rest = _fmod(left, right)
-    rest = (rest.differs(0) & ((rest < 0) ^ (right < 0))).select(rest + right, rest)
+    rest = arithmetic.signed_like_divisor(_fmod(left, right), right)
     if left.dtype.kind == "f":
         return rest.equals(0).select(rest.intrinsic("copysign", right), rest)
     return rest
@@ -145,24 +95,15 @@ def _power(base: Value, exponent: Value) -> Value:
         result.set((bits.get() & 1).equals(0).select(result.get(), result.get() * square.get()))
         square.set(square.get() * square.get())
         bits.set(bits.get() >> 1)
-    return (negative & _absolute(base).differs(1)).select(0, result.get())
-
-
-def _shift(leftward: bool, x: Value, count: Value) -> Value:
-    # LLVM leaves a count that is negative or past the width undefined.
-    width = 8 * x.dtype.itemsize
-    inside = count.to(np.dtype(f"uint{width}")) < width
-    if x.dtype.kind == "i" and not leftward:
-        return x >> inside.select(count, width - 1)
-    return inside.select(x << count if leftward else x >> count, 0)
+    return (negative & abs(base).differs(1)).select(0, result.get())
 
 
 _RULES: dict[str, Callable[..., Value]] = {
     "Copy": lambda x: x,
     "Where": Value.select,
     "Neg": operator.neg,
-    "Abs": _absolute,
-    "Sign": _sign,
+    "Abs": abs,
+    "Sign": arithmetic.sign,
     "Floor": lambda x: x.intrinsic("floor"),
     "Ceil": lambda x: x.intrinsic("ceil"),
     "Round": lambda x: x.intrinsic("rint"),
@@ -182,7 +123,7 @@ _RULES: dict[str, Callable[..., Value]] = {
     "AddBias": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
-    "Div": _divide,
+    "Div": arithmetic.divide,
     "Mod": _mod,
     "Fmod": _fmod,
     "Pow": _power,
@@ -192,8 +133,8 @@ _RULES: dict[str, Callable[..., Value]] = {
     "And": operator.and_,
     "Or": operator.or_,
     "Xor": operator.xor,
-    "ShiftLeft": partial(_shift, True),
-    "ShiftRight": partial(_shift, False),
+    "ShiftLeft": partial(arithmetic.shift, True),
+    "ShiftRight": partial(arithmetic.shift, False),
     "Equal": Value.equals,
     "Less": operator.lt,
     "LessEqual": operator.le,

@@ -5,50 +5,16 @@ Small floats convert by bit operations, since LLVM would call a runtime library 
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
-
 import numpy as np
 
+from benday.codegen.formats import decode_bits, encode_bits, register, storage
 from benday.cpu.codegen.values import Value, llvm_type
 from benday.cpu.target import CpuTarget
-from benday.errors import UnsupportedError
-from benday.ir.types import BOOL, FLOAT32, INT32, DType, as_dtype, is_float, is_signed
+from benday.ir.types import FLOAT32, DType, as_dtype, is_half
 
-_INT8, _UINT8, _UINT16, _UINT32 = map(np.dtype, ("int8", "uint8", "uint16", "uint32"))
-_MAGNITUDE, _INFINITY, _NAN = 0x7FFFFFFF, 0x7F800000, 0x7FC00000
+__all__ = ["decode", "encode", "has_feature", "narrow", "register", "rounded", "storage"]
 
-
-class _Format(NamedTuple):
-    exponent: int
-    mantissa: int
-    bias: int
-    nan: Literal["ieee", "all ones", "minus zero", "none"]
-    """Where NaN is. Only "ieee" has infinities."""
-
-    @property
-    def sign(self) -> int:
-        return 1 << self.exponent + self.mantissa
-
-    @property
-    def largest(self) -> int:
-        """The code of the largest finite number."""
-        reserved = {"ieee": 1 << self.mantissa, "all ones": 1}.get(self.nan, 0)
-        return self.sign - 1 - reserved
-
-
-_FORMATS = {
-    "float16": _Format(5, 10, 15, "ieee"),
-    "float8_e3m4": _Format(3, 4, 3, "ieee"),
-    "float8_e4m3": _Format(4, 3, 7, "ieee"),
-    "float8_e4m3fn": _Format(4, 3, 7, "all ones"),
-    "float8_e4m3fnuz": _Format(4, 3, 8, "minus zero"),
-    "float8_e4m3b11fnuz": _Format(4, 3, 11, "minus zero"),
-    "float8_e5m2": _Format(5, 2, 15, "ieee"),
-    "float8_e5m2fnuz": _Format(5, 2, 16, "minus zero"),
-    "float6_e2m3fn": _Format(2, 3, 1, "none"),
-    "float6_e3m2fn": _Format(3, 2, 3, "none"),
-    "float4_e2m1fn": _Format(2, 1, 1, "none"),
-}
+_UINT16 = np.dtype(np.uint16)
 
 
 class _Widened(Value):
@@ -57,24 +23,10 @@ class _Widened(Value):
     __slots__ = ("bits",)
 
     def __init__(self, bits: Value) -> None:
-        super().__init__(bits.code, (bits.to(INT32) << 16).view(FLOAT32).raw, FLOAT32, bits.lanes)
+        super().__init__(
+            bits.code, decode_bits(bits, as_dtype("bfloat16")).raw, FLOAT32, bits.lanes
+        )
         self.bits = bits
-
-
-def storage(dtype: DType) -> DType:
-    """The plain type that is loaded and stored."""
-    if register(dtype) == dtype and dtype != BOOL:
-        return dtype
-    return _UINT16 if dtype.itemsize == 2 else _UINT8
-
-
-def register(dtype: DType) -> DType:
-    """The type of a `Value` in arithmetic."""
-    if is_float(dtype):
-        return FLOAT32 if dtype.itemsize < 4 else dtype
-    if dtype.kind in "biu":
-        return dtype
-    return _INT8 if is_signed(dtype) else _UINT8
 
 
 def has_feature(target: CpuTarget, x86_name: str) -> bool:
@@ -84,45 +36,22 @@ def has_feature(target: CpuTarget, x86_name: str) -> bool:
 
 def decode(raw: Value, dtype: DType) -> Value:
     """From the storage type to the register type."""
-    if storage(dtype) == dtype:
-        return raw
-    if dtype == BOOL:
-        return raw.differs(0)
-    if not is_float(dtype):
-        spare = 8 - _integer_bits(dtype)
-        return raw.to(register(dtype)) << spare >> spare
     if dtype == np.float16 and has_feature(raw.code.target, "f16c"):
         return raw.view(dtype).to(FLOAT32)
-    if dtype.name == "bfloat16":
-        return _Widened(raw)
-    code = raw.to(INT32)
-    if dtype.name == "float8_e8m0fnu":
-        return code.equals(255).select(_NAN, (code << 23).maximum(1 << 22)).view(FLOAT32)
-    return _decode_float(code, _format(dtype))
+    return _Widened(raw) if _is_bfloat16(dtype) else decode_bits(raw, dtype)
 
 
 def encode(value: Value, dtype: DType) -> Value:
-    """From the register type to the storage type. Floats round to nearest even, integers wrap."""
-    if storage(dtype) == dtype:
-        return value
-    if dtype == BOOL:
-        return value.to(_UINT8)
-    if not is_float(dtype):
-        return value.to(_UINT8) & (1 << _integer_bits(dtype)) - 1
+    """From the register type to the storage type."""
     if dtype == np.float16 and has_feature(value.code.target, "f16c"):
         return value.to(dtype).view(_UINT16)
-    if dtype.name == "bfloat16" and isinstance(value, _Widened):
+    if _is_bfloat16(dtype) and isinstance(value, _Widened):
         return value.bits
-    bits = value.view(_UINT32)
-    if dtype.name == "bfloat16":
-        code = value.differs(value).select(bits >> 16 & 0x8000 | _NAN >> 16, _shorten(bits, 16))
-    elif dtype.name == "float8_e8m0fnu":
-        # Ties go up. The smallest number is a subnormal float32, so its tie has other bits.
-        nearest = (bits < 3 << 21).select(0, (bits + (1 << 22)) >> 23)
-        code = (value > 0).select(nearest, 255)
-    else:
-        code = _encode_float(value, _format(dtype))
-    return code.to(storage(dtype))
+    return encode_bits(value, dtype)
+
+
+def _is_bfloat16(dtype: DType) -> bool:
+    return is_half(dtype) and dtype != np.float16
 
 
 def narrow(value: Value) -> Value:
@@ -137,51 +66,3 @@ def narrow(value: Value) -> Value:
 def rounded(value: Value, dtype: DType) -> Value:
     """The value as it would be after a trip through memory."""
     return value if register(dtype) == dtype else decode(encode(value, dtype), dtype)
-
-
-def _integer_bits(dtype: DType) -> int:
-    return int(dtype.name.lstrip("uint"))
-
-
-def _format(dtype: DType) -> _Format:
-    if dtype.name not in _FORMATS:
-        raise UnsupportedError(f"tensors of type {dtype.name} are not supported")
-    return _FORMATS[dtype.name]
-
-
-def _shorten(bits: Value, dropped: int) -> Value:
-    """Shift right, rounding to nearest even."""
-    return (bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)) >> dropped
-
-
-def _decode_float(code: Value, form: _Format) -> Value:
-    magnitude = code & form.sign - 1
-    normal = (magnitude << 23 - form.mantissa) + (127 - form.bias << 23)
-    subnormal = magnitude.to(FLOAT32) * 2.0 ** (1 - form.bias - form.mantissa)
-    bits = (magnitude < 1 << form.mantissa).select(subnormal.view(INT32), normal)
-    if form.nan == "ieee":
-        bits = (magnitude > form.largest).select(normal | _INFINITY, bits)
-    elif form.nan == "all ones":
-        bits = (magnitude > form.largest).select(_NAN, bits)
-    elif form.nan == "minus zero":
-        bits = code.equals(form.sign).select(_NAN, bits)
-    return (code >= form.sign).select(bits | ~_MAGNITUDE, bits).view(FLOAT32)
-
-
-def _encode_float(value: Value, form: _Format) -> Value:
-    bits = value.view(INT32)
-    magnitude, sign = bits & _MAGNITUDE, bits >> 31 & form.sign
-    normal = _shorten(magnitude - (127 - form.bias << 23), 23 - form.mantissa)
-    # Adding a number whose last place is the format's smallest step lets the processor round.
-    anchor = value.code.constant(2.0 ** (24 - form.bias - form.mantissa), FLOAT32)
-    subnormal = (magnitude.view(FLOAT32) + anchor).view(INT32) - anchor.view(INT32)
-    code = (magnitude < 128 - form.bias << 23).select(subnormal, normal)
-    is_nan = magnitude > _INFINITY
-    if form.nan == "minus zero":
-        return (code > form.largest).select(form.sign, code.equals(0).select(0, code | sign))
-    if form.nan == "none":
-        return is_nan.select(sign ^ form.sign, code.minimum(form.largest) | sign)
-    code = code.minimum(form.largest + 1)
-    if form.nan == "ieee":
-        code = is_nan.select(code | 1 << form.mantissa - 1, code)
-    return code | sign

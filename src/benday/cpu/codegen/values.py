@@ -144,6 +144,9 @@ class Value:
     def __rtruediv__(self, other: Any) -> Value:
         return self.code.constant(other, self.dtype) / self
 
+    def __abs__(self) -> Value:
+        return self.intrinsic("fabs") if self.dtype.kind == "f" else (self < 0).select(-self, self)
+
     def __neg__(self) -> Value:
         return self.like(self.code.builder.fneg(self.raw)) if self.dtype.kind == "f" else 0 - self
 

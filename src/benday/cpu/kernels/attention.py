@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from benday.codegen.indices import Index, broadcast_index, unravel
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.formats import narrow
 from benday.cpu.codegen.values import Value
@@ -19,14 +20,7 @@ from benday.cpu.kernels.matrices import copy_rows
 from benday.cpu.kernels.nest import Nest
 from benday.cpu.kernels.point import Point, cost, finish_row
 from benday.cpu.kernels.rows import Passes, Row
-from benday.cpu.kernels.signature import (
-    Index,
-    KernelSignature,
-    Lanes,
-    TensorAccess,
-    broadcast_index,
-    unravel,
-)
+from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
 from benday.cpu.kernels.sums import Summation
 from benday.cpu.kernels.tile import TileArguments, tile_routine
 from benday.cpu.target import CpuTarget

@@ -13,13 +13,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from benday.codegen.indices import Index, unravel
 from benday.cpu.codegen import formats
 from benday.cpu.codegen.builder import Routine, Variable
 from benday.cpu.codegen.values import BYTE, POINTER, Value
 from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.matrices import Read, copy_rows, copy_transposing
 from benday.cpu.kernels.point import Point, cost
-from benday.cpu.kernels.signature import Index, KernelSignature, Lanes, TensorAccess, unravel
+from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
 from benday.cpu.kernels.sums import Summation
 from benday.cpu.kernels.tile import TileArguments, right_dtype, tile_height, tile_routine
 from benday.cpu.target import CACHE_LINE, CpuTarget

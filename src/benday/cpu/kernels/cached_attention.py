@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 
+from benday.codegen.indices import unravel
 from benday.cpu.codegen import maths
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.attention_blocks import BlockedAttention, ColumnEmitter, Emitter, Unit
 from benday.cpu.kernels.matrices import copy_rows
-from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess, unravel
+from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, pin, product
 from benday.ir.types import FLOAT32

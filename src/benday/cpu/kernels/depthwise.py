@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 
+from benday.codegen.indices import Index, unravel
 from benday.cpu.codegen import formats
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import POINTER, Value
@@ -15,7 +16,7 @@ from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.blocked import Scratch, even_blocks
 from benday.cpu.kernels.pixels import POINTERS_AT_ONCE, pixel_address, place_met
 from benday.cpu.kernels.point import cost, finish_row
-from benday.cpu.kernels.signature import Index, KernelSignature, Lanes, TensorAccess, unravel
+from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum, product
 from benday.ir.types import INT64

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 from llvmlite import ir as llvm
 
+from benday.codegen.indices import dot
 from benday.cpu.codegen import formats
 from benday.cpu.codegen.values import Value
 from benday.cpu.driver import callbacks
 from benday.cpu.kernel import NativeKernel
-from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess, dot
+from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, Shape, ceiling_divide, product
 from benday.ir.graph import Tensor

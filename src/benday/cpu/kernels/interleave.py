@@ -5,11 +5,12 @@ Vectors lie along the next axis, and are interleaved in registers.
 
 from __future__ import annotations
 
+from benday.codegen.indices import unravel
 from benday.cpu.codegen import formats
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.point import Point
-from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess, unravel
+from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, minimum, nominal, product
 from benday.ir.strides import axis_order, placement

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
+from benday.codegen.indices import Index, unravel
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import NativeKernel
-from benday.cpu.kernels.signature import Index, KernelSignature, Lanes, TensorAccess, unravel
+from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, minimum, nominal, product
 from benday.ir.strides import apparent_strides, axis_order, innermost_axis, placement

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from benday.codegen.indices import Index, unravel
 from benday.cpu.codegen.values import Value
-from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, unravel
+from benday.cpu.kernels.signature import Lanes, TensorAccess
 from benday.ir.dimensions import Dim, Shape, ceiling_divide, minimum, nominal, product
 
 Body: TypeAlias = Callable[[Index, Lanes], None]

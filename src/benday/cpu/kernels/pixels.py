@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from benday.codegen.indices import Index
 from benday.cpu.codegen.values import Value
-from benday.cpu.kernels.signature import Index, TensorAccess
+from benday.cpu.kernels.signature import TensorAccess
 from benday.ir.dimensions import Dim
 from benday.ir.graph import Op
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from benday.codegen.indices import Index, broadcast_index, overlapping_index, unravel
 from benday.cpu.codegen import elements, formats, maths
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import Value
-from benday.cpu.kernels.signature import Index, Lanes, TensorAccess, broadcast_index, unravel
+from benday.cpu.kernels.signature import Lanes, TensorAccess
 from benday.ir.dimensions import Dim, bounds, nominal, product
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
@@ -100,19 +101,13 @@ class Point:
     def _overlap_add(self, op: Op, index: Index) -> Value:
         access, x, given = self.access, op.inputs[0], op.attributes
         rank, code = len(given["extents"]), self.access.code
-        lead, sizes = x.rank - 2 * rank, x.shape[x.rank - rank :]
+        sizes = x.shape[x.rank - rank :]
         zero = access.constant(0, x.dtype)
         total = Variable(zero.splat(self.lanes.count))
 
         def add(taps: Sequence[Dim]) -> None:
-            conditions, windows = [], []
-            for axis, (tap, stride) in enumerate(zip(taps, given["strides"], strict=True)):
-                start = index[lead + axis] - tap * given["dilations"][axis]
-                windows.append(start // stride)
-                conditions += access.within(windows[-1], x.shape[lead + axis])
-                if stride > 1:
-                    conditions.append(code.index(start % stride).equals(0))
-            read = access.reader(x, [*index[:lead], *windows, *taps])
+            inner, limits = overlapping_index(op, index, taps)
+            conditions, read = access.conditions(limits), access.reader(x, inner)
             total.set(total.get() + access.provided(conditions, self.lanes, zero, read))
 
         count = product(sizes)

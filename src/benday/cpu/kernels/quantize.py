@@ -6,10 +6,11 @@ import functools
 
 import numpy as np
 
+from benday.codegen.indices import Index, unravel
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.panels import RUN
-from benday.cpu.kernels.signature import Index, KernelSignature, TensorAccess, unravel
+from benday.cpu.kernels.signature import KernelSignature, TensorAccess
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, product
 from benday.ir.types import FLOAT32, INT32

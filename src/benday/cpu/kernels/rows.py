@@ -9,24 +9,26 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+from benday.codegen.indices import Index
+from benday.codegen.operands import loop_order
+from benday.codegen.rows import COMBINE, RowPasses
 from benday.cpu.codegen import elements, formats
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels.nest import Nest
 from benday.cpu.kernels.point import Point, cost
-from benday.cpu.kernels.signature import Index, KernelSignature, Lanes, TensorAccess
+from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
 from benday.cpu.kernels.sums import Carries
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, Shape, nominal, product
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
-from benday.ir.strides import apparent_strides, axis_order, placement
+from benday.ir.strides import placement
 from benday.ir.types import FLOAT32, INT32
 from benday.ops.groups import Group
 from benday.ops.reductions import REDUCE_SUM, neutral
 
-_COMBINE = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
 _WORTH_KEEPING = 8
 """Cycles for a vector, above which a value is kept between passes."""
 _LONGEST_KEPT_ROW = 1 << 16
@@ -38,26 +40,11 @@ def broadcast_strides(tensor: Tensor, rank: int) -> Shape:
     return (0,) * (rank - tensor.rank) + placement(tensor).strides
 
 
-class Passes:
-    """The passes over one row that compute `results` from `ops`."""
+class Passes(RowPasses):
+    """The code of those passes."""
 
     def __init__(self, ops: Sequence[Op], shape: Shape, results: Sequence[Tensor]) -> None:
-        self.ops = ops
-        self.stages: dict[Tensor, int] = {}
-        """How many passes must have ended before a tensor is known."""
-        for op in ops:
-            stage = max((self.stages.get(tensor, 0) for tensor in op.inputs), default=0)
-            self.stages[op.result] = stage + (op.kind is Kind.REDUCTION)
-        reductions = [op for op in ops if op.kind is Kind.REDUCTION]
-        self.small = [op.result for op in ops if op.result.shape != shape]
-        self.full_results = [tensor for tensor in results if tensor not in self.small]
-        self.small_results = [tensor for tensor in results if tensor in self.small]
-        needed = [self.stages[op.result] for op in reductions]
-        needed += [self.stages.get(tensor, 0) + 1 for tensor in self.full_results]
-        self.reductions = [
-            [op for op in reductions if self.stages[op.result] == stage + 1]
-            for stage in range(max(needed))
-        ]
+        super().__init__(ops, shape, results)
         self.kept: dict[Tensor, int] = {}
         """The pass that computes each tensor that later passes read from scratch."""
 
@@ -128,7 +115,7 @@ def _neutral(access: TensorAccess, op: Op) -> Value:
 
 
 def _combine(op: Op, left: Value, right: Value) -> Value:
-    return elements.combine(_COMBINE[op.primitive.name], left, right)
+    return elements.combine(COMBINE[op.primitive.name], left, right)
 
 
 class Row:
@@ -167,14 +154,6 @@ class Row:
         point.store(passes.full_results)
 
 
-def _loop_order(group: Group) -> tuple[int, ...]:
-    """The memory order of what is written or, if only sums are, of what is read."""
-    tensors = [x for x in (*group.results, *group.operands) if x.shape == group.shape]
-    tensors = tensors or [op.result for op in group.ops if op.result.shape == group.shape]
-    candidates = [apparent_strides(tensor) for tensor in tensors]
-    return axis_order(max(candidates, key=lambda strides: sum(each != 0 for each in strides)))
-
-
 def vector_widths(
     signature: KernelSignature, nest: Nest, target: CpuTarget, cycles: int
 ) -> tuple[int, int]:
@@ -199,7 +178,7 @@ def generate_rows(group: Group, target: CpuTarget) -> NativeKernel:
         if signature.indexes_freely
         else [broadcast_strides(x, len(shape)) for x in signature.stored]
     )
-    nest = Nest(shape, _loop_order(group), group.axes, strides)
+    nest = Nest(shape, loop_order(group), group.axes, strides)
     cycles = cost(op for op in group.ops if op.result.shape == shape or op.kind is Kind.REDUCTION)
     nest.choose_width(*vector_widths(signature, nest, target, cycles))
     passes = Passes(group.ops, shape, group.results)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
+from benday.codegen.indices import Index, Limits, dot, source_index, unpadded_index
+from benday.codegen.operands import immediate, traffic
 from benday.cpu.codegen import formats
 from benday.cpu.codegen.builder import Code, Routine, Variable
 from benday.cpu.codegen.maths import any_lane
@@ -16,13 +18,11 @@ from benday.ir.constants import digest
 from benday.ir.dimensions import (
     LARGEST_SYMBOL,
     Dim,
-    Shape,
     Symbol,
     bounds,
     from_terms,
     map_dimensions,
     maximum,
-    product,
     source,
     symbols_of,
     terms_of,
@@ -30,16 +30,11 @@ from benday.ir.dimensions import (
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.strides import placement
-from benday.ir.types import BOOL, INT32, INT64, DType, is_float
+from benday.ir.types import BOOL, INT32, INT64, DType
 from benday.memory.placement import KernelSummary
 from benday.ops import views
-from benday.ops.folding import constant_value, may_fail
+from benday.ops.folding import may_fail
 from benday.ops.groups import Group
-from benday.ops.sliding import WINDOWS
-
-Index: TypeAlias = Sequence[Dim]
-
-_LARGEST_IMMEDIATE = 256
 
 
 @dataclass(frozen=True)
@@ -54,45 +49,10 @@ class Lanes:
     mask: Value | None = None
 
 
-def unravel(position: Dim, shape: Sequence[Dim]) -> list[Dim]:
-    """The index of a flat position. Where strides are dense, the divisions cancel again."""
-    index = []
-    for axis in reversed(range(len(shape))):
-        outermost = all(extent == 1 for extent in shape[:axis])
-        rest = 0 if outermost else position // shape[axis]
-        index.append(0 if shape[axis] == 1 else position - rest * shape[axis])
-        position = position if shape[axis] == 1 else rest
-    return index[::-1]
-
-
-def dot(index: Index, strides: Shape) -> Dim:
-    return sum(i * stride for i, stride in zip(index, strides, strict=True) if stride != 0)
-
-
-def broadcast_index(index: Index, tensor: Tensor) -> list[Dim]:
-    own = index[len(index) - tensor.rank :]
-    return [0 if extent == 1 else i for i, extent in zip(own, tensor.shape, strict=True)]
-
-
 @functools.cache
 def _name_of(dtype: DType) -> str:
     """NumPy works it out anew each time."""
     return dtype.name
-
-
-def _immediate(tensor: Tensor) -> float | int | None:
-    """A small whole number, or a power of two, is built into the code.
-
-    Other scalars differ from layer to layer, and may be secrets, while all code is cached on disk.
-    """
-    root = placement(tensor).root
-    value = constant_value(root) if root.size == 1 else None
-    if value is None:
-        return None
-    number = float(value.flat[0]) if is_float(value.dtype) else int(value.flat[0])
-    if not float(number).is_integer():
-        return None
-    return number if abs(number) <= _LARGEST_IMMEDIATE or int(number).bit_count() == 1 else None
 
 
 class KernelSignature:
@@ -152,22 +112,10 @@ class KernelSignature:
                 self._note_op(tensor.producer)
             else:
                 self._note_storage(tensor)
-                self._key.append(_immediate(tensor))
+                self._key.append(immediate(tensor))
         attributes = {name: value for name, value in op.attributes.items() if name != "message"}
         operands = [self._numbers[tensor] for tensor in views.sources(op)]
         self._note(op.result, op.primitive.name, operands, attributes)
-
-    def _traffic(self) -> Dim:
-        counts = {
-            x: product(n for n, stride in zip(x.shape, placement(x).strides) if stride != 0)
-            for x in self.stored
-        }
-        for op in self.group.ops:
-            if op.primitive.name == "Gather" and op.inputs[0] in counts:
-                counts[op.inputs[0]] = op.result.size
-            elif op.kind is Kind.UPDATE:
-                counts.update({op.inputs[0]: 0, op.result: op.inputs[1].size})
-        return sum(count * x.dtype.itemsize for x, count in counts.items())
 
     def kernel(
         self,
@@ -188,7 +136,7 @@ class KernelSignature:
                 body(TensorAccess(self, code, arguments, room, failure), first, last)
 
         routine = Routine(f"{kind}_{self.digest}", PARAMETERS, emit, tuple(needs))
-        summary = KernelSummary(kind, operations, self._traffic(), self.checks)
+        summary = KernelSummary(kind, operations, traffic(self.group, self.stored), self.checks)
         symbols = list(self.symbols)
         return NativeKernel(routine, self._pointers(), symbols, units, work, scratch, summary)
 
@@ -332,7 +280,7 @@ class TensorAccess:
         if tensor.strided is None:
             assert tensor.producer is not None
             return self.read_through(tensor.producer, index, lanes)
-        number = _immediate(tensor)
+        number = immediate(tensor)
         if number is not None:
             return self.constant(number, tensor.dtype)
         offset = dot(index, tensor.strided.strides)
@@ -343,24 +291,11 @@ class TensorAccess:
         return self.code.constant(number, formats.register(dtype))
 
     def read_through(self, view: Op, index: Index, lanes: Lanes) -> Value:
-        x, given, primitive = view.inputs[0], view.attributes, view.primitive
-        if primitive is views.CONCAT:
+        if view.primitive is views.CONCAT:
             return self._read_pieces(view, index, lanes)
-        if primitive is views.PAD:
+        if view.primitive is views.PAD:
             return self._read_padded(view, index, lanes)
-        if primitive is views.RESHAPE:
-            index = _reshaped(index, view.result.shape, x.shape)
-        elif primitive is views.TRANSPOSE:
-            index = [index[given["order"].index(axis)] for axis in range(x.rank)]
-        elif primitive is views.SLICE:
-            index = [a + i * b for a, i, b in zip(given["starts"], index, given["steps"])]
-        elif primitive is views.BROADCAST:
-            index = broadcast_index(index, x)
-        elif primitive is WINDOWS:
-            lead = x.rank - len(given["sizes"])
-            places = zip(index[lead:], given["strides"], index[x.rank :], given["dilations"])
-            index = [*index[:lead], *(i * a + tap * b for i, a, tap, b in places)]
-        return self.read(x, index, lanes)
+        return self.read(view.inputs[0], source_index(view, index), lanes)
 
     def within(self, position: Dim, extent: Dim) -> list[Value]:
         """The conditions, if any are needed, under which 0 <= position < extent."""
@@ -409,17 +344,13 @@ class TensorAccess:
         return lambda lanes: self.read(tensor, index, lanes)
 
     def _read_padded(self, pad: Op, index: Index, lanes: Lanes) -> Value:
-        x, given = pad.inputs[0], pad.attributes
-        conditions, inner = [], []
-        for axis, (low, gap) in enumerate(zip(given["low"], given["interior"], strict=True)):
-            position = index[axis] - low
-            inner.append(position // (gap + 1))
-            if (low, gap, x.shape[axis]) != (0, 0, pad.result.shape[axis]):
-                conditions += self.within(inner[-1], x.shape[axis])
-            if gap:
-                conditions.append(self.code.index(position % (gap + 1)).equals(0))
-        filler = formats.rounded(self.constant(given["value"], x.dtype), x.dtype)
-        return self.provided(conditions, lanes, filler, self.reader(x, inner))
+        x, (inner, limits) = pad.inputs[0], unpadded_index(pad, index)
+        filler = formats.rounded(self.constant(pad.attributes["value"], x.dtype), x.dtype)
+        return self.provided(self.conditions(limits), lanes, filler, self.reader(x, inner))
+
+    def conditions(self, limits: Limits) -> list[Value]:
+        inside = [each for pair in limits.inside for each in self.within(*pair)]
+        return inside + [self.code.index(rest).equals(0) for rest in limits.zeros]
 
     def check(self, op: Op, wrong: Value, lanes: Lanes, index: Dim | Value, extent: Dim) -> None:
         """Record a failure of `op` if any active lane is `wrong`."""
@@ -435,19 +366,3 @@ class TensorAccess:
             ]
             for position, word in enumerate(map(code.index, words)):
                 code.store(self._failure, word, position)
-
-
-def _reshaped(index: Index, shape: Shape, wanted: Shape) -> list[Dim]:
-    """The same element's index in another shape, a run of axes of equal size at a time."""
-    result: list[Dim] = []
-    taken = 0
-    position: Dim = 0
-    for axis, (i, extent) in enumerate(zip(index, shape, strict=True)):
-        position = position * extent + i
-        size = product(shape[: axis + 1])
-        ends = (n for n in range(taken + 1, len(wanted) + 1) if product(wanted[:n]) == size)
-        end = len(wanted) if axis == len(shape) - 1 else next(ends, None)
-        if end is not None:
-            result += unravel(position, wanted[taken:end])
-            taken, position = end, 0
-    return result + [0] * (len(wanted) - taken)

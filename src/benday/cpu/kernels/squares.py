@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from benday.codegen.indices import unravel
 from benday.cpu.codegen.values import POINTER, Value
-from benday.cpu.kernels.signature import TensorAccess, unravel
+from benday.cpu.kernels.signature import TensorAccess
 from benday.ir.dimensions import Dim, Shape, ceiling_divide
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32

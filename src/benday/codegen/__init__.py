@@ -1,0 +1,1 @@
+"""What the kernel generators of all devices share."""

@@ -1,0 +1,1 @@
+"""Writing Triton source: statements, values, indices, and reads and writes of tensors."""

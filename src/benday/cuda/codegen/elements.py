@@ -1,0 +1,151 @@
+"""The element-wise primitives, and reductions, on blocks in registers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from benday.codegen import arithmetic
+from benday.cuda.codegen.formats import decode, encode, rounded, storage
+from benday.cuda.codegen.values import Value
+from benday.ir.graph import Op
+from benday.ir.types import BOOL, FLOAT32, DType, extreme, is_float
+
+_MULTIPLY = """@triton.jit
+def multiply(left, right):
+    return left * right
+"""
+_INTEGER_POWER = """@triton.jit
+def integer_power(base, exponent, bits: tl.constexpr):
+    base, exponent = tl.broadcast(base, exponent)
+    result = base * 0 + 1
+    for _ in range(bits):
+        result = tl.where(exponent & 1 != 0, result * base, result)
+        base *= base
+        exponent >>= 1
+    return result
+"""
+
+
+def compute(op: Op, operands: list[Value]) -> Value:
+    """The op's result, in its register type. Small floats are rounded only by a Cast or a store."""
+    name, dtype = op.primitive.name, op.result.dtype
+    if name in ("Cast", "Narrow"):
+        return cast(operands[0], dtype)
+    if name == "Bitcast":
+        return decode(encode(operands[0], op.inputs[0].dtype).view(storage(dtype)), dtype)
+    if name == "Scale":
+        return operands[0] * op.attributes["factor"]
+    result = _RULES[name](*operands)
+    return result if is_float(dtype) else rounded(result, dtype)
+
+
+def combine(name: str, left: Value, right: Value) -> Value:
+    """The binary primitive of that name."""
+    return _RULES[name](left, right)
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    return arithmetic.cast(x, dtype, rounded)
+
+
+def ordered(bits: Value) -> Value:
+    """From the bits of floats to integers in the same order, and back."""
+    return bits ^ (bits >> 8 * bits.dtype.itemsize - 1) & extreme(bits.dtype, highest=True)
+
+
+def reduce(name: str, block: Value, axis: int) -> Value:
+    """Combine a block along an axis, which stays, by Add, Mul, Max or Min."""
+    dtype, options = block.dtype, f", {axis}, keep_dims=True"
+    if name == "Mul":
+        block.writer.helpers[_MULTIPLY] = None
+        return block.like(f"tl.reduce({block}, {axis}, multiply, keep_dims=True)", hint="product")
+    if dtype.itemsize < 4:
+        return reduce(name, block.to(np.int32), axis).to(dtype)
+    if name == "Add":
+        return block.call("tl.sum", options=options)
+    if dtype.kind != "f":
+        return block.call(f"tl.{name.lower()}", options=options)
+    # Triton's own maximum drops NaNs. As the last of all integers, one survives.
+    whole = np.dtype(f"int{8 * dtype.itemsize}")
+    last = extreme(whole, highest=name == "Max")
+    keys = block.differs(block).select(last, ordered(block.view(whole)))
+    return ordered(reduce(name, keys, axis)).view(dtype)
+
+
+def _extremum(name: str, left: Value, right: Value | float) -> Value:
+    if left.dtype == BOOL:
+        return left | right if name == "maximum" else left & right
+    keeping = ", propagate_nan=tl.PropagateNan.ALL" if left.dtype.kind == "f" else ""
+    return left.call(f"tl.{name}", right, options=keeping)
+
+
+def _library(name: str) -> Callable[..., Value]:
+    """Triton's own functions of these names are quick approximations."""
+    return lambda x, *others: x.call(f"libdevice.{name}", *others)
+
+
+def _sigmoid(x: Value) -> Value:
+    small = (-abs(x)).call("libdevice.exp")
+    return (x < 0).select(small, 1) / (small + 1)
+
+
+def _fmod(left: Value, right: Value) -> Value:
+    if left.dtype.kind == "f":
+        return left.call("libdevice.fmod", right)
+    return left % arithmetic.harmless(right)
+
+
+def _mod(left: Value, right: Value) -> Value:
+    rest = arithmetic.signed_like_divisor(_fmod(left, right), right)
+    return rest.call("libdevice.copysign", right) if left.dtype.kind == "f" else rest
+
+
+def _power(base: Value, exponent: Value) -> Value:
+    if base.dtype.kind == "f":
+        return base.call("libdevice.pow", exponent)
+    base.writer.helpers[_INTEGER_POWER] = None
+    negative, bits = exponent < 0, f", {8 * base.dtype.itemsize}"
+    result = base.call("integer_power", negative.select(exponent & 1, exponent), options=bits)
+    return (negative & abs(base).differs(1)).select(0, result)
+
+
+_RULES: dict[str, Callable[..., Value]] = {
+    **{
+        name: _library(name.lower())
+        for name in ("Exp", "Expm1", "Log", "Log1p", "Tanh", "Erf", "Sin", "Cos", "Atan2")
+    },
+    "Copy": lambda x: x,
+    "Where": Value.select,
+    "Neg": operator.neg,
+    "Abs": abs,
+    "Sign": arithmetic.sign,
+    "Floor": lambda x: x.call("tl.floor"),
+    "Ceil": lambda x: x.call("tl.ceil"),
+    "Round": _library("rint"),
+    "Sqrt": lambda x: x.call("tl.sqrt_rn" if x.dtype == FLOAT32 else "tl.sqrt"),
+    "Relu": lambda x: _extremum("maximum", x, 0),
+    "Sigmoid": _sigmoid,
+    "Add": operator.add,
+    "AddBias": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Div": arithmetic.divide,
+    "Mod": _mod,
+    "Fmod": _fmod,
+    "Pow": _power,
+    "Max": partial(_extremum, "maximum"),
+    "Min": partial(_extremum, "minimum"),
+    "Not": operator.invert,
+    "And": operator.and_,
+    "Or": operator.or_,
+    "Xor": operator.xor,
+    "ShiftLeft": partial(arithmetic.shift, True),
+    "ShiftRight": partial(arithmetic.shift, False),
+    "Equal": Value.equals,
+    "Less": operator.lt,
+    "LessEqual": operator.le,
+}

@@ -1,0 +1,211 @@
+"""Row kernels: reductions, with the element-wise ops before, between and after them.
+
+A row that fits in registers is read once. A longer one is read once for each reduction that waits
+on another. Where a few long rows would leave the GPU idle, blocks share each row: then every pass
+is a launch, which leaves partial results in scratch memory for the later ones to combine.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from benday.codegen.formats import register
+from benday.codegen.indices import unravel
+from benday.codegen.operands import loop_order
+from benday.codegen.rows import COMBINE, RowPasses
+from benday.cuda.codegen import elements
+from benday.cuda.codegen.builder import KernelBuilder, kernel_of
+from benday.cuda.codegen.indices import Mask
+from benday.cuda.codegen.point import Point
+from benday.cuda.codegen.values import Value
+from benday.cuda.kernel import CudaKernel, Launch
+from benday.cuda.kernels.tiles import WARP, Axes, covering, filling, warps_for
+from benday.cuda.target import CudaTarget
+from benday.ir.dimensions import Dim, bounds, ceiling_divide, maximum, minimum, nominal
+from benday.ir.graph import Op, Tensor
+from benday.ir.types import BOOL, FLOAT32, FLOAT64, INT32, DType
+from benday.ops.groups import Group
+from benday.ops.reductions import REDUCE_SUM, neutral
+
+_TILE = 2048
+"""Elements that a block takes in one turn of a loop."""
+_LONGEST_RESIDENT_ROW = 8192
+_OPEN_ROW = 256
+"""The tile's length for rows whose own is not known."""
+_LEAST_TURNS = 4
+"""Of each block that shares a row."""
+_MOST_FLOAT32_TURNS = 128
+"""Longer sums are kept in float64, so that their error does not grow with their length."""
+_MOST_SHARES = 256
+_PARTIAL_BYTES = 8
+
+
+class Rows:
+    def __init__(self, group: Group, target: CudaTarget) -> None:
+        self.group, self.target = group, target
+        self.passes = RowPasses(group.ops, group.shape, group.results)
+        order = [axis for axis in loop_order(group) if group.shape[axis] != 1]
+        self.rows = Axes(group.shape, [axis for axis in order if axis not in group.axes])
+        self.row = Axes(group.shape, [axis for axis in order if axis in group.axes])
+        self.axis = int(not order or order[-1] in group.axes)
+        """The tile's axis that is reduced. Its last is the one that is contiguous in memory."""
+        self.count, self.length = self._tile()
+        """Of the rows in a tile."""
+        self.tiles = ceiling_divide(self.rows.size, self.count)
+        self.turns = ceiling_divide(self.row.size, self.length)
+        self.shares = self._shares()
+
+    def _tile(self) -> tuple[int, int]:
+        size, rows = self.row.size, self.rows.size
+        if self.axis == 0:
+            length = covering(size, _TILE // covering(rows, WARP))
+        elif bounds(size)[1] <= _LONGEST_RESIDENT_ROW:
+            length = covering(size, _LONGEST_RESIDENT_ROW)
+        else:
+            long = nominal(size) > _TILE or bounds(rows)[1] == 1
+            length = _TILE if long else _OPEN_ROW
+        least = max(4 * WARP // length, 1 if self.axis else WARP)
+        return filling(rows, least, max(_TILE // length, 1), self.target), length
+
+    def _shares(self) -> Dim:
+        """How many blocks work on each row."""
+        enough = 2 * self.target.multiprocessors
+        unknown = isinstance(self.tiles, int) and bounds(self.turns)[1] > enough
+        long = unknown or nominal(self.turns) >= 2 * _LEAST_TURNS
+        if not long or 2 * bounds(self.tiles)[0] > enough:
+            return 1
+        wanted = minimum(ceiling_divide(enough, maximum(self.tiles, 1)), _MOST_SHARES)
+        return maximum(minimum(self.turns // _LEAST_TURNS, wanted), 1)
+
+    def kernel(self) -> CudaKernel:
+        if self.shares == 1:
+            return kernel_of(self.group, "rows", [self._whole_rows()])
+        stages = len(self.passes.reductions)
+        launches = [self._shared_pass(stage) for stage in range(stages)]
+        if self.passes.small_results:
+            launches.append(self._shared_pass(stages))
+        reductions = sum(map(len, self.passes.reductions))
+        return kernel_of(self.group, "rows", launches, reductions * self._partial_bytes)
+
+    @property
+    def _partial_bytes(self) -> Dim:
+        return ceiling_divide(self.shares * self.rows.size * _PARTIAL_BYTES, 16) * 16
+
+    def _shape(self, length: int) -> tuple[int, int]:
+        return (self.count, length) if self.axis else (length, self.count)
+
+    def _start(self, code: KernelBuilder, tile: Dim) -> tuple[Dim, Point]:
+        """The tile's rows, and what is known of each as a whole."""
+        rows, mask = code.span(
+            "rows", tile * self.count, self.count, self.rows.size, 1 - self.axis, 2
+        )
+        return rows, Point(code, self.rows.at(rows), mask)
+
+    def _finish(self, code: KernelBuilder, blocks: Dim) -> Launch:
+        return code.launch("rows", blocks, warps=warps_for(self.count * self.length))
+
+    def _whole_rows(self) -> Launch:
+        code = KernelBuilder(self.group, self.target)
+        _, settled = self._start(code, code.program(self.tiles))
+        if bounds(self.turns)[1] <= 1:
+            self._in_registers(settled)
+        elif bounds(self.turns)[0] > 1 or len(self.passes.reductions) == 1:
+            self._in_turns(settled)
+        else:
+            with code.block(f"if {code.text(self.row.size)} <= {self.length}"):
+                self._in_registers(Point(code, settled.index, settled.mask))
+            with code.block("else"):
+                self._in_turns(settled)
+        return self._finish(code, self.tiles)
+
+    def _inside(self, settled: Point, turn: Dim) -> tuple[Point, Mask]:
+        code = settled.code
+        places, mask = code.span(
+            "places", turn * self.length, self.length, self.row.size, self.axis, 2
+        )
+        return Point(code, self.row.at(places, settled.index), [*settled.mask, *mask]), mask
+
+    def _known(self, settled: Point, stage: int) -> Mapping[Tensor, Value]:
+        passes = self.passes
+        reduced = [op.result for earlier in passes.reductions[:stage] for op in earlier]
+        return {x: settled[x] for x in (*passes.small, *reduced) if passes.stages[x] <= stage}
+
+    def _reduce(self, op: Op, block: Value, length: int) -> Value:
+        whole = block.like(f"tl.broadcast_to({block}, {self._shape(length)})")
+        return elements.reduce(COMBINE[op.primitive.name], whole, self.axis)
+
+    def _in_registers(self, settled: Point) -> None:
+        code, (point, mask) = settled.code, self._inside(settled, 0)
+        for stage, reductions in enumerate(self.passes.reductions):
+            point.values.update(self._known(settled, stage))
+            for op in reductions:
+                terms = code.masked(mask, point[op.inputs[0]], _neutral(op))
+                settled.values[op.result] = self._reduce(op, terms, self.length)
+        point.store(self.passes.full_results)
+        settled.store(self.passes.small_results)
+
+    def _in_turns(self, settled: Point) -> None:
+        for stage, reductions in enumerate(self.passes.reductions):
+            totals = self._pass(settled, stage, 0, self.turns)
+            settled.values.update(zip((op.result for op in reductions), totals, strict=True))
+        settled.store(self.passes.small_results)
+
+    def _total_type(self, op: Op) -> DType:
+        dtype = register(op.result.dtype)
+        long = bounds(self.turns)[1] > _MOST_FLOAT32_TURNS * bounds(self.shares)[0]
+        return FLOAT64 if long and op.primitive is REDUCE_SUM and dtype == FLOAT32 else dtype
+
+    def _pass(self, settled: Point, stage: int, first: Dim, last: Dim) -> Sequence[Value]:
+        """The stage's reductions over some turns. The last stage also stores whole rows."""
+        code, reductions = settled.code, self.passes.reductions[stage]
+        known, shape = self._known(settled, stage), self._shape(self.length)
+        starts = (code.constant(_neutral(op), self._total_type(op), shape) for op in reductions)
+        totals = [code.variable("total", start) for start in starts]
+        with code.loop(last, first) as turn:
+            point, mask = self._inside(settled, turn)
+            point.values.update(known)
+            for op, total in zip(reductions, totals, strict=True):
+                terms = code.masked(mask, point[op.inputs[0]], _neutral(op)).to(total.dtype)
+                total.set(elements.combine(COMBINE[op.primitive.name], total, terms))
+            if stage == len(self.passes.reductions) - 1:
+                point.store(self.passes.full_results)
+        return [
+            elements.reduce(COMBINE[op.primitive.name], total, self.axis).to(
+                register(op.result.dtype)
+            )
+            for op, total in zip(reductions, totals, strict=True)
+        ]
+
+    def _shared_pass(self, stage: int) -> Launch:
+        """One launch. That after the last pass stores what there is one of for each row."""
+        code, stages = KernelBuilder(self.group, self.target), self.passes.reductions
+        grid = self.shares if stage < len(stages) else 1, self.tiles
+        share, tile = unravel(code.program(grid[0] * grid[1]), grid)
+        rows, settled = self._start(code, tile)
+        ops = [op for reductions in stages for op in reductions]
+
+        def partials(op: Op) -> tuple[str, DType]:
+            dtype = INT32 if op.result.dtype == BOOL else register(op.result.dtype)
+            return code.scratch(dtype, ops.index(op) * self._partial_bytes), dtype
+
+        length = covering(self.shares, _MOST_SHARES)
+        for op in (op for reductions in stages[:stage] for op in reductions):
+            shares, mask = code.span("shares", 0, length, self.shares, self.axis, 2)
+            mask = [*mask, *settled.mask]
+            parts = code.load_at(*partials(op), shares * self.rows.size + rows, mask, _neutral(op))
+            total = self._reduce(op, parts, length)
+            settled.values[op.result] = total.to(register(op.result.dtype))
+        if stage == len(stages):
+            settled.store(self.passes.small_results)
+            return self._finish(code, self.tiles)
+        each = ceiling_divide(self.turns, self.shares)
+        first = code.symbol(code.text(share * each), hint="first")
+        totals = self._pass(settled, stage, first, minimum(first + each, self.turns))
+        for op, total in zip(stages[stage], totals, strict=True):
+            pointer, dtype = partials(op)
+            code.store_at(pointer, share * self.rows.size + rows, settled.mask, total.to(dtype))
+        return self._finish(code, grid[0] * grid[1])
+
+
+def _neutral(op: Op) -> float:
+    return neutral(op.primitive.name, op.result.dtype)
