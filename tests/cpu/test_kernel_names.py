@@ -9,7 +9,7 @@ from benday.compiler import prepare
 from benday.cpu import jit
 from benday.cpu.kernels import generate
 from benday.memory.plan import Launch
-from test_kernels import CASES, Draft
+from kernel_cases import CASES, Draft
 
 
 class Variant(Draft):

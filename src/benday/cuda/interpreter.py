@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import ml_dtypes
 import numpy as np
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
@@ -23,6 +24,10 @@ if TYPE_CHECKING:
 
 _ABSENT = object()
 _TF32_BITS = np.uint32(0xFFFFE000)
+_SAME_NAMES = "exp expm1 log log1p tanh sin cos rint fmod copysign"
+_LIBRARY = {name: getattr(np, name) for name in _SAME_NAMES.split()}
+_LIBRARY |= {"atan2": np.arctan2, "pow": np.float_power}
+"""NVIDIA's maths library, which the interpreter lacks."""
 _builder = interpreter.interpreter_builder
 _reachable: list[tuple[int, int]] = []
 """The allocations that the present launch points into."""
@@ -81,7 +86,19 @@ def _patches() -> list[tuple[Any, str, Any]]:
         (_builder, "create_masked_store", _store),
         (_builder, "cast_impl", _cast),
         (_builder, "create_dot", _dot),
+        (libdevice, "erf", lambda x: tl.erf(x)),
+        *((libdevice, name, _in_numpy(function)) for name, function in _LIBRARY.items()),
     ]
+
+
+def _in_numpy(function: np.ufunc) -> Callable[..., Any]:
+    def call(*blocks: Any) -> Any:
+        first, *_ = blocks = tl.broadcast(*blocks) if len(blocks) == 2 else blocks
+        result = function(*(block.handle.data.astype(np.float64) for block in blocks))
+        handle = TensorHandle(result.astype(first.handle.data.dtype), first.dtype)
+        return tl.tensor(handle, first.type)
+
+    return call
 
 
 def _as_method(function: Any, instance: Any, _: Any) -> Any:

@@ -162,7 +162,7 @@ class KernelBuilder(IndexWriter):
 
     def load_through(self, view: Op, index: Index, mask: Mask, other: float | None = None) -> Value:
         if view.primitive is views.CONCAT:
-            value = self.load_pieces(view.inputs, view.attributes["axis"], index, mask)
+            value = self._load_pieces(view.inputs, view.attributes["axis"], index, mask)
         elif view.primitive is views.PAD:
             (inner, limits), filler = unpadded_index(view, index), view.attributes["value"]
             value = self.load(view.inputs[0], inner, [*mask, *self.conditions(limits)], filler)
@@ -173,7 +173,7 @@ class KernelBuilder(IndexWriter):
             return value
         return self.masked(mask, value, self._stored_constant(other, view.result.dtype))
 
-    def load_pieces(self, pieces: Sequence[Tensor], axis: int, index: Index, mask: Mask) -> Value:
+    def _load_pieces(self, pieces: Sequence[Tensor], axis: int, index: Index, mask: Mask) -> Value:
         """`load` of tensors that lie side by side."""
         position, value = index[axis], None
         for piece in (piece for piece in pieces if piece.size != 0):

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 _NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
 _ASSIGNMENT = re.compile(r"([\w, ]+?) [-+*&|]?= (.*)")
 _LONGEST_LINE = 100
-_RESERVED = "tl triton libdevice scratch failure step float range min max abs"
+_RESERVED = (
+    "tl triton libdevice scratch failure step float range min max abs multiply integer_power"
+)
 
 
 @dataclass

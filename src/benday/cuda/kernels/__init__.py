@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
-from benday.cuda.codegen.builder import named
+from benday.cuda.codegen.builder import kernel_of, named
 from benday.cuda.kernel import CudaKernel, Launch
-from benday.cuda.kernels.elements import generate_concat, generate_elements
+from benday.cuda.kernels.elements import generate_elements
 from benday.cuda.kernels.rows import Rows
 from benday.cuda.target import CudaTarget
-from benday.ir.graph import Tensor
 from benday.ops.groups import Form, Group
 
-_BY_PRIMITIVE: dict[str, Callable[[Group, CudaTarget], CudaKernel]] = {
-    "Concat": generate_concat,
-}
+_BY_PRIMITIVE: dict[str, Callable[[Group, CudaTarget], CudaKernel]] = {}
 
 _GUARD = "    if tl.load(failure) != 0:\n        return\n"
 
 
-def generate(
-    group: Group, target: CudaTarget, *, guarded: bool = False, unaligned: Collection[Tensor] = ()
-) -> CudaKernel:
-    """If `guarded`, it does nothing after a failure. `unaligned` roots may start at any element."""
+def generate(group: Group, target: CudaTarget, *, guarded: bool = False) -> CudaKernel:
+    """If `guarded`, it does nothing after a failure."""
+    if all(tensor.size == 0 for tensor in group.results):
+        return kernel_of(group, "elements", [])
     kernel = _generator(group)(group, target)
-    return kernel._replace(launches=[_adapted(x, guarded, unaligned) for x in kernel.launches])
+    return kernel._replace(launches=list(map(_guarded, kernel.launches))) if guarded else kernel
 
 
 def _generator(group: Group) -> Callable[[Group, CudaTarget], CudaKernel]:
@@ -37,11 +34,7 @@ def _generator(group: Group) -> Callable[[Group, CudaTarget], CudaKernel]:
     return generate_elements
 
 
-def _adapted(launch: Launch, guarded: bool, unaligned: Collection[Tensor]) -> Launch:
+def _guarded(launch: Launch) -> Launch:
     source = launch.source
-    unsure = {n for n, (root, _) in enumerate(launch.pointers) if root in unaligned}
-    source = source._replace(divisible=tuple(n for n in source.divisible if n not in unsure))
-    if guarded:
-        header = rf"def {source.name}\(.*\):\n"
-        source = source._replace(text=re.sub(header, lambda line: line[0] + _GUARD, source.text))
-    return launch if source == launch.source else launch._replace(source=named(source))
+    text = re.sub(rf"def {source.name}\(.*\):\n", lambda header: header[0] + _GUARD, source.text)
+    return launch._replace(source=named(source._replace(text=text)))

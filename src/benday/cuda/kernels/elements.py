@@ -13,7 +13,7 @@ from benday.cuda.codegen.point import Point
 from benday.cuda.kernel import CudaKernel, Launch
 from benday.cuda.kernels.tiles import Axes, covering, filling, warps_for
 from benday.cuda.target import CudaTarget
-from benday.ir.dimensions import Shape, ceiling_divide, nominal, product, running_totals
+from benday.ir.dimensions import Shape, ceiling_divide, nominal, product
 from benday.ir.graph import Tensor
 from benday.ir.strides import apparent_strides, innermost_axis
 from benday.ops.groups import Group
@@ -22,7 +22,6 @@ _LEAST, _MOST = 256, 1024
 """Elements in a block."""
 _SIDE = 32
 """Of the square in which a transposing kernel reads rows and writes columns."""
-_PIECES_AT_ONCE = 8
 
 
 def each_element(
@@ -77,23 +76,3 @@ def generate_elements(group: Group, target: CudaTarget) -> CudaKernel:
 
     launch = each_element(code, "elements", group.shape, loop_order(group), group.operands, body)
     return kernel_of(group, "elements", [launch])
-
-
-def generate_concat(group: Group, target: CudaTarget) -> CudaKernel:
-    """Each element tests every piece of its launch, so a launch takes only a few."""
-    (op,) = group.ops
-    axis = op.attributes["axis"]
-    starts = running_totals(piece.shape[axis] for piece in op.inputs)
-
-    def copy(first: int) -> Launch:
-        code, pieces = KernelBuilder(group, target), op.inputs[first : first + _PIECES_AT_ONCE]
-        shape = list(group.shape)
-        shape[axis] = starts[first + len(pieces)] - starts[first]
-
-        def body(index: Index, mask: Mask) -> None:
-            place = [*index[:axis], index[axis] + starts[first], *index[axis + 1 :]]
-            code.store(op.result, place, mask, code.load_pieces(pieces, axis, index, mask))
-
-        return each_element(code, "elements", tuple(shape), loop_order(group), (), body)
-
-    return kernel_of(group, "elements", [*map(copy, range(0, len(op.inputs), _PIECES_AT_ONCE))])

@@ -25,7 +25,8 @@ class Axes(NamedTuple):
 
     def at(self, position: Dim, others: Index | None = None) -> list[Dim]:
         """The whole index. On the other axes it is that of `others`, or 0."""
-        own = dict(zip(self.axes, unravel(position, [self.shape[axis] for axis in self.axes])))
+        extents = [self.shape[axis] for axis in self.axes]
+        own = {} if 0 in extents else dict(zip(self.axes, unravel(position, extents)))
         return [own.get(axis, i) for axis, i in enumerate(others or [0] * len(self.shape))]
 
 
