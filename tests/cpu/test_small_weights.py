@@ -14,6 +14,7 @@ from benday.cpu import jit
 from benday.onnx_io.lowerings.gguf import _FORMATS
 from benday.runtime.compile import compile_program
 from cpu_targets import memory_for
+from lanes import plain_target
 
 RANDOM = np.random.default_rng(0)
 POISON = benday.Options(poison=True)
@@ -62,7 +63,9 @@ def in_blocks(bits, block, zeros, level, depth=200, columns=70):
         weights["z"] = zero = RANDOM.uniform(0, 1 << bits, scales.shape).astype(np.float32)
     given = {"K": depth, "N": columns, "bits": bits, "block_size": block, "accuracy_level": level}
     nodes = [node("MatMulNBits", " ".join(["x", *weights]), "y", **given)]
-    dense = (codes - zero.repeat(block, 1)) * scales.repeat(block, 1).astype(float)
+    # Rounded as the operator rounds them: a last bit may decide which bfloat16 is nearest.
+    steps = (codes - zero.repeat(block, 1)).astype(np.float32)
+    dense = (steps * scales.repeat(block, 1)).astype(float)
     return model_of(nodes, rows_of(depth), ["y"], **weights), dense[:, :depth].T
 
 
@@ -116,14 +119,16 @@ def without(*features, **changes):
     return dataclasses.replace(host, cpu="x86-64", features=",".join(kept), **changes)
 
 
-@pytest.mark.skipif(not jit.host_target().has("avx2"), reason="these are forms of x86")
+on_x86 = pytest.mark.skipif(not jit.host_target().has("avx2"), reason="it is a form of x86")
+
+
 @pytest.mark.parametrize("bits", [2, 4, 8])
 @pytest.mark.parametrize(
     "target",
     [
-        without("vnni"),
-        without("vnni", "avx512", "avx10", lanes=8, registers=16),
-        dataclasses.replace(without(lanes=4, registers=16), features="+sse2"),
+        pytest.param(without("vnni"), marks=on_x86),
+        pytest.param(without("vnni", "avx512", "avx10", lanes=8, registers=16), marks=on_x86),
+        dataclasses.replace(plain_target(), registers=16),
     ],
     ids=["without VNNI", "AVX2", "portable"],
 )

@@ -50,7 +50,7 @@ NODES = [
     ("Imputer", rows(), {"imputed_value_floats": [9.0], "replaced_value_float": 0.5}),
     ("Imputer", rows("int64"), {"imputed_value_int64s": [9], "replaced_value_int64": -1}),
     ("Binarizer", np.nan_to_num(rows()), {"threshold": 0.5}),
-    ("OneHotEncoder", rows(), {"cats_int64s": [0, 1, 1, -2]}),
+    ("OneHotEncoder", np.nan_to_num(rows()), {"cats_int64s": [0, 1, 1, -2]}),
     ("OneHotEncoder", WORDS, {"cats_strings": ["é", "", "a"]}),
     ("CategoryMapper", WORDS, {"cats_strings": ["é", "a"], "cats_int64s": [4, 2]}),
     ("CategoryMapper", rows("int64"), {"cats_strings": ["é", "a"], "cats_int64s": [1, -2]}),
@@ -75,6 +75,12 @@ NODES = [
 @pytest.mark.parametrize(("operator", "x", "attributes"), NODES, ids=[x[0] for x in NODES])
 def test_a_node(operator, x, attributes):
     agrees(operator, x, **attributes)
+
+
+def test_a_nan_is_no_category():
+    """ONNX Runtime casts it to an integer, which on Arm is 0."""
+    (found,) = ours("OneHotEncoder", np.float32([np.nan, 0, 1]), cats_int64s=[0, 1])
+    np.testing.assert_array_equal(found, [[0, 0], [1, 0], [0, 1]])
 
 
 def test_a_map_of_strings():
