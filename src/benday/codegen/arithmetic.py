@@ -8,7 +8,7 @@ import numpy as np
 
 from benday.codegen.formats import register
 from benday.codegen.values import AnyValue
-from benday.ir.types import FLOAT32, FLOAT64, INT32, INT64, DType, extreme, is_float, is_integer
+from benday.ir.types import FLOAT32, FLOAT64, INT32, DType, extreme, is_float, is_integer
 
 
 def cast(x: AnyValue, dtype: DType, rounded: Callable[[AnyValue, DType], AnyValue]) -> AnyValue:
@@ -72,14 +72,3 @@ def shift(leftward: bool, x: AnyValue, count: AnyValue) -> AnyValue:
 def signed_like_divisor(rest: AnyValue, divisor: AnyValue) -> AnyValue:
     """The remainder of Mod, from that of Fmod."""
     return (rest.differs(0) & ((rest < 0) ^ (divisor < 0))).select(rest + divisor, rest)
-
-
-def sort_key(value: AnyValue, largest: bool) -> AnyValue:
-    """An int64 that is smaller for a better element."""
-    if value.dtype.kind == "f":
-        # Adding zero makes -0.0 equal to 0.0.
-        bits = (value.to("float64") + 0.0).view(INT64)
-        key = value.differs(value).select(2**63 - 1, bits ^ ((bits >> 63) & (2**63 - 1)))
-    else:
-        key = value.to(INT64) ^ (-(2**63) if value.dtype == "uint64" else 0)
-    return ~key if largest else key

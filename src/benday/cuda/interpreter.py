@@ -132,9 +132,15 @@ def _check_reach(pointers: Any, mask: Any) -> None:
         assert np.any(inside, axis=0).all(), "a kernel reaches outside the device's allocations"
 
 
-def _load(pointers: Any, mask: Any, *rest: Any) -> Any:
+def _load(pointers: Any, mask: Any, other: Any, *rest: Any) -> Any:
     _check_reach(pointers, mask)
-    return InterpreterBuilder.create_masked_load(_builder, pointers, mask, *rest)
+    if other is None:
+        # A GPU promises nothing of masked lanes. Here they are NaNs or huge integers, not zeros.
+        type = pointers.get_element_ty()
+        dtype = interpreter._get_np_dtype(type)
+        garbage = np.frombuffer((b"\xff" if type.is_floating() else b"\x5f") * 8, dtype)[0]
+        other = TensorHandle(np.full(pointers.data.shape, garbage, dtype), type)
+    return InterpreterBuilder.create_masked_load(_builder, pointers, mask, other, *rest)
 
 
 def _store(pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from benday.codegen.arithmetic import sort_key
 from benday.codegen.indices import Index
 from benday.cpu.codegen import elements
 from benday.cpu.codegen.builder import Code, Variable
@@ -98,6 +97,17 @@ def generate_running_total(group: Group, target: CpuTarget) -> NativeKernel:
     return _serial(group, "scan", x, [op.attributes["axis"]], target.lanes, row)
 
 
+def _sort_key(value: Value, largest: bool) -> Value:
+    """An int64 that is smaller for a better element."""
+    if value.dtype.kind == "f":
+        # Adding zero makes -0.0 equal to 0.0.
+        bits = (value.to("float64") + 0.0).view(INT64)
+        key = value.differs(value).select(2**63 - 1, bits ^ ((bits >> 63) & (2**63 - 1)))
+    else:
+        key = value.to(INT64) ^ (-(2**63) if value.dtype == "uint64" else 0)
+    return ~key if largest else key
+
+
 class _Heap:
     """(key, position) pairs in scratch memory, with the worst on top."""
 
@@ -143,7 +153,7 @@ def generate_top_indices(group: Group, target: CpuTarget) -> NativeKernel:
                 heap.put(code.index(slot), (code.index(2**63 - 1), code.index(2**63 - 1)))
             with code.loop(x.shape[-1]) as position:
                 value = access.read(x, [*outer[:-1], position], lanes)
-                pair = sort_key(value, op.attributes["largest"]), code.index(position)
+                pair = _sort_key(value, op.attributes["largest"]), code.index(position)
                 with code.when(heap.worse(heap.get(top), pair)):
                     heap.replace_top(pair, size)
             with code.loop(count) as taken:

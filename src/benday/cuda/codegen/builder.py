@@ -90,10 +90,10 @@ class KernelBuilder(IndexWriter):
             self._pointers[tensor] = self.name(role)
         return self._pointers[tensor]
 
-    def scratch(self, dtype: DType, start: Dim = 0) -> str:
+    def scratch(self, dtype: DType, start: Dim = 0, hint: str = "room") -> str:
         """A pointer to a plain type, so many bytes into the scratch memory."""
         place = "scratch" if start == 0 else f"(scratch + {self.value(start, INT64)})"
-        return self.let(f"{place}.to(tl.pointer_type({triton_type(dtype)}))", "room")
+        return self.let(f"{place}.to(tl.pointer_type({triton_type(dtype)}))", hint)
 
     def constant(self, number: Any, dtype: DType, shape: tuple[int, ...] = ()) -> Value:
         """In the type of arithmetic on `dtype`."""
@@ -138,12 +138,13 @@ class KernelBuilder(IndexWriter):
 
     def store_at(self, pointer: str, offset: Dim, mask: Mask, value: Value) -> None:
         address, options = self._address(pointer, offset), ""
-        parts = [value, self.all(mask)] if mask else [value]
-        for part in parts:
-            if not self.ranges(part.name) <= self.ranges(address):
-                address = self.let(f"tl.broadcast({address}, {part})[0]", "places")
         if mask:
-            options = f", mask={parts[1]}"
+            inside = self.all(mask)
+            options = f", mask={inside}"
+            if not self.ranges(inside.name) <= self.ranges(address):
+                address = self.let(f"tl.broadcast({address}, {inside})[0]", "places")
+        if self.ranges(value.name) and not self.ranges(address):
+            address = self.let(f"tl.broadcast({address}, {value})[0]", "places")
         self.line(f"tl.store({address}, {value}{options})")
 
     def load(self, tensor: Tensor, index: Index, mask: Mask, other: float | None = None) -> Value:
@@ -208,7 +209,8 @@ class KernelBuilder(IndexWriter):
             culprit = self.constant(0, INT64)
             if index is not None:
                 culprit = wrong.select(index.to(INT64), np.iinfo(INT64).min)
-                culprit = culprit.call("tl.max") if self.ranges(culprit.name) else culprit
+                if self.ranges(culprit.name):
+                    culprit = Value(self, self.scalar(f"tl.max({culprit})", "culprit"), INT64)
             claim = f"{self.constant(0, INT64)}, step.to(tl.int64) + 1"
             with self.block(f"if {self.let(f'tl.atomic_cas(failure, {claim})', 'earlier')} == 0"):
                 position = self.constant(_checks(self.group).index(op), INT64)

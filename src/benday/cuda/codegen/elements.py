@@ -18,6 +18,14 @@ _MULTIPLY = """@triton.jit
 def multiply(left, right):
     return left * right
 """
+_EXTREME = """@triton.jit
+def {0}(block, axis: tl.constexpr):
+    # Triton's own drops NaNs. Among integers in the same order, one can be the last of all.
+    bits = block.to(tl.{1}, bitcast=True)
+    keys = tl.where(block != block, {3:#x}, bits ^ (bits >> {2}))
+    bits = tl.{4}(keys, axis, keep_dims=True)
+    return (bits ^ (bits >> {2})).to(block.dtype, bitcast=True)
+"""
 _INTEGER_POWER = """@triton.jit
 def integer_power(base, exponent, bits: tl.constexpr):
     base, exponent = tl.broadcast(base, exponent)
@@ -52,11 +60,6 @@ def cast(x: Value, dtype: DType) -> Value:
     return arithmetic.cast(x, dtype, rounded)
 
 
-def ordered(bits: Value) -> Value:
-    """From the bits of floats to integers in the same order, and back."""
-    return bits ^ (bits >> 8 * bits.dtype.itemsize - 1) & extreme(bits.dtype, highest=True)
-
-
 def reduce(name: str, block: Value, axis: int) -> Value:
     """Combine a block along an axis, which stays, by Add, Mul, Max or Min."""
     dtype, options = block.dtype, f", {axis}, keep_dims=True"
@@ -69,11 +72,11 @@ def reduce(name: str, block: Value, axis: int) -> Value:
         return block.call("tl.sum", options=options)
     if dtype.kind != "f":
         return block.call(f"tl.{name.lower()}", options=options)
-    # Triton's own maximum drops NaNs. As the last of all integers, one survives.
     whole = np.dtype(f"int{8 * dtype.itemsize}")
-    last = extreme(whole, highest=name == "Max")
-    keys = block.differs(block).select(last, ordered(block.view(whole)))
-    return ordered(reduce(name, keys, axis)).view(dtype)
+    function, last = f"{name.lower()}_of_{dtype}", extreme(whole, highest=name == "Max")
+    magnitude = f"{8 * dtype.itemsize - 1} & {extreme(whole, highest=True):#x}"
+    block.writer.helpers[_EXTREME.format(function, whole, magnitude, last, name.lower())] = None
+    return block.like(f"{function}({block}, {axis})", hint=f"{name.lower()}imum")
 
 
 def _extremum(name: str, left: Value, right: Value | float) -> Value:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from benday.codegen.indices import Limits
@@ -94,6 +94,14 @@ class IndexWriter(Writer):
         with self.block(f"for {name} in range({limits})"):
             narrow = self.index_type == INT32
             yield self._named(name, low, high) if narrow else self.symbol(name, low, high, hint)
+
+    @contextlib.contextmanager
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """A loop that goes on while a scalar holds."""
+        again = self.variable("again", condition())
+        with self.block(f"while {again}"):
+            yield
+            again.set(condition())
 
     def variable(self, hint: str, start: Value | str, dtype: DType | None = None) -> Value:
         """One that loops may `set`."""
@@ -189,4 +197,4 @@ class IndexWriter(Writer):
         """Whether it holds in some lane of the block."""
         if not self.ranges(condition.name):
             return condition
-        return condition.like(f"tl.max({condition}.to(tl.int32)) != 0")
+        return Value(self, self.scalar(f"tl.max({condition}.to(tl.int32)) != 0", "somewhere"), BOOL)

@@ -33,13 +33,16 @@ def literal(number: Any, dtype: DType) -> str:
 
 def constant(writer: Writer, number: Any, dtype: DType, shape: tuple[int, ...] = ()) -> Value:
     text = f"tl.full({shape}, {literal(number, dtype)}, {triton_type(dtype)})"
-    return Value(writer, writer.let(text, "constant", movable=True), dtype)
+    return Value(
+        writer, writer.let(text, "constant", movable=True), dtype, None if shape else number
+    )
 
 
-def _operator(sign: str, dtype: DType | None = None) -> Callable[[Value, Any], Value]:
+def _operator(sign: str, hint: str, dtype: DType | None = None) -> Callable[[Value, Any], Value]:
     def method(self: Value, other: Any) -> Value:
-        right = other if isinstance(other, Value) else f"({literal(other, self.dtype)})"
-        return self.like(f"{self} {sign} {right}", dtype)
+        right = other.number if isinstance(other, Value) else other
+        right = other if right is None else f"({literal(right, self.dtype)})"
+        return self.like(f"{self} {sign} {right}", dtype, hint)
 
     return method
 
@@ -47,10 +50,12 @@ def _operator(sign: str, dtype: DType | None = None) -> Callable[[Value, Any], V
 class Value:
     """A variable of the kernel. In an f-string it is its name."""
 
-    __slots__ = ("dtype", "name", "writer")
+    __slots__ = ("dtype", "name", "number", "writer")
 
-    def __init__(self, writer: Writer, name: str, dtype: DType) -> None:
+    def __init__(self, writer: Writer, name: str, dtype: DType, number: Any = None) -> None:
         self.writer, self.name, self.dtype = writer, name, dtype
+        self.number = number
+        """Of a constant scalar, which is written out where Triton gives it the right type."""
 
     def __str__(self) -> str:
         return self.name
@@ -58,6 +63,9 @@ class Value:
     def like(self, expression: str, dtype: DType | None = None, hint: str = "value") -> Value:
         name = self.writer.let(expression, hint, movable=True)
         return Value(self.writer, name, self.dtype if dtype is None else dtype)
+
+    def broadcast(self, shape: tuple[int, ...]) -> Value:
+        return self.like(f"tl.broadcast_to({self}, {shape})", hint="whole")
 
     def set(self, value: Value | str) -> None:
         """Only for one that `KernelBuilder.variable` made. Its shape and type must stay."""
@@ -106,7 +114,7 @@ class Value:
         # Triton's own operator on float32 may be two units of the last place off.
         if self.dtype == FLOAT32:
             return self.call("tl.div_rn", other)
-        return _operator("/" if self.dtype.kind == "f" else "//")(self, other)
+        return _operator("/" if self.dtype.kind == "f" else "//", "quotient")(self, other)
 
     def __abs__(self) -> Value:
         return self.call("tl.abs")
@@ -119,9 +127,10 @@ class Value:
             f"{self} ^ {literal(-1, self.dtype)}" if self.dtype.kind == "u" else f"~{self}"
         )
 
-    __add__, __sub__, __mul__, __mod__ = map(_operator, "+-*%")
-    __and__, __or__, __xor__ = map(_operator, "&|^")
-    __lshift__, __rshift__ = _operator("<<"), _operator(">>")
-    __lt__, __le__ = _operator("<", BOOL), _operator("<=", BOOL)
-    __gt__, __ge__ = _operator(">", BOOL), _operator(">=", BOOL)
-    equals, differs = _operator("==", BOOL), _operator("!=", BOOL)
+    __add__, __sub__ = _operator("+", "sum"), _operator("-", "difference")
+    __mul__, __mod__ = _operator("*", "product"), _operator("%", "rest")
+    __and__, __or__, __xor__ = (_operator(sign, "bits") for sign in "&|^")
+    __lshift__, __rshift__ = _operator("<<", "shifted"), _operator(">>", "shifted")
+    __lt__, __le__ = _operator("<", "less", BOOL), _operator("<=", "less", BOOL)
+    __gt__, __ge__ = _operator(">", "greater", BOOL), _operator(">=", "greater", BOOL)
+    equals, differs = _operator("==", "equal", BOOL), _operator("!=", "unequal", BOOL)

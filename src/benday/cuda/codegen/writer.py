@@ -11,9 +11,10 @@ from dataclasses import dataclass
 
 _NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
 _ASSIGNMENT = re.compile(r"([\w, ]+?) [-+*&|]?= (.*)")
+_SHAPED = re.compile(r"tl\.(broadcast_to\(|full\(\(\d)")
 _LONGEST_LINE = 100
 _RESERVED = (
-    "tl triton libdevice scratch failure step float range min max abs multiply integer_power"
+    "tl triton libdevice scratch failure step float range min max abs multiply integer_power ranks"
 )
 
 
@@ -35,6 +36,7 @@ class Writer:
         self._taken = set(_RESERVED.split())
         self._counts: Counter[str] = Counter()
         self._ranges: dict[str, frozenset[str]] = {}
+        self._all_ranges: set[str] = set()
         self._known: dict[str, str] = {}
         self.helpers: dict[str, None] = {}
         """The text of the functions that it calls."""
@@ -61,6 +63,12 @@ class Writer:
         self._statements.append(_Statement(self._depth, expression, name, movable))
         return name
 
+    def scalar(self, expression: str, hint: str) -> str:
+        """`let` for the reduction of a whole block."""
+        name = self.let(expression, hint, movable=True)
+        self._ranges[name] = frozenset()
+        return name
+
     def shared(self, expression: str, hint: str) -> str:
         """`let`, once for each expression. No variable in it may ever change."""
         if expression not in self._known:
@@ -80,13 +88,19 @@ class Writer:
         self._depth, self._known = self._depth - 1, known
 
     def ranges(self, expression: str) -> frozenset[str]:
-        """The variables made with `tl.arange` that it may depend on. A scalar has none."""
+        """The variables made with `tl.arange` that it may depend on. A scalar has none.
+
+        A block of a given shape, such as one that is broadcast, may vary along any of them.
+        """
         found = (self._ranges.get(name, ()) for name in _NAME.findall(expression))
         return frozenset().union(*found)
 
     def _note(self, name: str, expression: str) -> None:
         self._taken.add(name)
-        own = {name} if "tl.arange(" in expression else set()
+        if "tl.arange(" in expression:
+            self._all_ranges.add(name)
+            self._ranges[name] = frozenset([name])
+        own = self._all_ranges if _SHAPED.search(expression) else set()
         self._ranges[name] = self.ranges(f"{name} {expression}") | own
 
     def body(self) -> str:

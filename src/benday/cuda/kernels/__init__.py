@@ -9,10 +9,22 @@ from benday.cuda.codegen.builder import kernel_of, named
 from benday.cuda.kernel import CudaKernel, Launch
 from benday.cuda.kernels.elements import generate_elements
 from benday.cuda.kernels.rows import Rows
+from benday.cuda.kernels.scans import generate_running_total
+from benday.cuda.kernels.sorting import generate_first_equal, generate_top_indices
+from benday.cuda.kernels.trees import generate_tree_scores
+from benday.cuda.kernels.updates import generate_update
 from benday.cuda.target import CudaTarget
 from benday.ops.groups import Form, Group
 
-_BY_PRIMITIVE: dict[str, Callable[[Group, CudaTarget], CudaKernel]] = {}
+_BY_PRIMITIVE: dict[str, Callable[[Group, CudaTarget], CudaKernel]] = {
+    "Scatter": generate_update,
+    "UpdateSlice": generate_update,
+    "CumSum": generate_running_total,
+    "CumProd": generate_running_total,
+    "FirstEqual": generate_first_equal,
+    "TopIndices": generate_top_indices,
+    "TreeScores": generate_tree_scores,
+}
 
 _GUARD = "    if tl.load(failure) != 0:\n        return\n"
 

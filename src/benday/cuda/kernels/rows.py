@@ -30,6 +30,7 @@ from benday.ops.reductions import REDUCE_SUM, neutral
 _TILE = 2048
 """Elements that a block takes in one turn of a loop."""
 _LONGEST_RESIDENT_ROW = 8192
+_LARGEST_WINDOW = 16
 _OPEN_ROW = 256
 """The tile's length for rows whose own is not known."""
 _LEAST_TURNS = 4
@@ -47,7 +48,9 @@ class Rows:
         order = [axis for axis in loop_order(group) if group.shape[axis] != 1]
         self.rows = Axes(group.shape, [axis for axis in order if axis not in group.axes])
         self.row = Axes(group.shape, [axis for axis in order if axis in group.axes])
-        self.axis = int(not order or order[-1] in group.axes)
+        # The few elements of a pooling window are best combined within one thread.
+        window = bounds(self.row.size)[1] <= _LARGEST_WINDOW and not self.passes.full_results
+        self.axis = int(not window and (not order or order[-1] in group.axes))
         """The tile's axis that is reduced. Its last is the one that is contiguous in memory."""
         self.count, self.length = self._tile()
         """Of the rows in a tile."""
@@ -82,7 +85,7 @@ class Rows:
             return kernel_of(self.group, "rows", [self._whole_rows()])
         stages = len(self.passes.reductions)
         launches = [self._shared_pass(stage) for stage in range(stages)]
-        if self.passes.small_results:
+        if self.passes.small_results and self.passes.reductions[-1]:
             launches.append(self._shared_pass(stages))
         reductions = sum(map(len, self.passes.reductions))
         return kernel_of(self.group, "rows", launches, reductions * self._partial_bytes)
@@ -131,7 +134,7 @@ class Rows:
         return {x: settled[x] for x in (*passes.small, *reduced) if passes.stages[x] <= stage}
 
     def _reduce(self, op: Op, block: Value, length: int) -> Value:
-        whole = block.like(f"tl.broadcast_to({block}, {self._shape(length)})")
+        whole = block.broadcast(self._shape(length))
         return elements.reduce(COMBINE[op.primitive.name], whole, self.axis)
 
     def _in_registers(self, settled: Point) -> None:
@@ -177,7 +180,7 @@ class Rows:
         ]
 
     def _shared_pass(self, stage: int) -> Launch:
-        """One launch. That after the last pass stores what there is one of for each row."""
+        """One launch. The first that reduces nothing stores what each row has one of."""
         code, stages = KernelBuilder(self.group, self.target), self.passes.reductions
         grid = self.shares if stage < len(stages) else 1, self.tiles
         share, tile = unravel(code.program(grid[0] * grid[1]), grid)
@@ -198,6 +201,9 @@ class Rows:
         if stage == len(stages):
             settled.store(self.passes.small_results)
             return self._finish(code, self.tiles)
+        if not stages[stage]:
+            mask = [*settled.mask, code.value(share).equals(0)]
+            Point(code, settled.index, mask, settled.values).store(self.passes.small_results)
         each = ceiling_divide(self.turns, self.shares)
         first = code.symbol(code.text(share * each), hint="first")
         totals = self._pass(settled, stage, first, minimum(first + each, self.turns))

@@ -20,10 +20,12 @@ def generate_running_total(group: Group, target: CudaTarget) -> CudaKernel:
     name, start = ("Add", 0) if op.primitive.name == "CumSum" else ("Mul", 1)
     order = [each for each in axis_order(apparent_strides(x)) if x.shape[each] != 1]
     rows, extent = Axes(x.shape, [each for each in order if each != axis]), x.shape[axis]
+    # The tile's last axis is the one that is contiguous in memory.
     along = int(order[-1:] == [axis])
-    """The tile's axis that is scanned. Its last is the one that is contiguous in memory."""
     length = covering(extent, _TILE // covering(rows.size, 2 if along else WARP))
-    count = filling(rows.size, max(4 * WARP // length, 1 if along else WARP), _TILE // length, target)
+    count = filling(
+        rows.size, max(4 * WARP // length, 1 if along else WARP), _TILE // length, target
+    )
     shape = (count, length) if along else (length, count)
     blocks = ceiling_divide(rows.size, count)
     row, mask = code.span("rows", code.program(blocks) * count, count, rows.size, 1 - along, 2)

@@ -180,8 +180,8 @@ def _sort_key(value: Value, key_type: DType, largest: bool) -> Value:
     """An integer that is smaller for a better element."""
     if value.dtype.kind == "f":
         # Adding zero makes -0.0 equal to 0.0.
-        key = elements.ordered((value + 0.0).view(key_type))
-        key = value.differs(value).select(extreme(key_type, highest=True), key)
+        bits, last = (value + 0.0).view(key_type), extreme(key_type, highest=True)
+        key = value.differs(value).select(last, (bits < 0).select(bits ^ last, bits))
     elif value.dtype.kind == "u" and value.dtype.itemsize == key_type.itemsize:
         key = value.view(key_type) ^ np.iinfo(key_type).min
     else:

@@ -37,16 +37,20 @@ def generate_tree_scores(group: Group, target: CudaTarget) -> CudaKernel:
         tree, exists = code.span("trees", turn * abreast, abreast, roots.size, 1, 3)
         walking = [*mask, *exists]
         root = code.read(roots, [tree], exists).to(code.index_type)
-        node = code.variable("node", code.spanning(root, row, (count, abreast, 1)))
+        node = code.variable("node", root.broadcast((count, abreast, 1)))
 
         def field(which: Field, other: int | None = None) -> Value:
-            return code.read(records, [code.symbol(node, hint="at") + which], walking, other)
+            return code.read(records, [code.symbol(node, hint="at") + int(which)], walking, other)
 
         with code.repeat(lambda: code.any(field(Field.SPAN, -1).differs(-1))):
             key = code.read(keys, [row, code.symbol(field(Field.COLUMN), hint="feature")], walking)
             outside = (key - field(Field.LOW)).view(unsigned) > field(Field.SPAN).view(unsigned)
             node.set(field(Field.NEXT).to(node.dtype) + outside.to(node.dtype) * len(Field))
-        leaf, place, voting = code.symbol(field(Field.LOW), hint="leaf"), column, [*walking, *wanted]
+        leaf, place, voting = (
+            code.symbol(field(Field.LOW), hint="leaf"),
+            column,
+            [*walking, *wanted],
+        )
         if weights.shape[1] != targets:
             place -= code.symbol(code.read(firsts, [leaf], walking), hint="first")
             voting += code.within(place, weights.shape[1])

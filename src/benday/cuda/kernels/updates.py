@@ -51,7 +51,9 @@ def generate_update(group: Group, target: CudaTarget) -> CudaKernel:
             _merge(code, op, place, [*mask, *exists], code.read(updates, index, mask))
 
     order = axis_order(apparent_strides(updates))
-    return kernel_of(group, "update", [each_element(code, "update", updates.shape, order, (), update)])
+    return kernel_of(
+        group, "update", [each_element(code, "update", updates.shape, order, (), update)]
+    )
 
 
 def _combination(op: Op) -> str:
@@ -117,7 +119,9 @@ class _SortedScatter:
 
         def update_at(ahead: Dim, mask: Mask, other: float | None = None) -> Value:
             position = code.symbol(code.load_at(positions, code.index_type, entry + ahead, mask))
-            return code.read(op.inputs[1], self.meeting.at(position, index), [*mask, *inside], other)
+            return code.read(
+                op.inputs[1], self.meeting.at(position, index), [*mask, *inside], other
+            )
 
         # The first of the updates to a place combines them all. Or the last replaces them.
         owner = code.all([*mask, ~has_key(-1 if combines else 1, mask)])
@@ -129,7 +133,9 @@ class _SortedScatter:
             going = code.variable("going", owner.broadcast((count, 1, 1)))
             done = code.variable("done", code.value(0))
             with code.repeat(lambda: code.any(going)):
-                ahead = code.symbol(done, hint="first") + code.span("lanes", 0, depth, depth, 1, 3)[0]
+                ahead = (
+                    code.symbol(done, hint="first") + code.span("lanes", 0, depth, depth, 1, 3)[0]
+                )
                 same = going & has_key(ahead, [going])
                 totals.set(elements.combine(name, totals, update_at(ahead, [same], start)))
                 going.set(elements.reduce("Min", same.broadcast((count, depth, 1)), 1))
