@@ -4,17 +4,33 @@ from __future__ import annotations
 
 import dataclasses
 
+from benday.cuda.kernels.products.attention import is_softmax_attention
+from benday.cuda.lower import RULES, mark_precision
+from benday.cuda.packing import ProductLayouts, ProductRequests
 from benday.cuda.target import CudaTarget
 from benday.passes.fuse import fuse
-from benday.passes.layout import LayoutChooser
-from benday.passes.layout_requests import LayoutRequests
+from benday.passes.lowering import apply_rules
+from benday.passes.precision import narrow_operands
 from benday.passes.stages import Compilation
 from benday.passes.widen import has_small_floats, read_halves_as_stored
+
+_WIDEST_HEADS = 512
+"""Of a key and a value together. Wider ones would have their scores computed many times."""
 
 
 @dataclasses.dataclass
 class CudaStages:
     target: CudaTarget
+
+    def choose_precision(self, state: Compilation) -> None:
+        mark_precision(state.ir, state.options.precision)
+
+    def lower(self, state: Compilation) -> None:
+        apply_rules(state.ir, RULES)
+
+    def narrow_operands(self, state: Compilation) -> None:
+        if state.options.precision == "bfloat16":
+            narrow_operands(state.ir, state.options.precision)
 
     def widen_on_load(self, state: Compilation) -> None:
         if has_small_floats(state.ir):
@@ -24,8 +40,8 @@ class CudaStages:
             state.options = dataclasses.replace(state.options, fuse=fusing)
 
     def choose_layouts(self, state: Compilation) -> None:
-        state.layouts = LayoutChooser(LayoutRequests(state.ir), state.options).choose(state.ir)
+        state.layouts = ProductLayouts(ProductRequests(state.ir), state.options).choose(state.ir)
 
     def fuse(self, state: Compilation) -> None:
         for graph in state.ir.graph_schedule():
-            state.groups[graph] = fuse(graph, state.options)
+            state.groups[graph] = fuse(graph, state.options, _WIDEST_HEADS, is_softmax_attention)

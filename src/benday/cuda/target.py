@@ -30,7 +30,14 @@ class CudaTarget:
         from benday.cuda.stages import CudaStages
 
         stages = CudaStages(self)
-        return stages.widen_on_load, stages.choose_layouts, stages.fuse
+        return (
+            stages.choose_precision,
+            stages.lower,
+            stages.widen_on_load,
+            stages.narrow_operands,
+            stages.choose_layouts,
+            stages.fuse,
+        )
 
 
 A100 = CudaTarget(80, 163 << 10, 108)

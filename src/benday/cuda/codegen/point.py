@@ -97,6 +97,17 @@ class Point:
         return total
 
 
+def checked_position(code: KernelBuilder, op: Op, value: Value, extent: Dim, mask: Mask) -> Dim:
+    """An index from data, which may count from the end, as one within the axis."""
+    value = value.to(code.index_type if value.dtype == INT32 else INT64)
+    size = code.value(extent, value.dtype)
+    position = (value < 0).select(value + size, value)
+    if op.attributes["checked"]:
+        code.check(op, (position < 0) | (position >= size), mask, value, extent)
+    clamped = position.minimum(size - 1).maximum(0)
+    return code.symbol(clamped, 0, bounds(extent)[1] - 1, "place")
+
+
 def chosen_index(
     code: KernelBuilder, op: Op, indices: Sequence[Tensor], index: Index, mask: Mask
 ) -> tuple[list[Dim], Mask]:
@@ -108,12 +119,6 @@ def chosen_index(
             continue
         tensor = next(given)
         value = code.read(tensor, broadcast_index(index, tensor), mask)
-        value = value.to(code.index_type if value.dtype == INT32 else INT64)
-        size = code.value(extent, value.dtype)
-        position = (value < 0).select(value + size, value)
-        if op.attributes["checked"]:
-            code.check(op, (position < 0) | (position >= size), mask, value, extent)
-        clamped = position.minimum(size - 1).maximum(0)
-        chosen.append(code.symbol(clamped, 0, bounds(extent)[1] - 1, "place"))
+        chosen.append(checked_position(code, op, value, extent, mask))
         exists += code.within(0, maximum(extent, 0))
     return chosen, exists

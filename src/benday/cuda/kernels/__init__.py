@@ -8,6 +8,11 @@ from collections.abc import Callable
 from benday.cuda.codegen.builder import kernel_of, named
 from benday.cuda.kernel import CudaKernel, Launch
 from benday.cuda.kernels.elements import generate_elements
+from benday.cuda.kernels.products.attention import FusedAttention, PartialAttention
+from benday.cuda.kernels.products.attention_gradient import AttentionGradient
+from benday.cuda.kernels.products.convolution import Conv, FilterGradient
+from benday.cuda.kernels.products.matmul import MatMul
+from benday.cuda.kernels.products.panels import BlockMatMul, generate_lookup
 from benday.cuda.kernels.rows import Rows
 from benday.cuda.kernels.scans import generate_running_total
 from benday.cuda.kernels.sorting import generate_first_equal, generate_top_indices
@@ -24,6 +29,15 @@ _BY_PRIMITIVE: dict[str, Callable[[Group, CudaTarget], CudaKernel]] = {
     "FirstEqual": generate_first_equal,
     "TopIndices": generate_top_indices,
     "TreeScores": generate_tree_scores,
+    "MatMul": lambda group, target: MatMul(group, target).kernel(),
+    "ByteMatMul": lambda group, target: MatMul(group, target).kernel(),
+    "BlockMatMul": lambda group, target: BlockMatMul(group, target).kernel(),
+    "Conv": lambda group, target: Conv(group, target).kernel(),
+    "ByteConv": lambda group, target: Conv(group, target).kernel(),
+    "ConvFilterGradient": lambda group, target: FilterGradient(group, target).kernel(),
+    "PartialAttention": lambda group, target: PartialAttention(group, target).kernel(),
+    "AttentionGradient": lambda group, target: AttentionGradient(group, target).kernel(),
+    "BlockGather": generate_lookup,
 }
 
 _GUARD = "    if tl.load(failure) != 0:\n        return\n"
@@ -38,6 +52,8 @@ def generate(group: Group, target: CudaTarget, *, guarded: bool = False) -> Cuda
 
 
 def _generator(group: Group) -> Callable[[Group, CudaTarget], CudaKernel]:
+    if group.form is Form.ATTENTION:
+        return lambda group, target: FusedAttention(group, target).kernel()
     for op in group.ops:
         if op.primitive.name in _BY_PRIMITIVE:
             return _BY_PRIMITIVE[op.primitive.name]

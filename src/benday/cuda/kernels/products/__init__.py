@@ -1,0 +1,1 @@
+"""The kernels that run on matrix instructions: products, convolutions and attention."""

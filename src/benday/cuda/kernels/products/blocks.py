@@ -1,0 +1,109 @@
+"""The shapes of the blocks into which products are cut, by architecture and size."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from benday.cuda.kernels.tiles import covering
+from benday.cuda.target import CudaTarget
+from benday.ir.dimensions import Dim, maximum, minimum
+
+SMALLEST = 16
+"""The rows and the columns of one matrix instruction."""
+WIDEST_SUMS = 128
+"""The elements of a head that a block of attention sums. Those of a wider head go to several."""
+
+
+class Blocks(NamedTuple):
+    """A block of threads sums `rows` x `columns` results, `depth` terms at a time.
+
+    In attention, `columns` are keys and `depth` is a part of a head.
+    """
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    """How many steps' operands are on their way to shared memory."""
+
+
+class Arithmetic(NamedTuple):
+    """How `tl.dot` multiplies."""
+
+    dtype: str
+    """Of its operands, as Triton names it."""
+    bytes: int
+    input_precision: str = ""
+
+
+ARITHMETIC = {
+    None: Arithmetic("float32", 4, "tf32x3"),
+    "float32": Arithmetic("float32", 4, "ieee"),
+    "tf32": Arithmetic("float32", 4, "tf32"),
+    "bfloat16": Arithmetic("bfloat16", 2),
+    "float64": Arithmetic("float64", 8, "ieee"),
+    "int8": Arithmetic("int8", 1),
+}
+"""By a product's `precision` or, if its result is not float32, by the type of its operands."""
+
+_LARGE_AND_SMALL = {
+    None: (Blocks(128, 128, 32, 8, 3), Blocks(64, 64, 32, 4, 3)),
+    "float32": (Blocks(64, 64, 16, 4, 3), Blocks(32, 32, 16, 4, 3)),
+    "tf32": (Blocks(128, 128, 32, 8, 4), Blocks(64, 64, 32, 4, 4)),
+    "bfloat16": (Blocks(128, 128, 64, 8, 4), Blocks(64, 64, 64, 4, 4)),
+    "float64": (Blocks(64, 64, 16, 8, 3), Blocks(32, 32, 16, 4, 3)),
+    "int8": (Blocks(128, 128, 128, 8, 3), Blocks(64, 64, 128, 4, 3)),
+}
+_LARGE_IN_REGISTERS = Blocks(128, 64, 32, 8, 3)
+"""Without `wgmma` the registers hold both halves of both operands, beside two sets of sums."""
+
+VECTOR_ALONG = Blocks(1, 8, 1024, 8, 1)
+"""For one row by columns whose terms are side by side."""
+VECTOR_ACROSS = Blocks(1, 64, 64, 4, 1)
+VECTOR_OF_PANELS = Blocks(1, 16, 128, 8, 1)
+"""Its depth counts words of codes."""
+TERM_BY_TERM = Blocks(32, 64, 1, 4, 1)
+
+
+def fitted(extent: Dim, most: int, least: int = SMALLEST) -> int:
+    """A block's length along an axis, which a matrix instruction must fit into."""
+    return max(covering(extent, most), least)
+
+
+def at_most(value: Dim, limit: Dim) -> Dim:
+    """1 if it is, and else 0. A launch's blocks times this choose it when the sizes are known."""
+    return minimum(maximum(limit + 1 - value, 0), 1)
+
+
+def matrix_blocks(precision: str | None, target: CudaTarget) -> tuple[Blocks, Blocks]:
+    """For a product that fills the GPU, and for one that does not."""
+    large, small = _LARGE_AND_SMALL[precision]
+    if precision is None and target.architecture // 10 != 9:
+        large = _LARGE_IN_REGISTERS
+    step = (large.rows + large.columns) * large.depth * ARITHMETIC[precision].bytes
+    return large._replace(stages=min(large.stages, target.shared_memory // step)), small
+
+
+def attention_blocks(
+    precision: str | None, size: Dim, value_size: Dim, target: CudaTarget
+) -> tuple[Blocks, Blocks]:
+    """For many queries and for few. They stay in registers if `depth` covers a head."""
+    is_narrow = covering(maximum(size, value_size), WIDEST_SUMS) <= 64
+    if precision == "bfloat16":
+        many = Blocks(128, 64, 128, 8, 2)
+    elif precision == "tf32":
+        many = Blocks(64, 64 if is_narrow else 32, 128, 4, 2)
+    else:
+        many = Blocks(64, 32, 64 if is_narrow else 32, 4, 2)
+    return many, many._replace(rows=SMALLEST, warps=4)
+
+
+def gradient_blocks(
+    precision: str | None, size: Dim, value_size: Dim, target: CudaTarget
+) -> Blocks:
+    """A block of attention's backward pass holds two operands where the forward pass holds one."""
+    is_narrow = covering(maximum(size, value_size), WIDEST_SUMS) <= 64
+    if precision == "bfloat16":
+        return Blocks(64, 32, 128, 4, 2)
+    return Blocks(64, 32, 64 if is_narrow and precision == "tf32" else 32, 4, 2)
