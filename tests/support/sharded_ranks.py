@@ -1,7 +1,10 @@
 """A sharded optimizer against one process: `mpiexec -n 4 python THIS FOLDER [SCENARIO ...]`."""
 
+import contextlib
+import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -159,6 +162,24 @@ def a_fault_in_one_share_changes_nothing(folder):
 
 
 @scenario
+def an_interrupted_update_is_completed(folder):
+    shared, alone = pair(lambda: benday.Adam(0.01), loss_scale="dynamic")
+    for name in ("reduce_scatter", "all_gather"):
+        exchange = getattr(shared._replicas, name)
+
+        def interrupted(arrays, exchange=exchange):
+            if LAST:
+                signal.raise_signal(signal.SIGINT)
+            exchange(arrays)
+
+        stopped = pytest.raises(KeyboardInterrupt) if LAST else contextlib.nullcontext()
+        with mock.patch.object(shared._replicas, name, interrupted), stopped:
+            shared.step(share(batch()))
+        alone.step(batch())
+        assert_in_step(shared, alone)
+
+
+@scenario
 def a_checkpoint_resumes_on_any_ranks_sharded_or_not(folder):
     """Each one is saved in mid-accumulation."""
     path, steps = folder / "shares", batches(3)
@@ -205,6 +226,8 @@ def fit_stops_early_saves_and_resumes(folder):
 
 
 if __name__ == "__main__":
+    # A job that a shell started in the background ignores Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for name in sys.argv[2:] or SCENARIOS:
         globals()[name](Path(sys.argv[1]))
         WORLD.barrier()

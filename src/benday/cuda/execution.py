@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import signal
-import threading
 import time
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,8 +18,6 @@ if TYPE_CHECKING:
     from benday.cuda.memory import Workspace
     from benday.ir.types import Array, Bytes
     from benday.memory.executable import Executable
-
-_ENDING_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM
 
 
 class Execution:
@@ -44,7 +38,7 @@ class Execution:
     def run(self) -> None:
         position = self._follow(0, self._code.commit)
         if position < len(self._code.instructions):
-            with _signals_held():
+            with stopping.signals_held():
                 self._follow(position, None)
 
     def _follow(self, position: int, commit: int | None) -> int:
@@ -167,17 +161,3 @@ class Execution:
         address = self[tensor.address] + lowest
         self._stream.download(data, address)
         return np.ndarray(shape.tolist(), dtype, data, -lowest, strides.tolist()), address, data
-
-
-@contextlib.contextmanager
-def _signals_held() -> Iterator[None]:
-    """Their handlers run at the end, as they do after native code, so that none cuts it short."""
-    is_main = threading.current_thread() is threading.main_thread()
-    handled = [x for x in _ENDING_SIGNALS if is_main and callable(signal.getsignal(x))]
-    arrived: list[int] = []
-    with contextlib.ExitStack() as stack:
-        stack.callback(lambda: [signal.raise_signal(number) for number in arrived])
-        for each in handled:
-            handler = signal.signal(each, lambda number, _: arrived.append(number))
-            stack.callback(signal.signal, each, handler)
-        yield

@@ -7,17 +7,18 @@ optimizer, each rank sums and updates only its share, and the new weights are ga
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from benday import stopping
 from benday.errors import Error
 from benday.ir.types import FLOAT64, Array, is_float
 from benday.runtime.session_memory import Storage
-from benday.training import state
+from benday.training import graphs, state
 from benday.training.batches import rows_of
 from benday.training.feeding import Prepared
 from benday.training.parallel.collectives import Collectives
@@ -109,28 +110,45 @@ class DataParallel:
             return (0, 0) if values is None else (float(results[0]) * share, rows_of(values))
 
         losses, rows = zip(*self.replicas.together("a step's gradients", stage), strict=True)
-        statistics = self._mean_statistics(rows)
         if last:
-            if not agreed:
-                self._add_up(state.STAGED, self.staged)
-            self._update(Task.APPLY, numbers)
+            with self._undivided():
+                statistics = self._mean_statistics(rows)
+                if not agreed:
+                    self._add_up(state.STAGED, self.staged)
+                self._update(Task.APPLY, numbers)
+                if self.builder.loss_scale == "dynamic":
+                    statistics[state.LAST_SCALE] = numbers[graphs.SCALE]
+                self.memory.write(statistics)
         else:
+            statistics = self._mean_statistics(rows)
             self._copy(self.staged, self.pending)
             statistics |= {x: self.memory.read(x) + 1 for x in (state.STEPS, state.PHASE)}
             statistics[state.PENDING_WEIGHT] = np.array(total, FLOAT64)
-        self.memory.write(statistics)
+            self.memory.write(statistics)
         return [np.array(sum(losses)), *results[1:]]
 
     def flush(self, numbers: dict[str, Array]) -> None:
         """Update from the gradients that are pending on all ranks."""
         self.replicas.together("the last update of an epoch", lambda: None)
-        self._copy(self.pending, self.staged)
-        self._add_up(state.PENDING, self.pending)
-        try:
-            self._update(Task.FLUSH, numbers)
-        except Error:
-            self._copy(self.staged, self.pending)
-            raise
+        with self._undivided():
+            self._copy(self.pending, self.staged)
+            self._add_up(state.PENDING, self.pending)
+            try:
+                self._update(Task.FLUSH, numbers)
+            except Error:
+                self._copy(self.staged, self.pending)
+                raise
+
+    @contextlib.contextmanager
+    def _undivided(self) -> Iterator[None]:
+        """Ctrl-C waits for a sharded update, since a rank's weights need the shares of all."""
+        if self.builder.shares is None:
+            yield
+            return
+        with stopping.signals_held():
+            # A rank that passes this knows that no other can be interrupted any more.
+            self.replicas.together("the start of an update", lambda: None)
+            yield
 
     def _stage_nothing(self) -> list[Array]:
         begun = self.memory.peek(state.PHASE) > 0
@@ -159,7 +177,7 @@ class DataParallel:
         with self._rows(self.builder.weights) as rows:
             self.replicas.all_gather(rows)
 
-    def _rows(self, names: Iterable[str]) -> AbstractContextManager[list[Array]]:
+    def _rows(self, names: Iterable[str]) -> contextlib.AbstractContextManager[list[Array]]:
         return self.memory.mapped([self.memory.storage(state.slot(state.ROWS, x)) for x in names])
 
     def _copy(self, sources: list[Storage], targets: list[Storage]) -> None:
