@@ -18,11 +18,18 @@ def _float8(dtype: Any) -> dtypes.dtype:
     return found
 
 
+def _numbers(src: Any) -> Array:
+    # NumPy would read the bytes of the host's float8 as integers.
+    if np.asarray(src).dtype.names:
+        raise TypeError("the data is float8 already; widen it with host_pow2scale_cast_from_fp8")
+    return np.asarray(src, np.float64)
+
+
 def host_pow2scale_cast_to_fp8(
     src: Any, dtype: dtypes.dtype, log2_scale: int = 0, nan_on_overflow: bool = True
 ) -> Array:
     """`src` times 2 to the `log2_scale`, rounded to nearest even. Infinity always gives NaN."""
-    target, values = _float8(dtype), np.asarray(src, np.float64)
+    target, values = _float8(dtype), _numbers(src)
     with np.errstate(all="ignore"):
         scaled = np.ldexp(values, int(log2_scale))
         if not nan_on_overflow:
@@ -40,7 +47,7 @@ def host_pow2scale_cast_from_fp8(src: Array, dtype: dtypes.dtype, log2_scale: in
 
 def host_fp8_mse_scale(src: Any, dtype: dtypes.dtype) -> tuple[float, int]:
     """The least mean squared error of a round trip, and the middle of the scales that give it."""
-    values, errors = np.asarray(src, np.float64), {}
+    values, errors = _numbers(src), {}
     if not (values.size and np.isfinite(values).all()):
         raise ValueError("a scale can be chosen only for finite numbers, and at least one")
     for scale in range(-31, 32):

@@ -109,6 +109,14 @@ class Graph:
         for site in self._callers:
             site.callee_grew(t)
 
+    @property
+    def _results(self) -> list[Tensor]:
+        """The outputs, without those that `autodiff` has put after them."""
+        count = len(self._outputs)
+        while count - 1 in self._residuals:
+            count -= 1
+        return self._outputs[:count]
+
     def _own(self, t: Any, role: str = "an operand") -> Tensor:
         """`t`, which must be a tensor of this graph."""
         if not isinstance(t, Tensor):

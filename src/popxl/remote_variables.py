@@ -24,8 +24,8 @@ def remote_variable(
     return handle
 
 
-def _count_pieces(handle: Variable, piece: int) -> int:
-    members = handle.replica_grouping.group_size
+def _count_pieces(handle: Variable, piece: int, shard_over: int | None = None) -> int:
+    members = shard_over or handle.replica_grouping.group_size
     for count in range(1, members + 1):
         if members % count == 0 and count * piece >= handle.nelms:
             return count
@@ -88,5 +88,5 @@ def replica_sharded_variable(
     piece = _piece_size(handle.nelms, grouping, shard_over)
     spec = TensorSpec([piece], handle.dtype, handle.shape)
     handle._home = shard = Tensor(handle._graph, spec, f"{name or 't'}_shard")
-    handle._pieces = _count_pieces(handle, piece)
+    handle._pieces = _count_pieces(handle, piece, shard_over)
     return handle, shard

@@ -89,7 +89,7 @@ class Repeat(Site):
     def __init__(self, callee: Graph, count: int, binding: Mapping[Tensor, Tensor]) -> None:
         super().__init__("repeat", [callee], [binding])
         self.count = count
-        self.fed = dict(zip(callee._inputs, callee._outputs))
+        self.fed = dict(zip(callee._inputs, callee._results))
         """The output that feeds each of the first inputs."""
         for t, output in self.fed.items():
             if not t.spec._fits(output):

@@ -22,7 +22,12 @@ downcast_np_dtypes = {
 def as_array(data: Any) -> Array:
     """A number, nested sequence, array or PyTorch tensor, in its own type. It may be no copy."""
     if hasattr(data, "detach") and hasattr(data, "numpy"):
-        data = data.detach().cpu().numpy()
+        data = data.detach().cpu()
+        if "float8" in str(data.dtype):
+            # PyTorch makes no array of these, but does of their bytes.
+            host = dtypes.dtype.as_dtype(data)._host
+            return np.asarray(data.view(dtypes.uint8.as_torch()).numpy().view(host))
+        data = data.numpy()
     array = np.asarray(data)
     if array.dtype.kind in "OSUMm":
         raise TypeError(f"{data!r:.80} is no host data; give numbers, an array or a torch tensor")

@@ -121,3 +121,13 @@ def test_types_and_tensors_of_pytorch():
         session.write_variable_data(w, torch.tensor([1, 2, 4], dtype=torch.int32))
         session.run()
     np.testing.assert_array_equal(session.get_tensor_data(w), np.int32([6, 5, 6]), strict=True)
+
+
+@pytest.mark.parametrize("dtype", [popxl.float8_143, popxl.float8_152])
+def test_float8_tensors_are_host_data(dtype):
+    data, ir = torch.tensor([[1.5, -2], [0.25, 8]]).to(dtype.as_torch()).T, popxl.Ir()
+    with ir.main_graph:
+        variable = popxl.variable(data)
+    held = popxl.Session(ir).get_tensor_data(variable)
+    found = popxl.fp8_utils.host_pow2scale_cast_from_fp8(held, popxl.float32)
+    assert variable.dtype is dtype and found.tolist() == data.float().tolist()

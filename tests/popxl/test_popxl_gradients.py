@@ -147,3 +147,24 @@ def test_gradients_may_be_provided_for_some_outputs():
         return ops.call(info.graph, seed, x)[0]
 
     assert_close(evaluate(function, X, SEED), 3 * SEED)
+
+
+def test_the_outputs_that_it_appends_change_no_loop_or_branch():
+    def program(x, y, condition):
+        wavy, plain = graph_of(lambda a, b: ops.sin(a * b), x, y), graph_of(ops.negate, x)
+        autodiff(wavy)
+        assert len(wavy.outputs) == 2
+        return [*ops.repeat(wavy, 2, x, y), *ops.conditional(condition, wavy, plain, [x, y], [x])]
+
+    once = np.sin(X * SEED)
+    assert_close(evaluate(program, X, SEED, True), [np.sin(once * SEED), once])
+
+
+def test_a_tensor_that_is_passed_twice_gets_both_gradients():
+    def program(x, seed):
+        graph = graph_of(lambda a, b: a * b * b, x, x)
+        info, site = autodiff(graph), ops.call_with_info(graph, x, x)
+        back = ops.call_with_info(info.graph, seed, inputs_dict=info.inputs_dict(site))
+        return info.fwd_parent_ins_to_grad_parent_outs(fwd_call_info=site, grad_call_info=back)[x]
+
+    assert_close(evaluate(program, X, SEED), 3 * X * X * SEED)

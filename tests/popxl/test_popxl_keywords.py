@@ -4,7 +4,7 @@ import inspect
 
 import numpy as np
 import pytest
-from popxl_runs import assert_close, evaluate, floats
+from popxl_runs import assert_close, evaluate, floats, store
 
 import popxl
 from popxl import ops
@@ -100,3 +100,34 @@ def test_keywords_of_prints(capfd):
     style = {"summarise_threshold": 5, "edge_items": 1, "max_line_width": 99, "close_bracket": ")"}
     evaluate(lambda t: ops.print_tensor(t, title="x", print_gradient=True, **style), np.arange(9))
     assert capfd.readouterr().err == "x: [0 ... 8)\n"
+
+
+def test_output_padding():
+    def spread(t, weight):
+        return ops.conv_transpose(t, weight, stride=(2,), output_padding=(1,))
+
+    assert_close(evaluate(spread, np.float32([[[1, 2]]]), np.float32([[[3]]])), [[[3, 0, 6, 0]]])
+
+
+def test_float8_is_not_rounded_twice():
+    once = popxl.fp8_utils.host_pow2scale_cast_to_fp8(src=[1.0], dtype=popxl.float8_143)
+    assert once.dtype == popxl.dtypes.np_dtype_float8_143
+    for function in (
+        popxl.fp8_utils.host_pow2scale_cast_to_fp8,
+        popxl.fp8_utils.host_fp8_mse_scale,
+    ):
+        with pytest.raises(TypeError, match="float8 already"):
+            function(once, popxl.float8_152)
+
+
+def test_keywords_of_sites_and_hints(ir):
+    x = popxl.variable(1, popxl.uint64)
+    graph = ir.create_graph(lambda t: ops.add_(t, 2), x)
+    with popxl.transforms.io_tile_exchange(verify_overlap=False), popxl.in_sequence():
+        site = ops.call_with_info(graph, x)
+        stream = store(x)
+    site.set_parent_input_modified(parent_tensor=x, infer_modified_regions=True)
+    assert isinstance(graph, popxl.Graph) and isinstance(site, ops.CallSiteInfo)
+    assert isinstance(stream, popxl.DeviceToHostStream)
+    with popxl.Session(ir) as session:
+        assert session.run()[stream] == 3

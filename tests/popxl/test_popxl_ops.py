@@ -432,3 +432,30 @@ def test_a_slice_without_bounds_is_its_tensor(ir):
     assert ops.slice(t) is ops.slice_(t, axis=0) is t
     assert ops.rename(t, "other").name == "other"
     assert ops.remote_code_load(ir.create_empty_graph(), "executable") is None
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "uint64", "float16"])
+def test_bounds_beyond_a_type_clip_nothing(dtype):
+    def clipped(t):
+        return [ops.clip(t, -1e30, 3), ops.clip(t, 2, 1e30), ops.clip(t, -1), ops.clip(t)]
+
+    x = np.array([0, 2, 255], dtype)
+    assert_close(evaluate(clipped, x), [[0, 2, 3], [2, 2, 255], x, x])
+
+
+def test_a_tensor_names_the_ignored_label_of_a_narrow_type():
+    def loss(probs, labels, ignored):
+        return ops.nll_loss(probs, labels, ignore_index=ignored)
+
+    found = evaluate(loss, softmax(X), np.uint8([3, 1, 0]), np.uint8(1))
+    assert_close(found, -np.log(softmax(X)[[0, 2], [3, 0]]).mean())
+
+
+def test_a_sparse_update_of_integers_keeps_the_fraction_of_its_factor():
+    def updated(t, x, half):
+        rows = popxl.constant([1, 1])
+        return [updates.sparse_accumulate_(t + 0, x, rows, f=f) for f in (half, 0.5, 2, None)]
+
+    found = evaluate(updated, np.int32([1, 1]), np.int32([4, 6]), np.float32(0.5))
+    assert_close(found, [[1, 6], [1, 6], [1, 21], [1, 11]])

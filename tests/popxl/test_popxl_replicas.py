@@ -219,3 +219,15 @@ def test_popdist(processes):
     job = mpiexec(processes, Path(__file__).with_name("popxl_ranks.py"))
     assert job.returncode == 0, job.stdout + job.stderr
     assert job.stdout.count("passed") == processes
+
+
+def test_each_run_of_shard_over_replicas_holds_the_whole():
+    """Three pieces would do, and three divides the twelve replicas, but not the four."""
+
+    def whole():
+        _, shard = popxl.replica_sharded_variable(np.arange(9), shard_over=4)
+        return ops.collectives.replicated_all_gather(
+            shard, group=popxl.gir().replica_grouping(1, 4)
+        )
+
+    assert evaluate(whole, replicas=12).tolist() == [list(range(9))] * 12

@@ -75,7 +75,7 @@ def repeat_with_info(
 ) -> CallSiteInfo:
     if operator.index(repeat_count) < 0:
         raise ValueError(f"a graph cannot be repeated {repeat_count} times")
-    if isinstance(graph, Graph) and len(graph._outputs) > len(graph._inputs):
+    if isinstance(graph, Graph) and len(graph._results) > len(graph._inputs):
         raise ValueError(f"graph {graph.name!r} has more outputs than inputs for them to feed")
     site = Repeat(graph, int(repeat_count), _bind(graph, inputs, inputs_dict, check_inputs))
     site.finish()
@@ -102,8 +102,11 @@ def conditional_with_info(
     branches = then_branch, else_branch
     if any(graph._by_ref for graph in branches):
         raise NotImplementedError("a branch cannot take an input by reference; return the value")
-    if len(then_branch._outputs) != len(else_branch._outputs):
-        raise ValueError(f"{then_branch} and {else_branch} must have equally many outputs")
+    firsts, seconds = then_branch._outputs, else_branch._outputs
+    if [t.spec for t in firsts] != [t.spec for t in seconds]:
+        firsts, seconds = then_branch._results, else_branch._results
+    if len(firsts) != len(seconds):
+        raise ValueError(f"{then_branch!r} and {else_branch!r} must have equally many outputs")
     sides = zip(branches, (then_inputs, else_inputs), (then_inputs_dict, else_inputs_dict))
     bindings = [
         _bind(graph, [inputs] if isinstance(inputs, Tensor) else inputs or (), named, check_inputs)
@@ -112,7 +115,7 @@ def conditional_with_info(
     site = Conditional(as_tensor(cond, dtypes.bool), branches, bindings)
     if site.inputs[0].nelms != 1:
         raise popart_exception(f"the condition {cond} must have one element")
-    pairs = list(zip(then_branch._outputs, else_branch._outputs))
+    pairs = list(zip(firsts, seconds))
     for first, second in pairs:
         if not first.spec._fits(second):
             raise popart_exception(f"the branches' outputs {first} and {second} must be alike")

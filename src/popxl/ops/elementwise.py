@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from benday import ops
 from popart.lowerings.table import wide
 from popart.tensors import is_float
@@ -116,8 +118,14 @@ def where(condition: Any, lhs: Any, rhs: Any) -> Tensor:
 
 def clip(t: Tensor, min: float = -math.inf, max: float = math.inf) -> Tensor:
     def function(x: Native) -> Native:
-        bounds = (None if math.isinf(n) and not is_float(x.dtype) else n for n in (min, max))
-        return onnx("Clip", x, *(n if n is None else x.graph.constant(n, x.dtype) for n in bounds))
+        bounds = [min, max]
+        if t.dtype.is_int:
+            # A bound beyond the type's range stands for that end of it.
+            limits = np.iinfo(x.dtype)
+            bounds = [sorted([limits.min, n, limits.max])[1] for n in bounds]
+        with np.errstate(over="ignore"):
+            given = [x.graph.constant(n, x.dtype) for n in bounds]
+        return onnx("Clip", x, *given)
 
     return each("clip", function, t)
 

@@ -15,8 +15,8 @@ from popxl.tensor import Tensor
 Factor: TypeAlias = Tensor | float
 
 
-def _working_type(
-    tensors: Sequence[Tensor], factors: Sequence[Factor], real: bool
+def working_type(
+    tensors: Sequence[Tensor], factors: Sequence[Factor], real: bool = False
 ) -> np.dtype[Any]:
     types = [x.dtype for x in (*tensors, *factors) if isinstance(x, Tensor)]
     if tensors[0].dtype.is_floating_point:
@@ -40,7 +40,7 @@ def formula(
     Integers stay exact, unless a factor has a fraction or the function needs `real` numbers.
     """
     operands(tensors)
-    dtype, places = _working_type(tensors, factors, real), range(len(tensors))
+    dtype, places = working_type(tensors, factors, real), range(len(tensors))
     given = [*tensors, *(x if isinstance(x, Tensor) else float(x) for x in factors)]
     for factor in factors:
         if isinstance(factor, Tensor) and factor.nelms != 1:

@@ -8,7 +8,7 @@ from benday import ops
 from popart.lowerings.table import axis_of, wide
 from popxl import dtypes
 from popxl.op import Native, compute, compute_all
-from popxl.ops.elementwise import alike, equal, where
+from popxl.ops.elementwise import alike, cast, equal, where
 from popxl.ops.formulas import Factor
 from popxl.ops.meanings import as_in_popart, graphcore, node
 from popxl.tensor import Tensor, as_tensor
@@ -75,7 +75,10 @@ def _loss_settings(
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f'reduction is "mean", "sum" or "none", not {reduction!r}')
     if isinstance(ignore_index, Tensor):
-        labels, ignore_index = where(equal(labels, ignore_index), -1, labels), -1
+        labels, ignore_index = (
+            where(equal(labels, ignore_index), -1, cast(labels, dtypes.int32)),
+            -1,
+        )
     # Labels are compared as int32, so an unsigned index of all ones is -1.
     ignored = None if ignore_index is None else (int(ignore_index) + 2**31) % 2**32 - 2**31
     return as_tensor(labels), {"reduction": reduction.title(), "ignoreIndex": ignored}

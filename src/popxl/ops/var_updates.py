@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from benday import ops
-from popart.lowerings.table import wide
-from popxl.op import Native, compute
-from popxl.ops.formulas import Factor, formula
+from popxl.op import Native, compute, operands
+from popxl.ops.formulas import Factor, formula, working_type
 from popxl.tensor import Tensor, as_tensor
 
 __all__ = [
@@ -74,11 +73,12 @@ def sparse_accumulate_(
 ) -> Tensor:
     """Only the slices at `indices` are touched. `W` is a hint on the IPU's layout."""
     tensors = [f] if isinstance(f, Tensor) else []
+    dtype = working_type(operands([X]), [] if f is None else [f])
 
     def function(old: Native, x: Native, places: Native, *factor: Native) -> Native:
-        values = wide(x)
+        values = ops.cast(x, dtype)
         if f is not None:
-            values = values * (ops.cast(ops.reshape(factor[0], ()), values.dtype) if factor else f)
+            values = values * (ops.cast(ops.reshape(factor[0], ()), dtype) if factor else f)
         return ops.put(old, places, ops.cast(values, old.dtype), axis, reduction="add")
 
     return compute("sparse_accumulate_", function, t, X, as_tensor(indices), *tensors, into=t)

@@ -59,11 +59,16 @@ class GradGraphInfo:
     def fwd_parent_ins_to_grad_parent_outs(
         self, fwd_call_info: CallSiteInfo, grad_call_info: CallSiteInfo
     ) -> dict[Tensor, Tensor]:
+        """A tensor that the call passes several times gets the sum, which adds an op."""
         _check_call(fwd_call_info, self.forward_graph)
-        gradients = self.fwd_graph_ins_to_grad_parent_outs(grad_call_info)
-        return {fwd_call_info.graph_to_parent(t): gradient for t, gradient in gradients.items()}
+        totals: dict[Tensor, Tensor] = {}
+        for t, gradient in self.fwd_graph_ins_to_grad_parent_outs(grad_call_info).items():
+            parent = fwd_call_info.graph_to_parent(t)
+            with gradient._graph:
+                totals[parent] = totals[parent] + gradient if parent in totals else gradient
+        return totals
 
 
 def _check_call(info: CallSiteInfo, graph: Graph) -> None:
     if graph not in info._site.callees:
-        raise ValueError(f"this needs a call of {graph}, not of {info.called_graph}")
+        raise ValueError(f"this needs a call of {graph!r}, not of {info.called_graph!r}")
