@@ -409,7 +409,8 @@ def test_scalars_that_may_change_are_anchors_and_follow_the_optimizer():
         popart.reservedDefaultScaledLearningRate0Prefix(),
         popart.reservedDefaultWeightDecayScaleFactor0Prefix(),
     ]
-    assert prefixes[1] == "scaledLearningRate0___default___"
+    stems = ["scaledLearningRate0", "weightDecayScaleFactor0"]
+    assert prefixes == ["lossScaling_", *(stem + "___default___" for stem in stems)]
     (builder, loss), names = model(), [prefix + "FLOAT" for prefix in prefixes]
     session = prepared(builder, names, loss, optimizer(0.1, 0.2, 3))
     for rate, decay, scale in np.float32([(0.1, 0.2, 3), (0.01, 0.5, 7)]):
