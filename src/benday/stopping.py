@@ -29,8 +29,13 @@ def signals_held() -> Iterator[None]:
     is_main = threading.current_thread() is threading.main_thread()
     handled = [x for x in _ENDING_SIGNALS if is_main and callable(signal.getsignal(x))]
     arrived: list[int] = []
+
+    def deliver() -> None:
+        for number in arrived:
+            signal.raise_signal(number)
+
     with contextlib.ExitStack() as stack:
-        stack.callback(lambda: [signal.raise_signal(number) for number in arrived])
+        stack.callback(deliver)
         for each in handled:
             handler = signal.signal(each, lambda number, _: arrived.append(number))
             stack.callback(signal.signal, each, handler)
