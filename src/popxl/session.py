@@ -258,6 +258,13 @@ class Session:
         if _is_array(data) and dtypes.dtype.as_dtype(data) is not t.dtype:
             raise TypeError(f"data of type {data.dtype} does not fit {t}; cast it")
         value, shape = to_numpy(data, t.dtype), self._layouts[t].shape
+        if (
+            t.dtype.is_int
+            and value.dtype != bool
+            and not _is_array(data)
+            and (value != np.trunc(data)).any()
+        ):
+            raise ValueError(f"the numbers for {t} are beyond the range of {t.dtype.name}")
         if value.shape not in (shape, t.shape_on_host):
             raise ValueError(f"the data for {t} must have the shape {shape}, not {value.shape}")
         if not self._host[t].flags.writeable:

@@ -238,3 +238,14 @@ def test_checks_of_scaled_products(ir):
     ir._pb_ir.getSessionOptions().throwIfLog2ScaleTensorNotInRange = False
     with popxl.Session(ir) as session:
         assert session.run(feeds)[result] == 2**12
+
+
+def test_a_number_that_a_variable_cannot_hold_is_refused():
+    ir = popxl.Ir()
+    with ir.main_graph:
+        count = popxl.variable(1, popxl.int32)
+    session = popxl.Session(ir)
+    session.write_variable_data(count, 2**31 - 1)
+    with pytest.raises(ValueError, match="range of int32"):
+        session.write_variable_data(count, 2**31)
+    assert session.get_tensor_data(count) == 2**31 - 1
