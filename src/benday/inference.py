@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from benday import stopping
 from benday.errors import InputError, ShapeError, UnsupportedError
 from benday.ir.types import is_whole
@@ -12,14 +14,14 @@ from benday.onnx_io import RANDOM_VARIABLES
 from benday.onnx_io.file.declarations import ModelMetadata
 from benday.onnx_io.pairs import CannotAppend
 from benday.options import Options
-from benday.runtime import buffers
+from benday.runtime import buffers, device_arrays
 from benday.runtime.feeds import Port, ValueInfo, clash, suggestion
 from benday.runtime.inspection import Timing
 from benday.runtime.program import Call, Program
 from benday.runtime.random_stream import RandomStream
 from benday.runtime.session import Session, checked_names, either_spelling
 from benday.segments.models import IrModel, OnnxModel
-from benday.segments.segment_cache import Fetch, Segment, SegmentCache
+from benday.segments.segment_cache import Fetch, Segment, SegmentCache, Selected
 
 if TYPE_CHECKING:
     from benday.ir.graph import Tensor
@@ -27,7 +29,8 @@ if TYPE_CHECKING:
     from benday.runtime.state import State
     from benday.segments.executor import SegmentExecutor
 
-_PROVIDER = "CPUExecutionProvider"
+_PROVIDER, _GPU_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
+_NONE = range(0)
 _OUTPUTS = Fetch(None, ())
 
 
@@ -36,8 +39,8 @@ class InferenceSession(Session):
 
     `model` is a path, serialized bytes, an `onnx.ModelProto` or a `benday.Ir`. `lowerings` adds
     operators, as for `benday.load`. With a `seed`, random operators draw the same sequence in every
-    session. `sizes` fixes the axes of inputs that have these names or denotations. Any number of
-    threads may call `run`.
+    session. `sizes` fixes the axes of inputs that have these names or denotations. `device` is
+    "cpu", "cuda", "cuda:1" or "cuda-emulator". Any number of threads may call `run`.
     """
 
     def __init__(
@@ -57,7 +60,7 @@ class InferenceSession(Session):
         super().__init__(threads, options, device)
         if sess_options is not None:
             raise InputError("sess_options is ONNX Runtime's", "use threads= and options= instead")
-        _check_providers(providers)
+        _check_providers(providers, self.get_providers())
         if not (seed is None or is_whole(seed)):
             raise InputError(f"seed cannot be {seed!r}", "give an integer, or None")
         self._program_cache.memory.random = RandomStream(None if seed is None else int(seed))
@@ -74,7 +77,7 @@ class InferenceSession(Session):
         """Those for which no program appends in place."""
 
     def get_providers(self) -> list[str]:
-        return [_PROVIDER]
+        return [_GPU_PROVIDER, _PROVIDER] if self._program_cache.memory.accelerator else [_PROVIDER]
 
     def get_modelmeta(self) -> ModelMetadata:
         if isinstance(self._model, IrModel):
@@ -102,7 +105,8 @@ class InferenceSession(Session):
         input_feed: Mapping[str, Any] | None = None,
         state: State | None = None,
         stop: Callable[[], bool] | None = None,
-        into: Mapping[str, Array] | None = None,
+        into: Mapping[str, Any] | None = None,
+        on_device: bool = False,
     ) -> list[Any]:
         """Fresh arrays for these tensors of the main graph; for None, the model's outputs.
 
@@ -110,21 +114,30 @@ class InferenceSession(Session):
         A `state` feeds its inputs and takes its outputs, which None then leaves out.
         `stop` is asked at the start and about every 50 ms; if it says yes, `StoppedError` follows.
         The outputs named in `into` go into those arrays, which may also be feeds.
+        With `on_device`, a GPU's outputs stay there, each as a `DeviceArray`.
         """
         if run_options is not None:
             raise InputError("run_options is ONNX Runtime's, and would be ignored", "leave it out")
         names, feeds = either_spelling(names, feeds, output_names, input_feed)
         if stop is not None:
-            return self._run_until(stop, names, feeds, state, into)
+            return self._run_until(stop, names, feeds, state, into, on_device)
         names = None if names is None else checked_names(names)
         if into is not None:
-            if state is not None:
-                raise InputError("a run cannot have both state= and into=", "leave one out")
+            if state is not None or on_device:
+                other = "state" if state is not None else "on_device"
+                raise InputError(f"a run cannot have both {other}= and into=", "leave one out")
             return self._run_into(into, names, feeds)
         if state is not None:
-            return self._run_with(state, names, feeds)
-        values = self._interface.checked(feeds, names is None)
-        return self._run(self._fetch(names, values), values)
+            return self._run_with(state, names, feeds, on_device=on_device)
+        values = self._checked(feeds, names is None)
+        resident = range(len(names or self._interface.outputs)) if on_device else _NONE
+        return self._run(self._fetch(names, values), values, (), resident)
+
+    def _checked(self, feeds: Mapping[str, Any], complete: bool = True) -> dict[str, Any]:
+        if (accelerator := self._program_cache.memory.accelerator) is None:
+            return self._interface.checked(feeds, complete)
+        feeds = device_arrays.adopted(accelerator, feeds)
+        return device_arrays.checked(self._interface, feeds, complete)
 
     def new_state(
         self, capacity: int = 4096, pairs: Mapping[str, str] | None = None, dtype: Any = None
@@ -136,7 +149,9 @@ class InferenceSession(Session):
         """
         from benday.runtime.state import State
 
-        return State(self._interface, capacity, pairs, dtype)
+        return State(
+            self._interface, capacity, pairs, dtype, self._program_cache.memory.accelerator
+        )
 
     def _run_until(
         self,
@@ -144,31 +159,49 @@ class InferenceSession(Session):
         names: Sequence[str] | None,
         feeds: Mapping[str, Any],
         state: State | None,
-        into: Mapping[str, Array] | None,
+        into: Mapping[str, Any] | None,
+        on_device: bool,
     ) -> list[Any]:
         if not callable(stop):
             raise InputError(f"stop cannot be {stop!r:.60}", "give a function, as event.is_set")
         before = stopping.condition.set(stop)
         try:
             stopping.check()
-            return InferenceSession.run(self, names, feeds, state=state, into=into)
+            return InferenceSession.run(
+                self, names, feeds, state=state, into=into, on_device=on_device
+            )
         finally:
             stopping.condition.reset(before)
 
     def _run_into(
-        self, into: Mapping[str, Array], names: tuple[str, ...] | None, feeds: Mapping[str, Any]
+        self, into: Mapping[str, Any], names: tuple[str, ...] | None, feeds: Mapping[str, Any]
     ) -> list[Any]:
         wanted = names or [port.name for port in self._interface.outputs]
+        if accelerator := self._program_cache.memory.accelerator:
+            into = device_arrays.adopted(accelerator, into)
         targets = buffers.in_order(into, wanted)
-        values = self._interface.checked(feeds, names is None)
+        values = self._checked(feeds, names is None)
         results = self._run(self._fetch(names, values), values, targets)
         return buffers.filled(targets, results, wanted)
 
     def _run(
-        self, fetch: Fetch, values: Mapping[str, Any], targets: Sequence[Array | None] = ()
+        self,
+        fetch: Fetch,
+        values: Mapping[str, Any],
+        targets: Sequence[Array | None] = (),
+        resident: range = _NONE,
     ) -> list[Any]:
+        """On an accelerator, the outputs at the positions `resident` stay there."""
         try:
             segments, segment, call = self._first_segment(fetch, values)
+            if accelerator := self._program_cache.memory.accelerator:
+                if segment.cut is None:
+                    # Outputs are copied out after all is computed, so targets may overlap feeds.
+                    offered = device_arrays.offers(accelerator, call.binding.footprint, resident)
+                    return call.run(None, offered or dict(enumerate(targets)))
+                values = device_arrays.on_host(values)
+                results = self._executor(segments).results((segment, call), values)
+                return device_arrays.with_uploads(accelerator, results, resident)
             if segment.cut is None:
                 offered = buffers.writable_at_once(targets, call.arrays) if targets else None
                 return call.run(None, offered)
@@ -184,29 +217,35 @@ class InferenceSession(Session):
         names: tuple[str, ...] | None,
         feeds: Mapping[str, Any],
         last_position: bool = False,
+        on_device: bool = False,
     ) -> list[Any]:
         if getattr(state, "_interface", None) is not self._interface:
             raise InputError("the state is not this session's", "make one with new_state()")
         count = len(state._unpaired_outputs if names is None else names)
+        resident = range(0 if on_device else count, count + len(state._replaced))
+        if accelerator := self._program_cache.memory.accelerator:
+            feeds = device_arrays.adopted(accelerator, feeds)
         with state._lock:
             was_empty = not state._values
             try:
-                results = self._run_again(state, (names, last_position), feeds)
+                results = self._run_again(state, (names, last_position), feeds, resident)
                 if results is None:
-                    results = self._run_anew(state, names, feeds, last_position)
+                    results = self._run_anew(state, names, feeds, last_position, resident)
                 state._commit(results[count:], in_place=state._rerun is not None)
             except BaseException:
                 state._roll_back(was_empty)
                 raise
         return results[:count]
 
-    def _run_again(self, state: State, key: object, feeds: Mapping[str, Any]) -> list[Any] | None:
+    def _run_again(
+        self, state: State, key: object, feeds: Mapping[str, Any], resident: range
+    ) -> list[Any] | None:
         if state._rerun is None or state._rerun[0] != key or type(feeds) is not dict:
             return None
         if not state._values.keys().isdisjoint(feeds.keys()):
             return None
         self._program_cache.latest.program = state._rerun[1].program
-        return state._rerun[1](state._changing(feeds))
+        return state._rerun[1](state._changing(feeds), resident)
 
     def _run_anew(
         self,
@@ -214,11 +253,12 @@ class InferenceSession(Session):
         names: tuple[str, ...] | None,
         feeds: Mapping[str, Any],
         last_position: bool,
+        resident: range,
     ) -> list[Any]:
         """In place if a program can do that, and else with the state's tensors as plain feeds."""
         from benday.runtime.rerun import Rerun
 
-        given = self._interface.checked(feeds, complete=False)
+        given = self._checked(feeds, complete=False)
         wanted = state._unpaired_outputs if names is None else names
         returned = (*wanted, *(pair.output for pair in state._replaced))
         fetch, state._rerun = self._fetch(returned, given), None
@@ -240,9 +280,11 @@ class InferenceSession(Session):
                     (names, last_position),
                     Rerun(call, segment.specialization.guards, changing),
                 )
-                return call.run()
+                footprint = call.binding.footprint
+                return call.run(None, device_arrays.offers(state._accelerator, footprint, resident))
         fetch = fetch._replace(names=(*returned, *(pair.output for pair in state._growing)))
-        return self._run(fetch, state._feeds(given, in_place=False))
+        resident = range(resident.start, resident.stop + len(state._growing))
+        return self._run(fetch, state._feeds(given, in_place=False), (), resident)
 
     def _last_logits(self, name: str, feeds: Mapping[str, Any], state: State) -> Array:
         """`run([name], feeds, state=state)[0][:, -1]`, for less work."""
@@ -270,7 +312,7 @@ class InferenceSession(Session):
 
         A host op appears as a kernel of the kind "host".
         """
-        values = self._interface.checked(feeds)
+        values = device_arrays.on_host(self._checked(feeds))
         try:
             segments, segment, call = self._first_segment(self._fetch(None, values), values)
             if segment.cut is None:
@@ -323,11 +365,28 @@ class InferenceSession(Session):
         segment, call = (kept and kept[0].fit(values)) or program_cache.select(
             segments.first,
             lambda segment: segment.fit(values),
-            lambda: self._model.first_segment(program_cache, segments, fetch, values, shapes_only),
+            lambda: self._new_segment(segments, fetch, values, shapes_only),
         )
         assert call is not None
         program_cache.latest.program = call.program
         return segments, segment, call
+
+    def _new_segment(
+        self, segments: SegmentCache, fetch: Fetch, values: Mapping[str, Any], shapes_only: bool
+    ) -> Selected:
+        program_cache = self._program_cache
+        if program_cache.memory.accelerator is None:
+            return self._model.first_segment(program_cache, segments, fetch, values, shapes_only)
+        # The importer reads the feeds on the host, but for the elements of a state's rooms.
+        rooms = {pair.input: values[pair.input] for pair in fetch.appended}
+        blanks = {
+            name: np.broadcast_to(np.zeros((), x.dtype), x.shape) for name, x in rooms.items()
+        }
+        copies = device_arrays.on_host({**values, **blanks})
+        segment, _ = self._model.first_segment(program_cache, segments, fetch, copies, shapes_only)
+        selected = segment.fit(values)
+        assert selected is not None
+        return selected
 
     def _executor(self, segments: SegmentCache, timed_runs: int = 0) -> SegmentExecutor:
         assert isinstance(self._model, OnnxModel), "an Ir is never cut"
@@ -345,11 +404,12 @@ def _sizes(sizes: Mapping[str, int] | None) -> dict[str, int]:
     return {name: int(size) for name, size in (sizes or {}).items()}
 
 
-def _check_providers(providers: Sequence[Any] | None) -> None:
+def _check_providers(providers: Sequence[Any] | None, own: list[str]) -> None:
     listed = [providers] if isinstance(providers, str) else providers or [_PROVIDER]
     names = [each[0] if isinstance(each, tuple | list) and each else each for each in listed]
-    if _PROVIDER not in names:
+    if providers and own[0] not in names:
+        device = "the CPU" if own[0] == _PROVIDER else "a GPU"
         raise UnsupportedError(
-            f"Benday runs on the CPU, which the providers {names} leave out",
-            hint=f"add {_PROVIDER!r}, or leave providers out",
+            f"this session runs on {device}, which the providers {names} leave out",
+            hint=f"add {own[0]!r}, or leave providers out; device= chooses the device",
         )

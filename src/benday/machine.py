@@ -55,8 +55,9 @@ def require_memory(
     """Refuse what cannot fit the machine's memory, or a device's `capacity`."""
     capacity = machine_memory() if capacity is None else capacity
     if size > capacity:
+        owner = "this machine" if capacity == machine_memory() else "the device"
         raise error(
-            f"{what} would take {size >> 20:,} MiB, but this machine has "
+            f"{what} would take {size >> 20:,} MiB, but {owner} has "
             f"{capacity >> 20:,} MiB of memory",
             hint="use smaller inputs, or check the model's shapes",
         )

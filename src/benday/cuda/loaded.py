@@ -84,7 +84,7 @@ class LoadedProgram:
         offered: Mapping[int, Any],
     ) -> list[Array]:
         linked = self._linked(workspace, bound)
-        updated = [inputs[position].block.address for position in self._code.updated]
+        updated = [inputs[position]._block.address for position in self._code.updated]
         linked.link(bound, workspace.block.address, updated)
         self._send(workspace, bound, inputs)
         execution = Execution(self._executable, bound, linked, workspace)
@@ -105,7 +105,7 @@ class LoadedProgram:
         stream.wait()
         execution.raise_failure()
         for output, start, size in on_device:
-            stream.copy(output.block.address, base + start, size)
+            stream.copy(output._block.address, base + start, size)
         for output, start, _ in on_host:
             output[...] = np.ndarray(output.shape, output.dtype, pinned, start)
         if on_device:
@@ -133,7 +133,7 @@ class LoadedProgram:
                 spans.append((start, array.nbytes))
             else:
                 # A copy keeps the graph's addresses constant, and is aligned as kernels expect.
-                stream.copy(base + start, array.block.address, array.nbytes)
+                stream.copy(base + start, array._block.address, array.nbytes)
         if len(spans) > len(self._code.inputs):
             spans = [(0, bound.failure + FAILURE_BYTES)]
         for start, size in spans:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -22,20 +23,27 @@ _CHUNK = 256
 """Tokens in a run: enough to pay for unpacking the weights, and few enough for a small arena."""
 _LEAST_CAPACITY = 32_768
 """Room for a chat's later turns. Rows take memory only once they are written."""
+_LEAST_CAPACITY_ON_GPU = 2048
+"""There all rows do."""
 
 
 class Decoder:
     """What all sequences share. Each has a `Reader` to itself."""
 
-    def __init__(self, folder: Folder, threads: int | None, options: Options | None) -> None:
+    def __init__(
+        self, folder: Folder, threads: int | None, options: Options | None, device: str
+    ) -> None:
         self.folder = folder
-        self.session = InferenceSession(folder.model, threads=threads, options=options)
+        open_session = functools.partial(
+            InferenceSession, threads=threads, options=options, device=device
+        )
+        self.session = open_session(folder.model)
         self.wiring = Wiring(self.session._interface, folder, folder.model)
         self.vocabulary = self.wiring.vocabulary or sys.maxsize
         self.opener: tuple[InferenceSession, Wiring] | None = None
         """The model that starts the cache, if that is another."""
         if folder.prompt_model:
-            session = InferenceSession(folder.prompt_model, threads=threads, options=options)
+            session = open_session(folder.prompt_model)
             self.opener = session, Wiring(session._interface, folder, folder.prompt_model)
         self.caches_halves = self.session._interface.rounds_to_int8
         # A deque's `pop` and `append` are atomic, so no two threads get one reader.
@@ -52,7 +60,9 @@ class Decoder:
             with contextlib.suppress(IndexError):
                 reader = self._idle.pop()
         if reader is None or reader.capacity < length:
-            reader = Reader(self, min(self.folder.context, max(2 * length, _LEAST_CAPACITY)))
+            on_gpu = self.session._program_cache.memory.accelerator is not None
+            least = _LEAST_CAPACITY_ON_GPU if on_gpu else _LEAST_CAPACITY
+            reader = Reader(self, min(self.folder.context, max(2 * length, least)))
         reader.turn_to(tokens)
         # An error may strike in mid-run, but an iterator is abandoned only between runs.
         with contextlib.suppress(GeneratorExit):

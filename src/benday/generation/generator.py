@@ -31,9 +31,10 @@ class TextGenerator:
         folder: str | os.PathLike[str],
         threads: int | None = None,
         options: Options | None = None,
+        device: str = "cpu",
     ) -> None:
         self._folder = read_folder(folder)
-        self._decoder = Decoder(self._folder, threads, options)
+        self._decoder = Decoder(self._folder, threads, options, device)
 
     def tokens(
         self,

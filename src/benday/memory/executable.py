@@ -93,7 +93,7 @@ class Executable(NamedTuple):
                 return None
             given += array.shape
             if declared.holds_sizes:
-                given += map(int, array.flat)
+                given += map(int, np.asarray(array).flat)
         return self.formulas.evaluate(given)
 
     def example_inputs(self) -> dict[str, Array]:

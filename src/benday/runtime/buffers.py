@@ -9,6 +9,7 @@ import numpy as np
 
 from benday.errors import InputError
 from benday.ir.types import Array
+from benday.runtime.device_arrays import DeviceArray, overwrite
 from benday.runtime.feeds import suggestion
 
 _WORTH_CHECKING = 1 << 15
@@ -23,7 +24,8 @@ def in_order(into: Mapping[str, Array], names: Sequence[str]) -> list[Array | No
     for name, buffer in into.items():
         if name not in known:
             raise InputError(f"this run has no output named {name!r}", suggestion(name, names))
-        if not (isinstance(buffer, np.ndarray) and buffer.flags.writeable):
+        is_resident = isinstance(buffer, DeviceArray) and buffer._is_writable
+        if not (is_resident or (isinstance(buffer, np.ndarray) and buffer.flags.writeable)):
             raise InputError(f"the buffer for {name!r} cannot be written", "give a writable array")
     return [into.get(name) for name in names]
 
@@ -52,7 +54,7 @@ def writable_at_once(buffers: Sequence[Array | None], inputs: Sequence[Array]) -
     return offered
 
 
-def filled(buffers: Sequence[Array | None], results: list[Any], names: Sequence[str]) -> list[Any]:
+def filled(buffers: Sequence[Any], results: list[Any], names: Sequence[str]) -> list[Any]:
     """The results, with each buffer in the place of its own. All are checked before any copy."""
     left = [each for each in zip(buffers, results, names) if each[0] is not each[1]]
     for buffer, result, name in left:
@@ -67,6 +69,8 @@ def filled(buffers: Sequence[Array | None], results: list[Any], names: Sequence[
                 hint="give a buffer of that type and shape",
             )
     for buffer, result, _ in left:
-        if buffer is not None:
+        if isinstance(buffer, DeviceArray):
+            overwrite(buffer, result)
+        elif buffer is not None:
             buffer[...] = result
     return [result if buffer is None else buffer for buffer, result in zip(buffers, results)]

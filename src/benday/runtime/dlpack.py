@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from benday.ir.types import Array, as_dtype
+from benday.ir.types import Array, DType, as_dtype
+
+HOST, CUDA = (1, 0), 2
+"""The host as DLPack's device, and the kind of device that a GPU is."""
 
 # By DLPack's code and bits, the types that NumPy refuses.
 _SMALL_FLOATS = {
@@ -75,6 +78,58 @@ class _AsBits:
 
     def __dlpack_device__(self) -> Any:
         return self._source.__dlpack_device__()
+
+
+class Memory(NamedTuple):
+    """A dense tensor that the host may be unable to read. It lasts as long as `owner`."""
+
+    address: int
+    dtype: DType
+    shape: tuple[int, ...]
+    owner: Any
+    is_writable: bool = True
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        bits = f"u{self.dtype.itemsize}"
+        return {"data": (self.address, False), "typestr": bits, "shape": self.shape, "version": 3}
+
+
+def exported_from(device: tuple[int, int], memory: Memory, version: Any) -> Any:
+    """NumPy makes the capsule, and never reads the elements. Only the device is changed."""
+    capsule = exported(np.asarray(memory).view(memory.dtype), max_version=version)
+    _tensor_in(capsule).device[:] = device
+    return capsule
+
+
+class _AsOnHost:
+    """Exports a GPU's tensor as if its address were the host's, for NumPy to describe."""
+
+    def __init__(self, source: Any, stream: int | None) -> None:
+        self._source, self._stream = source, stream
+
+    def __dlpack__(self, **request: Any) -> Any:
+        version = {"max_version": request["max_version"]} if "max_version" in request else {}
+        capsule = self._source.__dlpack__(stream=self._stream, **version)
+        _tensor_in(capsule).device[:] = HOST
+        return capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return HOST
+
+
+def borrowed(value: Any, stream: int | None) -> Memory:
+    """A GPU's tensor, which its owner makes ready for `stream`."""
+    if hasattr(value, "resolve_neg"):
+        value = value.resolve_neg()
+    array = _imported(_AsOnHost(value, stream))
+    is_dense, is_writable = array.flags.c_contiguous, array.flags.writeable
+    # The iterator hides the array, whose `repr` would read its elements.
+    memory = Memory(array.ctypes.data, array.dtype, array.shape, iter([array]), is_writable)
+    del array
+    if not is_dense:
+        raise BufferError("it is not contiguous")
+    return memory
 
 
 def as_array(value: Any) -> Array:

@@ -235,8 +235,11 @@ class Interface:
             for name in self._optional:
                 values.setdefault(name, None)
             if complete:
-                require_fed([port.name for port in self.inputs], values)
+                self.require_all(values)
         return values
+
+    def require_all(self, values: Mapping[str, Any]) -> None:
+        require_fed([port.name for port in self.inputs], values)
 
     def port(self, name: str) -> Port:
         if name not in self.ports:
@@ -281,7 +284,7 @@ def suggestion(name: object, known: Sequence[str]) -> str:
 
 def clash(error: ShapeError, values: Mapping[str, Any]) -> ShapeError:
     """The error of a node whose operands do not fit, naming the inputs that led to it."""
-    shapes = [f"{name!r} {list(x.shape)}" for name, x in values.items() if type(x) is np.ndarray]
+    shapes = [f"{name!r} {list(x.shape)}" for name, x in values.items() if hasattr(x, "shape")]
     if not shapes or isinstance(error, ShapeClashError):
         return error
     return ShapeClashError(f"{error.message}\nthe inputs are {', '.join(shapes)}", error.hint)

@@ -83,7 +83,7 @@ class Program:
         """What `run` needs for inputs of these shapes, or None if they are not served."""
         key: tuple[Any, ...] = tuple([array.shape for array in arrays])
         if self._sized:
-            key += tuple([arrays[position].tobytes() for position in self._sized])
+            key += tuple([np.asarray(arrays[position]).tobytes() for position in self._sized])
         binding = self._bindings.get(key)
         if binding is None:
             values = self._executable.values_for(arrays)

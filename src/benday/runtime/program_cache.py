@@ -14,6 +14,7 @@ import numpy as np
 from benday.ir.types import FLOAT32
 from benday.options import Options
 from benday.runtime.compile import compile_program
+from benday.runtime.device_arrays import ARRAYS
 from benday.runtime.program import Call, Program
 from benday.runtime.session_memory import SessionMemory
 
@@ -49,15 +50,15 @@ class Guards(NamedTuple):
             values = {**values, **{name: values[name].view(FLOAT32) for name, _ in self.carriers}}
         arrays = []
         for name, dtype in self.inputs:
-            array = values.get(name)
-            if type(array) is not np.ndarray or array.dtype != dtype:
+            array: Any = values.get(name)
+            if type(array) not in ARRAYS or array.dtype != dtype:
                 return None
             arrays.append(array)
         for name, content in self.exact:
-            if (values[name].shape, values[name].tobytes()) != content:
+            if (values[name].shape, np.asarray(values[name]).tobytes()) != content:
                 return None
         for name in self.whole_numbers:
-            if not all(number.is_integer() for number in values[name].ravel().tolist()):
+            if not all(x.is_integer() for x in np.ravel(values[name]).tolist()):
                 return None
         return tuple(arrays)
 

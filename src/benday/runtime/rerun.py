@@ -13,6 +13,7 @@ import numpy as np
 
 from benday.ir.dimensions import LARGEST_NUMBER
 from benday.memory.formulas import Instruction, Register, execute
+from benday.runtime.device_arrays import ARRAYS, offers
 from benday.runtime.feeds import dense
 from benday.runtime.program import Call
 from benday.runtime.program_cache import Guards
@@ -47,13 +48,19 @@ class Rerun:
         for position, (record, array) in enumerate(zip(executable.inputs, call.arrays)):
             if record.name in changing:
                 self._inputs.append((record.name, position, record.holds_sizes, len(given)))
-            given += [*array.shape, *(map(int, array.flat) if record.holds_sizes else ())]
+            given += [
+                *array.shape,
+                *(map(int, np.asarray(array).flat) if record.holds_sizes else ()),
+            ]
         self._registers = [*given, *executable.formulas.registers[len(given) :]]
         execute(executable.formulas.instructions, self._registers)
         self._change: _Change | None = None
 
-    def __call__(self, values: Mapping[str, Any]) -> list[Array] | None:
-        """The outputs for new values of the changing inputs, or None if they need a new call."""
+    def __call__(self, values: Mapping[str, Any], resident: range = range(0)) -> list[Array] | None:
+        """The outputs for new values of the changing inputs, or None if they need a new call.
+
+        Those at the positions `resident` stay on the device, if it is not the host.
+        """
         if values.keys() != self._names:
             return None
         for name, content in self._exact:
@@ -63,20 +70,21 @@ class Rerun:
         registers, arrays, changes = self._registers, self._arrays, {}
         for name, position, holds_sizes, first in self._inputs:
             array, old = values[name], arrays[position]
-            if type(array) is not np.ndarray or (array.dtype, array.ndim) != (old.dtype, old.ndim):
+            if type(array) not in ARRAYS or (array.dtype, array.ndim) != (old.dtype, old.ndim):
                 return None
             sizes = array.shape
             if holds_sizes:
                 if sizes != old.shape or array.dtype.kind == "f":
                     return None
-                sizes += tuple(array.ravel().tolist())
-            arrays[position] = dense(array)
+                sizes += tuple(np.asarray(array).ravel().tolist())
+            arrays[position] = dense(array) if type(array) is np.ndarray else array
             for register, size in enumerate(sizes, first):
                 if registers[register] != size:
                     changes[register] = size
         if changes and not self._adjust(changes):
             return None
-        return self.program.run(self._binding, arrays)
+        offered = offers(self.program._memory.accelerator, self._binding.footprint, resident)
+        return self.program.run(self._binding, arrays, None, offered)
 
     def _adjust(self, changes: Mapping[Register, int]) -> bool:
         change, registers = self._change, self._registers

@@ -67,6 +67,10 @@ class Session:
         return self._program_cache.memory.threads
 
     @property
+    def device(self) -> str:
+        return self._program_cache.memory.device
+
+    @property
     def options(self) -> Options:
         return self._program_cache.options
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from benday.device import Backend, Block, open_device
+from benday.device import Accelerator, Backend, Block, open_device
 from benday.errors import InputError, ModelError
 from benday.ir.types import Array, Bytes, DType
 from benday.machine import require_memory
@@ -63,6 +63,7 @@ class SessionMemory:
     def __init__(self, threads: int = 1, device: str = "cpu") -> None:
         self.device = device
         self.backend: Backend[Any] = open_device(device, threads)
+        self.accelerator = self.backend if isinstance(self.backend, Accelerator) else None
         self.threads = min(threads, self.backend.most_threads)
         self.lock = threading.RLock()
         """Held by whoever reads or writes variables."""

@@ -15,10 +15,13 @@ from benday.errors import InputError
 from benday.ir.dimensions import LARGEST_SYMBOL
 from benday.ir.types import FLOAT32, is_whole
 from benday.onnx_io.pairs import LENGTH, Pair
+from benday.runtime import device_arrays
+from benday.runtime.device_arrays import ARRAYS, DeviceArray
 from benday.runtime.feeds import Interface, dense, require_fed
 from benday.runtime.pairing import chosen_pairs, first_shape
 
 if TYPE_CHECKING:
+    from benday.device import Accelerator
     from benday.ir.types import Array, DType
     from benday.runtime.rerun import Rerun
 
@@ -36,11 +39,17 @@ class State:
     """
 
     def __init__(
-        self, interface: Interface, capacity: int, pairs: Mapping[str, str] | None, dtype: Any
+        self,
+        interface: Interface,
+        capacity: int,
+        pairs: Mapping[str, str] | None,
+        dtype: Any,
+        accelerator: Accelerator[Any] | None = None,
     ) -> None:
         if not _is_count(capacity, LARGEST_SYMBOL) or capacity == 0:
             raise InputError(f"capacity cannot be {capacity!r}", "give a positive number of rows")
         self._interface, self._capacity = interface, int(capacity)
+        self._accelerator = accelerator
         self._halves = _asks_for_halves(dtype)
         self._pairs = chosen_pairs(interface, pairs)
         self._growing = tuple(pair for pair in self._pairs if pair.axis is not None)
@@ -50,7 +59,8 @@ class State:
         self._unpaired_outputs = tuple(x.name for x in interface.outputs if x.name not in paired)
         self._lock = threading.Lock()
         self._length, self._has_room = 0, False
-        self._values: dict[str, Array] = {}
+        self._values: dict[str, Any] = {}
+        """With an accelerator, most are `DeviceArray`s, and all of those with room."""
         self._rerun: tuple[Hashable, Rerun] | None = None
         """The last call, if it appended in place, and what it fetched."""
 
@@ -91,7 +101,7 @@ class State:
             for pair in self._growing:
                 value = self._values[pair.input]
                 kept = max(value.shape[_axis(pair)] - dropped, 0)
-                self._values[pair.input] = value[_rows(pair, 0, kept)]
+                self._values[pair.input] = _first_rows(pair, value, kept)
 
     def copy(self) -> State:
         """A state that goes on from here by itself."""
@@ -110,7 +120,7 @@ class State:
     def arrays(self) -> dict[str, Array]:
         """Copies of what the next run would be fed, by the inputs' names. None before the first."""
         with self._lock:
-            return {name: value.copy() for name, value in self._without_room().items()}
+            return {name: np.array(value) for name, value in self._without_room().items()}
 
     def __repr__(self) -> str:
         return f"<State of {len(self._pairs)} tensors, with {self._length} rows>"
@@ -129,7 +139,7 @@ class State:
 
     def _can_append(self) -> bool:
         """Programs that append take one length for all tensors."""
-        lengths = {self._used(x).shape[_axis(x)] for x in self._growing if not x.fixed}
+        lengths = {self._rows_used(x) for x in self._growing if not x.fixed}
         return bool(self._growing) and lengths <= {self._length}
 
     def _feeds(self, feeds: dict[str, Any], in_place: bool) -> dict[str, Any]:
@@ -168,10 +178,10 @@ class State:
             self._clear_unused_rows()
 
     def _start(self, feeds: Mapping[str, Any]) -> None:
-        values, fed = {}, {name: x.shape for name, x in feeds.items() if isinstance(x, np.ndarray)}
+        values, fed = {}, {name: x.shape for name, x in feeds.items() if isinstance(x, ARRAYS)}
         for pair in self._pairs:
             if pair.input in feeds:
-                values[pair] = self._stored(pair, feeds[pair.input].copy())
+                values[pair] = self._stored(pair, np.array(feeds[pair.input]))
             else:
                 shape = first_shape(self._interface, pair, self._capacity, fed)
                 values[pair] = np.zeros(shape, self._dtype(pair))
@@ -194,6 +204,7 @@ class State:
     def _stored(self, pair: Pair, value: Array) -> Array:
         if (dtype := self._dtype(pair)) is None or dtype == value.dtype:
             return value
+        value = np.asarray(value)
         with np.errstate(over="ignore"):
             halves = value.astype(dtype)
         if (np.isinf(halves) != np.isinf(value)).any():
@@ -203,9 +214,15 @@ class State:
             )
         return halves
 
-    def _used(self, pair: Pair) -> Array:
+    def _rows_used(self, pair: Pair) -> int:
+        extent: int = self._values[pair.input].shape[_axis(pair)]
+        return self._length if self._has_room and not pair.fixed else extent
+
+    def _used(self, pair: Pair) -> Any:
         value = self._values[pair.input]
-        return value[_rows(pair, 0, self._length)] if self._has_room and not pair.fixed else value
+        return (
+            _first_rows(pair, value, self._length) if self._has_room and not pair.fixed else value
+        )
 
     def _used_rows(self) -> dict[str, Array]:
         return self._values | {pair.input: self._used(pair) for pair in self._growing}
@@ -213,24 +230,32 @@ class State:
     def _without_room(self) -> dict[str, Array]:
         values = dict(self._values)
         for pair in self._growing if values else ():
-            dtype = self._interface.port(pair.input).dtype
-            values[pair.input] = dense(self._used(pair).astype(dtype, copy=False))
+            used, dtype = self._used(pair), self._interface.port(pair.input).dtype
+            is_ready = isinstance(used, DeviceArray) and used.dtype == dtype
+            values[pair.input] = used if is_ready else dense(np.asarray(used, dtype))
         return values
 
     def _with_room(self) -> dict[str, Array]:
         values = dict(self._values)
         for pair in self._growing:
-            used, axis = self._used(pair), _axis(pair)
-            shape = list(used.shape)
-            shape[axis] = shape[axis] if pair.fixed else self._capacity
-            values[pair.input] = _untouched(shape, used.dtype)
-            values[pair.input][_rows(pair, 0, used.shape[axis])] = used
+            value, axis, used = self._values[pair.input], _axis(pair), self._rows_used(pair)
+            shape = list(value.shape)
+            shape[axis] = used if pair.fixed else self._capacity
+            if self._accelerator is None:
+                values[pair.input] = _untouched(shape, value.dtype)
+                values[pair.input][_rows(pair, 0, used)] = value[_rows(pair, 0, used)]
+                continue
+            if not isinstance(value, DeviceArray):
+                value = device_arrays.uploaded(self._accelerator, value)
+            values[pair.input] = device_arrays.resized(value, axis, used, shape[axis])
         return values
 
     def _clear_unused_rows(self) -> None:
         """A model reads all of a tensor of fixed size."""
         for pair in self._growing:
-            if pair.fixed:
+            if pair.fixed and self._accelerator:
+                device_arrays.clear_from(self._values[pair.input], _axis(pair), self._length)
+            elif pair.fixed:
                 self._values[pair.input][_rows(pair, self._length, None)] = 0
 
 
@@ -252,6 +277,13 @@ def _axis(pair: Pair) -> int:
 
 def _rows(pair: Pair, start: int, stop: int | None) -> tuple[slice, ...]:
     return (*[slice(None)] * _axis(pair), slice(start, stop))
+
+
+def _first_rows(pair: Pair, value: Any, count: int) -> Any:
+    """A view on the host, and a copy on a device."""
+    if isinstance(value, DeviceArray):
+        return device_arrays.resized(value, _axis(pair), count, count)
+    return value[_rows(pair, 0, count)]
 
 
 def _longest(values: Mapping[Pair, Array]) -> int:

@@ -265,7 +265,7 @@ class TrainingSession(Saving, Fitting):
             threads=self.threads,
             options=self.options,
             seed=seed,
-            device=self._program_cache.memory.device,
+            device=self.device,
         )
         if isinstance(source, OnnxSource):
             return session(source.with_weights(weights), lowerings=source.lowerings)
