@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from benday.onnx_io.importer.loading import load
     from benday.onnx_io.importer.standard import lower
     from benday.ops.host import NumpyOperator
+    from benday.runtime.device_arrays import DeviceArray
     from benday.runtime.program import Program
     from benday.training.adapters import LoRA
     from benday.training.checkpoints import checkpoint_facts
@@ -72,6 +73,7 @@ __all__ = [
     "CheckpointError",
     "Cosine",
     "CrossEntropy",
+    "DeviceArray",
     "Error",
     "Graph",
     "InferenceSession",
@@ -116,6 +118,7 @@ _MODULES = {
     "CTC": "training.losses",
     "Cosine": "training.schedules",
     "CrossEntropy": "training.losses",
+    "DeviceArray": "runtime.device_arrays",
     "Graph": "ir",
     "InferenceSession": "inference",
     "Ir": "ir",

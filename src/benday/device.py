@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
-from benday.errors import InputError
+from benday.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
     from benday.ir.types import Array, Bytes
@@ -151,6 +151,15 @@ class Accelerator(Backend[OwnBlock], Protocol):
 
     def copy(self, pairs: Sequence[tuple[OwnBlock, OwnBlock]]) -> None:
         """Each pair is a destination and a source of one size."""
+
+
+def has_gpu_driver() -> bool:
+    """Whether the extra `cuda` and NVIDIA's driver are installed. It starts no GPU."""
+    try:
+        pkgutil.resolve_name("benday.cuda.driver:bindings")()
+    except UnsupportedError:
+        return False
+    return True
 
 
 def open_device(name: str, threads: int = 1) -> Backend[Any]:

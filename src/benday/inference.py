@@ -177,12 +177,13 @@ class InferenceSession(Session):
         self, into: Mapping[str, Any], names: tuple[str, ...] | None, feeds: Mapping[str, Any]
     ) -> list[Any]:
         wanted = names or [port.name for port in self._interface.outputs]
-        if accelerator := self._program_cache.memory.accelerator:
-            into = device_arrays.adopted(accelerator, into)
-        targets = buffers.in_order(into, wanted)
+        accelerator = self._program_cache.memory.accelerator
+        adopted = device_arrays.adopted(accelerator, into) if accelerator else into
+        targets = buffers.in_order(adopted, wanted)
         values = self._checked(feeds, names is None)
         results = self._run(self._fetch(names, values), values, targets)
-        return buffers.filled(targets, results, wanted)
+        results = buffers.filled(targets, results, wanted)
+        return [into.get(name, x) for name, x in zip(wanted, results)] if accelerator else results
 
     def _run(
         self,

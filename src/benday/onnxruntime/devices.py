@@ -1,4 +1,4 @@
-"""Providers, devices and allocators. The CPU is the only one of each."""
+"""Providers, devices and allocators. A session may run on a GPU, but values lie on the CPU."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from benday.device import has_gpu_driver, open_device
+from benday.errors import Error
 from benday.onnxruntime import errors
 from benday.onnxruntime.enums import (
     OrtAllocatorType,
@@ -16,27 +18,27 @@ from benday.onnxruntime.enums import (
     OrtMemType,
 )
 
-PROVIDER = "CPUExecutionProvider"
+PROVIDER, GPU_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 def get_available_providers() -> list[str]:
-    return [PROVIDER]
+    return [GPU_PROVIDER, PROVIDER] if has_gpu_driver() else [PROVIDER]
 
 
 def get_all_providers() -> list[str]:
-    return [PROVIDER]
+    return [GPU_PROVIDER, PROVIDER]
 
 
 def get_device() -> str:
-    return "CPU"
+    return "GPU" if has_gpu_driver() else "CPU"
 
 
-def check_providers(
+def chosen_device(
     providers: Sequence[Any] | None, options: Sequence[Mapping[Any, Any]] | None
-) -> None:
-    """Warn of those that fall back to the CPU. A malformed list is a ValueError."""
+) -> str:
+    """That of the first provider that works. Others warn, and a malformed list is a ValueError."""
     if providers is None:
-        return
+        return "cpu"
     if isinstance(providers, str):
         providers = [providers]
     if not isinstance(providers, Sequence):
@@ -48,22 +50,42 @@ def check_providers(
         pairs = list(zip(providers, options))
     else:
         raise ValueError("provider_options must be a list with one dict for each provider")
+    chosen, lacking = None, []
     for pair in pairs:
         match pair:
-            case (str(name), Mapping()):
-                if name != PROVIDER:
-                    warnings.warn(f"Benday has no {name}, so the CPU is used", stacklevel=3)
+            case (str(name), Mapping() as settings):
+                if name == PROVIDER:
+                    chosen = chosen or "cpu"
+                elif name != GPU_PROVIDER:
+                    lacking.append((name, ""))
+                elif chosen is None:
+                    device = f"cuda:{settings.get('device_id', 0)}"
+                    try:
+                        open_device(device)
+                        chosen = device
+                    except Error as error:
+                        lacking.append((name, f": {error}"))
             case _:
                 raise ValueError(
                     f"{pair!r:.80} is no provider: give a name, and any options as a dict, "
                     "either paired with it or in provider_options"
                 )
+    used = "the CPU" if chosen in (None, "cpu") else chosen
+    for name, reason in lacking:
+        warnings.warn(f"Benday has no {name}, so {used} is used{reason}", stacklevel=3)
+    return chosen or "cpu"
+
+
+def provider_options(device: str) -> dict[str, dict[str, str]]:
+    """By the providers of a session on this device."""
+    on_gpu = {} if device == "cpu" else {GPU_PROVIDER: {"device_id": device.partition(":")[2]}}
+    return on_gpu | {PROVIDER: {}}
 
 
 def require_cpu(device_type: str) -> None:
     if device_type != "cpu" and str(device_type).lower() != "cpu":
         raise errors.NotImplemented(
-            f"Benday has no memory on the device {device_type!r}",
+            f"an OrtValue of Benday's has no memory on the device {device_type!r}",
             hint='keep the tensor on the CPU, and name the device "cpu"',
         )
 

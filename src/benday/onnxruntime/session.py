@@ -46,15 +46,14 @@ class InferenceSession:
                 f"sess_options cannot be a {type(sess_options).__module__}."
                 f"{type(sess_options).__name__}: give a benday.onnxruntime.SessionOptions"
             )
+        device = "cpu"
         try:
-            devices.check_providers(providers, provider_options)
+            device = devices.chosen_device(providers, provider_options)
         except ValueError as error:
             # ONNX Runtime falls back here too, so working programs have such arguments.
             if not int(kwargs.get("enable_fallback", 1)):
                 raise
             warnings.warn(f"{error}; the CPU is used", stacklevel=2)
-        self._providers = [devices.PROVIDER]
-        self._provider_options: dict[str, dict[str, str]] = {devices.PROVIDER: {}}
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fsdecode(path_or_bytes)
         self._sess_options = options = copy.deepcopy(sess_options or SessionOptions())
@@ -63,11 +62,9 @@ class InferenceSession:
             from benday.onnxruntime import profiling
 
             trace = profiling.Trace(options.profile_file_prefix)
-        try:
-            session = _opened(path_or_bytes, options)
-        except benday.Error as error:
-            raise errors.of_loading(error, path_or_bytes) from None
-        self._sess = Runner(session, trace)
+        self._sess = Runner(session := _session_on(device, path_or_bytes, options), trace)
+        self._provider_options = devices.provider_options(device)
+        self._providers = list(self._provider_options)
         self._inputs_meta = [NodeArg(info) for info in session.get_inputs()]
         self._outputs_meta = node_args.outputs_of(session)
 
@@ -145,26 +142,31 @@ class InferenceSession:
         return [devices.CPU_MEMORY] * len(self._outputs_meta)
 
     def get_providers(self) -> list[str]:
-        return [devices.PROVIDER]
+        return list(self._providers)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {devices.PROVIDER: {}}
+        return copy.deepcopy(self._provider_options)
 
     def set_providers(
         self,
         providers: Sequence[str | tuple[str, dict[Any, Any]]] | None = None,
         provider_options: Sequence[dict[Any, Any]] | None = None,
     ) -> None:
-        devices.check_providers(providers, provider_options)
+        device = devices.chosen_device(providers, provider_options)
+        if device != self._sess.session.device:
+            model = self._model_path or self._model_bytes or b""
+            self._sess.session = _session_on(device, model, self._sess_options)
+            self._provider_options = devices.provider_options(device)
+            self._providers = list(self._provider_options)
 
     def enable_fallback(self) -> None:
-        """No effect: there is no other provider to fall back from."""
+        """No effect: a run that fails is never tried on another provider."""
 
     def disable_fallback(self) -> None:
-        """No effect: there is no other provider to fall back from."""
+        """No effect: a run that fails is never tried on another provider."""
 
     def set_ep_dynamic_options(self, options: dict[str, str]) -> None:
-        """No effect: the CPU's provider has none."""
+        """No effect: Benday's providers have none."""
 
     def create_ortvalue_from_shape_and_type(
         self,
@@ -185,8 +187,17 @@ class InferenceSession:
         return "" if trace is None else trace.write()
 
 
+def _session_on(
+    device: str, model: str | bytes | os.PathLike[str], options: SessionOptions
+) -> benday.InferenceSession:
+    try:
+        return _opened(device, model, options)
+    except benday.Error as error:
+        raise errors.of_loading(error, model) from None
+
+
 def _opened(
-    model: str | bytes | os.PathLike[str], options: SessionOptions
+    device: str, model: str | bytes | os.PathLike[str], options: SessionOptions
 ) -> benday.InferenceSession:
     if options._canceled:
         raise errors.ModelLoadCanceled("loading is canceled", "clear the options' flag to load")
@@ -194,7 +205,11 @@ def _opened(
     # ONNX Runtime chooses for itself when given -1 too.
     is_default = isinstance(threads, int | np.integer) and threads <= 0
     session = benday.InferenceSession(
-        model, threads=None if is_default else threads, seed=defaults.seed, sizes=options._sizes
+        model,
+        threads=None if is_default else threads,
+        seed=defaults.seed,
+        sizes=options._sizes,
+        device=device,
     )
     # To ONNX Runtime, an input without axes is one of any shape, and exporters rely on that.
     ports = session._interface.ports

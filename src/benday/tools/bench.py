@@ -17,7 +17,7 @@ import benday
 from benday.tools import terminal
 from benday.tools.comparing import differs
 from benday.tools.feeds import Array, describe, make_feeds
-from benday.tools.parameters import Inputs, Json, ModelPath, Shapes, Threads
+from benday.tools.parameters import Device, Inputs, Json, ModelPath, Shapes, Threads
 
 _PEER = "ONNX Runtime"
 _TURNS = 4
@@ -33,12 +33,13 @@ def bench(
     top: Annotated[int, typer.Option(min=0, help="How many kernels to list.")] = 10,
     peer: Annotated[bool, typer.Option(help="Also time ONNX Runtime, if installed.")] = True,
     threads: Threads = None,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Measure a model's latency and list its slowest kernels."""
     with terminal.working("Compiling"):
         start = time.perf_counter()
-        session = benday.InferenceSession(model, threads=threads)
+        session = benday.InferenceSession(model, threads=threads, device=device)
         feeds = make_feeds(session.get_inputs(), inputs, shapes)
         outputs = session.run(None, feeds)
         first_result = time.perf_counter() - start

@@ -13,7 +13,8 @@ import benday
 from benday.tools import terminal
 from benday.tools.comparing import SEED, Finding, compare_with_plain, read_graph
 from benday.tools.feeds import Array, describe, make_feeds
-from benday.tools.parameters import Inputs, Json, ModelPath, Shapes, Threads
+from benday.tools.host_work import HostWork, host_work
+from benday.tools.parameters import Device, Inputs, Json, ModelPath, Shapes, Threads
 
 
 @dataclasses.dataclass
@@ -28,6 +29,8 @@ class _Verdict:
     why_untrainable: str | None = None
     has_weights: bool | None = None
     findings: list[Finding] | None = None
+    on_host: list[HostWork] | None = None
+    """For a GPU: what it leaves to the CPU."""
 
     @property
     def ok(self) -> bool:
@@ -42,11 +45,12 @@ def check(
     shapes: Shapes = None,
     inputs: Inputs = None,
     threads: Threads = None,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """List a model's inputs and outputs, and all that keeps it from running or training."""
     with terminal.working("Checking"):
-        verdict = _judge(model, run, shapes, inputs, threads)
+        verdict = _judge(model, run, shapes, inputs, threads, device)
     if as_json:
         terminal.print_json({"ok": verdict.ok, **dataclasses.asdict(verdict)})
     else:
@@ -54,9 +58,11 @@ def check(
     raise typer.Exit(0 if verdict.ok else 1)
 
 
-def _judge(model: Path, run: bool, shapes: Shapes, inputs: Inputs, threads: int | None) -> _Verdict:
+def _judge(
+    model: Path, run: bool, shapes: Shapes, inputs: Inputs, threads: int | None, device: str
+) -> _Verdict:
     try:
-        session = benday.InferenceSession(model, threads=threads, seed=SEED)
+        session = benday.InferenceSession(model, threads=threads, device=device, seed=SEED)
     except benday.UnsupportedError as error:
         if not error.nodes:
             raise
@@ -70,6 +76,8 @@ def _judge(model: Path, run: bool, shapes: Shapes, inputs: Inputs, threads: int 
             verdict.findings = compare_with_plain(model, session, feeds)
         else:
             session.compile({name: array.shape for name, array in feeds.items()})
+        if device != "cpu":
+            verdict.on_host = host_work(model, feeds, threads)
     except benday.InputError as error:
         # Guessed inputs that do not suit a model say nothing against it.
         if run or shapes or inputs or not verdict.inputs:
@@ -146,6 +154,11 @@ def _print(verdict: _Verdict) -> None:
         terminal.say(f"Not compiled, for lack of a --shape or --input: {verdict.not_tried}")
         return
     terminal.say(f"Compiles for {verdict.tried_with}")
+    if verdict.on_host:
+        terminal.say("On the host")
+        terminal.print_table((x.name, x.operator, x.reason) for x in verdict.on_host)
+    elif verdict.on_host is not None:
+        terminal.say("Nothing runs on the host")
     if verdict.trainable:
         terminal.say(
             "Has all gradients" + ("" if verdict.has_weights else ", but no weight to train")

@@ -10,7 +10,7 @@ import typer
 
 import benday
 from benday.tools import terminal
-from benday.tools.parameters import Json, Threads
+from benday.tools.parameters import Device, Json, Threads
 
 
 def generate(
@@ -49,6 +49,7 @@ def generate(
         int | None, typer.Option(metavar="N", help="Draw the same tokens in every run.")
     ] = None,
     threads: Threads = None,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Continue a text, or answer it, with a language model."""
@@ -61,7 +62,7 @@ def generate(
         "seed": seed,
     }
     with terminal.working("Compiling and reading the prompt"):
-        generator = benday.TextGenerator(folder, threads=threads)
+        generator = benday.TextGenerator(folder, threads=threads, device=device)
         if chat or system is not None:
             messages = [] if system is None else [{"role": "system", "content": system}]
             pieces = generator.chat([*messages, {"role": "user", "content": prompt}], **settings)

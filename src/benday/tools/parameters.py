@@ -31,6 +31,9 @@ Shapes = Annotated[
 Threads = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Default: all CPUs that may be used.")
 ]
+Device = Annotated[
+    str, typer.Option(metavar="NAME", help="cpu, cuda, cuda:1 and so on, or cuda-emulator.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 

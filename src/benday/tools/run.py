@@ -15,7 +15,7 @@ from benday.destinations import check_destination
 from benday.files import replaced
 from benday.tools import terminal
 from benday.tools.feeds import Array, read_feeds, storable
-from benday.tools.parameters import Inputs, Json, ModelPath, Threads, input_paths
+from benday.tools.parameters import Device, Inputs, Json, ModelPath, Threads, input_paths
 
 _VALUES_SHOWN = 6
 
@@ -34,6 +34,7 @@ def run(
         typer.Option(metavar="NAME", help="A tensor to compute in place of the model's outputs."),
     ] = None,
     threads: Threads = None,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Run a model on arrays from NumPy files."""
@@ -45,7 +46,7 @@ def run(
                 hint="end the name with .npz or .npy; --json prints them as JSON",
             )
     with terminal.working("Compiling and running"):
-        session = benday.InferenceSession(model, threads=threads)
+        session = benday.InferenceSession(model, threads=threads, device=device)
         names = fetch or [each.name for each in session.get_outputs()]
         feeds = read_feeds(session.get_inputs(), inputs)
         if not fetch:

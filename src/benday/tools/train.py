@@ -22,7 +22,7 @@ from benday.tools.data.tasks import LOSSES, Task, read_task
 from benday.tools.job import join_job
 from benday.tools.models import CLASSES, Model, edit, model_file
 from benday.tools.optimizing import Facts, Length, OptimizerName, Rate, ScheduleName, given
-from benday.tools.parameters import Json, Threads
+from benday.tools.parameters import Device, Json, Threads
 
 _USUAL_BATCH = 32
 
@@ -197,6 +197,7 @@ def train(
         Path | None, _option("Records", "Start a new run from this checkpoint.", metavar="FILE")
     ] = None,
     threads: Threads = None,
+    device: Device = "cpu",
     as_json: Json = False,
 ) -> None:
     """Train a model on a table, chats, images or arrays, and save it as ONNX."""
@@ -289,6 +290,7 @@ def train(
             replicas=world,
             shard_optimizer=shard_optimizer,
             threads=threads,
+            device=device,
             options=benday.Options(precision=precision.value),
             **settings,
         )
