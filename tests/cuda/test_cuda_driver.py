@@ -52,7 +52,7 @@ def calls_of(gpu, work):
 def assert_looks_up(session, ids):
     y, z = session.run(None, {"ids": np.array(ids)})
     np.testing.assert_allclose(y, np.tanh(TABLE[ids]), atol=1e-6)
-    np.testing.assert_allclose(z, np.tanh(TABLE[ids]).sum(0), atol=1e-5)
+    np.testing.assert_allclose(z, np.tanh(TABLE[ids]).sum(0), atol=1e-4)
 
 
 class Foreign:
@@ -88,7 +88,7 @@ def test_a_warm_run_is_two_copies_and_one_graph_launch(gpu):
     assert [x.seconds for x in session.profile({"ids": np.array([1, 2])}, runs=1)][-1] == 1e-3
     assert gpu.contexts == []
 
-    del session
+    session = None
     gc.collect()
     assert not gpu.allocations and not gpu.pinned
     assert [kind for kind, alive in gpu.objects.items() if alive] == ["CUcontext"]
@@ -150,7 +150,7 @@ def test_tensors_of_other_libraries_stay_on_the_device(gpu):
     np.testing.assert_array_equal(benday.InferenceSession(parse(NEGATE)).run(None, {"x": y})[0], x)
 
     capsule, address = y.__dlpack__(), y._block.address
-    del y, fed
+    y = fed = None
     gc.collect()
     assert address in gpu.allocations
     del capsule

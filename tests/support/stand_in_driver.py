@@ -274,7 +274,9 @@ class StandIn:
         require(counts[0] == counts[1], "{} arguments are given for {}".format(*counts))
         words = [ctypes.c_int64.from_address(int(pointer)).value for pointer in pointers]
         for position, (word, (bits, _)) in enumerate(zip(words, kernel.parameters)):
-            require(-(2 ** (bits - 1)) <= word < 2 ** (bits - 1), f"argument {position} is too wide")
+            require(
+                -(2 ** (bits - 1)) <= word < 2 ** (bits - 1), f"argument {position} is too wide"
+            )
         own = len(kernel.source.types)
         require(not any(words[own:]), "Triton's own parameters are not null")
         return Launch(int(function), grid[0], words[:own])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from benday.onnxruntime import errors
-from benday.onnxruntime.devices import check_providers
+from benday.onnxruntime.devices import chosen_device
 from benday.onnxruntime.enums import (
     ExecutionMode,
     ExecutionOrder,
@@ -41,7 +41,7 @@ class SessionOptions:
 
     _sizes: dict[str, int] = field(default_factory=dict, init=False)
     _entries: dict[str, str] = field(default_factory=dict, init=False)
-    _has_providers: bool = field(default=False, init=False)
+    _providers: list[tuple[str, dict[str, str]]] = field(default_factory=list, init=False)
     _canceled: bool = field(default=False, init=False)
 
     def add_free_dimension_override_by_name(self, name: str, size: int, /) -> None:
@@ -59,11 +59,11 @@ class SessionOptions:
         return _entry(self._entries, key, "add_session_config_entry")
 
     def add_provider(self, name: str, options: Mapping[str, str], /) -> None:
-        check_providers([name], [options])
-        self._has_providers = True
+        chosen_device([name], [options])
+        self._providers.append((name, dict(options)))
 
     def has_providers(self) -> bool:
-        return self._has_providers
+        return bool(self._providers)
 
     def set_provider_selection_policy(self, policy: OrtExecutionProviderDevicePolicy, /) -> None:
         """No effect: every policy ends at the CPU."""

@@ -47,6 +47,8 @@ class InferenceSession:
                 f"{type(sess_options).__name__}: give a benday.onnxruntime.SessionOptions"
             )
         device = "cpu"
+        if providers is None and sess_options is not None:
+            providers, provider_options = sess_options._providers, None
         try:
             device = devices.chosen_device(providers, provider_options)
         except ValueError as error:

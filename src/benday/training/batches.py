@@ -33,7 +33,7 @@ NO_ROWS = Batch({}, 0)
 
 def rows_of(values: Mapping[str, Array]) -> int:
     """The length of the first array that has axes."""
-    return next((len(array) for array in values.values() if array.ndim), 1)
+    return next((array.shape[0] for array in values.values() if array.ndim), 1)
 
 
 def checksum_of(feeds: Any, start: int) -> int:

@@ -13,14 +13,14 @@ from benday.onnx_io.file.structure import ModelGraph
 from benday.runtime.feeds import Interface, Port
 
 TOKENS = ("input_ids", "inputs_embeds")
-_MASK = "attention_mask"
+MASK = "attention_mask"
 _LENGTHS, _BIAS = 5, 10
 """Places among the inputs of a GroupQueryAttention."""
 
 
 def require_right_padding(graph: ModelGraph, values: Mapping[str, Array]) -> None:
     """GroupQueryAttention is told only how many ones a row has, and takes them for its first."""
-    tokens, mask = next((values[x] for x in TOKENS if x in values), None), values.get(_MASK)
+    tokens, mask = next((values[x] for x in TOKENS if x in values), None), values.get(MASK)
     # After a past, new tokens do follow the padding of earlier ones.
     if tokens is None or mask is None or mask.ndim != 2 or mask.shape != tokens.shape[:2]:
         return
@@ -28,9 +28,9 @@ def require_right_padding(graph: ModelGraph, values: Mapping[str, Array]) -> Non
     for node in graph.nodes if rows.size else ():
         if node.operator != "GroupQueryAttention" or any(node.inputs[_BIAS : _BIAS + 1]):
             continue
-        if any(_MASK in x.reads for x in graph.needed(node.inputs[_LENGTHS : _LENGTHS + 1])):
+        if any(MASK in x.reads for x in graph.needed(node.inputs[_LENGTHS : _LENGTHS + 1])):
             raise InputError(
-                f"row {rows[0]} of {_MASK!r} has padding before a token, but {node.describe()} "
+                f"row {rows[0]} of {MASK!r} has padding before a token, but {node.describe()} "
                 "only counts the mask's ones, so it would attend to that padding",
                 hint='pad rows at their ends, as a tokenizer does with padding_side="right"',
             )

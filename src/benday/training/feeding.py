@@ -7,8 +7,11 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
+from benday.device import Accelerator
 from benday.errors import InputError
 from benday.ir.types import FLOAT32, FLOAT64, Array, is_float
+from benday.runtime import device_arrays
+from benday.runtime.device_arrays import DeviceArray
 from benday.runtime.feeds import Interface, Port, require_fed
 from benday.training import decoders, graphs
 from benday.training.batches import Batch, Feeds, rows_of
@@ -54,7 +57,7 @@ def checked(
     is_labelled = isinstance(loss, CrossEntropy) and added and not loss.soft
     if is_labelled and isinstance(feeds, Mapping) and added[0].name in feeds:
         _require_labels(cast(CrossEntropy, loss), feeds[added[0].name])
-    values = interface.checked(feeds, complete=False)
+    values = device_arrays.checked(interface, feeds, complete=False)
     if complete:
         require_fed([port.name for port in added], values)
         for port in added:
@@ -67,6 +70,20 @@ def checked(
             raise InputError(f"{name!r} is trained, so it cannot be fed", "use set_weights")
     may_predict = not isinstance(loss, CrossEntropy) or loss.shift != 0
     return values | decoders.left_out(builder.source.interface, values, may_predict)
+
+
+def placed(builder: StepBuilder, accelerator: Accelerator[Any], feeds: Feeds, stay: bool) -> Feeds:
+    """Of those on the device, the model's floats may `stay`. Python reads targets and masks."""
+    if not isinstance(feeds := device_arrays.adopted(accelerator, feeds), Mapping):
+        return feeds
+    read = {getattr(builder.loss, "target", None), decoders.MASK}
+    free = builder.source.interface.ports.keys() - read if stay else set()
+    kept = {
+        name: x
+        for name, x in feeds.items()
+        if name in free and isinstance(x, DeviceArray) and is_float(x.dtype)
+    }
+    return device_arrays.on_host({**feeds, **dict.fromkeys(kept)}) | kept
 
 
 def _require_labels(loss: CrossEntropy, labels: Any) -> None:
@@ -92,4 +109,6 @@ def prepared(builder: StepBuilder, interface: Interface, batch: Batch, by_rows: 
 
 
 def without_fillers(values: Mapping[str, Array], batch: Batch) -> dict[str, Array]:
+    if batch.rows is None:
+        return dict(values)
     return {name: x[: batch.rows] if x.ndim else x for name, x in values.items()}

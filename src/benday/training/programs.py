@@ -21,6 +21,7 @@ from benday.memory.plan import Launch, Plan
 from benday.onnx_io.importer.measuring import Measurement
 from benday.onnx_io.importer.registry import Unmeasured
 from benday.options import Options
+from benday.runtime.device_arrays import on_host
 from benday.runtime.disk_cache import DiskCache
 from benday.runtime.feeds import clash
 from benday.runtime.program import Call, Program
@@ -134,10 +135,11 @@ class Programs:
                     kept.put_first(stage)
                     program_cache.compilations += 1
                     return fitted
-            call, stage, ir = self._compile(request, values)
+            # The importer reads the feeds on the host.
+            call, stage, ir = self._compile(request, copies := on_host(values))
             kept.add(stage, pinning_nodes(ir))
             if disk_cache:
-                disk_cache.save(place, stage.specialization, ir, values, stage.note)
+                disk_cache.save(place, stage.specialization, ir, copies, stage.note)
             return call, stage.note
 
         return program_cache.select(kept, fit, add)
@@ -172,6 +174,7 @@ class Programs:
         return results
 
     def _misfit(self, values: Mapping[str, Array], error: InputError) -> InputError | None:
+        values = on_host(values)
         return self.builder.misfit(error, values, lambda request: self.call(request, values).run())
 
     def _allows(self, arena_bytes: int) -> bool:

@@ -146,6 +146,10 @@ class Stepping(Session):
         return {"optimizer": f"{type(optimizer).__name__} {optimizer._stored()}", "lr": rates}
 
     def _prepare(self, batch: Batch, by_rows: bool) -> Prepared:
+        if accelerator := self._program_cache.memory.accelerator:
+            stay = batch.rows is None and self._parallel is None
+            feeds = feeding.placed(self._builder, accelerator, batch.feeds, stay)
+            batch = batch._replace(feeds=feeds)
         return feeding.prepared(self._builder, self._interface, batch, by_rows)
 
     def _prepare_step(self, batch: Batch, by_rows: bool) -> Prepared:
@@ -162,6 +166,8 @@ class Stepping(Session):
         return values, loss._count(target[: batch.rows] if target.ndim else target)
 
     def _checked(self, feeds: Feeds, complete: bool = False) -> dict[str, Array]:
+        if accelerator := self._program_cache.memory.accelerator:
+            feeds = feeding.placed(self._builder, accelerator, feeds, stay=False)
         return feeding.checked(self._builder, self._interface, feeds, complete)
 
     def _request(self, names: tuple[str, ...], last: bool) -> Request:
