@@ -102,7 +102,7 @@ def test_a_numpy_operator_reads_through_views_and_reports_its_failure():
     ir = benday.Ir()
     x = ir.main.input("x", "float32", [2, 3])
     operator = benday.NumpyOperator(logarithm, lambda x: (x.dtype, x.shape))
-    views = ops.transpose(x + 1, (1, 0))[::-1], ops.reshape(ops.transpose(x, (1, 0)), [6])
+    views = ops.flip(ops.transpose(x + 1, (1, 0)), [0]), ops.reshape(ops.transpose(x, (1, 0)), [6])
     ir.main.outputs = [operator(view) * 2 for view in views]
     session = benday.InferenceSession(ir, device=DEVICE, options=POISONED)
     value = np.arange(1, 7, dtype=np.float32).reshape(2, 3)
@@ -213,7 +213,7 @@ def test_ctrl_c_at_any_launch_leaves_a_whole_step_or_none(monkeypatch):
     monkeypatch.setattr(execution.Execution, "_launch", interrupted)
     monkeypatch.setattr("benday.cuda.linking.LinkedCode.graph", lambda *_: None)
     monkeypatch.setattr("benday.cuda.linking.LinkedCode.has_reached", lambda *_: False)
-    for launches in range(len(session.program.kernels)):
+    for launches in range(len(session.program._executable.code.instructions)):
         countdown[:], before = [True, *[False] * launches], session.steps
         with pytest.raises(KeyboardInterrupt):
             session.step(BATCH)
