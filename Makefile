@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-exporters test-keras test-optimum test-libraries test-arm lint benchmark clean
+.PHONY: demo test test-exporters test-keras test-optimum test-libraries test-arm test-cuda gpu lint benchmark clean
 
 demo: .venv/has-demo
 	$(BIN)/python examples/digits.py
@@ -66,6 +66,15 @@ build/arm/built: scripts/emulated_arm.py pyproject.toml | $(BIN)/python
 	rm -rf $(@D)
 	$(BIN)/python $< $(@D)
 	@touch $@
+
+# Needs no GPU: the emulator, compiling for sm_80 and sm_90, and a stand-in for the driver.
+test-cuda: .venv/has-test
+	$(BIN)/python -m pytest -n 2 -q --whole tests/cuda $(ARGS)
+
+# The emulator's tests on a real GPU, and then the benchmark, to which ARGS goes.
+gpu: .venv/has-test .venv/has-exporters
+	BENDAY_TEST_DEVICE=cuda $(BIN)/python -m pytest -n auto --maxprocesses 12 -q --whole tests/cuda
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 lint: .venv/has-test .venv/has-dev
 	$(BIN)/ruff check .

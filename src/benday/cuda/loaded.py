@@ -91,7 +91,9 @@ class LoadedProgram:
         execution.run()
 
         stream, pinned, base = workspace.stream, workspace.pinned, workspace.block.address
-        outputs, on_host, on_device = [], [], []
+        outputs: list[Array] = []
+        on_host: list[tuple[Any, int, int]] = []
+        on_device: list[tuple[Any, int, int]] = []
         for position, (shape, dtype, size) in enumerate(bound.outputs):
             output, start = offered.get(position), bound.offsets["output", position]
             if output is None or (output.shape, output.dtype) != (shape, dtype):
