@@ -1,5 +1,7 @@
 """The models of `benchmarks.gpu`, with random weights. The `tiny` ones only exercise its code."""
 
+import itertools
+
 import torch
 import transformers
 from torch import nn
@@ -45,7 +47,7 @@ def resnet(tiny, images):
 def convolutions(tiny):
     """A classifier of images without normalization, whose training steps engines agree on."""
     layers, widths = [], [3, 4] if tiny else [3, 64, 128, 256, 512]
-    for before, after in zip(widths, widths[1:]):
+    for before, after in itertools.pairwise(widths):
         layers += [nn.Conv2d(before, after, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10)
     return nn.Sequential(*layers, *head)

@@ -10,6 +10,7 @@ from benday.ir.primitive import Kind
 from benday.ir.strides import innermost_axis
 from benday.ir.types import DType, as_dtype, compute_dtype
 from benday.ops.apply import apply
+from benday.ops.host import HOST
 from benday.ops.integers import BYTE_CONV, BYTE_MATMUL
 from benday.ops.prepared import PACK
 from benday.ops.prepared_blocks import BLOCK_MATMUL, PACK_BLOCKS
@@ -69,6 +70,10 @@ class ProductLayouts(LayoutChooser):
     """Packs the weights of products, and copies other operands that they would read slowly."""
 
     def place_result(self, op: Op) -> None:
+        for position, tensor in enumerate(op.inputs if op.primitive is HOST else ()):
+            if tensor.strided is None:
+                reason = "NumPy needs strides"
+                op.replace_input(position, self._copy(tensor, order_of(tensor), reason))
         if op.kind is not Kind.PRODUCT:
             super().place_result(op)
             return
