@@ -111,6 +111,22 @@ def test_bad_arguments(tmp_path):
     assert outcome.status == 1 and "make_y" in outcome.err
 
 
+@pytest.mark.parametrize("file", ["model.h", "libmodel.a", "model.weights", "example.c"])
+def test_a_file_of_the_users_is_not_replaced(file, tmp_path):
+    (tmp_path / file).write_text("my own")
+    with pytest.raises(benday.InputError, match=f"{file}' exists, and no export wrote it"):
+        benday.export(benday.InferenceSession(perceptron()), tmp_path)
+    assert [(x.name, x.read_text()) for x in tmp_path.iterdir()] == [(file, "my own")]
+
+
+def test_an_overlap_is_found_among_many_tensors(tmp_path):
+    inputs, outputs = (", ".join(f"float[n] {x}{n}" for n in range(12)) for x in "xy")
+    nodes = " ".join(f"y{n} = Relu(x{n})" for n in range(12))
+    benday.export(session_of(f"g ({inputs}) => ({outputs}) {{ {nodes} }}"), tmp_path)
+    program = link(tmp_path, Path(__file__).with_name("overlaps.c"))
+    subprocess.run([program], cwd=tmp_path, check=True, timeout=120)
+
+
 @on_x86
 @pytest.mark.skipif(not shutil.which("valgrind"), reason="it needs valgrind")
 def test_the_example_is_clean_under_valgrind_which_lacks_avx512(tmp_path):

@@ -52,6 +52,59 @@ def test_sizes_that_were_never_run_on_any_threads_with_no_allocation(tmp_path):
                 assert (program.allocations > 0) == (turn < 2)
 
 
+def test_sizes_past_a_slices_bound_and_a_long_lone_axis(tmp_path):
+    last = """g (float[n, t] x) => (float[a, b] y)
+        <int64[2] starts = {-100, -1000}, int64[2] ends = {9999999, -3}>
+        { y = Slice(x, starts, ends) }"""
+    frames = """g (float[t] x) => (float[1, 1, n] y) <int64[2] axes = {0, 1}> {
+        signal = Unsqueeze(x, axes)
+        window = Constant <value = int64[3] {1, 1, 400}> ()
+        ones = ConstantOfShape <value = float[1] {1}> (window)
+        y = Conv(signal, ones)
+    }"""
+    for text, shapes in ((last, [(1, 40), (2, 1500), (150, 32)]), (frames, [(401,), (900,)])):
+        session = benday.InferenceSession(parsed(text))
+        benday.export(session, tmp_path)
+        with CProgram(tmp_path) as program:
+            for shape in shapes:
+                feeds = {"x": RANDOM.standard_normal(shape, np.float32)}
+                assert_same(program.run(feeds), session.run(None, feeds))
+
+
+def test_a_sliding_cache_that_is_fed_back(tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["com.microsoft": 1]>
+        g (float[1, t, 8] x, float[1, 1, past, 8] past_key, float[1, 1, past, 8] past_value,
+           int32[1] last)
+        => (float[1, t, 8] y, float[1, 1, past, 8] present_key, float[1, 1, past, 8] present_value)
+        <int32 total = {64}> {
+        y, present_key, present_value = com.microsoft.GroupQueryAttention
+            <num_heads = 1, kv_num_heads = 1, local_window_size = 12, sliding_window_cache = 1>
+            (x, x, x, past_key, past_value, last, total)
+    }""")
+    session = benday.InferenceSession(model)
+    benday.export(session, tmp_path)
+    x, past = (RANDOM.standard_normal(shape, "f") for shape in ((1, 1, 8), (1, 1, 16, 8)))
+    feeds = {"x": x, "past_key": past, "past_value": past, "last": np.int32([30])}
+    with CProgram(tmp_path) as program:
+        assert_same(program.run(feeds), session.run(None, feeds))
+
+
+def test_sizes_that_were_run_with_a_state(tmp_path):
+    model = parsed("""g (float[1, t, 2] x, float[r, k] bias, float[1, past, 2] past)
+        => (float[1, n, 2] y, float[1, n, 2] present) {
+        present = Concat <axis = 1> (past, x)
+        y = Add(present, bias)
+    }""")
+    session = benday.InferenceSession(model)
+    feeds = {"x": np.ones((1, 3, 2), "f"), "bias": np.float32([[5, 6]])}
+    state = session.new_state(9)
+    expected = [session.run(None, feeds, state=state)[0] for _ in "ab"]
+    benday.export(session, tmp_path)
+    with CProgram(tmp_path) as program:
+        program.call(NEW_STATE, number=9)
+        assert_same([program.call(RUN_STATE, feeds)[0] for _ in "ab"], expected)
+
+
 def test_control_flow_fed_sizes_variables_and_draws(tmp_path):
     model = parsed("""g (float[n] x, int64 trips, int64[2] shape) => (float[n] y, float[a, b] z) {
         y = Loop (trips, "", x) <body = b (int64 i, bool go, float[n] u) => (bool on, float[n] v) {

@@ -2,6 +2,7 @@
 
 import platform
 import shutil
+import subprocess
 
 import numpy as np
 import onnx
@@ -72,6 +73,17 @@ def test_int4_weights(cpu, level, tmp_path):
             x = RANDOM.standard_normal((rows, 200), np.float32)
             room = (2e-2 if level else 1e-5) * abs(x @ weights).max()
             np.testing.assert_allclose(program.run({"x": x})[0], x @ weights, 0, room)
+
+
+@pytest.mark.parametrize("cpu", ["x86-64", "x86-64-v3", "neoverse-n1"])
+def test_small_floats_need_no_helpers_of_a_compiler(cpu, tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 23]>
+        g (float16[n] a, bfloat16[n] b, double[n] c) => (bfloat16[n] x, float16[n] y, double[n] z)
+        { x = Cast <to = 16> (c) d = Cast <to = 10> (c) y = Mul(a, d) z = Cast <to = 11> (b) }""")
+    benday.export(benday.InferenceSession(model), tmp_path, cpu=cpu)
+    needed = subprocess.check_output(["nm", "-u", tmp_path / "libmodel.a"], text=True).split()
+    assert "mmap" in needed
+    assert {x for x in needed if x.startswith("__")} <= {"__errno_location", "__tls_get_addr"}
 
 
 def test_a_decoder_with_its_state_on_arm(tmp_path):

@@ -3,12 +3,15 @@
 import os
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from sklearn.datasets import load_digits
 
 import benday
 from benchmarks.c_program import SAVE, CProgram, Refused
+from benday.cpu import jit
+from benday.exporting.training import training_contents
 from examples.digits import untrained_network
 from sampling import sampled
 from text_folders import write_folder
@@ -97,6 +100,34 @@ def test_adapters_on_a_decoder(tmp_path):
             ids = np.arange(3, 3 + length)[None]
             feeds = {"input_ids": ids, "attention_mask": 1 + 0 * ids, "labels": ids, **pasts}
             assert program.step(feeds, 0.01) == session.step(feeds)
+        ids, pasts = np.full((2, 3), 7), {name: x.repeat(2, 0) for name, x in pasts.items()}
+        feeds = {"input_ids": ids, "labels": ids, **pasts}
+        with pytest.raises(Refused, match="row 1 of 'attention_mask' has padding before a token"):
+            program.step(feeds | {"attention_mask": [[1, 1, 1], [0, 1, 1]]}, 0.01)
+        feeds["attention_mask"] = [[1, 0, 0], [1, 1, 0]]
+        assert program.step(feeds, 0.01) == session.step(feeds)
+
+
+def test_all_programs_take_the_targets_in_the_headers_type(tmp_path):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        g (float[n] x) => (float[m] y) <float w = {3}, int64[1] start = {-5}, int64[1] end = {999}>
+        { last = Slice(x, start, end) y = Mul(last, w) }""")
+    loss = benday.MeanSquaredError("y", "wanted")
+    session = benday.TrainingSession(model, loss, benday.SGD(0.01), trainable=["w"])
+
+    def feeds(rows):
+        return {"x": np.ones(rows, "f"), "wanted": np.linspace(1, 2, min(rows, 5))}
+
+    session.step(feeds(9))
+    benday.export(session, tmp_path)
+    with CProgram(tmp_path) as program:
+        for rows in (3, 9, 1):
+            assert program.step(feeds(rows), 0.01) == np.float32(session.step(feeds(rows)))
+
+
+def test_a_step_is_compiled_once_for_all_the_sizes_that_it_serves():
+    entries = training_contents(trainer(), jit.host_target()).entries
+    assert [len(entry.variants) for entry in entries.values()] == [1, 1, 1]
 
 
 def test_a_call_that_fails_changes_nothing(tmp_path):
@@ -114,8 +145,12 @@ def test_a_call_that_fails_changes_nothing(tmp_path):
                 program.step(feeds, rate)
         assert [program.step(good, 0.01) for _ in "ab"] == [session.step(good) for _ in "ab"]
         (tmp_path / "folder").mkdir()
+        os.mkfifo(tmp_path / "pipe")
+        (tmp_path / "empty").touch()
         before = set(os.listdir(tmp_path))
-        for path in ("missing/saved", "folder"):
+        for path in ("empty", "empty", "model.weights"):
+            program.call(SAVE, text=tmp_path / path)
+        for path in ("missing/saved", "folder", "pipe", "model.h"):
             with pytest.raises(Refused, match=f"cannot write '.*{path}': "):
                 program.call(SAVE, text=tmp_path / path)
         assert set(os.listdir(tmp_path)) == before

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 from benday import files
 from benday.cpu.library.contents import Library
@@ -15,7 +17,10 @@ from benday.exporting import sources
 from benday.exporting.inference import inference_contents
 from benday.exporting.training import training_contents
 from benday.inference import InferenceSession
+from benday.memory import weights_file
 from benday.training.session import TrainingSession
+
+_MARKED_BYTES = 4096
 
 
 def export(
@@ -41,6 +46,14 @@ def export(
             f"a library cannot be named {name!r:.60}",
             hint="its functions begin with the name, so give a letter, then letters, digits and _",
         )
+    folder = files.as_path(folder)
+    for each, mark in (
+        (f"{name}.h", sources.HEADER_MARK),
+        (f"lib{name}.a", f"\0{name}.kernels\0".encode()),
+        (f"{name}.weights", weights_file.MAGIC),
+        ("example.c", sources.EXAMPLE_MARK),
+    ):
+        _require_replaceable(folder / each, mark)
     own = session._program_cache.memory.backend.target
     chosen = processor(cpu, own if isinstance(own, CpuTarget) else None)
     if isinstance(session, InferenceSession):
@@ -49,7 +62,7 @@ def export(
         contents = training_contents(session, chosen.target)
     else:
         raise InputError("a training session has no state", "leave out pairs")
-    library, folder = Library(name, contents, chosen), files.as_path(folder)
+    library = Library(name, contents, chosen)
     texts = {
         f"lib{name}.a": library.archive,
         f"{name}.h": sources.header(name, contents, chosen.name).encode(),
@@ -63,3 +76,18 @@ def export(
     for each, text in texts.items():
         with files.replaced(folder / each) as file:
             file.write(text)
+
+
+def _require_replaceable(path: Path, mark: bytes) -> None:
+    """A project's folder may well have a `model.h` or an `example.c` of its own."""
+    start = b""
+    # Writing says better what is wrong with a path that cannot be read.
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file:
+                start = file.read(_MARKED_BYTES)
+    if start and mark not in start:
+        raise InputError(
+            f"{str(path)!r} exists, and no export wrote it",
+            hint="move it away, or export to another folder",
+        )

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,8 @@ from benday.segments.segment_cache import Fetch, Handover, SegmentCache
 
 _CAPACITY = 4096
 """Of the state that programs are compiled for. They serve any."""
-_PAST = 7
+_PASTS = (7, 128, 512, 2048, 4096, 32_768)
+"""The first that the model takes stands for a filled cache. A sliding one must hold its window."""
 _UNSERVED = (
     "the library has no program for these sizes. A state keeps its first batch size, its rows and "
     "the new ones must fit its capacity, and a mask must cover both"
@@ -73,19 +75,32 @@ def inference_contents(
 def _plain_entry(twin: InferenceSession, recorder: Recorder, pairs: Sequence[Pair]) -> Entry:
     interface, growing = twin._interface, [pair for pair in pairs if pair.axis is not None]
 
-    def feeds_for(sizes: tuple[int, int]) -> Iterator[Feeds]:
-        for past in (_PAST, 0) if growing else (0,):
-            yield usual_feeds(interface, interface.inputs, sizes, growing, past)
+    usual = functools.partial(usual_feeds, interface, interface.inputs, growing=growing)
 
     def select(feeds: Feeds) -> Program:
         require_fed([port.name for port in interface.inputs], feeds)
         return _whole_program(twin, Fetch(None, ()), interface.stand_ins(_shapes(feeds)) | feeds)
 
     variants, (positions, outputs) = Variants(recorder, select), placed(interface)
-    recorder.seen = [seen for seen in recorder.seen if LENGTH not in seen]
-    variants.add_seen(interface.inputs, next(feeds_for((1, 1))))
-    variants.add_usual(feeds_for)
+    variants.add_seen(
+        [x for x in recorder.seen if LENGTH not in x], interface.inputs, usual((1, 1))
+    )
+    taken = (x for x in _PASTS if variants.attempt(usual((2, 32), past=x), (Error,)))
+    _add_guesses(variants, usual, next(taken, _PASTS[0]) if growing else 0)
     return variants.entry(interface.inputs, outputs, positions)
+
+
+def _add_guesses(variants: Variants, usual: Callable[..., Feeds], filled: int) -> None:
+    """`filled` is the rows of a past, or 0 for a model without one."""
+
+    def feeds_for(sizes: tuple[int, int]) -> Iterator[Feeds]:
+        for past in dict.fromkeys((filled, 0)):
+            yield usual(sizes, past=past)
+
+    variants.add_usual(feeds_for)
+    variants.add_long(feeds_for)
+    if filled:
+        variants.add_long(lambda sizes: [usual((sizes[0], 1), past=max(filled, sizes[1]))])
 
 
 def _shapes(feeds: Feeds) -> dict[str, tuple[int, ...]]:
@@ -105,9 +120,11 @@ def _state_entry(twin: InferenceSession, recorder: Recorder, pairs: Sequence[Pai
     fetch = Fetch(tuple(x.name for x in (*returned, *carried)), (), growing)
 
     def select(feeds: Feeds) -> Program:
-        values = feeds | {LENGTH: np.array(1)} if growing else dict(feeds)
+        values, fed = dict(feeds), _shapes(feeds)
+        capacity = max(_CAPACITY, 2 * int(feeds.get(LENGTH, 0)))
+        fed.pop(LENGTH, None)
         for pair in pairs:
-            shape = _with_room(interface, pair, _CAPACITY, _shapes(feeds))
+            shape = fed.get(pair.input) or _with_room(interface, pair, capacity, fed)
             values[pair.input] = np.broadcast_to(
                 np.zeros((), interface.port(pair.input).dtype), shape
             )
@@ -119,10 +136,14 @@ def _state_entry(twin: InferenceSession, recorder: Recorder, pairs: Sequence[Pai
                 hint="leave out pairs, and feed the outputs back in your program",
             ) from None
 
+    def usual(sizes: tuple[int, int], past: int = 0) -> Feeds:
+        feeds = usual_feeds(interface, inputs, sizes, growing, past)
+        return feeds | {LENGTH: np.array(past + 1)} if growing else feeds
+
     variants = Variants(recorder, select)
-    if not growing:
-        variants.add_seen(inputs, usual_feeds(interface, inputs, (1, 1)))
-    variants.add_usual(lambda sizes: [usual_feeds(interface, inputs, sizes)])
+    seen = [x for x in recorder.seen if (LENGTH in x) == bool(growing)]
+    variants.add_seen(seen, [*interface.inputs, Port(LENGTH, INT64, ())], usual((1, 1)))
+    _add_guesses(variants, usual, _PASTS[0] if growing else 0)
     more = [*carried, *[Tensor(Hidden.NEW_LENGTH, "", INT64)] * bool(growing)]
     return variants.entry(inputs, returned, positions | {LENGTH: Hidden.LENGTH}, more, _UNSERVED)
 

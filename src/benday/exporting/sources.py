@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from benday.cpu.library.abi import MOST_AXES, Purpose
 from benday.cpu.library.contents import Contents, Entry, Tensor
 
+HEADER_MARK, EXAMPLE_MARK = b"/* Exported by Benday ", b"Each export writes this file anew"
+"""Near the start of each, which shows that it is no file of the user's."""
 _HEADER = """\
 /* Exported by Benday for the processor {cpu}. Link with: cc main.c lib{name}.a -lm -lpthread */
 #ifndef BENDAY_{name}_H

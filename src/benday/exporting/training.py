@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 import benday
 from benday import ops
@@ -23,17 +26,18 @@ from benday.exporting.variants import (
     usual_feeds,
 )
 from benday.ir.graph import Ir
-from benday.ir.types import FLOAT64
+from benday.ir.types import FLOAT64, Array
 from benday.runtime.feeds import require_fed
 from benday.runtime.program import Program
 from benday.training import decoders, graphs, resuming, state
 from benday.training.programs import Programs
 from benday.training.session import TrainingSession
+from benday.training.sources import OnnxSource
 from benday.training.step_builder import Request, Task
 from benday.training.stepping import nth
 from benday.training.updates import OwnNumbers
 
-_RATE = "rate"
+_RATE, _MOST_GUESSES = "rate", 256
 _HIDDEN = {
     graphs.NUMBERS: Hidden.NUMBERS,
     graphs.SCALE: Hidden.SCALE,
@@ -108,6 +112,8 @@ def _entry(
 
     def select(feeds: Feeds) -> Program:
         require_fed([port.name for port in own.inputs], feeds)
+        if program := _serving(variants.programs, feeds | hidden):
+            return program
         call, note = programs._select(request, feeds | hidden, ())
         if note.measurement is not None:
             raise needs_python(
@@ -116,11 +122,58 @@ def _entry(
         return call.program
 
     variants, (positions, outputs) = Variants(recorder, select), placed(interface)
-    variants.add_seen(inputs, next(feeds_for((1, 1))))
+    variants.add_seen(recorder.seen, inputs, next(feeds_for((1, 1))))
     variants.add_usual(feeds_for)
+    # Unless it is known which sizes the programs serve, each long one would be compiled.
+    is_known = _serving(variants.programs, next(feeds_for((4, 16))) | hidden)
+    if is_known and programs.memory_limit is None:
+        variants.add_long(feeds_for)
     if is_run:
         return variants.entry(inputs, outputs, _HIDDEN | positions)
-    return variants.entry(inputs, [], _HIDDEN | positions, [Tensor(Hidden.LOSS, "", FLOAT64)])
+    entry = variants.entry(inputs, [], _HIDDEN | positions, [Tensor(Hidden.LOSS, "", FLOAT64)])
+    return entry._replace(paddings=_paddings(session, positions))
+
+
+def _serving(programs: Iterable[Program], feeds: Feeds) -> Program | None:
+    """The first that takes the feeds, with some shapes for the targets that those leave out.
+
+    Each size of a target is guessed to be fixed, or to follow an axis that had the same example.
+    """
+    for program in programs:
+        example = program._executable.example_inputs()
+        fed = {name: feeds[name] for name in example if name in feeds}
+        if any((x.dtype, x.ndim) != (example[n].dtype, example[n].ndim) for n, x in fed.items()):
+            continue
+        changes = {pair for n, x in fed.items() for pair in zip(example[n].shape, x.shape)}
+        choices = (
+            [fed[name]] if name in fed else _resized(x, changes) for name, x in example.items()
+        )
+        for arrays in itertools.islice(itertools.product(*choices), _MOST_GUESSES):
+            if program._executable.values_for(arrays) is not None:
+                return program
+    return None
+
+
+def _resized(example: Array, changes: Collection[tuple[int, int]]) -> list[Array]:
+    sizes = ({size, *(new for old, new in changes if old == size)} for size in example.shape)
+    return [np.broadcast_to(np.ones((), example.dtype), x) for x in itertools.product(*sizes)]
+
+
+def _paddings(session: TrainingSession, positions: Mapping[str, int]) -> list[dict[str, Any]]:
+    """What `decoders.require_right_padding` checks before a step."""
+    source, mask = session._builder.source, session._interface.ports.get(decoders.MASK)
+    tokens = next((name for name in decoders.TOKENS if name in positions), None)
+    if not (isinstance(source, OnnxSource) and tokens and mask and mask.dtype is not None):
+        return []
+    return [
+        {
+            "mask": positions[mask.name],
+            "tokens": positions[tokens],
+            "itemsize": mask.dtype.itemsize,
+            "message": f"{decoders.misread_padding(node)}; pad rows at their ends",
+        }
+        for node in itertools.islice(decoders.counting_nodes(source.model.graph), 1)
+    ]
 
 
 def _numbers_entry(session: TrainingSession, recorder: Recorder) -> Entry:

@@ -14,7 +14,7 @@ from benday.cpu.library.recording import RecordingBackend
 from benday.cpu.target import CpuTarget
 from benday.errors import Error, InputError, ShapeError, UnsupportedError
 from benday.ir.graph import Ir
-from benday.ir.types import FLOAT32, INT32, INT64, STRING, Array
+from benday.ir.types import FLOAT32, INT32, INT64, STRING, Array, DType
 from benday.onnx_io.pairs import Pair
 from benday.runtime.feeds import Interface, Port
 from benday.runtime.program import Program
@@ -22,6 +22,7 @@ from benday.runtime.program_cache import ProgramCache
 from benday.runtime.session_memory import SessionMemory
 
 Feeds: TypeAlias = dict[str, Array]
+FeedsFor: TypeAlias = Callable[[tuple[int, int]], Iterable[Feeds]]
 
 UNSERVED = (
     "the library has no program for these sizes. Sizes of the same name must be equal; if the "
@@ -29,8 +30,11 @@ UNSERVED = (
 )
 _USUAL_SIZES = ((2, 32), (1, 32), (2, 1), (1, 1))
 """Of a first axis, and of the others. A size of 1 may broadcast, and so need its own program."""
-_LARGE_SIZES = ((2, 224), (1, 224), (1, 16_000))
+_LARGE_SIZES = ((2, 224), (1, 224), (1, 16_000), (16_000, 1))
 """For a model of images or sound that takes none of those."""
+_LONG = (300, 3000, 30_000)
+"""Past a slice's bound or a window's width, a model may lower differently."""
+_MISFITS = (ShapeError, InputError)
 _DRAWN = (Tensor(Hidden.DRAW, "", INT64), Tensor(Hidden.SEED, "", INT64))
 
 
@@ -47,6 +51,9 @@ class Recorder(ProgramCache):
         self.seen = [x._executable.example_inputs() for x in list(session.memory.programs)]
         self.changing: Collection[str] = ()
         """Variables that other programs write. A library cannot pack them again."""
+        self.dtypes: dict[str, DType] = {}
+        """Of the inputs. A loss's targets may be fed in any type, but a header names one."""
+        self.has_pinned = False
 
     def compile(self, ir: Ir, *others: Any, **settings: Any) -> Program:
         before = ir.main.volatile
@@ -55,6 +62,7 @@ class Recorder(ProgramCache):
             return super().compile(ir, *others, **settings)
         finally:
             ir.main.volatile = before
+            self.has_pinned |= bool(ir.symbols.pinned_by)
 
 
 def require_plain(ports: Iterable[Port]) -> None:
@@ -104,22 +112,39 @@ class Variants:
         self.programs: dict[Program, Feeds] = {}
         self._failure: Error | None = None
 
-    def add_seen(self, ports: Sequence[Port], others: Feeds) -> None:
+    def add_seen(self, examples: Iterable[Feeds], ports: Sequence[Port], others: Feeds) -> None:
         """Those for the shapes that the session has compiled for. `others` fills in the rest."""
-        for seen in self._recorder.seen:
+        for seen in examples:
             own = {port.name: seen[port.name] for port in ports if port.name in seen}
             if own:
                 self.attempt(others | own)
 
-    def add_usual(self, feeds_for: Callable[[tuple[int, int]], Iterable[Feeds]]) -> None:
+    def add_usual(self, feeds_for: FeedsFor) -> None:
+        # The sizes that the session has run may be the only ones that make sense for the model.
+        tolerated = (Error,) if self.programs else _MISFITS
         for tier in (_USUAL_SIZES, _LARGE_SIZES):
-            if sum(self.attempt(feeds) for sizes in tier for feeds in feeds_for(sizes)):
+            if sum(self.attempt(x, tolerated) for sizes in tier for x in feeds_for(sizes)):
                 return
 
-    def attempt(self, feeds: Feeds) -> bool:
+    def add_long(self, feeds_for: FeedsFor) -> None:
+        """As far as the model goes. A size that a program already serves costs nothing."""
+        for ladder in ([(rows, n) for n in _LONG for rows in (2, 1)], [(n, 32) for n in _LONG]):
+            for sizes in ladder:
+                # A program for one guessed size is of no use.
+                if self._recorder.has_pinned or not self.programs:
+                    return
+                if not sum(self.attempt(feeds, (Error,)) for feeds in feeds_for(sizes)):
+                    break
+
+    def attempt(self, feeds: Feeds, tolerated: tuple[type[Error], ...] = _MISFITS) -> bool:
         try:
-            self.programs.setdefault(self._select(feeds), feeds)
-        except (ShapeError, InputError) as error:
+            program, dtypes = self._select(feeds), self._recorder.dtypes
+            example = program._executable.example_inputs()
+            if any(dtypes.setdefault(name, x.dtype) != x.dtype for name, x in example.items()):
+                feeds = feeds | {n: x.astype(dtypes.get(n, x.dtype)) for n, x in example.items()}
+                program = self._select(feeds)
+            self.programs.setdefault(program, feeds)
+        except tolerated as error:
             self._failure = self._failure or error
             return False
         return True
@@ -192,9 +217,11 @@ def needs_python(nodes: Sequence[tuple[str, str, str]]) -> UnsupportedError:
     """For each node: its name, its operator if that is known, and the reason."""
     nodes = list(dict.fromkeys(nodes))
     lines = (f"\n  node {name!r}{kind and f' ({kind})'}: {reason}" for name, kind, reason in nodes)
+    has_if = any(kind == "If" for _, kind, _ in nodes)
     error = UnsupportedError(
         f"the model cannot be exported, because it needs Python:{''.join(lines)}",
-        hint="export the part before these nodes, with Builder.keep, and do the rest yourself",
+        hint="export the part before these nodes, with Builder.keep, and do the rest yourself"
+        + "; or make an If's condition a constant, with Builder.fix_input" * has_if,
     )
     error.nodes = tuple(nodes)
     return error

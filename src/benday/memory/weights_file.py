@@ -21,7 +21,7 @@ from benday.memory.arena import aligned
 
 VERSION = 1
 HEADER_WORDS = 8
-_MAGIC = b"benday weights\n\0"
+MAGIC = b"benday weights\n\0"
 
 
 class Place(IntEnum):
@@ -59,7 +59,7 @@ class WeightsFile:
         digest = xxhash.xxh3_128(code)
         for part in self._fixed:
             digest.update(part.data)
-        magic, identity = (np.frombuffer(x, "<i8").tolist() for x in (_MAGIC, digest.digest()))
+        magic, identity = (np.frombuffer(x, "<i8").tolist() for x in (MAGIC, digest.digest()))
         return [*magic, VERSION, self._size, *identity, self._fixed[0].size, self.variables_start]
 
     def write(self, file: BinaryIO, header: Sequence[int]) -> None:
@@ -73,7 +73,7 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Array], dict[str, Any]
     where = repr(os.fspath(path))
     try:
         contents = np.memmap(path, np.uint8, "r")
-        if contents[: len(_MAGIC)].tobytes() != _MAGIC:
+        if contents[: len(MAGIC)].tobytes() != MAGIC:
             raise CheckpointError(
                 f"{where} is no weights file of an exported library",
                 hint="give one that its `save` wrote; a checkpoint is for load_checkpoint",

@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 import benday
-from benday.destinations import check_destination
 from benday.tools import terminal
 from benday.tools.feeds import make_feeds
 from benday.tools.models import model_file
@@ -33,8 +32,6 @@ def export(
 ) -> None:
     """Write a model as a static C library, with its header, its weights and an example."""
     path = model_file(model)
-    if output.is_dir():
-        check_destination(output / f"{name}.weights", model=path)
     with terminal.working("Compiling"):
         session = benday.InferenceSession(path, threads=threads)
         if shapes:

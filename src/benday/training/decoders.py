@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from benday.errors import InputError
 from benday.ir.types import Array
-from benday.onnx_io.file.structure import ModelGraph
+from benday.onnx_io.file.structure import ModelGraph, ModelNode
 from benday.runtime.feeds import Interface, Port
 
 TOKENS = ("input_ids", "inputs_embeds")
@@ -25,15 +25,26 @@ def require_right_padding(graph: ModelGraph, values: Mapping[str, Array]) -> Non
     if tokens is None or mask is None or mask.ndim != 2 or mask.shape != tokens.shape[:2]:
         return
     rows, _ = np.nonzero((mask[:, :-1] == 0) & (mask[:, 1:] != 0))
-    for node in graph.nodes if rows.size else ():
+    for node in counting_nodes(graph) if rows.size else ():
+        raise InputError(
+            f"row {rows[0]} of {misread_padding(node)}",
+            hint='pad rows at their ends, as a tokenizer does with padding_side="right"',
+        )
+
+
+def counting_nodes(graph: ModelGraph) -> Iterator[ModelNode]:
+    for node in graph.nodes:
         if node.operator != "GroupQueryAttention" or any(node.inputs[_BIAS : _BIAS + 1]):
             continue
         if any(MASK in x.reads for x in graph.needed(node.inputs[_LENGTHS : _LENGTHS + 1])):
-            raise InputError(
-                f"row {rows[0]} of {MASK!r} has padding before a token, but {node.describe()} "
-                "only counts the mask's ones, so it would attend to that padding",
-                hint='pad rows at their ends, as a tokenizer does with padding_side="right"',
-            )
+            yield node
+
+
+def misread_padding(node: ModelNode) -> str:
+    return (
+        f"{MASK!r} has padding before a token, but {node.describe()} only counts the mask's ones, "
+        "so it would attend to that padding"
+    )
 
 
 def left_out(

@@ -56,6 +56,8 @@ class Owned(Tensor):
 
 class Port(Record):
     tensor, itemsize, name, declared, shape = Word(), Word(), Text(), Text(), Numbers()
+    is_output, is_read, holds_sizes = Word(), Word(), Word()
+    """Whether any program of its entry reads an input, and takes sizes from its values."""
 
 
 class Operand(Record):
@@ -104,10 +106,17 @@ class Program(Record):
     slots, most_arguments, scratches, works = Word(), Word(), Numbers(), Numbers()
 
 
+class Padding(Record):
+    """A mask in which no 0 may come before another value, if it has the shape of the tokens."""
+
+    mask, tokens, itemsize, message = Word(), Word(), Word(), Text()
+
+
 class Entry(Record):
     """What one kind of call takes and gives, and its programs for different sizes."""
 
     inputs, outputs, programs, advice = Records(Port), Records(Port), Records(Program), Text()
+    paddings = Records(Padding)
 
 
 class Origin(Record):
@@ -142,8 +151,8 @@ class Session(Record):
     """For each: its `pthread_t`, and the two arguments of `benday_work`."""
     hidden = Room(Owned.words * len(Hidden))
     model, size, threads, process, file = Word(), Word(), Word(), Word(), Word()
-    variables, addresses, tensors, registers, values, offsets, ends, table = (
-        Word() for _ in range(8)
+    variables, addresses, tensors, registers, values, offsets, ends, table, ports = (
+        Word() for _ in range(9)
     )
     """Addresses of the parts that follow this record, in the same `size` bytes."""
 

@@ -14,6 +14,7 @@ from benday.cpu.library.abi import (
     Entry,
     Hidden,
     Model,
+    Padding,
     Port,
     Program,
     Purpose,
@@ -22,6 +23,7 @@ from benday.cpu.library.abi import (
 )
 from benday.cpu.library.binding import BIND, EVALUATE
 from benday.cpu.library.libc import RESERVE, call, fail_if, failing, pass_on, routine
+from benday.ir.types import INT32
 
 
 def entry_of(session: Session, purpose: Purpose | Value) -> Entry:
@@ -92,6 +94,8 @@ def CALL(code: Code, address: Value, purpose: Value, runs: Value) -> Value:
             tensor.shape[axis] = Words(session.values)[formula]
     with code.when(runs.differs(0)):
         _require_outputs_apart(code, session, entry)
+        with entry.paddings.each() as (_, padding):
+            _require_right_padding(code, session, padding)
         pass_on(call(code, BIND, session.address, program.address))
         _drive(code, session, program)
     return word(code, 0)
@@ -99,12 +103,11 @@ def CALL(code: Code, address: Value, purpose: Value, runs: Value) -> Value:
 
 def _choose(code: Code, session: Session, entry: Entry, runs: Value) -> Program:
     error, chosen = session.error.address, counter(code)
-    with entry.inputs.each() as (_, port):
+    with entry.inputs.each() as (_, port), code.when(port.is_read.differs(0)):
         tensor = tensor_of(session, port.tensor)
-        is_read = runs & (libc.tensor_bytes(tensor, port.itemsize) > 0)
-        with entry.programs.each() as (_, program), program.inputs.each() as (_, operand):
-            with code.when(operand.tensor.equals(port.tensor)):
-                _require_data("input", port, tensor, error, is_read | (operand.sizes > 0))
+        has_elements = libc.tensor_bytes(tensor, port.itemsize) > 0
+        needed = has_elements & (runs | port.holds_sizes.differs(0))
+        _require_data("input", port, tensor, error, needed)
     with entry.programs.each() as (_, program), code.when(chosen.get().equals(0)):
         serves = call(code, EVALUATE, session.address, program.address).differs(0)
         chosen.set(serves.select(program.address, 0))
@@ -116,19 +119,78 @@ def _choose(code: Code, session: Session, entry: Entry, runs: Value) -> Program:
     return Program(chosen.get())
 
 
+def _end(session: Session, port: Port) -> Value:
+    tensor = tensor_of(session, port.tensor)
+    return tensor.data + libc.tensor_bytes(tensor, port.itemsize)
+
+
+def _sort_by_address(code: Code, session: Session, count: Value) -> None:
+    """The session's `ports`, by Shell's method: `qsort` allocates."""
+    ports, gap = Words(session.ports), counter(code, count)
+
+    def start(port: Value) -> Value:
+        return tensor_of(session, Port(port).tensor).data
+
+    with code.repeat(lambda: gap.get() > 1):
+        gap.set((gap.get() * 3 >> 3) | 1)
+        with code.loop(count) as turn:
+            moved, hole = ports[code.index(turn)], counter(code, code.index(turn))
+
+            def before() -> Value:
+                return ports[(hole.get() - gap.get()).maximum(0)]
+
+            with code.repeat(lambda: (hole.get() >= gap.get()) & (start(before()) > start(moved))):
+                ports[hole.get()] = before()
+                hole.set(hole.get() - gap.get())
+            ports[hole.get()] = moved
+
+
 def _require_outputs_apart(code: Code, session: Session, entry: Entry) -> None:
-    error = session.error.address
-    with entry.outputs.each() as (_, port):
-        tensor = tensor_of(session, port.tensor)
-        end = tensor.data + libc.tensor_bytes(tensor, port.itemsize)
-        _require_data("output", port, tensor, error, end > tensor.data)
-        for ports in (entry.inputs, entry.outputs):
-            with ports.each() as (_, other), code.when(other.tensor.differs(port.tensor)):
-                its = tensor_of(session, other.tensor)
-                its_end = its.data + libc.tensor_bytes(its, other.itemsize)
-                overlaps = its.data.maximum(tensor.data) < its_end.minimum(end)
+    error, ports, count = session.error.address, Words(session.ports), counter(code)
+    for listed, are_outputs in ((entry.inputs, False), (entry.outputs, True)):
+        with listed.each() as (_, port):
+            tensor = tensor_of(session, port.tensor)
+            has_elements = _end(session, port) > tensor.data
+            if are_outputs:
+                _require_data("output", port, tensor, error, has_elements)
+            with code.when(has_elements):
+                ports[count.get()] = port.address
+                count.set(count.get() + 1)
+    _sort_by_address(code, session, count.get())
+    # Of the inputs so far, and of the outputs, the one that ends last.
+    last_input, last_output = counter(code), counter(code)
+    with code.loop(count.get()) as turn:
+        port = Port(ports[code.index(turn)])
+        is_output = port.is_output.differs(0)
+        for last, is_its_kind in ((last_input, ~is_output), (last_output, is_output)):
+            other, reach = Port(last.get()), counter(code)
+            with code.when(other.address.differs(0)):
+                reach.set(_end(session, other))
+                overlaps = reach.get() > tensor_of(session, port.tensor).data
+                names = (
+                    is_output.select(x.name, y.name) for x, y in ((port, other), (other, port))
+                )
                 message = "output '%s' overlaps '%s'; give it memory of its own"
-                fail_if(overlaps, error, message, port.name, other.name)
+                fail_if(
+                    overlaps & is_output if last is last_input else overlaps, error, message, *names
+                )
+            is_further = is_its_kind & (_end(session, port) > reach.get())
+            last.set(is_further.select(port.address, other.address))
+
+
+def _require_right_padding(code: Code, session: Session, padding: Padding) -> None:
+    mask, tokens = tensor_of(session, padding.mask), tensor_of(session, padding.tokens)
+    length, size, zero = mask.shape[1], padding.itemsize, Words.on_stack(code, 1)
+    zero[0] = 0
+    applies = mask.rank.equals(2) & (tokens.rank > 1) & length.equals(tokens.shape[1])
+    with code.when(applies), code.loop(mask.shape[0]) as row, code.loop(length, 1) as column:
+        place = mask.data + (code.index(row) * length + code.index(column)) * size
+        before, here = (
+            call(code, "memcmp", x, zero.address, size, returns=INT32)
+            for x in (place - size, place)
+        )
+        arguments = "row %ld of %s", code.index(row), padding.message
+        fail_if(before.equals(0) & here.differs(0), session.error.address, *arguments)
 
 
 def _drive(code: Code, session: Session, program: Program) -> None:

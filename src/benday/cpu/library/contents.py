@@ -47,6 +47,8 @@ class Entry(NamedTuple):
     advice: str = ""
     example: Sequence[Sequence[int]] = ()
     """Shapes of the inputs that it serves."""
+    paddings: Sequence[Mapping[str, Any]] = ()
+    """The fields of each `abi.Padding`."""
 
 
 @dataclass
@@ -138,11 +140,24 @@ class Library:
 
     def _entry(self, entry: Entry) -> dict[str, Any]:
         given = {tensor.position for tensor in entry.outputs}
+        read = {tensor.position for variant in entry.variants for tensor in variant.inputs}
+        sizes = {
+            tensor.position
+            for variant in entry.variants
+            for tensor, record in zip(variant.inputs, variant.executable.inputs)
+            if record.holds_sizes
+        }
+        roles = {"is_output": given, "is_read": read, "holds_sizes": sizes}
+
+        def port(tensor: Tensor) -> dict[str, Any]:
+            return _port(tensor) | {role: tensor.position in x for role, x in roles.items()}
+
         return {
-            "inputs": list(map(_port, entry.inputs)),
-            "outputs": list(map(_port, entry.outputs)),
+            "inputs": list(map(port, entry.inputs)),
+            "outputs": list(map(port, entry.outputs)),
             "programs": [self._program(variant, given) for variant in entry.variants],
             "advice": entry.advice,
+            "paddings": entry.paddings,
         }
 
     def _program(self, variant: Variant, given: set[int]) -> dict[str, Any]:

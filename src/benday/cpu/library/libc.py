@@ -15,6 +15,8 @@ from benday.cpu.library.abi import ERROR_BYTES, Owned, Tensor
 from benday.ir.types import INT32, INT64, DType
 
 PROT_READ, PROT_WRITE, MAP_PRIVATE, _MAP_ANONYMOUS, _MADV_HUGEPAGE = 1, 2, 2, 0x20, 14
+TO_READ = 0x80000 | 0x800
+"""O_CLOEXEC and O_NONBLOCK. Opening a pipe would otherwise wait for its writer."""
 TOO_MANY = 1 << 48
 """More bytes than an address space has. Sums of such numbers do not overflow."""
 

@@ -15,7 +15,6 @@ from benday.cpu.library.libc import call, fail_if, failing, routine
 from benday.ir.types import INT32
 from benday.memory.weights_file import HEADER_WORDS, Place
 
-_O_CLOEXEC, _O_NONBLOCK = 0x80000, 0x800
 _PAGE = 4096
 _WORDS_OF_A_CPU_SET = 16
 
@@ -28,8 +27,7 @@ def file_bytes(model: Model) -> Value:
 def MAP_FILE(code: Code, described: Value, path: Value, error: Value, result: Value) -> Value:
     model, header = Model(described), Words.on_stack(code, HEADER_WORDS)
     fail_if(path.equals(0), error, "the path of the weights is NULL")
-    # Opening a pipe would otherwise wait for its writer.
-    file = call(code, "open", path, _O_CLOEXEC | _O_NONBLOCK, returns=INT32)
+    file = call(code, "open", path, libc.TO_READ, returns=INT32)
     with code.when(file < 0):
         fail_if(
             file < 0, error, "cannot open '%s': %s; check the path", path, libc.system_error(code)
@@ -123,6 +121,7 @@ def OPEN(
         "offsets": model.buffers + 1,
         "ends": model.buffers,
         "table": model.table * 2,
+        "ports": model.tensors,
     }
     first = -(-8 * Session.words // _PAGE) * _PAGE
     size = sum(words.values(), word(code, 0)) * 8 + first

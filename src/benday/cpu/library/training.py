@@ -14,6 +14,7 @@ from benday.cpu.library.calls import ATTACH, CALL
 from benday.cpu.library.libc import call, fail_if, failing, pass_on, routine
 from benday.cpu.library.sessions import file_bytes, variable
 from benday.ir.types import FLOAT32, FLOAT64, INT32, INT64
+from benday.memory.weights_file import Place
 
 _PATH_BYTES = 4096
 
@@ -56,6 +57,24 @@ def _write(code: Code, file: Value, start: Value, size: Value) -> Value:
     return last.get() > 0
 
 
+def _require_replaceable(code: Code, model: Model, path: Value, error: Value) -> None:
+    """Renaming would take the place of anything: the ONNX model, a pipe or a device."""
+    file = call(code, "open", path, libc.TO_READ, returns=INT32)
+    with code.when(file >= 0):
+        magic = Words.on_stack(code, 2).address
+        size = call(code, "pread", file, magic, 16, 0)
+        is_weights = size.equals(16) & call(
+            code, "memcmp", magic, model.header.at(Place.MAGIC), 16, returns=INT32
+        ).equals(0)
+        # Devices read as empty too, but cannot be synchronized.
+        is_empty = counter(code)
+        with code.when(size.equals(0)):
+            is_empty.set(call(code, "fsync", file, returns=INT32) + 1)
+        call(code, "close", file, returns=INT32)
+        message = "cannot write '%s': it exists, and is no weights file; choose another name"
+        fail_if(~is_weights & is_empty.get().equals(0), error, message, path)
+
+
 @routine()
 def SAVE(code: Code, address: Value, path: Value) -> Value:
     """A whole weights file, which takes the place of `path` only once it is on the disk."""
@@ -64,6 +83,7 @@ def SAVE(code: Code, address: Value, path: Value) -> Value:
     fail_if(path.equals(0), error, "the path to save to is NULL")
     length = libc.print_to(draft, _PATH_BYTES, "%s.XXXXXX", path)
     fail_if(length >= _PATH_BYTES, error, "the path to save to is too long")
+    _require_replaceable(code, model, path, error)
     message = "cannot write '%s': %s; check the folder, and the room on its disk"
     file, cause = call(code, "mkstemp", draft, returns=INT32), counter(code)
     with code.when(file < 0):
