@@ -43,6 +43,8 @@ def run_python(page):
     ids=lambda page: page.name,
 )
 def test_python_blocks_run(page, tmp_path, monkeypatch):
+    if page.name == "gpu.md":
+        pytest.importorskip("triton")
     monkeypatch.chdir(tmp_path)
     run_python(page)
 
