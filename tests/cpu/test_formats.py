@@ -3,24 +3,14 @@ import numpy as np
 import pytest
 
 from benday.cpu.codegen.elements import cast
+from element_cases import FLOATS, INTEGERS, every_code
 from lanes import assert_same, mapped, plain_target
 
-FLOATS = [
-    *("float16", "bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
-    *("float8_e8m0fnu", "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"),
-    *("float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz"),
-]
-INTEGERS = ["int4", "uint4", "int2", "uint2"]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 def converted(array, dtype, **options):
     return mapped(lambda x: [cast(x, np.dtype(dtype))], [array], [dtype], **options)[0]
-
-
-def every_code(name):
-    size = np.dtype(name).itemsize
-    return np.arange(256**size).astype(f"u{size}").view(name)
 
 
 def every_rounding_case():

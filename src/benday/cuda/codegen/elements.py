@@ -46,7 +46,7 @@ def compute(op: Op, operands: list[Value]) -> Value:
     if name == "Bitcast":
         return decode(encode(operands[0], op.inputs[0].dtype).view(storage(dtype)), dtype)
     if name == "Scale":
-        return operands[0] * op.attributes["factor"]
+        return operands[0] * float(op.attributes["factor"])
     result = _RULES[name](*operands)
     return result if is_float(dtype) else rounded(result, dtype)
 

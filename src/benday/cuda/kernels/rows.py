@@ -65,8 +65,7 @@ class Rows:
         elif bounds(size)[1] <= _LONGEST_RESIDENT_ROW:
             length = covering(size, _LONGEST_RESIDENT_ROW)
         else:
-            long = nominal(size) > _TILE or bounds(rows)[1] == 1
-            length = _TILE if long else _OPEN_ROW
+            length = _TILE // covering(rows, 1 if nominal(size) > _TILE else _TILE // _OPEN_ROW)
         least = max(4 * WARP // length, 1 if self.axis else WARP)
         return filling(rows, least, max(_TILE // length, 1), self.target), length
 
