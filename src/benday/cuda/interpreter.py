@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -86,9 +87,29 @@ def _patches() -> list[tuple[Any, str, Any]]:
         (_builder, "create_masked_store", _store),
         (_builder, "cast_impl", _cast),
         (_builder, "create_dot", _dot),
+        # These three only save time.
+        (_builder, "options", dataclasses.replace(_builder.options, sanitize_overflow=False)),
+        (interpreter, "_get_np_dtype", _remembering(interpreter._get_np_dtype)),
+        (interpreter.ReduceOps, "generic_reduce", _reducing(interpreter.ReduceOps.generic_reduce)),
         (libdevice, "erf", lambda x: tl.erf(x)),
         *((libdevice, name, _in_numpy(function)) for name, function in _LIBRARY.items()),
     ]
+
+
+def _remembering(numpy_type: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    of_scalar = functools.cache(numpy_type)
+    return lambda type: np.dtype(np.uint64) if type.scalar.is_ptr() else of_scalar(type.scalar)
+
+
+def _reducing(one_by_one: Callable[..., Any]) -> Callable[..., Any]:
+    def reduce(self: Any, blocks: Sequence[Any]) -> Any:
+        if self.combine_fn.__name__ != "multiply":
+            return one_by_one(self, blocks)
+        data = blocks[0].handle.data
+        product = np.prod(data, self.axis, data.dtype, keepdims=self.keep_dims)
+        return self.to_tensor(product, blocks[0].dtype)
+
+    return reduce
 
 
 def _in_numpy(function: np.ufunc) -> Callable[..., Any]:
