@@ -86,6 +86,7 @@ def _patches() -> list[tuple[Any, str, Any]]:
         (_builder, "create_masked_load", _load),
         (_builder, "create_masked_store", _store),
         (_builder, "cast_impl", _cast),
+        (_builder, "binary_op", _binary),
         (_builder, "create_dot", _dot),
         # These three only save time.
         (_builder, "options", dataclasses.replace(_builder.options, sanitize_overflow=False)),
@@ -167,6 +168,12 @@ def _load(pointers: Any, mask: Any, other: Any, *rest: Any) -> Any:
 def _store(pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
     _check_reach(pointers, mask)
     return InterpreterBuilder.create_masked_store(_builder, pointers, value, mask, *rest)
+
+
+def _binary(left: Any, right: Any, function: np.ufunc) -> Any:
+    """The interpreter gives a comparison its operands' type, which shows when it is broadcast."""
+    result = InterpreterBuilder.binary_op(_builder, left, right, function)
+    return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
 def _numbers(handle: Any) -> Array:
