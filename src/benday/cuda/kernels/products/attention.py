@@ -15,6 +15,7 @@ from benday.cuda.kernels.products.blocks import (
     ARITHMETIC,
     SMALLEST,
     WIDEST_SUMS,
+    AttentionBlocks,
     Blocks,
     at_most,
     attention_blocks,
@@ -52,8 +53,7 @@ def _attend(
     peaks = code.variable("peaks", code.constant(LOWEST, FLOAT32, column))
     totals, sums = code.variable("totals", code.constant(0, FLOAT32, column)), mixture.zeros()
     with code.loop(steps[1], steps[0]) as step:
-        scores = scores_of(step * size)
-        scores = scores.like(f"tl.broadcast_to({scores}, {(column[0], size)})", hint="scores")
+        scores = scores_of(step * size).broadcast((column[0], size))
         highest = peaks.maximum(scores.call("tl.max", options=", 1, keep_dims=True"))
         weights, factors = ((x - highest).call("tl.exp") for x in (scores, peaks))
         totals.set(totals * factors + weights.call("tl.sum", options=", 1, keep_dims=True"))
@@ -63,7 +63,7 @@ def _attend(
 
 
 def _launches(
-    launch: Callable[[Blocks, Dim], Launch], choices: tuple[Blocks, Blocks], rows: Dim, keys: Dim
+    launch: Callable[[Blocks, Dim], Launch], choices: AttentionBlocks, rows: Dim, keys: Dim
 ) -> list[Launch]:
     """One for many rows and one for few, of which the sizes choose one."""
     few = at_most(rows, SMALLEST)
@@ -71,7 +71,7 @@ def _launches(
         launch(
             each._replace(rows=fitted(rows, each.rows), columns=fitted(keys, each.columns)), chosen
         )
-        for each, chosen in zip(choices, (1 - few, few))
+        for each, chosen in ((choices.many_queries, 1 - few), (choices.few_queries, few))
         if chosen != 0
     ]
 
@@ -148,7 +148,7 @@ class FusedAttention:
 
     def kernel(self) -> CudaKernel:
         precision = self.precisions[0] if len(set(self.precisions)) == 1 else None
-        choices = attention_blocks(precision, self.size, self.value_size, self.target)
+        choices = attention_blocks(precision, self.size, self.value_size)
         launches = _launches(self._launch, choices, self.queries, self.keys)
         operations = 2 * self.first.result.size * (self.size + self.value_size)
         return kernel_of(self.group, "attention", launches, operations=operations)
@@ -201,8 +201,10 @@ class Heads:
         """The range of those that any of the rows sees."""
         code, (first, stop) = self.code, ends
         sees, shape, most = first < stop, (rows.size, 1), bounds(self.keys)[1]
-        low = f"tl.min(tl.broadcast_to({sees.select(first, code.value(self.keys))}, {shape}))"
-        high = f"tl.max(tl.broadcast_to({sees.select(stop, 0)}, {shape}))"
+        low = code.scalar(
+            f"tl.min({sees.select(first, code.value(self.keys)).broadcast(shape)})", "low"
+        )
+        high = code.scalar(f"tl.max({sees.select(stop, 0).broadcast(shape)})", "high")
         return code.symbol(low, 0, most, "low"), code.symbol(high, 0, most, "high")
 
     def keys_within(self, start: Dim, size: int, seen: tuple[Dim, Dim], axis: int) -> Span:
@@ -277,7 +279,7 @@ class PartialAttention:
         return code.launch("attention", count, warps=blocks.warps, stages=blocks.stages)
 
     def kernel(self) -> CudaKernel:
-        choices = attention_blocks(self.precision, self.size, self.value_size, self.target)
+        choices = attention_blocks(self.precision, self.size, self.value_size)
         launches = _launches(self._launch, choices, self.rows, self.keys)
         terms = product(self.units[:2]) * self.rows * self.keys * (self.size + self.value_size)
         return kernel_of(self.group, "attention", launches, operations=2 * terms)

@@ -12,7 +12,7 @@ from benday.cuda.codegen.builder import KernelBuilder, kernel_of
 from benday.cuda.codegen.values import Value
 from benday.cuda.kernel import CudaKernel, Launch
 from benday.cuda.kernels.products.attention import Heads
-from benday.cuda.kernels.products.blocks import ARITHMETIC, WIDEST_SUMS, fitted, gradient_blocks
+from benday.cuda.kernels.products.blocks import ARITHMETIC, WIDEST_SUMS, attention_blocks, fitted
 from benday.cuda.kernels.products.dots import Dots, Span, block_numbers, operand, span
 from benday.cuda.target import CudaTarget
 from benday.ir.dimensions import Dim, bounds, ceiling_divide, maximum, minimum, product
@@ -32,7 +32,7 @@ class AttentionGradient:
         self.units, self.rows = [batch, shared], self.queries * (heads // shared)
         precision = self.op.attributes.get("precision")
         self.arithmetic = ARITHMETIC[precision]
-        self.blocks = gradient_blocks(precision, self.size, self.value_size, target)
+        self.blocks = attention_blocks(precision, self.size, self.value_size).gradient
         self.width = fitted(self.op.result.shape[3], WIDEST_SUMS)
         self.pieces = ceiling_divide(self.op.result.shape[3], self.width)
 

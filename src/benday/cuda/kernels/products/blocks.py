@@ -15,10 +15,7 @@ WIDEST_SUMS = 128
 
 
 class Blocks(NamedTuple):
-    """A block of threads sums `rows` x `columns` results, `depth` terms at a time.
-
-    In attention, `columns` are keys and `depth` is a part of a head.
-    """
+    """A block of threads sums `rows` x `columns` results, `depth` terms at a time."""
 
     rows: int
     columns: int
@@ -66,6 +63,35 @@ VECTOR_OF_PANELS = Blocks(1, 16, 128, 8, 1)
 TERM_BY_TERM = Blocks(32, 64, 1, 4, 1)
 
 
+class AttentionBlocks(NamedTuple):
+    """Their `columns` are what one step takes. Rows stay in registers if `depth` covers a head."""
+
+    many_queries: Blocks
+    few_queries: Blocks
+    gradient: Blocks
+
+
+_NARROW_HEAD = 64
+_FEW = Blocks(SMALLEST, 64, 64, 4, 2), Blocks(SMALLEST, 32, 128, 4, 2)
+_ATTENTION = {
+    None: (
+        AttentionBlocks(Blocks(64, 16, 64, 4, 2), _FEW[0], Blocks(64, 16, 32, 4, 2)),
+        AttentionBlocks(
+            Blocks(64, 16, 32, 4, 2), Blocks(SMALLEST, 64, 128, 8, 2), Blocks(64, 16, 16, 4, 2)
+        ),
+    ),
+    "tf32": (
+        AttentionBlocks(Blocks(64, 32, 64, 4, 2), _FEW[0], Blocks(64, 16, 64, 4, 2)),
+        AttentionBlocks(Blocks(64, 16, 128, 4, 2), _FEW[1], Blocks(64, 32, 32, 4, 2)),
+    ),
+    "bfloat16": (
+        AttentionBlocks(Blocks(128, 32, 64, 8, 2), _FEW[0], Blocks(64, 32, 64, 4, 2)),
+        AttentionBlocks(Blocks(128, 32, 128, 8, 2), _FEW[1], Blocks(64, 32, 32, 4, 2)),
+    ),
+}
+"""For narrow heads and for wide ones: the largest that spill no register, even with a bias."""
+
+
 def fitted(extent: Dim, most: int, least: int = SMALLEST) -> int:
     """A block's length along an axis, which a matrix instruction must fit into."""
     return max(covering(extent, most), least)
@@ -85,25 +111,6 @@ def matrix_blocks(precision: str | None, target: CudaTarget) -> tuple[Blocks, Bl
     return large._replace(stages=min(large.stages, target.shared_memory // step)), small
 
 
-def attention_blocks(
-    precision: str | None, size: Dim, value_size: Dim, target: CudaTarget
-) -> tuple[Blocks, Blocks]:
-    """For many queries and for few. They stay in registers if `depth` covers a head."""
-    is_narrow = covering(maximum(size, value_size), WIDEST_SUMS) <= 64
-    if precision == "bfloat16":
-        many = Blocks(128, 64, 128, 8, 2)
-    elif precision == "tf32":
-        many = Blocks(64, 64 if is_narrow else 32, 128, 4, 2)
-    else:
-        many = Blocks(64, 32, 64 if is_narrow else 32, 4, 2)
-    return many, many._replace(rows=SMALLEST, warps=4)
-
-
-def gradient_blocks(
-    precision: str | None, size: Dim, value_size: Dim, target: CudaTarget
-) -> Blocks:
-    """A block of attention's backward pass holds two operands where the forward pass holds one."""
-    is_narrow = covering(maximum(size, value_size), WIDEST_SUMS) <= 64
-    if precision == "bfloat16":
-        return Blocks(64, 32, 128, 4, 2)
-    return Blocks(64, 32, 64 if is_narrow and precision == "tf32" else 32, 4, 2)
+def attention_blocks(precision: str | None, size: Dim, value_size: Dim) -> AttentionBlocks:
+    narrow, wide = _ATTENTION.get(precision, _ATTENTION[None])
+    return narrow if covering(maximum(size, value_size), WIDEST_SUMS) <= _NARROW_HEAD else wide
