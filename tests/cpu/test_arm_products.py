@@ -16,9 +16,10 @@ from benday.memory.plan import Launch
 from benday.ops.integers import byte_conv, byte_matmul
 from benday.runtime.compile import compile_program
 from cpu_targets import memory_for
+from quantized_models import in_blocks
 from reference import interpret
 from test_bfloat16 import Problem, convolutions
-from test_small_weights import POISON, assert_product, in_blocks, rounded
+from test_small_weights import POISON, assert_product, rounded
 
 HOST = jit.host_target()
 N1, V1 = ("dotprod",), ("dotprod", "i8mm", "bf16")

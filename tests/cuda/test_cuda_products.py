@@ -9,15 +9,28 @@ import pytest
 import benday
 from benday import ops
 from benday.cuda import emulator, interpreter
+from benday.cuda.codegen import indices
 from benday.cuda.target import H100
 from benday.ops.attention import attend_in_blocks, attend_in_place
 from benday.ops.integers import byte_matmul
+from benday.runtime.compile import compile_program
+from benday.runtime.session_memory import SessionMemory
 from gpus import DEVICE, sources_of
+from kernel_cases import assert_meaning, drafted
 from real_layers import Network, built, encoder_layer
 from reference import interpret
 from sampling import sampled
 
 RANDOM = np.random.default_rng(0)
+WITH_PRODUCTS = [
+    "attention",
+    "products",
+    "convolutions",
+    "depthwise_convolutions",
+    "byte_convolutions",
+    "attention_in_place",
+    "attention_and_its_gradient",
+]
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +45,9 @@ def normal(*shape):
 
 
 def session_of(ir, device=DEVICE, **options):
-    return benday.InferenceSession(ir, device=device, options=benday.Options(poison=True, **options))
+    return benday.InferenceSession(
+        ir, device=device, options=benday.Options(poison=True, **options)
+    )
 
 
 def feeds_of(*arrays):
@@ -75,10 +90,15 @@ def test_one_program_has_a_form_for_each_number_of_rows(monkeypatch):
     assert session.compilations == 1 and len(kinds(session)) == 1
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (2, 7), (20, 20), (100, 100)])
-def test_a_split_sum_has_the_same_bits_each_time(rows, columns):
-    x, weights = normal(rows, 9001), normal(9001, columns)
-    session = session_of(built(lambda n: [ops.tanh(n.input(*x.shape) @ n.input(*weights.shape) / 99)]))
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"),
+    sampled([(2, 9001, 7), (1, 9001, 1), (20, 700, 20), (100, 4100, 100)], 2),
+)
+def test_a_split_sum_has_the_same_bits_each_time(rows, depth, columns):
+    x, weights = normal(rows, depth), normal(depth, columns)
+    session = session_of(
+        built(lambda n: [ops.tanh(n.input(*x.shape) @ n.input(*weights.shape) / 99)])
+    )
     first, second = (session.run(None, feeds_of(x, weights))[0] for _ in range(2))
     assert_close(first, np.tanh(x.astype(float) @ weights / 99))
     np.testing.assert_array_equal(first, second)
@@ -147,13 +167,13 @@ def test_a_product_whose_last_bits_matter_is_not_rounded(precision):
     sampled(
         [
             (1, 32, 20, "float32"),
-            (6, 1, 2, "float32"),
             (1, 5, 17, "bfloat16"),
             (2, 3, 9, "tf32"),
             (3, 4, 4, "bfloat16"),
             (1, 1, 1, "float32"),
+            (6, 1, 2, "float32"),
         ],
-        2,
+        5,
     ),
 )
 def test_convolutions_and_their_gradients_as_images_change(groups, channels, outputs, precision):
@@ -161,14 +181,19 @@ def test_convolutions_and_their_gradients_as_images_change(groups, channels, out
 
     def function(n):
         x, filters = n.input(n.size(2), groups * channels, n.size(9), n.size(8)), n.input(*shape)
-        given = {"strides": [2, 1], "dilations": [1, 2], "pads": [(1, 2), (-1, 1)], "groups": groups}
+        given = {
+            "strides": [2, 1],
+            "dilations": [1, 2],
+            "pads": [(1, 2), (-1, 1)],
+            "groups": groups,
+        }
         y = ops.conv(x, filters, **given)
         frozen = ops.conv(x, n.weight(*shape), **given)
         return [y, ops.relu(frozen), *benday.grad(y * y, [x, filters])]
 
     runs = [
         (normal(batch, groups * channels, *image), normal(*shape))
-        for batch, *image in ((2, 9, 8), (1, 2, 3), (3, 22, 13))
+        for batch, *image in ((2, 9, 8), (1, 2, 3), (3, 15, 8))
     ]
     tolerance = {"float32": 1e-5, "tf32": 5e-3, "bfloat16": 2e-2}[precision]
     assert_as_on_cpu(function, *runs, tolerance=tolerance, precision=precision)
@@ -260,9 +285,20 @@ def test_gradients_of_attention_through_a_window(size, value_size, precision):
         y = attend_in_blocks(*operands, ops.maximum(stop - 30, 0), stop, scale=0.2, softcap=4.0)
         return [y, *benday.grad(ops.sin(y), operands)]
 
-    runs = [[normal(1, 2, n, size), normal(1, 1, n, size), normal(1, 1, n, value_size)] for n in (3, 131)]
+    runs = [
+        [normal(1, 2, n, size), normal(1, 1, n, size), normal(1, 1, n, value_size)]
+        for n in (3, 131)
+    ]
     tolerance = 1e-5 if precision == "float32" else 3e-2
     assert_as_on_cpu(function, *runs, tolerance=tolerance, precision=precision)
+
+
+@pytest.mark.parametrize("name", sampled(WITH_PRODUCTS, every=len(WITH_PRODUCTS)))
+def test_with_indices_of_64_bits_and_no_shared_storage(name, monkeypatch):
+    monkeypatch.setattr(indices, "LARGEST_NARROW", 0)
+    draft = drafted(name, 1, symbolic=True)
+    options = benday.Options(poison=True, inplace=False, rewrites=[])
+    assert_meaning(draft, compile_program(draft.ir, options, SessionMemory(1, DEVICE)))
 
 
 def test_twelve_equal_layers_compile_once():

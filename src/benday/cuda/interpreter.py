@@ -88,6 +88,7 @@ def _patches() -> list[tuple[Any, str, Any]]:
         (_builder, "cast_impl", _cast),
         (_builder, "binary_op", _binary),
         (_builder, "create_dot", _dot),
+        (interpreter.ReduceOps, "min_max", _extreme),
         # These three only save time.
         (_builder, "options", dataclasses.replace(_builder.options, sanitize_overflow=False)),
         (interpreter, "_get_np_dtype", _remembering(interpreter._get_np_dtype)),
@@ -191,6 +192,18 @@ def _cast(value: Any, type: Any) -> Any:
     if value.dtype.scalar == tl.bfloat16:
         value = TensorHandle(_numbers(value), tl.float32)
     return InterpreterBuilder.cast_impl(_builder, value, type)
+
+
+def _extreme(
+    self: Any,
+    *given: Any,
+    val_reduce_op: Any,
+    original: Any = interpreter.ReduceOps.min_max,
+    **rest: Any,
+) -> Any:
+    """NumPy's `nanmax` warns of a row that is all NaNs."""
+    quiet = {np.nanmax: np.fmax.reduce, np.nanmin: np.fmin.reduce}[val_reduce_op]
+    return original(self, *given, val_reduce_op=quiet, **rest)
 
 
 def _dot(left: Any, right: Any, sums: Any, precision: Any, *_: Any) -> Any:

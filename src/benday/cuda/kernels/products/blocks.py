@@ -82,11 +82,11 @@ _ATTENTION = {
     ),
     "tf32": (
         AttentionBlocks(Blocks(64, 32, 64, 4, 2), _FEW[0], Blocks(64, 16, 64, 4, 2)),
-        AttentionBlocks(Blocks(64, 16, 128, 4, 2), _FEW[1], Blocks(64, 32, 32, 4, 2)),
+        AttentionBlocks(Blocks(64, 16, 128, 4, 2), _FEW[1], Blocks(64, 16, 32, 4, 2)),
     ),
     "bfloat16": (
         AttentionBlocks(Blocks(128, 32, 64, 8, 2), _FEW[0], Blocks(64, 32, 64, 4, 2)),
-        AttentionBlocks(Blocks(128, 32, 128, 8, 2), _FEW[1], Blocks(64, 32, 32, 4, 2)),
+        AttentionBlocks(Blocks(128, 32, 128, 8, 2), _FEW[1], Blocks(64, 16, 32, 4, 2)),
     ),
 }
 """For narrow heads and for wide ones: the largest that spill no register, even with a bias."""
