@@ -85,7 +85,8 @@ def test_a_warm_run_is_two_copies_and_one_graph_launch(gpu):
         session.run(None, {"ids": np.array([0, 300, 1])})
     for ids in [7, 7, 0], [8] * 70, [8, 2] * 35, [1, 2, 3]:
         assert_looks_up(session, ids)
-    assert [x.seconds for x in session.profile({"ids": np.array([1, 2])}, runs=1)][-1] == 1e-3
+    timings = session.profile({"ids": np.array([1, 2])}, runs=1)
+    assert {(x.launches, x.seconds >= 1e-3) for x in timings} == {(1, True)}
     assert gpu.contexts == []
 
     session = None
@@ -126,10 +127,12 @@ def test_a_state_is_appended_to_on_the_device_by_one_graph(gpu):
         (y,) = session.run(None, {"x": rows[:, n : n + 1].copy()}, state=state)
         np.testing.assert_array_equal(y.ravel(), rows[:, : n + 1].max((1, 2)))
 
-    for n in range(7):
+    for n in range(6):
         append(n)
-    calls = calls_of(gpu, lambda: append(7))
-    assert calls.count("cuGraphLaunch") == 1 and "cuGraphExecKernelNodeSetParams" in calls
+    # As when the arena has to grow.
+    state._rerun = None
+    calls = calls_of(gpu, lambda: [append(6), append(7)])
+    assert calls.count("cuGraphLaunch") == 2 and "cuGraphExecKernelNodeSetParams" in calls
     assert not {"cuGraphCreate", "cuLaunchKernel", "cuMemAlloc"} & set(calls)
     assert sum(size for _, size, _ in gpu.copied) < rows.nbytes / 2
     np.testing.assert_array_equal(state.arrays()["past"], rows)

@@ -40,6 +40,9 @@ class BoundCode:
         self.values: Array = np.array(values, np.int64)
         self.key: Hashable = values
         """Bindings with equal keys share their graphs."""
+        if code.updated:
+            # A decoder is bound anew whenever its arena grows, and should keep its graph then.
+            self.key = *self.outputs, *(values[formula] > 0 for formula in code.narrow)
         self.timers: Array | None = None
         self.offsets: dict[Region, int] = {}
         self.limits = dict.fromkeys(code.narrow, _LARGEST_INT32)
@@ -68,8 +71,6 @@ class BoundCode:
         return start
 
     def patch(self, formulas: Sequence[int]) -> Patch:
-        # A decoder is bound anew whenever its arena grows, and should keep its graph then.
-        self.key = "patched", *self.outputs
         positions = np.array(formulas, np.intp)
 
         def apply(new: Sequence[int]) -> None:

@@ -83,6 +83,8 @@ def _patches() -> list[tuple[Any, str, Any]]:
         *found.values(),
         (JITFunction, "__call__", lambda self, *a, **k: _rewritten(self.fn)(*a, **k)),
         (JITFunction, "__get__", _as_method),
+        # That of Triton 3.6 fails with recent releases of NumPy.
+        (tl.tensor, "__index__", lambda self: int(self.handle.data.item())),
         (_builder, "create_masked_load", _load),
         (_builder, "create_masked_store", _store),
         (_builder, "cast_impl", _cast),
