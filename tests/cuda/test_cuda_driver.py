@@ -89,7 +89,7 @@ def test_a_warm_run_is_two_copies_and_one_graph_launch(gpu):
     assert {(x.launches, x.seconds >= 1e-3) for x in timings} == {(1, True)}
     assert gpu.contexts == []
 
-    session = None
+    session = timings = None
     gc.collect()
     assert not gpu.allocations and not gpu.pinned
     assert [kind for kind, alive in gpu.objects.items() if alive] == ["CUcontext"]
@@ -129,8 +129,8 @@ def test_a_state_is_appended_to_on_the_device_by_one_graph(gpu):
 
     for n in range(6):
         append(n)
-    # As when the arena has to grow.
-    state._rerun = None
+        # As when the arena has to grow.
+        state._rerun = None
     calls = calls_of(gpu, lambda: [append(6), append(7)])
     assert calls.count("cuGraphLaunch") == 2 and "cuGraphExecKernelNodeSetParams" in calls
     assert not {"cuGraphCreate", "cuLaunchKernel", "cuMemAlloc"} & set(calls)

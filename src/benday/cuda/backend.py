@@ -53,7 +53,7 @@ class CudaBackend:
         return LoadedProgram(executable, self._memory, weights, variables)
 
     def allocate(self, size: int) -> DeviceBlock:
-        return self._memory.allocate(size, "the weights or the state")
+        return self._memory.allocate(size, "weights, a state or an output")
 
     def upload(self, data: Bytes) -> DeviceBlock:
         block = self.allocate(data.size)

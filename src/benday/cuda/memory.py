@@ -39,7 +39,7 @@ class DeviceMemory:
             self.stream = device.stream()
             """For copies outside a run."""
 
-    def allocate(self, size: int, what: str = "a tensor") -> DeviceBlock:
+    def allocate(self, size: int, what: str) -> DeviceBlock:
         device = self.device
         with device.active():
             block = device.allocate(size) if size <= device.capacity else None
