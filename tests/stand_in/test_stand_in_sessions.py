@@ -154,7 +154,7 @@ def test_the_errors_of_models_and_nodes(ort, tmp_path):
 @pytest.mark.filterwarnings("error")
 def test_providers_fall_back_with_a_warning(ort):
     with pytest.warns(UserWarning, match="CUDAExecutionProvider"):
-        session = opened(ort, providers=[("CUDAExecutionProvider", {"device_id": 0})])
+        session = opened(ort, providers=[("CUDAExecutionProvider", {"device_id": 99})])
     session.set_providers(["CPUExecutionProvider"], [{}])
     assert session.get_providers() == ["CPUExecutionProvider"]
     assert session.get_provider_options() == {"CPUExecutionProvider": {}}
