@@ -183,7 +183,7 @@ def _numbers(handle: Any) -> Array:
     """The interpreter holds bfloat16 as its bits."""
     data: Array = handle.data
     if handle.dtype.scalar == tl.bfloat16:
-        return data.view(ml_dtypes.bfloat16).astype(np.float32)
+        data = data.view(ml_dtypes.bfloat16).astype(np.float32)
     return data
 
 
