@@ -27,7 +27,7 @@ square = Source("square", HEADER + SQUARE, ("*fp32", "*fp32"), (0, 1), 4, 1)
 
 def launched(source, blocks, x, *integers, shift=0):
     memory = DeviceMemory(the_emulator())
-    given, result = memory.allocate(x.nbytes), memory.allocate(x.nbytes)
+    given, result = memory.allocate(x.nbytes, "x"), memory.allocate(x.nbytes, "y")
     memory.write(given, x.reshape(-1).view(np.uint8))
     arguments = np.array([given.address + shift, result.address, *integers])
     memory.stream.launch(Dispatch(source, blocks, arguments))
