@@ -89,7 +89,7 @@ def test_reductions_sorts_and_scatters_keep_nans_and_wrap(dtype):
         assert_same(*(x.ravel() for x in pair), f"output {n}", signed_zeros=False)
 
 
-@pytest.mark.parametrize("dtype", sampled(TYPES, every=16, start=12))
+@pytest.mark.parametrize("dtype", sampled(TYPES, every=16, start=14))
 def test_every_type_compiles(dtype):
     for function, arrays in (
         (every_op(dtype), operands_of(dtype)),

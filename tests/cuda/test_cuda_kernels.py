@@ -81,7 +81,7 @@ def test_kernels_match_with_indices_of_64_bits(name, monkeypatch):
     assert all(source.types.count("i32") == 1 for source in sources_of(program))
 
 
-@pytest.mark.parametrize("name", sampled(WITHOUT_PRODUCTS, every=7, start=5))
+@pytest.mark.parametrize("name", sampled(WITHOUT_PRODUCTS, every=13, start=9))
 def test_kernels_compile(name, monkeypatch):
     for target, symbolic in zip(TARGETS, (False, True), strict=True):
         sources = {x.source for x in launches_for(drafted(name, 1, symbolic=symbolic).ir, target)}

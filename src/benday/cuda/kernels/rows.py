@@ -34,7 +34,7 @@ _LARGEST_WINDOW = 16
 _OPEN_ROW = 256
 """The tile's length for rows whose own is not known."""
 _LEAST_TURNS = 4
-"""Of each block that shares a row."""
+"""Of such tiles, for each block that shares a row."""
 _MOST_FLOAT32_TURNS = 128
 """Longer sums are kept in float64, so that their error does not grow with their length."""
 _MOST_SHARES = 256
@@ -55,8 +55,14 @@ class Rows:
         self.count, self.length = self._tile()
         """Of the rows in a tile."""
         self.tiles = ceiling_divide(self.rows.size, self.count)
-        self.turns = ceiling_divide(self.row.size, self.length)
         self.shares = self._shares()
+        if self.shares != 1:
+            # So few blocks keep the memory busy only if each asks for more at once.
+            self.length *= 2
+
+    @property
+    def turns(self) -> Dim:
+        return ceiling_divide(self.row.size, self.length)
 
     def _tile(self) -> tuple[int, int]:
         size, rows = self.row.size, self.rows.size
@@ -132,17 +138,14 @@ class Rows:
         reduced = [op.result for earlier in passes.reductions[:stage] for op in earlier]
         return {x: settled[x] for x in (*passes.small, *reduced) if passes.stages[x] <= stage}
 
-    def _reduce(self, op: Op, block: Value, length: int) -> Value:
-        whole = block.broadcast(self._shape(length))
-        return elements.reduce(COMBINE[op.primitive.name], whole, self.axis)
-
     def _in_registers(self, settled: Point) -> None:
         code, (point, mask) = settled.code, self._inside(settled, 0)
         for stage, reductions in enumerate(self.passes.reductions):
             point.values.update(self._known(settled, stage))
             for op in reductions:
                 terms = code.masked(mask, point[op.inputs[0]], _neutral(op))
-                settled.values[op.result] = self._reduce(op, terms, self.length)
+                whole, name = terms.broadcast(self._shape(self.length)), COMBINE[op.primitive.name]
+                settled.values[op.result] = elements.reduce(name, whole, self.axis)
         point.store(self.passes.full_results)
         settled.store(self.passes.small_results)
 
@@ -153,9 +156,8 @@ class Rows:
         settled.store(self.passes.small_results)
 
     def _total_type(self, op: Op) -> DType:
-        dtype = register(op.result.dtype)
         long = bounds(self.turns)[1] > _MOST_FLOAT32_TURNS * bounds(self.shares)[0]
-        return FLOAT64 if long and op.primitive is REDUCE_SUM and dtype == FLOAT32 else dtype
+        return FLOAT64 if long and _sums_float32(op) else register(op.result.dtype)
 
     def _pass(self, settled: Point, stage: int, first: Dim, last: Dim) -> Sequence[Value]:
         """The stage's reductions over some turns. The last stage also stores whole rows."""
@@ -190,13 +192,19 @@ class Rows:
             dtype = INT32 if op.result.dtype == BOOL else register(op.result.dtype)
             return code.scratch(dtype, ops.index(op) * self._partial_bytes), dtype
 
-        length = covering(self.shares, _MOST_SHARES)
+        length = covering(self.shares, min(self.length, _MOST_SHARES))
         for op in (op for reductions in stages[:stage] for op in reductions):
-            shares, mask = code.span("shares", 0, length, self.shares, self.axis, 2)
-            mask = [*mask, *settled.mask]
-            parts = code.load_at(*partials(op), shares * self.rows.size + rows, mask, _neutral(op))
-            total = self._reduce(op, parts, length)
-            settled.values[op.result] = total.to(register(op.result.dtype))
+            name, dtype = COMBINE[op.primitive.name], register(op.result.dtype)
+            start = code.constant(
+                _neutral(op), FLOAT64 if _sums_float32(op) else dtype, self._shape(length)
+            )
+            total, (pointer, stored) = code.variable("total", start), partials(op)
+            with code.loop(ceiling_divide(self.shares, length)) as turn:
+                shares, mask = code.span("shares", turn * length, length, self.shares, self.axis, 2)
+                place, mask = shares * self.rows.size + rows, [*mask, *settled.mask]
+                parts = code.load_at(pointer, stored, place, mask, _neutral(op))
+                total.set(elements.combine(name, total, parts.to(total.dtype)))
+            settled.values[op.result] = elements.reduce(name, total, self.axis).to(dtype)
         if stage == len(stages):
             settled.store(self.passes.small_results)
             return self._finish(code, self.tiles)
@@ -214,3 +222,7 @@ class Rows:
 
 def _neutral(op: Op) -> float:
     return neutral(op.primitive.name, op.result.dtype)
+
+
+def _sums_float32(op: Op) -> bool:
+    return op.primitive is REDUCE_SUM and register(op.result.dtype) == FLOAT32
