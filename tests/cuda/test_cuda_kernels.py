@@ -15,6 +15,7 @@ from benday.memory.plan import Launch
 from benday.ops import trees
 from benday.ops.apply import apply
 from benday.ops.indexing import FIRST_EQUAL
+from benday.ops.sliding import OVERLAP_ADD, WINDOWS
 from benday.runtime.compile import compile_program
 from benday.runtime.session_memory import SessionMemory
 from forests import FEATURES, LEAVES, edge_values, random_forest
@@ -269,3 +270,14 @@ def test_the_source_holds_nothing_of_the_model():
     session.run(None, {"secret_name": np.ones(3, "f")})
     (source,) = sources_of(session.program)
     assert not re.search("secret|731", source.text.replace(source.name, ""))
+
+
+def test_a_pooling_gradient_stays_in_the_order_of_its_convolution():
+    ir = benday.Ir()
+    x, filters = (ir.main.input(None, "float32", s) for s in ([2, 16, 9, 9], [16, 16, 3, 3]))
+    steps = {"sizes": (3, 3), "strides": (2, 2), "dilations": (1, 1)}
+    pooled = ops.window_maximum(apply(WINDOWS, ops.conv(x, filters), **steps), 2)
+    ir.main.outputs = benday.grad(ops.reduce_sum(ops.sin(pooled)), [filters])
+    plan = prepare(ir, benday.Options(), TARGETS[1])
+    (op,) = (op for op in plan.ir.main.ops if op.primitive is OVERLAP_ADD)
+    assert [x.strided.strides[1] for x in (op.inputs[0], op.result)] == [1, 1]

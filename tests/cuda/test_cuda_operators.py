@@ -6,7 +6,7 @@ import pytest
 import benday
 import operator_cases
 import specialist_cases
-from gpus import DEVICE
+from gpus import DEVICE, TARGETS, compiled, sources_of
 from sampling import sampled
 
 SIZES = [{"N": 2, "H": 7, "W": 9}, {"N": 3, "H": 6, "W": 20}]
@@ -29,3 +29,12 @@ def test_one_program_agrees_with_the_cpu_at_every_size(case):
             tolerance = 2e-5 * scale if expected.dtype.kind == "f" else 0
             np.testing.assert_allclose(found, expected, 0, tolerance, strict=True)
     assert gpu.compilations == cpu.compilations
+
+
+@pytest.mark.whole
+@pytest.mark.parametrize("case", (operator_cases.CASES + specialist_cases.CASES)[::25], ids=str)
+def test_their_kernels_compile(case):
+    session = benday.InferenceSession(case.model(), device=DEVICE)
+    session.run(None, case.feeds(SIZES[0]))
+    for target in TARGETS:
+        assert compiled(sources_of(session.program), target)

@@ -15,6 +15,7 @@ from benday.ops.integers import BYTE_CONV, BYTE_MATMUL
 from benday.ops.prepared import PACK
 from benday.ops.prepared_blocks import BLOCK_MATMUL, PACK_BLOCKS
 from benday.ops.products import CONV, CONV_FILTER_GRADIENT, MATMUL, swap_last
+from benday.ops.sliding import OVERLAP_ADD
 from benday.ops.views import TRANSPOSE
 from benday.passes.layout import LayoutChooser, give_storage, order_of
 from benday.passes.layout_requests import LayoutRequests, Order, channels_last, linear
@@ -55,6 +56,10 @@ class ProductRequests(LayoutRequests):
         return tensor.role != "variable" and super().is_prepackable(tensor)
 
     def ask(self, op: Op) -> None:
+        if op.primitive is OVERLAP_ADD and (order := self.orders.get(op.result)):
+            # A pooling's gradient keeps its image's innermost axis, so that it coalesces too.
+            taps = range(op.result.rank, op.inputs[0].rank)
+            self.orders.setdefault(op.inputs[0], (*order[:-1], *taps, order[-1]))
         if op.kind is not Kind.PRODUCT:
             super().ask(op)
             return

@@ -120,7 +120,8 @@ class Value:
         return self.call("tl.abs")
 
     def __neg__(self) -> Value:
-        return self.like(f"-{self}")
+        # Older releases of Triton subtract from zero, which loses the sign of one.
+        return self * -1.0 if self.dtype.kind == "f" else self.like(f"-{self}")
 
     def __invert__(self) -> Value:
         return self.like(
