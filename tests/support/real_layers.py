@@ -161,3 +161,26 @@ def _trained_attention(n, size):
 
 for _size in 64, 128, 256:
     LAYERS[f"attention_of_{_size}"] = lambda n, size=_size: _trained_attention(n, size)
+
+
+@layer
+def heavy_epilogues(n):
+    """Adam's update after a weight's gradient, and GELU's slope after that of an activation."""
+    x, seed = n.input(4096, 768), n.input(4096, 3072)
+    weights, mean, square = (n.input(768, 3072) for _ in range(3))
+    gradient = ops.transpose(x) @ seed
+    mean, square = mean * 0.9 + gradient * 0.1, square * 0.99 + gradient * gradient * 0.01
+    before, gate = n.input(4096, 3072), n.input(4096, 3072)
+    slope = 0.5 * (1 + ops.erf(before * 0.7)) + before * ops.exp(before * before * -0.5) * 0.4
+    back = x @ weights
+    hidden = x @ n.input(768, 3072) + gate
+    return [
+        hidden,
+        hidden * (1 + ops.erf(hidden)),
+        (x @ n.input(768, 3072)) * slope * seed,
+        mean,
+        square,
+        weights - mean / (ops.sqrt(square) + 1e-8),
+        back * slope * gate,
+        back * before,
+    ]

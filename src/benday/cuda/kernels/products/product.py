@@ -19,7 +19,7 @@ from benday.cuda.kernel import CudaKernel, Launch
 from benday.cuda.kernels.products import blocks as table
 from benday.cuda.kernels.products.blocks import ARITHMETIC, Blocks, at_most, fitted
 from benday.cuda.kernels.products.dots import Dots, Span, block_numbers, span, terms_from
-from benday.cuda.kernels.tiles import covering, warps_for
+from benday.cuda.kernels.tiles import WARP, covering, warps_for
 from benday.cuda.target import CudaTarget
 from benday.ir.dimensions import Dim, bounds, ceiling_divide, maximum, minimum, nominal, product
 from benday.ir.types import FLOAT32, FLOAT64, is_float
@@ -35,6 +35,8 @@ _LONG_PART = 2048
 _CACHED_WEIGHTS = 1 << 22
 """Elements that stay in the second-level cache while all the rows go by."""
 _ADDED_AT_ONCE = 512
+_EPILOGUE_REGISTERS = 192
+"""Of a thread's 255. The others hold addresses."""
 
 
 class Place(NamedTuple):
@@ -173,10 +175,19 @@ class Product(abc.ABC):
         rows = covering(self.rows, blocks.rows * blocks.columns // columns)
         return Form(self._sums_by_terms, blocks._replace(rows=rows, columns=columns))
 
+    def _epilogue_blocks(self) -> int:
+        """The blocks that it holds at once, since all of its reads come before its writes."""
+        read = {x for op in self.group.ops if op is not self.op for x in op.inputs}
+        tensors = [*read.intersection(self.group.operands), *self.group.results]
+        return max(sum(x.size == self.op.result.size for x in tensors), 1)
+
     def _fitted(self, blocks: Blocks) -> Blocks:
         rows, columns = fitted(self.rows, blocks.rows), fitted(self.columns, blocks.columns)
         least = max(table.SMALLEST, 32 // ARITHMETIC[self.precision].bytes)
         warps = blocks.warps if 2 * rows * columns >= blocks.rows * blocks.columns else 4
+        most = _EPILOGUE_REGISTERS * warps * WARP // (rows * self._epilogue_blocks())
+        while columns > max(most, table.SMALLEST):
+            columns //= 2
         return Blocks(rows, columns, fitted(self.depth, blocks.depth, least), warps, blocks.stages)
 
     def _place(self, code: KernelBuilder, blocks: Blocks, parts: Dim) -> tuple[Dim, Place]:
