@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from benday.codegen.indices import Index, broadcast_index
 from benday.cuda.codegen.builder import KernelBuilder, kernel_of
@@ -15,13 +15,14 @@ from benday.cuda.kernels.products.blocks import (
     ARITHMETIC,
     SMALLEST,
     WIDEST_SUMS,
+    Arithmetic,
     AttentionBlocks,
     Blocks,
     at_most,
     attention_blocks,
     fitted,
 )
-from benday.cuda.kernels.products.dots import Dots, Span, block_numbers, operand, span
+from benday.cuda.kernels.products.dots import Dots, Read, Span, block_numbers, operand, span
 from benday.cuda.target import CudaTarget
 from benday.ir.dimensions import Dim, bounds, ceiling_divide, product
 from benday.ir.graph import Op, Tensor
@@ -33,33 +34,53 @@ from benday.ops.products import NARROW
 from benday.passes.attention_forms import softmax_of
 
 
-class _Softmax(NamedTuple):
-    """Of each row, with the weights exp(score - peak)."""
+class Mixture:
+    """The weighted sums of some rows, over one of the `pieces` into which a head is cut."""
 
-    sums: Value
-    peaks: Value
-    totals: Value
+    def __init__(
+        self, code: KernelBuilder, arithmetic: Arithmetic, rows: int, piece: Dim, size: Dim
+    ) -> None:
+        width = fitted(size, WIDEST_SUMS)
+        # tf32x3 keeps a second set of sums, which is smaller for a part of the columns.
+        some = (
+            width // 2 if arithmetic.input_precision == "tf32x3" and width == WIDEST_SUMS else width
+        )
+        self.dots = Dots(code, arithmetic, (rows, some))
+        starts = (piece * width + start for start in range(0, width, some))
+        self.sums = [(span(code, "columns", x, some, size, 1), self.dots.zeros()) for x in starts]
 
+    @staticmethod
+    def pieces(size: Dim) -> Dim:
+        return ceiling_divide(size, fitted(size, WIDEST_SUMS))
 
-def _attend(
-    mixture: Dots,
-    size: int,
-    steps: tuple[Dim, Dim],
-    scores_of: Callable[[Dim], Value],
-    values_of: Callable[[Dim], Value],
-) -> _Softmax:
-    """Each step takes `size` keys. The functions are given the first of them."""
-    code, column = mixture.code, (mixture.shape[0], 1)
-    peaks = code.variable("peaks", code.constant(LOWEST, FLOAT32, column))
-    totals, sums = code.variable("totals", code.constant(0, FLOAT32, column)), mixture.zeros()
-    with code.loop(steps[1], steps[0]) as step:
-        scores = scores_of(step * size).broadcast((column[0], size))
-        highest = peaks.maximum(scores.call("tl.max", options=", 1, keep_dims=True"))
-        weights, factors = ((x - highest).call("tl.exp") for x in (scores, peaks))
-        totals.set(totals * factors + weights.call("tl.sum", options=", 1, keep_dims=True"))
-        sums.set(mixture.dot(weights, values_of(step * size), size, sums * factors))
-        peaks.set(highest)
-    return _Softmax(sums, peaks, totals)
+    def add(self, weights: Value, read: Read, terms: int, factors: Value | None = None) -> None:
+        """`read` is given the columns. The sums so far are first multiplied by the `factors`."""
+        for columns, sums in self.sums:
+            before = sums if factors is None else sums * factors
+            sums.set(self.dots.dot(weights, read(columns), terms, before))
+
+    def attend(
+        self,
+        size: int,
+        steps: tuple[Dim, Dim],
+        scores_of: Callable[[Dim], Value],
+        values_of: Callable[[Dim, Span], Value],
+    ) -> tuple[Value, Value]:
+        """Add the values times exp(score - peak), and give the peaks and those weights' totals.
+
+        Each step takes `size` keys. The functions are given the first of them.
+        """
+        code, column = self.dots.code, (self.dots.shape[0], 1)
+        peaks = code.variable("peaks", code.constant(LOWEST, FLOAT32, column))
+        totals = code.variable("totals", code.constant(0, FLOAT32, column))
+        with code.loop(steps[1], steps[0]) as step:
+            scores = scores_of(step * size).broadcast((column[0], size))
+            highest = peaks.maximum(scores.call("tl.max", options=", 1, keep_dims=True"))
+            weights, factors = ((x - highest).call("tl.exp") for x in (scores, peaks))
+            totals.set(totals * factors + weights.call("tl.sum", options=", 1, keep_dims=True"))
+            self.add(weights, functools.partial(values_of, step * size), size, factors)
+            peaks.set(highest)
+        return peaks, totals
 
 
 def _launches(
@@ -108,12 +129,11 @@ class FusedAttention:
         self.precisions = [op.attributes.get("precision") for op in (self.first, self.second)]
 
     def _launch(self, blocks: Blocks, chosen: Dim) -> Launch:
-        code, width = KernelBuilder(self.group, self.target), fitted(self.value_size, WIDEST_SUMS)
-        pieces = ceiling_divide(self.value_size, width)
+        code = KernelBuilder(self.group, self.target)
+        pieces = Mixture.pieces(self.value_size)
         counts = [*self.batch, pieces, ceiling_divide(self.queries, blocks.rows)]
         *batch, piece, number = block_numbers(code, counts)
         rows = span(code, "rows", number * blocks.rows, blocks.rows, self.queries, 0)
-        columns = span(code, "columns", piece * width, width, self.value_size, 1)
         masked, blind_is_zero = _softmax_between(self.group)
 
         def read(x: Tensor, down: Span, across: Span) -> Value:
@@ -131,18 +151,19 @@ class FusedAttention:
             assert masked is not None
             return code.masked(keys.mask, point[masked], -math.inf)
 
-        def values_of(start: Dim) -> Value:
+        def values_of(start: Dim, columns: Span) -> Value:
             keys = span(code, "keys", start, blocks.columns, self.keys, 0)
             return read(self.second.inputs[1], keys, columns)
 
-        mixture = Dots(code, ARITHMETIC[self.precisions[1]], (blocks.rows, width))
+        mixture = Mixture(code, ARITHMETIC[self.precisions[1]], blocks.rows, piece, self.value_size)
         steps = 0, ceiling_divide(self.keys, blocks.columns)
-        sums, _, totals = _attend(mixture, blocks.columns, steps, scores_of, values_of)
-        result = sums * (code.constant(1, FLOAT32) / totals)
-        if blind_is_zero or self.keys == 0:
-            result = (totals > 0).select(result, 0)
-        index, mask = [*batch, rows.at, columns.at], [*rows.mask, *columns.mask]
-        Point(code, index, mask, {self.second.result: result}).store(self.group.results)
+        _, totals = mixture.attend(blocks.columns, steps, scores_of, values_of)
+        for columns, sums in mixture.sums:
+            result = sums * (code.constant(1, FLOAT32) / totals)
+            if blind_is_zero or self.keys == 0:
+                result = (totals > 0).select(result, 0)
+            index, mask = [*batch, rows.at, columns.at], [*rows.mask, *columns.mask]
+            Point(code, index, mask, {self.second.result: result}).store(self.group.results)
         count = chosen * product(counts)
         return code.launch("attention", count, warps=blocks.warps, stages=blocks.stages)
 
@@ -248,13 +269,12 @@ class PartialAttention:
         self.precision = self.op.attributes.get("precision")
 
     def _launch(self, blocks: Blocks, chosen: Dim) -> Launch:
-        code, width = KernelBuilder(self.group, self.target), fitted(self.value_size, WIDEST_SUMS)
-        pieces, size = ceiling_divide(self.value_size, width), blocks.columns
+        code = KernelBuilder(self.group, self.target)
+        pieces, size = Mixture.pieces(self.value_size), blocks.columns
         counts = [*self.units, pieces, ceiling_divide(self.rows, blocks.rows)]
         *unit, piece, number = block_numbers(code, counts)
         heads, arithmetic = Heads(code, self.op, self.op.inputs, unit), ARITHMETIC[self.precision]
         rows = span(code, "rows", number * blocks.rows, blocks.rows, self.rows, 0)
-        columns = span(code, "columns", piece * width, width, self.value_size, 1)
         ends = heads.ends_of_rows(rows)
         seen, products = heads.seen_keys(rows, ends), Dots(code, arithmetic, blocks[:2])
         times = products.by(lambda terms: heads.queries(rows, terms), self.size, blocks.depth)
@@ -264,14 +284,15 @@ class PartialAttention:
             raw = times(lambda terms: heads.cached(heads.key, keys, terms))
             return heads.scores(raw, rows, keys, ends)[0]
 
-        def values_of(start: Dim) -> Value:
+        def values_of(start: Dim, columns: Span) -> Value:
             return heads.cached(heads.value, heads.keys_within(start, size, seen, 0), columns)
 
-        mixture = Dots(code, arithmetic, (blocks.rows, width))
-        steps = seen[0] // size, ceiling_divide(seen[1], size)
-        sums, *statistics = _attend(mixture, size, steps, scores_of, values_of)
-        result = self.op.result
-        code.write(result, heads.result_index(rows, columns.at), [*rows.mask, *columns.mask], sums)
+        mixture = Mixture(code, arithmetic, blocks.rows, piece, self.value_size)
+        steps, result = (seen[0] // size, ceiling_divide(seen[1], size)), self.op.result
+        statistics = mixture.attend(size, steps, scores_of, values_of)
+        for columns, sums in mixture.sums:
+            index = heads.result_index(rows, columns.at)
+            code.write(result, index, [*rows.mask, *columns.mask], sums)
         for column, value in enumerate(statistics):
             index = heads.result_index(rows, self.value_size + column)
             code.write(result, index, [*rows.mask, *code.within(piece, 1)], value)

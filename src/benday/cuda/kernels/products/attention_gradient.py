@@ -11,14 +11,21 @@ import functools
 from benday.cuda.codegen.builder import KernelBuilder, kernel_of
 from benday.cuda.codegen.values import Value
 from benday.cuda.kernel import CudaKernel, Launch
-from benday.cuda.kernels.products.attention import Heads
-from benday.cuda.kernels.products.blocks import ARITHMETIC, WIDEST_SUMS, attention_blocks, fitted
-from benday.cuda.kernels.products.dots import Dots, Span, block_numbers, operand, span
+from benday.cuda.kernels.products.attention import Heads, Mixture
+from benday.cuda.kernels.products.blocks import ARITHMETIC, attention_blocks, fitted
+from benday.cuda.kernels.products.dots import Dots, Read, Span, block_numbers, operand, span
 from benday.cuda.target import CudaTarget
 from benday.ir.dimensions import Dim, bounds, ceiling_divide, maximum, minimum, product
 from benday.ops.groups import Group
 
 _SEARCHED_AT_ONCE = 512
+
+
+def _cut(code: KernelBuilder, read: Read, size: Dim) -> Read:
+    """The result is as wide as the wider of a key and a value. The other is filled with zeros."""
+    return lambda columns: read(
+        columns._replace(mask=code.within(columns.at, size) or columns.mask)
+    )
 
 
 class AttentionGradient:
@@ -33,8 +40,8 @@ class AttentionGradient:
         precision = self.op.attributes.get("precision")
         self.arithmetic = ARITHMETIC[precision]
         self.blocks = attention_blocks(precision, self.size, self.value_size).gradient
-        self.width = fitted(self.op.result.shape[3], WIDEST_SUMS)
-        self.pieces = ceiling_divide(self.op.result.shape[3], self.width)
+        self.width = self.op.result.shape[3]
+        self.pieces = Mixture.pieces(self.width)
 
     def _seeds(self, heads: Heads, rows: Span, terms: Span) -> Value:
         index = heads.result_index(rows, terms.at)
@@ -54,15 +61,10 @@ class AttentionGradient:
         of_totals = self._seeds(heads, rows, Span(self.value_size + 1))
         return weights * (of_weights + of_totals) * slopes
 
-    def _store(self, heads: Heads, rows: Span, first: Dim, piece: Dim, sums: Value) -> None:
-        code, result = heads.code, self.op.result
-        columns = span(code, "columns", piece * self.width, self.width, result.shape[3], 1)
-        index = [heads.batch, heads.key_head, first + rows.at, columns.at]
-        code.write(result, index, [*rows.mask, *columns.mask], sums)
-
-    def _columns(self, code: KernelBuilder, piece: Dim, size: Dim) -> Span:
-        columns = span(code, "columns", piece * self.width, self.width, self.op.result.shape[3], 1)
-        return columns._replace(mask=code.within(columns.at, size) or columns.mask)
+    def _store(self, heads: Heads, rows: Span, first: Dim, mixture: Mixture) -> None:
+        for columns, sums in mixture.sums:
+            index = [heads.batch, heads.key_head, first + rows.at, columns.at]
+            heads.code.write(self.op.result, index, [*rows.mask, *columns.mask], sums)
 
     def _of_queries(self) -> Launch:
         code, blocks = KernelBuilder(self.group, self.target), self.blocks
@@ -70,22 +72,22 @@ class AttentionGradient:
         *unit, piece, number = block_numbers(code, counts)
         heads, size = Heads(code, self.op, self.operands, [*unit, 0]), blocks.columns
         rows = span(code, "rows", number * blocks.rows, blocks.rows, self.rows, 0)
-        ends, columns = heads.ends_of_rows(rows), self._columns(code, piece, self.size)
+        ends = heads.ends_of_rows(rows)
         seen, dots = heads.seen_keys(rows, ends), Dots(code, self.arithmetic, blocks[:2])
         by_queries = dots.by(functools.partial(heads.queries, rows), self.size, blocks.depth)
         by_seeds = dots.by(
             functools.partial(self._seeds, heads, rows), self.value_size, blocks.depth
         )
-        mixture = Dots(code, self.arithmetic, (blocks.rows, self.width))
-        sums = mixture.zeros()
+        mixture = Mixture(code, self.arithmetic, blocks.rows, piece, self.width)
         with code.loop(ceiling_divide(seen[1], size), seen[0] // size) as step:
             across, down = (heads.keys_within(step * size, size, seen, axis) for axis in (1, 0))
             products = by_queries(functools.partial(heads.cached, heads.key, across))
             weights, slopes = self._weights(heads, products, rows, across, ends)
             of_weights = by_seeds(functools.partial(heads.cached, heads.value, across))
             terms = self._of_products(heads, rows, weights, slopes, of_weights)
-            sums.set(mixture.dot(terms, heads.cached(heads.key, down, columns), size, sums))
-        self._store(heads, rows, 0, piece, sums)
+            keys = functools.partial(heads.cached, heads.key, down)
+            mixture.add(terms, _cut(code, keys, self.size), size)
+        self._store(heads, rows, 0, mixture)
         return code.launch("attention", product(counts), warps=blocks.warps, stages=blocks.stages)
 
     def _seeing_rows(self, heads: Heads, keys: Span) -> tuple[Dim, Dim]:
@@ -111,7 +113,6 @@ class AttentionGradient:
         *unit, share, piece, number = block_numbers(code, counts)
         heads = Heads(code, self.op, self.operands, [*unit, 0])
         keys = span(code, "keys", number * blocks.rows, blocks.rows, self.keys, 0)
-        columns = self._columns(code, piece, self.value_size if of_values else self.size)
         low, high = self._seeing_rows(heads, keys)
         first, last = low // size, ceiling_divide(high, size)
         length = ceiling_divide(maximum(last - first, 0), shares)
@@ -120,8 +121,7 @@ class AttentionGradient:
         by_keys = dots.by(functools.partial(heads.cached, heads.key, keys), self.size, blocks.depth)
         values = functools.partial(heads.cached, heads.value, keys)
         by_values = dots.by(values, self.value_size, blocks.depth)
-        mixture = Dots(code, self.arithmetic, (blocks.rows, self.width))
-        sums = mixture.zeros()
+        mixture = Mixture(code, self.arithmetic, blocks.rows, piece, self.width)
         with code.loop(minimum(start + length, last), start) as step:
             across, down = (
                 span(code, "rows", step * size, size, self.rows, axis) for axis in (1, 0)
@@ -129,13 +129,13 @@ class AttentionGradient:
             products = by_keys(functools.partial(heads.queries, across))
             terms, slopes = self._weights(heads, products, across, keys, heads.ends_of_rows(across))
             if of_values:
-                others = self._seeds(heads, down, columns)
+                others = _cut(code, functools.partial(self._seeds, heads, down), self.value_size)
             else:
                 of_weights = by_values(functools.partial(self._seeds, heads, across))
                 terms = self._of_products(heads, across, terms, slopes, of_weights)
-                others = heads.queries(down, columns)
-            sums.set(mixture.dot(terms, others, size, sums))
-        self._store(heads, keys, self.rows + (2 * share + of_values) * self.keys, piece, sums)
+                others = _cut(code, functools.partial(heads.queries, down), self.size)
+            mixture.add(terms, others, size)
+        self._store(heads, keys, self.rows + (2 * share + of_values) * self.keys, mixture)
         return code.launch("attention", product(counts), warps=blocks.warps, stages=blocks.stages)
 
     def kernel(self) -> CudaKernel:

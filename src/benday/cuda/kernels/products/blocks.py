@@ -47,7 +47,7 @@ ARITHMETIC = {
 _LARGE_AND_SMALL = {
     None: (Blocks(128, 128, 32, 8, 3), Blocks(64, 64, 32, 4, 3)),
     "float32": (Blocks(64, 64, 16, 4, 3), Blocks(32, 32, 16, 4, 3)),
-    "tf32": (Blocks(128, 128, 32, 8, 4), Blocks(64, 64, 32, 4, 4)),
+    "tf32": (Blocks(128, 128, 32, 8, 3), Blocks(64, 64, 32, 4, 4)),
     "bfloat16": (Blocks(128, 128, 64, 8, 4), Blocks(64, 64, 64, 4, 4)),
     "float64": (Blocks(64, 64, 16, 8, 3), Blocks(32, 32, 16, 4, 3)),
     "int8": (Blocks(128, 128, 128, 8, 3), Blocks(64, 64, 128, 4, 3)),
@@ -77,16 +77,16 @@ _ATTENTION = {
     None: (
         AttentionBlocks(Blocks(64, 16, 64, 4, 2), _FEW[0], Blocks(64, 16, 32, 4, 2)),
         AttentionBlocks(
-            Blocks(64, 16, 32, 4, 2), Blocks(SMALLEST, 64, 128, 8, 2), Blocks(64, 16, 16, 4, 2)
+            Blocks(64, 16, 16, 4, 2), Blocks(SMALLEST, 64, 128, 8, 2), Blocks(64, 16, 16, 4, 2)
         ),
     ),
     "tf32": (
         AttentionBlocks(Blocks(64, 32, 64, 4, 2), _FEW[0], Blocks(64, 16, 64, 4, 2)),
-        AttentionBlocks(Blocks(64, 16, 128, 4, 2), _FEW[1], Blocks(64, 16, 32, 4, 2)),
+        AttentionBlocks(Blocks(64, 16, 128, 4, 2), _FEW[1], Blocks(64, 16, 16, 4, 2)),
     ),
     "bfloat16": (
         AttentionBlocks(Blocks(128, 32, 64, 8, 2), _FEW[0], Blocks(64, 32, 64, 4, 2)),
-        AttentionBlocks(Blocks(128, 32, 128, 8, 2), _FEW[1], Blocks(64, 16, 32, 4, 2)),
+        AttentionBlocks(Blocks(128, 32, 128, 8, 2), _FEW[1], Blocks(64, 16, 16, 4, 2)),
     ),
 }
 """For narrow heads and for wide ones: the largest that spill no register, even with a bias."""
@@ -102,13 +102,17 @@ def at_most(value: Dim, limit: Dim) -> Dim:
     return minimum(maximum(limit + 1 - value, 0), 1)
 
 
-def matrix_blocks(precision: str | None, target: CudaTarget) -> tuple[Blocks, Blocks]:
-    """For a product that fills the GPU, and for one that does not."""
-    large, small = _LARGE_AND_SMALL[precision]
+def matrix_blocks(precision: str | None, itemsize: int, target: CudaTarget) -> list[Blocks]:
+    """For a product that fills the GPU, and for one that does not.
+
+    Operands that are stored wider than they are multiplied, by `itemsize`, get shorter steps.
+    """
+    (large, small), least = _LARGE_AND_SMALL[precision], ARITHMETIC[precision].bytes
     if precision is None and target.architecture // 10 != 9:
         large = _LARGE_IN_REGISTERS
-    step = (large.rows + large.columns) * large.depth * ARITHMETIC[precision].bytes
-    return large._replace(stages=min(large.stages, target.shared_memory // step)), small
+    step = (large.rows + large.columns) * large.depth * least
+    large = large._replace(stages=min(large.stages, target.shared_memory // step))
+    return [x._replace(depth=x.depth * least // max(itemsize, least)) for x in (large, small)]
 
 
 def attention_blocks(precision: str | None, size: Dim, value_size: Dim) -> AttentionBlocks:

@@ -119,6 +119,7 @@ class BlockMatMul(MatMul):
         super().__init__(group, target)
         self.panels = _Panels(self.op.inputs[1], self.op.attributes["layout"])
         self.is_transposed = self.op.attributes.get("transposed", False)
+        self.itemsize = FLOAT32.itemsize
         self.matrix: Dim = 0
         """The one that the present block multiplies by."""
         blocks = VECTOR_OF_PANELS._replace(depth=VECTOR_OF_PANELS.depth * self.panels.run)

@@ -72,6 +72,8 @@ class Product(abc.ABC):
         self.batches, self.rows, self.depth, self.columns = batches, rows, depth, columns
         self.dtype = register(self.op.result.dtype)
         self.precision = self.op.attributes.get("precision")
+        self.itemsize = max(x.dtype.itemsize for x in self.op.inputs[:2])
+        """Of the wider operand, as it reaches the registers."""
         if self.dtype != FLOAT32:
             is_widening = self.op.inputs[0].dtype != self.op.result.dtype
             self.precision = "float64" if self.dtype == FLOAT64 else "int8" if is_widening else ""
@@ -156,7 +158,9 @@ class Product(abc.ABC):
         if self.precision not in ARITHMETIC:
             yield self._form_by_terms()._replace(chosen=many)
             return
-        large, small = map(self._fitted, table.matrix_blocks(self.precision, self.target))
+        large, small = map(
+            self._fitted, table.matrix_blocks(self.precision, self.itemsize, self.target)
+        )
         count, parts = product(self._counts(large)), 1
         if isinstance(count, int) and nominal(self.depth) >= 2 * _LONG_PART:
             parts = (
