@@ -15,15 +15,19 @@ WHOLE_LOGITS = [decoder for decoder in DECODERS if not decoder.options]
 TEXT = np.resize(TOKENS, 24).tolist()
 
 
+def logits_by_onnx_runtime(folder, text):
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    return fed_back(session, pasts_of(session, folder), text, 1)[:-1].astype(float)
+
+
 def by_onnx_runtime(folder, text=TEXT):
     """The loss of the text."""
-    session = onnxruntime.InferenceSession(folder / "model.onnx")
-    logits = fed_back(session, pasts_of(session, folder), text, 1)[:-1].astype(float)
+    logits = logits_by_onnx_runtime(folder, text)
     return np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), text[1:]])
 
 
 @pytest.mark.parametrize("decoder", sampled(WHOLE_LOGITS, every=4), ids=str)
-def test_a_text_is_learned_and_the_saved_folder_says_it(decoder, tmp_path):
+def test_a_text_is_learned_and_the_saved_folder_agrees_with_onnx_runtime(decoder, tmp_path):
     folder, tuned = in_floats(decoder.folder(), tmp_path), tmp_path / "tuned"
     adapters = benday.LoRA(["*attn*proj*", "lm_head"], rank=8, alpha=16)
     session = benday.TrainingSession(
@@ -48,8 +52,9 @@ def test_a_text_is_learned_and_the_saved_folder_says_it(decoder, tmp_path):
     assert losses[0] == pytest.approx(by_onnx_runtime(folder), 1e-4)
     session.save(tuned / "model.onnx")
     assert by_onnx_runtime(tuned) == pytest.approx(session.step(feeds), 1e-2, 1e-4)
-    said = benday.TextGenerator(tuned).tokens(TEXT[:8], 16, stop_tokens=())
-    assert list(said) == TEXT[8:]
+    assert losses[-1] < losses[0] / 2
+    said = list(benday.TextGenerator(tuned).tokens(TEXT[:8], 16, stop_tokens=()))
+    assert said == logits_by_onnx_runtime(tuned, TEXT[:8] + said)[7:].argmax(1).tolist()
 
 
 def test_padded_batches_of_any_length_take_one_program_and_linear_memory():

@@ -99,6 +99,8 @@ def _empty_shape(
     if not isinstance(sizes[rows], int):
         sizes[rows] = batch
     sizes[-1] = head_size or sizes[-1]
-    if sum(not isinstance(size, int) for size in sizes) != 1:
+    # A hybrid model's layers without attention have a state of fixed size, which starts as zeros.
+    lengths = 0 if re.search("conv|recurrent|ssm", past.name) else 1
+    if sum(not isinstance(size, int) for size in sizes) != lengths:
         return None
     return [size if isinstance(size, int) else 0 for size in sizes]
