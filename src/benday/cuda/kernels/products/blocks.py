@@ -47,13 +47,13 @@ ARITHMETIC = {
 _LARGE_AND_SMALL = {
     None: (Blocks(128, 128, 32, 8, 3), Blocks(64, 64, 32, 4, 3)),
     "float32": (Blocks(64, 64, 16, 4, 3), Blocks(32, 32, 16, 4, 3)),
-    "tf32": (Blocks(128, 128, 32, 8, 3), Blocks(64, 64, 32, 4, 4)),
+    "tf32": (Blocks(128, 128, 32, 8, 4), Blocks(64, 64, 32, 4, 4)),
     "bfloat16": (Blocks(128, 128, 64, 8, 4), Blocks(64, 64, 64, 4, 4)),
     "float64": (Blocks(64, 64, 16, 8, 3), Blocks(32, 32, 16, 4, 3)),
     "int8": (Blocks(128, 128, 128, 8, 3), Blocks(64, 64, 128, 4, 3)),
 }
-_LARGE_IN_REGISTERS = Blocks(128, 64, 32, 8, 3)
-"""Without `wgmma` the registers hold both halves of both operands, beside two sets of sums."""
+_LARGE_IN_REGISTERS = {None: Blocks(128, 64, 32, 8, 3), "tf32": Blocks(128, 128, 16, 8, 4)}
+"""Without `wgmma` the registers hold both operands too, and in tf32x3 two halves of each."""
 
 VECTOR_ALONG = Blocks(1, 8, 1024, 8, 1)
 """For one row by columns whose terms are side by side."""
@@ -82,11 +82,11 @@ _ATTENTION = {
     ),
     "tf32": (
         AttentionBlocks(Blocks(64, 32, 64, 4, 2), _FEW[0], Blocks(64, 16, 64, 4, 2)),
-        AttentionBlocks(Blocks(64, 16, 128, 4, 2), _FEW[1], Blocks(64, 16, 16, 4, 2)),
+        AttentionBlocks(Blocks(64, 16, 128, 4, 2), _FEW[1], Blocks(64, 16, 32, 8, 2)),
     ),
     "bfloat16": (
         AttentionBlocks(Blocks(128, 32, 64, 8, 2), _FEW[0], Blocks(64, 32, 64, 4, 2)),
-        AttentionBlocks(Blocks(128, 32, 128, 8, 2), _FEW[1], Blocks(64, 16, 16, 4, 2)),
+        AttentionBlocks(Blocks(128, 32, 128, 8, 2), _FEW[1], Blocks(64, 16, 32, 8, 2)),
     ),
 }
 """For narrow heads and for wide ones: the largest that spill no register, even with a bias."""
@@ -108,8 +108,8 @@ def matrix_blocks(precision: str | None, itemsize: int, target: CudaTarget) -> l
     Operands that are stored wider than they are multiplied, by `itemsize`, get shorter steps.
     """
     (large, small), least = _LARGE_AND_SMALL[precision], ARITHMETIC[precision].bytes
-    if precision is None and target.architecture // 10 != 9:
-        large = _LARGE_IN_REGISTERS
+    if target.architecture // 10 != 9:
+        large = _LARGE_IN_REGISTERS.get(precision, large)
     step = (large.rows + large.columns) * large.depth * least
     large = large._replace(stages=min(large.stages, target.shared_memory // step))
     return [x._replace(depth=x.depth * least // max(itemsize, least)) for x in (large, small)]

@@ -192,7 +192,15 @@ class Product(abc.ABC):
         most = _EPILOGUE_REGISTERS * warps * WARP // (rows * self._epilogue_blocks())
         while columns > max(most, table.SMALLEST):
             columns //= 2
-        return Blocks(rows, columns, fitted(self.depth, blocks.depth, least), warps, blocks.stages)
+        # Rows that are not aligned are loaded one element at a time, each with an address.
+        is_ragged = isinstance(self.depth, int) and self.depth * self.itemsize % 16 != 0
+        return Blocks(
+            rows,
+            columns,
+            fitted(self.depth, blocks.depth // (1 + is_ragged), least),
+            warps,
+            blocks.stages,
+        )
 
     def _place(self, code: KernelBuilder, blocks: Blocks, parts: Dim) -> tuple[Dim, Place]:
         """Neighbouring blocks share the larger operand, so that it leaves memory once."""
