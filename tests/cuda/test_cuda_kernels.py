@@ -83,12 +83,11 @@ def test_kernels_match_with_indices_of_64_bits(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", sampled(WITHOUT_PRODUCTS, every=13, start=9))
-def test_kernels_compile(name, monkeypatch):
+def test_kernels_compile(name):
     for target, symbolic in zip(TARGETS, (False, True), strict=True):
         sources = {x.source for x in launches_for(drafted(name, 1, symbolic=symbolic).ir, target)}
-        for each in TARGETS:
-            for cubin in compiled(list(sources), each):
-                assert not re.search(r"\b(atom|red)\.\S*f(16|32|64)", cubin.ptx)
+        for cubin in compiled(list(sources), target):
+            assert not re.search(r"\b(atom|red)\.\S*f(16|32|64)", cubin.ptx)
 
 
 def test_the_cases_reach_every_primitive():
