@@ -165,8 +165,10 @@ def test_every_operator_with_a_gradient_has_a_recipe():
     # Differences say nothing of a straight-through gradient: see test_quantized_gradients.py.
     quantized = {name for name in listed if re.search("uantize|QLinear|Integer", name)}
     sequences = {name for name in listed if "Sequence" in name}
+    # Only a training session takes the gradient of these: see test_host_operators.py.
+    hosted = {"Compress", "Det", "Unique"}
     assert len(listed) > 100
-    assert listed - quantized - sequences - {"Scatter", "Upsample"} <= set(RECIPES)
+    assert listed - quantized - sequences - hosted - {"Scatter", "Upsample"} <= set(RECIPES)
 
 
 def refused(*operands, **attributes):
