@@ -10,6 +10,7 @@ import pytest
 import benday
 from benday import ops
 from benday.cuda import execution, kernels
+from benday.runtime.session_memory import SessionMemory
 from commands import benday_command, save_model, save_network
 from gpus import DEVICE
 from onnx_text import POISONED, floats, parse
@@ -270,3 +271,25 @@ def test_the_commands_take_a_device(tmp_path):
     write_folder(folder := tmp_path / "text")
     for command in ("run", *given), ("generate", folder, "Hi", "--device"):
         assert "no device named 'gpu'" in benday_command(*command, "gpu").err
+
+
+def test_a_variable_that_is_not_aligned_like_a_replicas_share(monkeypatch):
+    plain = trainer("cpu")
+    for _ in range(3):
+        plain.step(BATCH)
+    expected = plain.weights()["table"]
+    storage = SessionMemory.storage
+
+    def askew(memory, name):
+        found = storage(memory, name)
+        if name == "table" and found.block.address % 16 == 0:
+            block = memory.backend.allocate(found.block.size + 4).part(4, found.block.size)
+            memory.backend.copy([(block, found.block)])
+            memory.adopt(name, found._replace(block=block))
+        return storage(memory, name)
+
+    monkeypatch.setattr(SessionMemory, "storage", askew)
+    session = trainer(DEVICE)
+    for _ in range(3):
+        session.step(BATCH)
+    np.testing.assert_allclose(session.weights()["table"], expected, atol=1e-5)

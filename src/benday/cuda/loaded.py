@@ -15,12 +15,29 @@ from benday.cuda.linking import LinkedCode
 
 if TYPE_CHECKING:
     from benday.cuda.devices import DeviceBlock
+    from benday.cuda.kernel import Source
     from benday.cuda.memory import DeviceMemory, Workspace
     from benday.device import Patch
     from benday.ir.types import Array
     from benday.memory.executable import Executable, Footprint
 
 _KEPT_LINKS = 16
+
+
+def _with_true_alignment(code: CudaCode, held: Mapping[Region, int]) -> list[Source]:
+    """Sources take every buffer to be aligned, but a replica's share of a weight may not be."""
+    askew = {n for n, region in enumerate(code.regions) if held.get(region, 0) % 16}
+    if not askew:
+        return code.sources
+    from benday.cuda.codegen.builder import named
+
+    sources = list(code.sources)
+    for run in (x for x in code.instructions if isinstance(x, Run)):
+        source, regions = sources[run.source], code.region_of[run.words][1:].tolist()
+        divisible = tuple(n for n in source.divisible if regions[n] not in askew)
+        if divisible != source.divisible:
+            sources[run.source] = named(source._replace(divisible=divisible))
+    return sources
 
 
 class LoadedProgram:
@@ -38,8 +55,9 @@ class LoadedProgram:
         self._held: dict[Region, int] = {("none", 0): 0}
         self._held |= {("weight", n): block.address for n, block in enumerate(weights)}
         self._held |= {("variable", n): block.address for n, block in enumerate(variables)}
+        sources = _with_true_alignment(self._code, self._held)
         with memory.device.active():
-            self._functions = memory.device.load(self._code.sources, self._code.on_disk)
+            self._functions = memory.device.load(sources, self._code.on_disk)
 
     def bind(self, footprint: Footprint, threads: int) -> BoundCode:
         return BoundCode(self._code, footprint, self._executable.poison)
