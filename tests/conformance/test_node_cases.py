@@ -39,7 +39,7 @@ def compare(actual, expected, rtol, atol):
 def failure_of(case):
     try:
         options = benday.Options(poison=True, cache=False)
-        session = benday.InferenceSession(case.model, threads=1, options=options)
+        session = benday.InferenceSession(case.model, threads=1, options=options, seed=0)
         for inputs, outputs in case.data_sets:
             actual = session.run(None, feeds_of(case, inputs))
             compare(actual, as_value(list(outputs)), case.rtol, case.atol)

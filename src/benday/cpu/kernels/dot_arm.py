@@ -18,7 +18,7 @@ from benday.ir.types import FLOAT32, INT32, DType, as_dtype
 
 WORDS = 4
 """In a register."""
-BFLOAT16, INT8, UINT8 = map(as_dtype, ("bfloat16", "int8", "uint8"))
+INT8, UINT8 = map(as_dtype, ("int8", "uint8"))
 _SIGN_BITS = 0x80808080
 _ROWS_FIRST, _COLUMNS_FIRST = 1, -1
 """Orders of the operands. A dot product repeats a lane of its second at no cost."""
@@ -63,7 +63,6 @@ class _Extension(NamedTuple):
 
 _DOTPROD = _Extension("dotprod", INT8, INT8, "sdot.v4i32.v16i8")
 _I8MM = _Extension("i8mm", UINT8, INT8, "usdot.v4i32.v16i8", "usmmla.v4i32.v16i8")
-_BF16 = _Extension("bf16", BFLOAT16, BFLOAT16, "bfdot.v4f32.v8bf16", "bfmmla")
 
 
 def _terms(words: Value, dtype: DType) -> list[Value]:
@@ -172,7 +171,7 @@ ArmSums = _Dots | _Matrices | _Centred
 
 def has_sums(target: CpuTarget, terms: DType) -> bool:
     """Whether `arm_sums` serves the target, for terms of this type."""
-    return target.uses("bf16" if terms == BFLOAT16 else "dotprod")
+    return target.uses("bf16" if terms.name == "bfloat16" else "dotprod")
 
 
 def arm_sums(code: Code, shape: TileShape, rows: DType, columns: DType) -> ArmSums:
@@ -181,8 +180,9 @@ def arm_sums(code: Code, shape: TileShape, rows: DType, columns: DType) -> ArmSu
     Columns whose uint8 are all below 128 may be given as int8.
     """
     kind = _Matrices if shape.rows > 1 else _Dots
-    if rows == BFLOAT16:
-        return kind(code, shape, _BF16, _COLUMNS_FIRST)
+    if rows.name == "bfloat16":
+        extension = _Extension("bf16", rows, columns, "bfdot.v4f32.v8bf16", "bfmmla")
+        return kind(code, shape, extension, _COLUMNS_FIRST)
     if code.target.uses("i8mm"):
         return kind(code, shape, _I8MM, _ROWS_FIRST if rows == UINT8 else _COLUMNS_FIRST)
     if rows == columns:

@@ -20,12 +20,12 @@ import numpy as np
 
 from benday.cpu.codegen.builder import Code, Routine, Variable
 from benday.cpu.codegen.values import POINTER, Value
-from benday.cpu.kernels.dot_arm import BFLOAT16, INT8, UINT8, TileShape, arm_sums, has_sums
+from benday.cpu.kernels.dot_arm import INT8, UINT8, TileShape, arm_sums, has_sums
 from benday.cpu.kernels.dot_bfloat16 import multiply_pairs
 from benday.cpu.kernels.dot_int8 import multiply_words
 from benday.cpu.target import CACHE_LINE, CpuTarget
 from benday.ir.dimensions import Dim, maximum
-from benday.ir.types import INT64, DType
+from benday.ir.types import INT64, DType, as_dtype
 
 _UNROLL = 4
 _COLUMNS_FOR_ONE_ROW = 64
@@ -138,7 +138,9 @@ class _Tiles:
         """In each turn of the inner loop: enough for two tiles to fetch every line between them."""
         in_words = multiply_pairs if dtype.kind == "f" else multiply_words
         self.multiply_add = in_words if terms > 1 else Value.multiply_add
-        self.term_types = (BFLOAT16, BFLOAT16) if dtype.kind == "f" else (UINT8, INT8)
+        # Naming bfloat16 imports `ml_dtypes`, which an ordinary model does without.
+        in_pairs = dtype.kind == "f" and terms > 1
+        self.term_types = (as_dtype("bfloat16"),) * 2 if in_pairs else (UINT8, INT8)
         in_full_words = terms * self.term_types[0].itemsize == 4
         self.on_arm = in_full_words and has_sums(code.target, self.term_types[0])
         self.at_once = _UNROLL if self.on_arm and block.left_step == 1 else 1
