@@ -85,7 +85,9 @@ class _Dots:
 
     def __init__(self, code: Code, shape: TileShape, extension: _Extension, order: int) -> None:
         self.extension, self.order = extension, order
-        zero = code.constant(0, FLOAT32 if extension is _BF16 else INT32, shape.lanes)
+        zero = code.constant(
+            0, FLOAT32 if extension.first.name == "bfloat16" else INT32, shape.lanes
+        )
         self.sums = [[Variable(zero) for _ in range(shape.vectors)] for _ in range(shape.rows)]
 
     def add(self, rows: Sequence[Value], columns: Sequence[Sequence[Value]]) -> None:
@@ -105,7 +107,7 @@ class _Matrices:
 
     def __init__(self, code: Code, shape: TileShape, extension: _Extension, order: int) -> None:
         self.extension, self.order, self.pairs = extension, order, shape.lanes // 2
-        zero = code.constant(0, FLOAT32 if extension is _BF16 else INT32, WORDS)
+        zero = code.constant(0, FLOAT32 if extension.first.name == "bfloat16" else INT32, WORDS)
         across = range(shape.vectors * self.pairs)
         self.sums = [[Variable(zero) for _ in across] for _ in range(0, shape.rows, 2)]
 
