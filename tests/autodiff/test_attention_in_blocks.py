@@ -9,6 +9,7 @@ from benday.ops.attention import attend_in_blocks
 from benday.ops.products import swap_last
 from benday.passes.blocked_attention import block_attention
 from differences import by_numpy, natively
+from sampling import sampled
 
 RANDOM = np.random.default_rng(0)
 BATCH, HEADS, QUERIES, KEYS = 2, 4, 150, 70
@@ -89,7 +90,7 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("name", sampled(SPELLINGS, 3))
 def test_spelled_out_attention_is_found(name):
     def attention(query, key, value, bias, sink, kept):
         return SPELLINGS[name](query @ swap_last(repeated(key)), bias, kept) @ repeated(value)

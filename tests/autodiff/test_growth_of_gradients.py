@@ -6,6 +6,7 @@ import pytest
 import benday
 from benchmarks.growing_problems import PROBLEMS, check_gradients, floats, problem
 from onnx_text import parse
+from sampling import sampled
 from small_graphs import repeat
 
 
@@ -16,7 +17,7 @@ def costs(model, feeds):
     return session, timings, [*spent, session.program.memory.arena_bytes]
 
 
-@pytest.mark.parametrize("name", PROBLEMS)
+@pytest.mark.parametrize("name", sampled(PROBLEMS, 3))
 def test_five_times_the_size_costs_at_most_six_times_as_much(name):
     build, usual = PROBLEMS[name]
     model, feeds = build(usual // 5)

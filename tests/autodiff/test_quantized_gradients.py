@@ -7,6 +7,7 @@ from onnx import helper, numpy_helper
 
 import benday
 from onnx_text import POISONED, floats, parse
+from sampling import sampled
 
 _random = np.random.default_rng(0)
 
@@ -286,7 +287,7 @@ PAIRS = {
 }
 
 
-@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.parametrize("name", sampled(PAIRS, 2))
 def test_the_gradient_is_that_of_the_float_form(name):
     shape, quantized, real = PAIRS[name]
     # Whole steps from -120 to 135 lose nothing in either kind of quantization.

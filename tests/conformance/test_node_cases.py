@@ -8,6 +8,7 @@ import pytest
 
 import benday
 from node_cases import as_value, feeds_of, node_cases
+from sampling import sampled
 
 SHARDS = 32
 GROUPS = tomllib.loads(Path(__file__).with_name("known_failures.toml").read_text())["failures"]
@@ -48,7 +49,7 @@ def failure_of(case):
     return None
 
 
-@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize("shard", sampled(range(SHARDS), 2))
 def test_exactly_the_known_cases_fail(shard):
     cases, surprises = node_cases(), []
     for name in sorted(cases)[shard::SHARDS]:

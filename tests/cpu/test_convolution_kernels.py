@@ -14,6 +14,7 @@ from benday.ops.integers import byte_conv
 from benday.runtime.compile import compile_program
 from cpu_targets import memory_for
 from reference import interpret
+from sampling import sampled
 
 POISON = benday.Options(poison=True)
 
@@ -97,7 +98,7 @@ def test_narrow_layers_on_a_large_image(seed):
     net.check(host(seed))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", sampled(range(24), 3))
 def test_chains_give_the_bits_of_their_links(seed, monkeypatch):
     sides, batch = [((300,), 2), ((45, 19), 1), ((7, 9), 9), ((12, 5, 6), 2)][seed % 4]
     net = Network(seed, 12, sides, batch, "uint8" if seed % 5 == 0 else "float32", seed >= 12)

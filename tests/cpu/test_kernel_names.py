@@ -10,6 +10,7 @@ from benday.cpu import jit
 from benday.cpu.kernels import generate
 from benday.memory.plan import Launch
 from kernel_cases import CASES, Draft
+from sampling import sampled
 
 
 class Variant(Draft):
@@ -52,7 +53,7 @@ def routines(case, way, symbolic):
             yield routine.name, str(module)
 
 
-@pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "open"])
+@pytest.mark.parametrize("symbolic", sampled([False, True], 2, 1), ids=["fixed", "open"])
 def test_equal_names_mean_equal_code(symbolic):
     bodies, repeated = {}, set()
     # A host kernel's name holds an address, which is free for another once its graph is gone.

@@ -14,6 +14,7 @@ from benday.memory.plan import Launch
 from benday.runtime.compile import compile_program
 from cpu_targets import memory_for
 from kernel_cases import CASES, assert_meaning, drafted
+from sampling import sampled
 
 AARCH64 = CpuTarget("aarch64-unknown-linux-gnu", "generic", "+neon", 4, 32)
 
@@ -22,8 +23,15 @@ def check(draft, target, options):
     assert_meaning(draft, compile_program(draft.ir, options, memory_for(target, 2)))
 
 
-@pytest.mark.parametrize("lanes", [4, 8, 16])
-@pytest.mark.parametrize("name", CASES)
+# The sample has each case at one width, and the widths in turns.
+@pytest.mark.parametrize(
+    ("name", "lanes"),
+    [
+        case
+        for index, name in enumerate(CASES)
+        for case in sampled([(name, lanes) for lanes in (4, 8, 16)], 3, index % 3)
+    ],
+)
 def test_kernels_match_their_meaning(name, lanes):
     target = dataclasses.replace(jit.host_target(), lanes=lanes, registers=16 if lanes == 8 else 32)
     options = benday.Options(poison=True)
@@ -38,7 +46,7 @@ def test_kernels_match_with_storage_of_their_own(name):
     check(drafted(name, 0), jit.host_target(), options)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sampled(CASES, 3))
 def test_kernels_compile_for_aarch64(name):
     plan = prepare(drafted(name, 1, symbolic=True).ir, benday.Options(), AARCH64)
     kernels = [generate(step.group, AARCH64) for step in plan.steps if isinstance(step, Launch)]

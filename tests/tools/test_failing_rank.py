@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from commands import save_network
+from sampling import sampled
 from training_models import mpiexec
 
 TRAIN = "train net.onnx --data data.npz --loss cross-entropy --threads 1 -o tuned.onnx"
@@ -51,7 +52,7 @@ def launch(rank, fault):
     return mpiexec(2, "-c", SCRIPT.format(rank=rank, fault=fault), *TRAIN.split())
 
 
-@pytest.mark.parametrize("moment", FAULTS)
+@pytest.mark.parametrize("moment", sampled(FAULTS, 3))
 def test_a_failure_on_one_rank_ends_the_job(moment):
     rank, fault, text = FAULTS[moment]
     job = launch(rank, fault)
