@@ -19,7 +19,7 @@ from benday.options import Options
 
 if TYPE_CHECKING:
     from benday import ops
-    from benday.autodiff import grad
+    from benday.autodiff import Pullback, grad, has_gradient
     from benday.compiler import rewrite_names
     from benday.cpu.limits import measure_limits
     from benday.exporting import export
@@ -89,6 +89,7 @@ __all__ = [
     "Op",
     "Options",
     "Program",
+    "Pullback",
     "RMSprop",
     "StoppedError",
     "Tensor",
@@ -99,6 +100,7 @@ __all__ = [
     "checkpoint_facts",
     "export",
     "grad",
+    "has_gradient",
     "load",
     "lower",
     "measure_limits",
@@ -131,6 +133,7 @@ _MODULES = {
     "NumpyOperator": "ops.host",
     "Op": "ir",
     "Program": "runtime.program",
+    "Pullback": "autodiff",
     "RMSprop": "training.optimizers",
     "SGD": "training.optimizers",
     "Tensor": "ir",
@@ -140,6 +143,7 @@ _MODULES = {
     "checkpoint_facts": "training.checkpoints",
     "export": "exporting",
     "grad": "autodiff",
+    "has_gradient": "autodiff",
     "load": "onnx_io.importer.loading",
     "lower": "onnx_io.importer.standard",
     "measure_limits": "cpu.limits",
