@@ -11,7 +11,7 @@ from onnx import GraphProto
 
 import benday
 from benday import Tensor, ops
-from benday.training.loss_scaling import scaled_seed
+from benday.training.updates.loss_scaling import scaled_seed
 from popart import models
 from popart.annotations import RECOMPUTE
 from popart.enums import GradientTensorTrackingMethod, RecomputationType, RecomputeType

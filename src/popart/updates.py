@@ -10,7 +10,8 @@ from onnx import TensorProto, numpy_helper
 
 import benday
 from benday import Tensor, ops
-from benday.training.gradients import (
+from benday.training.parallel.replicas import Groups, Replicas
+from benday.training.updates.gradients import (
     accumulated,
     clipped,
     faults,
@@ -19,9 +20,8 @@ from benday.training.gradients import (
     joint_norm,
     trust_ratio,
 )
-from benday.training.loss_scaling import CountedScale, unscaled
-from benday.training.parallel.replicas import Groups, Replicas
-from benday.training.rounding import rounded_at_random
+from benday.training.updates.loss_scaling import CountedScale, unscaled
+from benday.training.updates.rounding import rounded_at_random
 from popart import ids
 from popart.dataflow import Factors
 from popart.enums import (

@@ -6,7 +6,7 @@ import pytest
 from onnx import numpy_helper
 
 import benday
-from benday.training import pieces
+from benday.training.losses import pieces
 
 CLASSES, WIDTH = 2100, 24
 RANDOM = np.random.default_rng(0)

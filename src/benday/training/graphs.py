@@ -24,8 +24,8 @@ from benday.onnx_io.importer.importer import mixed
 from benday.ops.aliases import original
 from benday.ops.elementwise import to_compute_type
 from benday.training import state
-from benday.training.gradients import required_finite
-from benday.training.tables import Lookups
+from benday.training.updates.gradients import required_finite
+from benday.training.updates.tables import Lookups
 
 NUMBERS = f"{state.PREFIX}numbers"
 """The input that holds a step's scalars: the updater's own, then the optimizer's."""

@@ -17,7 +17,7 @@ from benday.errors import InputError
 from benday.ir.graph import Tensor
 from benday.training import schedules
 from benday.training.arguments import number
-from benday.training.gradients import Summed, alone, trust_ratio
+from benday.training.updates.gradients import Summed, alone, trust_ratio
 
 Numbers: TypeAlias = Mapping[str, Tensor]
 State: TypeAlias = dict[str, Tensor]

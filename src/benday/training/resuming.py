@@ -16,9 +16,9 @@ from benday.memory import weights_file
 from benday.runtime.session_memory import SessionMemory
 from benday.training import checkpoints, state
 from benday.training.arguments import largest_norm, one_of, whole
-from benday.training.loss_scaling import checked_scale
 from benday.training.parallel.collectives import Collectives
 from benday.training.step_builder import StepBuilder
+from benday.training.updates.loss_scaling import checked_scale
 
 Path = str | os.PathLike[str]
 Types = Mapping[str, TensorType]

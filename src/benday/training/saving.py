@@ -18,9 +18,9 @@ from benday.training import resuming, state
 from benday.training.arguments import signed_seed
 from benday.training.parallel.distributed import DataParallel
 from benday.training.runs import RunRecord
+from benday.training.sources.assignable import require_assignable
 from benday.training.step_builder import StepBuilder, Task
 from benday.training.stepping import Stepping
-from benday.training.weights.assignable import require_assignable
 
 _PENDING_ON_RANKS = (
     "the saved model lacks the last {} step(s), whose gradients are pending on several ranks; "

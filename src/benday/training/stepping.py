@@ -13,7 +13,6 @@ from benday.runtime.session import Session, checked_names
 from benday.training import feeding, graphs, state
 from benday.training.batches import Batch, Feeds
 from benday.training.feeding import Prepared
-from benday.training.loss_scaling import scales_to_try
 from benday.training.losses import Comparison, CrossEntropy
 from benday.training.optimizers import Optimizer
 from benday.training.parallel.collectives import Collectives
@@ -22,7 +21,9 @@ from benday.training.programs import Programs
 from benday.training.reads import require_known
 from benday.training.schedules import value_of
 from benday.training.step_builder import Request, StepBuilder, Task
-from benday.training.updates import OwnNumbers, is_overflow
+from benday.training.updates import OwnNumbers
+from benday.training.updates.loss_scaling import scales_to_try
+from benday.training.updates.updater import is_overflow
 
 LOSS = "loss"
 """The name by which the loss is fetched, unless a tensor of the model has it."""

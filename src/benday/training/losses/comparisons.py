@@ -14,7 +14,7 @@ from benday.ir.graph import Tensor
 from benday.ir.types import INT64, Array, DType, compute_dtype
 from benday.ops.apply import same_shape
 from benday.training.graphs import row_mask
-from benday.training.logits import before_sigmoid, is_from_softmax
+from benday.training.losses.logits import before_sigmoid, is_from_softmax
 
 
 class Given(NamedTuple):

@@ -18,11 +18,11 @@ from benday.ops.composed import below
 from benday.ops.elementwise import to_compute_type
 from benday.ops.reductions import first_position, positions
 from benday.runtime.dlpack import as_array
-from benday.training import pieces
 from benday.training.arguments import whole
 from benday.training.graphs import row_mask
-from benday.training.logits import before_softmax
+from benday.training.losses import pieces
 from benday.training.losses.comparisons import Comparison, Given, sizes_of
+from benday.training.losses.logits import before_softmax
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from benday.ir.types import BOOL, INT64, Array, DType, is_float
 from benday.ops.elementwise import to_compute_type
 from benday.training.arguments import whole
 from benday.training.graphs import row_mask
-from benday.training.logits import before_softmax
 from benday.training.losses.comparisons import Comparison, Given, sizes_of
+from benday.training.losses.logits import before_softmax
 
 _NEVER = -1e30
 """The logarithm of probability 0. Minus infinity would make the gradients NaN."""

@@ -12,7 +12,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from benday import ops
 from benday.autodiff.sums import Gradient
@@ -23,7 +23,10 @@ from benday.onnx_io.importer.importer import mixed
 from benday.ops.elementwise import converted, to_compute_type
 from benday.ops.views import after
 from benday.training import state
-from benday.training.gradients import (
+from benday.training.graphs import NUMBERS, counter, rounding_key, variable
+from benday.training.optimizers import Numbers, Optimizer
+from benday.training.parallel.shares import ShareOps
+from benday.training.updates.gradients import (
     Summed,
     accumulated,
     alone,
@@ -34,11 +37,9 @@ from benday.training.gradients import (
     joint_norm,
     required_finite,
 )
-from benday.training.graphs import NUMBERS, counter, rounding_key, variable
-from benday.training.optimizers import Numbers, Optimizer
-from benday.training.parallel.shares import ShareOps
-from benday.training.rounding import rounded_at_random
-from benday.training.tables import Lookups, by_rows
+from benday.training.updates.numbers import OwnNumbers
+from benday.training.updates.rounding import rounded_at_random
+from benday.training.updates.tables import Lookups, by_rows
 
 _NOT_FINITE = (
     "is not finite (NaN or infinite), so this step changed nothing; check the feeds for such "
@@ -46,18 +47,6 @@ _NOT_FINITE = (
 )
 
 Gradients: TypeAlias = Mapping[str, Tensor]
-
-
-class OwnNumbers(NamedTuple):
-    """The scalars of a step that come before the optimizer's."""
-
-    share: float
-    """The factor on this rank's loss."""
-    total: float
-    """The divisor of the mean of the pending gradients, with this step's."""
-    mean: float
-    """The factor on their sum."""
-    clip_norm: float
 
 
 def is_overflow(error: Exception) -> bool:
