@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from benday.device import TARGETS, Target
 from benday.errors import InputError
+from benday.ir import tracing
 from benday.ir.graph import Ir, Tensor
 from benday.memory.plan import Plan
 from benday.memory.storage import assign_storage
@@ -34,11 +35,14 @@ def prepare(
     With `feed_random`, one that draws takes `RANDOM_VARIABLES` as inputs, after its own.
     """
     _check_rewrites(options)
+    if source.trace:
+        source.trace.source = source
     fed = RANDOM_VARIABLES if feed_random and RANDOM_COUNTER in source.main.variables else ()
     state = Compilation(source, simplify(source, options, outputs, fed), options)
     _report("simplify", state)
     for stage in target.stages():
-        stage(state)
+        with tracing.rewriting(stage.__name__, state.ir.main):
+            stage(state)
         _report(stage.__name__, state)
     assert state.layouts is not None, "the target's stages must choose layouts"
     state.groups = schedule(state.ir, state.groups)

@@ -49,6 +49,8 @@ def replace_results(graph: Graph, replacement: Callable[[Tensor], Tensor]) -> No
 
 def substitute(graph: Graph, replaced: Mapping[Tensor, Tensor]) -> None:
     """Make the graph read other tensors. `uses` is out of date until the next `prune`."""
+    if graph.ir.trace:
+        graph.ir.trace.succeeded(replaced.items())
     for op in graph.ops:
         op.inputs = [replaced.get(tensor, tensor) for tensor in op.inputs]
     replace_results(graph, lambda tensor: replaced.get(tensor, tensor))
@@ -73,6 +75,8 @@ class Copier:
         for op in ops:
             outputs = self.copy_op(op, [self(tensor) for tensor in op.inputs])
             self.copies.update(zip(op.outputs, outputs, strict=True))
+            if trace := self.graph.ir.trace:
+                trace.succeeded((x, self.copies[x]) for x in (*op.inputs, *op.outputs))
 
     def copy_op(self, op: Op, inputs: list[Tensor]) -> Sequence[Tensor]:
         graph, outputs = self.graph, [self.copy_tensor(tensor) for tensor in op.outputs]

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 import numpy as np
 
 from benday.errors import Error, ModelError
+from benday.ir import tracing
 from benday.ir.constants import Constant
 from benday.ir.dimensions import LARGEST_SYMBOL, Dim, Shape, Symbolic, Symbols, canonical, product
 from benday.ir.listing import listing
@@ -333,6 +334,8 @@ class Ir:
         self._scopes: list[Graph] = []
         self.origin_nodes: tuple[str, ...] = ()
         """The model's nodes that new ops come from; see `origin`."""
+        self.trace = tracing.active.get()
+        """Only while a program is being explained: where changes are recorded."""
         self.main = self.create_graph("main")
 
     def create_graph(self, name: str) -> Graph:

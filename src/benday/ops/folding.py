@@ -173,9 +173,12 @@ def fold(
             return None
     if size > SMALL and not _is_affordable(type, inputs):
         return None
-    if graph.ir.wide and _needs_float32(primitive, inputs, attributes, type):
-        return _fold_in_float32(graph, primitive, inputs, attributes, type)
-    return _fold_constants(graph, primitive, inputs, attributes, type)
+    widens = graph.ir.wide and _needs_float32(primitive, inputs, attributes, type)
+    folder = _fold_in_float32 if widens else _fold_constants
+    result = folder(graph, primitive, inputs, attributes, type)
+    if graph.ir.trace and result is not None:
+        graph.ir.trace.derived(result, inputs)
+    return result
 
 
 def _is_affordable(type: TensorType, inputs: Sequence[Tensor]) -> bool:

@@ -112,7 +112,10 @@ def small_constant(
     held = tuple(_unreshaped(field.type, _data(field)) for field in fields)
     matrices = Matrices(format, tuple(shape), held, packed, int8_inputs)
     key = digest(format, matrices.shape, packed, int8_inputs, [data.key for _, data in held])
-    return graph.stored(TensorType(FLOAT32, tuple(shape)), Constant(key, matrices))
+    result = graph.stored(TensorType(FLOAT32, tuple(shape)), Constant(key, matrices))
+    if graph.ir.trace:
+        graph.ir.trace.derived(result, fields)
+    return result
 
 
 def _data(tensor: Tensor) -> Constant:

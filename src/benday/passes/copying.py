@@ -50,7 +50,10 @@ def copy_ops(
     """
     copy = _Canonicalizer(graph, copies)
     copy.copy_ops(source.needed_ops(wanted))
-    return [copy(tensor) for tensor in wanted]
+    results = [copy(tensor) for tensor in wanted]
+    if graph.ir.trace:
+        graph.ir.trace.succeeded(zip(wanted, results))
+    return results
 
 
 def copy_names(source: Graph, graph: Graph, copies: Mapping[Tensor, Tensor]) -> None:

@@ -36,12 +36,14 @@ def apply_rules(ir: Ir, rules: Sequence[Rule], *context: object) -> None:
             redirect([op], replaced)
             with graph, ir.origin(*op.nodes):
                 allowed = (rule for rule, rounds in rules if not (rounds and op in exact))
-                tried = (rule(op, *context) for rule in allowed)
-                new = next((result for result in tried if result is not None), None)
+                first, tried = len(graph.ops), ((rule(op, *context), rule) for rule in allowed)
+                new, rule = next((each for each in tried if each[0] is not None), (None, None))
             if new is None:
                 graph.ops.append(op)
             else:
                 replaced[op.result], new.name = new, op.result.name
+                if ir.trace and rule:
+                    ir.trace.replaced(rule.__name__.lstrip("_"), [op], graph.ops[first:], [new])
         substitute(graph, replaced)
         prune(graph)
     ir.folding = False

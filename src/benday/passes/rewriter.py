@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 
+from benday.ir import tracing
 from benday.ir.editing import prune, replace_results
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import PRIMITIVES, Kind, Primitive
@@ -54,7 +55,9 @@ class Rewriter:
         with graph:
             self._sweep(graph)
             for rule in self.graph_rules:
-                if rule(graph, self.sensitivity):
+                with tracing.rewriting(rule.__name__, graph):
+                    changed = rule(graph, self.sensitivity)
+                if changed:
                     prune(graph)
                     self._sweep(graph)
 
@@ -120,6 +123,8 @@ class _Round:
         twin = self.constants.setdefault((tensor.data.key, tensor.dtype, tensor.shape), tensor)
         if twin is not tensor:
             self._redirect(tensor, twin)
+            if trace := self.graph.ir.trace:
+                trace.derived(twin, [tensor])
         return twin
 
     def _visit(self, op: Op) -> bool:
@@ -132,13 +137,13 @@ class _Round:
         if op.result.dims is None and len(op.outputs) == 1:
             known = folding.fold(graph, op.primitive, op.inputs, op.attributes, op.result.type)
             if known is not None:
-                return self._replace(op, [known])
+                return self._replace(op, [known], tracing.FOLDING)
         if self.rewriter.merges:
             attributes = [repr(v) if type(v) is float else v for v in op.attributes.values()]
             key = (op.primitive, *op.inputs, *op.attributes, *attributes)
             twin = self.computed.get(key)
             if twin is not None and twin not in self.dead:
-                return self._replace(op, twin.outputs)
+                return self._replace(op, twin.outputs, COMMON_SUBEXPRESSIONS)
             self.computed[key] = op
         spared = op.primitive is IDENTITY and op.result in self.outputs
         return spared or self._try_rules(op)
@@ -171,11 +176,12 @@ class _Round:
             if made is not None:
                 inlined = len(self.graph.ops) if op.kind is Kind.CONTROL else 0
                 self.allowance += _MOST_REWRITES_PER_OP * inlined - 1
-                return self._replace(op, [made] if isinstance(made, Tensor) else made)
+                results = [made] if isinstance(made, Tensor) else made
+                return self._replace(op, results, rule.__name__)
             assert not self.graph.ops, f"{rule.__name__} made ops but no replacement"
         return True
 
-    def _replace(self, op: Op, results: Sequence[Tensor]) -> bool:
+    def _replace(self, op: Op, results: Sequence[Tensor], cause: str) -> bool:
         made, self.graph.ops = self.graph.ops, []
         for old, new in zip(op.outputs, results, strict=True):
             assert old.dtype == new.dtype and old.rank == new.rank, f"{op} became {new}"
@@ -186,6 +192,8 @@ class _Round:
             if each not in self.dead and not any(tensor.uses for tensor in each.outputs):
                 self.dead.add(each)
                 self._release(each.inputs)
+        if trace := self.graph.ir.trace:
+            trace.replaced(cause, gone, made, results)
         heir = results[0].producer
         if heir is not None and heir not in self.dead and op.kind is not Kind.CONTROL:
             self.rewriter.heirs.update(dict.fromkeys(gone if made else [op], heir))

@@ -126,10 +126,13 @@ def backward(
             lookups[position] = rows[1]
         # A gradient may be a forward value itself; a reader keeps it in view of the recomputation.
         gradients.append(ops.identity(rows[0] if rows else found.full()))
-    prune_tail(main, first, [*gradients, *(x for each in lookups.values() for x in each.tensors)])
+    results = [*gradients, *(x for each in lookups.values() for x in each.tensors)]
+    prune_tail(main, first, results)
     first = store_slices(main, first)
     recompute_cheap(main, first, loss)
     stored = sum(stored_bytes(main, first))
     if segment_bytes is not None:
         recompute_segments(main, first, loss, segment_bytes)
+    if main.ir.trace:
+        main.ir.trace.differentiated(loss, results)
     return Backward(gradients, lookups, stored)

@@ -15,6 +15,8 @@ from benday.ir.constants import digest
 if TYPE_CHECKING:
     import onnx
 
+    from benday.ir.tracing import Place
+
 DEEPEST_NESTING = 24
 """Of subgraphs and function calls together."""
 
@@ -40,6 +42,8 @@ class ModelNode:
     """Its first input is a tensor whose rows on this axis stand for a sequence; see `stacks`."""
     lowered_by: Callable[..., Any] | None = None
     """A lowering for other inputs than the operator's own; see `masked_writes`."""
+    place: Place = ()
+    """That of its graph, then its position there. Empty if it is not in the model's file."""
 
     @property
     def opset(self) -> int:
@@ -174,20 +178,26 @@ def too_deep(what: str) -> ModelError:
 
 
 def read_node(
-    proto: onnx.NodeProto, opsets: Mapping[str, int], arguments: Attributes, depth: int = 0
+    proto: onnx.NodeProto,
+    opsets: Mapping[str, int],
+    arguments: Attributes,
+    depth: int = 0,
+    place: Place = (),
 ) -> ModelNode:
     """`arguments` are the attributes of the call, if the node is part of a function."""
     inputs, outputs = tuple(proto.input), tuple(proto.output)
     name = proto.name or next(filter(None, outputs), proto.op_type)
     domain = domain_of(proto.domain)
     node = ModelNode(name, domain, proto.op_type, inputs, outputs, opsets, proto.overload)
+    node.place = place
     names = [name, domain, proto.op_type, *inputs, *outputs, *(x.name for x in proto.attribute)]
     if not all(isinstance(text, str) for text in names):
         raise ModelError(f"node {name!r} has a name that is not UTF-8 text")
     for listed in proto.attribute:
         attribute = _referred(listed, arguments) if listed.ref_attr_name else listed
         if attribute is not None and attribute.HasField("g"):
-            node.bodies[listed.name] = read_graph(attribute.g, opsets, arguments, depth + 1)
+            inner = (*place, listed.name) if place else None
+            node.bodies[listed.name] = read_graph(attribute.g, opsets, arguments, depth + 1, inner)
         if attribute is not None:
             node.attributes[listed.name] = attribute
     node.reads = reads_of(node)
@@ -209,8 +219,25 @@ def reads_of(node: ModelNode) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*filter(None, node.inputs), *captured]))
 
 
+def read_nodes(
+    protos: Iterable[onnx.NodeProto],
+    opsets: Mapping[str, int],
+    arguments: Attributes,
+    depth: int,
+    place: Place | None,
+) -> list[ModelNode]:
+    return [
+        read_node(proto, opsets, arguments, depth, () if place is None else (*place, position))
+        for position, proto in enumerate(protos)
+    ]
+
+
 def read_graph(
-    proto: onnx.GraphProto, opsets: Mapping[str, int], arguments: Attributes, depth: int = 0
+    proto: onnx.GraphProto,
+    opsets: Mapping[str, int],
+    arguments: Attributes,
+    depth: int = 0,
+    place: Place | None = (),
 ) -> ModelGraph:
     if depth > DEEPEST_NESTING:
         raise too_deep(f"graph {proto.name!r}")
@@ -220,18 +247,21 @@ def read_graph(
         str(proto.name),
         [value.name for value in proto.input],
         [value.name for value in proto.output],
-        [read_node(node, opsets, arguments, depth) for node in proto.node],
+        read_nodes(proto.node, opsets, arguments, depth, place),
         initializers,
         {value.name: value.type for value in (*proto.output, *proto.input)},
     )
 
 
 def read_function(
-    proto: onnx.FunctionProto, call: ModelNode, defaults: Iterable[onnx.AttributeProto]
+    proto: onnx.FunctionProto,
+    call: ModelNode,
+    defaults: Iterable[onnx.AttributeProto],
+    place: Place | None = None,
 ) -> ModelGraph:
     arguments = {**{default.name: default for default in defaults}, **call.attributes}
     opsets = {**call.opsets, **opsets_of(proto.opset_import)}
-    nodes = [read_node(node, opsets, arguments) for node in proto.node]
+    nodes = read_nodes(proto.node, opsets, arguments, 0, place)
     body = ModelGraph(str(proto.name), proto.input, proto.output, nodes)
     body.require_closed()
     if len(call.inputs) > len(body.inputs) or len(call.outputs) > len(body.outputs):

@@ -186,18 +186,32 @@ class Scope:
             return [self.operand(name) for name in source.outputs]
 
     def lower(self, node: ModelNode) -> None:
-        with self.graph, self.importer.ir.origin(*self.origin or [node.name]), blamed(node):
-            results = self._measured_results(node)
-            for position, name in enumerate(node.outputs):
-                result = results[position] if name and position < len(results) else None
-                if isinstance(result, Deferred):
-                    self.deferred[name] = result
-                elif isinstance(result, measuring.Text):
-                    self.texts[name] = result
-                elif result is not None:
-                    self.define(name, self._captured(result))
-                elif name and (name in self.used or not node.bodies):
-                    raise ModelError(f"it has no output {position} to call {name!r}")
+        ir = self.importer.ir
+        with self.graph, ir.origin(*self.origin or [node.name]), blamed(node):
+            if ir.trace is None:
+                self._define_results(node)
+                return
+            ir.trace.model = self.importer.model
+            with ir.trace.lowering(self.graph, node.place, lambda: self._values_at(node)):
+                self._define_results(node)
+
+    def _define_results(self, node: ModelNode) -> None:
+        results = self._measured_results(node)
+        for position, name in enumerate(node.outputs):
+            result = results[position] if name and position < len(results) else None
+            if isinstance(result, Deferred):
+                self.deferred[name] = result
+            elif isinstance(result, measuring.Text):
+                self.texts[name] = result
+            elif result is not None:
+                self.define(name, self._captured(result))
+            elif name and (name in self.used or not node.bodies):
+                raise ModelError(f"it has no output {position} to call {name!r}")
+
+    def _values_at(self, node: ModelNode) -> dict[str, Any]:
+        kinds: list[Mapping[str, Any]] = [self.values, self.deferred, self.texts]
+        names = filter(None, (*node.reads, *node.outputs))
+        return {name: kind[name] for name in names for kind in kinds if name in kind}
 
     def _measured_results(self, node: ModelNode) -> Sequence[Operand | Deferred | measuring.Text]:
         if self.measurements is None:
@@ -273,7 +287,7 @@ class Scope:
         if lowering is not None:
             return self._apply(node, lowering, operands)
         inner = self.inner(node, operators.expansion(node, operands))
-        inner.origin = self.origin or (node.name,)
+        inner.origin = importer.ir.origin_nodes
         return without_rounding(lambda *given: inner.lower_all(given))(*operands)
 
     def _plain_operand(self, name: str) -> Operand:

@@ -165,7 +165,7 @@ class Resolver:
         given = [(key, value.SerializeToString()) for key, value in node.attributes.items()]
         key = (name, len(node.inputs), len(node.outputs), *given)
         if key not in self._bodies:
-            body = read_function(proto, node, proto.attribute_proto)
+            body = read_function(proto, node, proto.attribute_proto, (name,))
             self._bodies[key] = eliminate_sequences.with_stacks(body)
         return self._bodies[key]
 

@@ -14,6 +14,7 @@ from typing import Any
 from benday import files
 from benday.caching.entries import Entry
 from benday.errors import InputError
+from benday.ir import tracing
 from benday.ir.constants import digest
 from benday.ir.graph import Ir
 from benday.ir.types import Array
@@ -136,7 +137,8 @@ class OnnxSource(_Source):
         importer = Importer(Resolver(self.model, self.lowerings), CONTROL, **how)
         importer.ir.recomputes_scores = True
         ir = lower_model(importer, absent, results, examples, variables, measured=values)
-        block_attention(ir)
+        with tracing.rewriting("block_attention", ir.main):
+            block_attention(ir)
         ir.main.inputs = [tensor for tensor in ir.main.inputs if tensor.name not in absent]
         return ir
 
