@@ -62,7 +62,7 @@ def check(session, text, feeds):
 
 @pytest.mark.parametrize(("model", "size"), [(joined, 6), (split, 6), (pooled, 2), (squared, 3)])
 def test_one_program_with_abbreviations_serves_all_sizes(model, size, monkeypatch):
-    monkeypatch.setattr(dimensions, "_LONGEST", 3)
+    monkeypatch.setattr(dimensions.abbreviations, "_LONGEST", 3)
     session = session_of(model(size)[0])
     for least in (2, 3, 5):
         check(session, *model(size, least))
@@ -81,7 +81,7 @@ def test_compiling_takes_calls_in_proportion_to_the_model(model, size, monkeypat
     def stop_before_llvm(*_, **__):
         raise NotImplementedError
 
-    monkeypatch.setattr(dimensions, "_LONGEST", 6)
+    monkeypatch.setattr(dimensions.abbreviations, "_LONGEST", 6)
     monkeypatch.setattr(compiler, "observers", [])
     monkeypatch.setattr("benday.cpu.jit.compile_routines", stop_before_llvm)
 

@@ -1,12 +1,4 @@
-"""Dimensions that are not known until run time.
-
-A dimension is an `int` or a `Symbolic`: a polynomial over symbols, floor divisions and maxima.
-Arithmetic builds expressions and `==` compares their structure. A question that structure cannot
-answer goes through `prove`, `guard` or `pin`.
-
-What outlives an op, such as a tensor's extent, is `abbreviated`. So no expression grows with the
-graph, and whatever walks one may take time in proportion to its text.
-"""
+"""Polynomials over symbols, floor divisions and maxima: their arithmetic, bounds and values."""
 
 from __future__ import annotations
 
@@ -14,14 +6,13 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
-from benday.errors import ShapeError
+if TYPE_CHECKING:
+    from benday.ir.dimensions.symbols import Symbols
 
 Dim: TypeAlias = "int | Symbolic"
 Shape: TypeAlias = "tuple[Dim, ...]"
-Relation: TypeAlias = Literal["==", "!=", "<", "<=", ">", ">="]
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
 LARGEST_SYMBOL = 2**31 - 2
@@ -30,30 +21,8 @@ LARGEST_SYMBOL = 2**31 - 2
 LARGEST_NUMBER = 2**63 - 1
 
 _NOMINAL_SYMBOL = 128
-_LONGEST = 32
-"""The atoms that a kept expression may have. An abbreviation hides what could cancel."""
-RELATIONS: dict[str, Callable[[int, int], bool]] = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
-_OPPOSITE: dict[str, Relation] = {
-    "==": "!=",
-    "!=": "==",
-    "<": ">=",
-    "<=": ">",
-    ">": "<=",
-    ">=": "<",
-}
 _NO_SYMBOLS: frozenset[Symbol] = frozenset()
 _serials = itertools.count()
-
-
-class Uncountable(ShapeError):
-    """A size does not fit 64 bits."""
 
 
 class Atom:
@@ -92,23 +61,6 @@ class Symbol(Atom):
         return Symbolic({(self,): 1})
 
 
-class Abbreviation(Symbol):
-    """A symbol whose value is that of a long expression over older ones.
-
-    A program serves only shapes for which it fits 64 bits, or else bounds could square each time.
-    """
-
-    __slots__ = ("definition",)
-
-    def __init__(self, name: str, definition: Symbolic, owner: Symbols) -> None:
-        low, high, typical = (
-            min(max(number, -LARGEST_NUMBER), LARGEST_NUMBER)
-            for number in (*bounds(definition), _signed_nominal(definition))
-        )
-        super().__init__(name, low, high, example(definition), owner)
-        self.definition, self.nominal = definition, typical
-
-
 class Compound(Atom):
     """`left // right` or `max(left, right)`."""
 
@@ -130,7 +82,7 @@ class Compound(Atom):
         key = (1, function, _key(left), _key(right))
         value = self.combine(example(left), example(right))
         super().__init__(key, low, high, int(value), symbols_of(left) | symbols_of(right))
-        self.length += _length(left) + _length(right)
+        self.length += length_of(left) + length_of(right)
 
     def combine(self, left: Dim, right: Dim) -> Dim:
         return maximum(left, right) if self.function == "max" else _floor_divide(left, right)
@@ -167,7 +119,7 @@ class Symbolic:
         terms: dict[Monomial, int] = {}
         for right, factor in terms_of(other).items():
             for left, coefficient in self.terms.items():
-                monomial = tuple(sorted(left + right, key=_atom_key)) if right else left
+                monomial = tuple(sorted(left + right, key=atom_key)) if right else left
                 terms[monomial] = terms.get(monomial, 0) + coefficient * factor
         return from_terms(terms)
 
@@ -218,7 +170,7 @@ def _is_dim(value: object) -> bool:
     return hasattr(value, "__index__")
 
 
-def _atom_key(atom: Atom) -> tuple[Any, ...]:
+def atom_key(atom: Atom) -> tuple[Any, ...]:
     return atom.key
 
 
@@ -227,12 +179,12 @@ def _key(dim: Dim) -> tuple[Any, ...]:
         return (((), dim),)
     if dim._key is None:
         dim._key = tuple(
-            sorted((tuple(map(_atom_key, monomial)), n) for monomial, n in dim.terms.items())
+            sorted((tuple(map(atom_key, monomial)), n) for monomial, n in dim.terms.items())
         )
     return dim._key
 
 
-def _length(dim: Dim) -> int:
+def length_of(dim: Dim) -> int:
     if not isinstance(dim, Symbolic):
         return 0
     return sum([atom.length for monomial in dim.terms for atom in monomial])
@@ -312,7 +264,7 @@ def _floor_divide(numerator: Dim, divisor: Dim) -> Dim:
 
 
 def _degree(monomial: Monomial) -> tuple[Any, ...]:
-    return len(monomial), tuple(map(_atom_key, reversed(monomial)))
+    return len(monomial), tuple(map(atom_key, reversed(monomial)))
 
 
 def _divide_by_integer(numerator: Symbolic, divisor: int) -> Dim:
@@ -371,62 +323,30 @@ def product(dims: Iterable[Dim]) -> Dim:
     return math.prod(dims)
 
 
-def is_long(dim: Dim) -> bool:
-    return _length(dim) > _LONGEST
+def owner_of(dim: Dim) -> Symbols | None:
+    return next((symbol.owner for symbol in symbols_of(dim) if symbol.owner), None)
 
 
-def abbreviated(dim: Dim) -> Dim:
-    """The size itself or, if it is a long expression, the one symbol that stands for it."""
-    if not isinstance(dim, Symbolic) or not is_long(dim):
-        return dim
-    owner = _owner(dim)
-    assert owner is not None
-    return owner.abbreviation(dim).dim
-
-
-def running_totals(dims: Iterable[Dim]) -> list[Dim]:
-    """Where each of these sizes starts if they lie side by side, and where the last one ends."""
-    totals: list[Dim] = [0]
-    for dim in dims:
-        totals.append(abbreviated(totals[-1] + dim))
-    return totals
-
-
-def substitute(dim: Dim, value_of: Callable[[Symbol], Dim]) -> Dim:
-    """The expression with each symbol replaced, inside abbreviations too."""
-    values: dict[Symbol, Dim] = {}
-    for symbol, definition in _bottom_up(dim, _definition, values):
-        if definition is None:
-            values[symbol] = value_of(symbol)
-        else:
-            values[symbol] = abbreviated(_replace(definition, values.__getitem__))
-    return _replace(dim, values.__getitem__)
-
-
-def _definition(symbol: Symbol) -> Dim | None:
-    return symbol.definition if isinstance(symbol, Abbreviation) else None
-
-
-def _bottom_up(
+def bottom_up(
     dim: Dim, meaning_of: Callable[[Symbol], Dim | None], done: Container[Symbol]
 ) -> Iterator[tuple[Symbol, Dim | None]]:
     """Each symbol that `dim` depends on, with its meaning, after the symbols of that meaning.
 
     The caller adds each to `done`. Chains are as long as graphs are deep, so this cannot recurse.
     """
-    pending = sorted(symbols_of(dim), key=_atom_key, reverse=True)
+    pending = sorted(symbols_of(dim), key=atom_key, reverse=True)
     while pending:
         if (symbol := pending.pop()) in done:
             continue
         meaning = meaning_of(symbol)
         needed = () if meaning is None else symbols_of(meaning)
         if missing := [each for each in needed if each not in done]:
-            pending += [symbol, *sorted(missing, key=_atom_key, reverse=True)]
+            pending += [symbol, *sorted(missing, key=atom_key, reverse=True)]
         else:
             yield symbol, meaning
 
 
-def _replace(dim: Dim, value_of: Callable[[Symbol], Dim]) -> Dim:
+def replace_symbols(dim: Dim, value_of: Callable[[Symbol], Dim]) -> Dim:
     if not isinstance(dim, Symbolic):
         return dim
     terms: dict[Monomial, int] = {}
@@ -434,7 +354,10 @@ def _replace(dim: Dim, value_of: Callable[[Symbol], Dim]) -> Dim:
         term: Dim = coefficient
         for atom in monomial:
             if isinstance(atom, Compound):
-                left, right = _replace(atom.left, value_of), _replace(atom.right, value_of)
+                left, right = (
+                    replace_symbols(atom.left, value_of),
+                    replace_symbols(atom.right, value_of),
+                )
                 term = term * atom.combine(left, right)
             else:
                 assert isinstance(atom, Symbol)
@@ -471,162 +394,11 @@ def nominal(dim: Dim) -> int:
     """A typical size for tuning, the same whichever shape came first."""
     if not isinstance(dim, Symbolic):
         return dim
-    return max(2, abs(_signed_nominal(dim)))
+    return max(2, abs(signed_nominal(dim)))
 
 
-def _signed_nominal(dim: Symbolic) -> int:
-    return int(_replace(dim, lambda symbol: symbol.nominal))
-
-
-@dataclass(frozen=True)
-class Guard:
-    """`expression relation 0` held for the example, and the program relies on it."""
-
-    expression: Symbolic
-    relation: Relation
-
-
-class Symbols:
-    """The symbols of one `Ir`, and what has been assumed about them."""
-
-    def __init__(self) -> None:
-        self.symbols: list[Symbol] = []
-        self.abbreviations: dict[Symbolic, Abbreviation] = {}
-        """By their definitions, oldest first."""
-        self.guards: dict[Guard, None] = {}
-        self.replacements: dict[Symbol, Dim] = {}
-        self.pinned_by: list[str] = []
-        self.asker = ""
-        """The node being lowered, which `pinned_by` blames."""
-        self._canonical: dict[Symbol, Dim] = {}
-        """Each symbol after all of `replacements`, for as long as those stay the same."""
-
-    def new(self, name: str, value: int) -> Dim:
-        """A size whose example is `value`. Symbols are positive: other values stay as they are."""
-        if not 0 < value <= LARGEST_SYMBOL:
-            return value
-        self.symbols.append(Symbol(name, 1, LARGEST_SYMBOL, value, self))
-        return self.symbols[-1].dim
-
-    def abbreviation(self, definition: Symbolic) -> Abbreviation:
-        if definition not in self.abbreviations:
-            if abs(example(definition)) > LARGEST_NUMBER:
-                raise Uncountable(
-                    "a size is more than 64 bits can count",
-                    hint="use smaller inputs, or check the model's shapes",
-                )
-            name = f"size#{len(self.abbreviations)}"
-            self.abbreviations.setdefault(definition, Abbreviation(name, definition, self))
-        return self.abbreviations[definition]
-
-    def canonical(self, dim: Dim) -> Dim:
-        known = self._canonical
-        for symbol, solution in _bottom_up(dim, self.replacements.get, known):
-            if solution is None:
-                known[symbol] = symbol.dim
-            else:
-                known[symbol] = _replace(solution, known.__getitem__)
-        return _replace(dim, known.__getitem__)
-
-    def checkpoint(self) -> Callable[[], None]:
-        """A function that takes back whatever is assumed or abbreviated from now on."""
-        logs: list[Any] = [self.abbreviations, self.guards, self.replacements, self.pinned_by]
-        lengths = list(map(len, logs))
-
-        def roll_back() -> None:
-            for log, length in zip(logs, lengths):
-                while len(log) > length:
-                    log.popitem() if isinstance(log, dict) else log.pop()
-            self._canonical = {}
-
-        return roll_back
-
-    def assume(self, expression: Symbolic, relation: Relation) -> None:
-        self.guards[Guard(expression, relation)] = None
-        if relation != "==":
-            return
-        for symbol in sorted(symbols_of(expression), key=_atom_key, reverse=True):
-            coefficient = expression.terms.get((symbol,), 0)
-            rest = expression - coefficient * symbol.dim
-            if coefficient and symbol not in symbols_of(rest):
-                solution = -rest // coefficient
-                if solution * coefficient + rest == 0 and bounds(solution)[0] >= 0:
-                    self.replacements[symbol] = solution
-                    self._canonical = {}
-                    return
-
-
-def canonical(dim: Dim) -> Dim:
-    """The expression after every equality that has been guarded so far."""
-    for symbol in symbols_of(dim):
-        if symbol.owner and symbol in symbol.owner.replacements:
-            return symbol.owner.canonical(dim)
-    return dim
-
-
-def _owner(dim: Dim) -> Symbols | None:
-    return next((symbol.owner for symbol in symbols_of(dim) if symbol.owner), None)
-
-
-def prove(left: Dim, relation: Relation, right: Dim) -> bool:
-    """Whether the relation certainly holds for every shape that the program will serve."""
-    difference = left - right
-    if not isinstance(difference, Symbolic):
-        return RELATIONS[relation](difference, 0)
-    difference = canonical(difference)
-    if _is_certain(difference, relation):
-        return True
-    unfolded = _unfolded(difference)
-    return unfolded is not None and _is_certain(canonical(unfolded), relation)
-
-
-def _unfolded(dim: Dim) -> Dim | None:
-    """With its newest abbreviation spelled out, unless it has none or that would raise a power."""
-    owner = _owner(dim)
-    if owner is None or not owner.abbreviations:
-        return None
-    newest = max(symbols_of(dim), key=lambda symbol: (isinstance(symbol, Abbreviation), symbol.key))
-    if not isinstance(newest, Abbreviation) or any(m.count(newest) > 1 for m in terms_of(dim)):
-        return None
-    factor = from_terms(
-        {tuple(a for a in m if a is not newest): n for m, n in terms_of(dim).items() if newest in m}
-    )
-    return dim + factor * (newest.definition - newest.dim)
-
-
-def _is_certain(difference: Dim, relation: Relation) -> bool:
-    if not isinstance(difference, Symbolic):
-        return RELATIONS[relation](difference, 0)
-    low, high = bounds(difference)
-    if relation == "!=" and (low > 0 or high < 0):
-        return True
-    if relation != "!=" and RELATIONS[relation](low, 0) and RELATIONS[relation](high, 0):
-        return True
-    owner = _owner(difference)
-    return owner is not None and Guard(difference, relation) in owner.guards
-
-
-def guard(left: Dim, relation: Relation, right: Dim) -> bool:
-    """Answer from the example, and restrict the program to shapes that give the same answer."""
-    answer = bool(RELATIONS[relation](example(left), example(right)))
-    held = relation if answer else _OPPOSITE[relation]
-    if not prove(left, held, right):
-        difference = canonical(left - right)
-        owner = _owner(difference)
-        assert owner is not None
-        assert isinstance(difference, Symbolic)
-        owner.assume(difference, held)
-    return answer
-
-
-def pin(dim: Dim) -> int:
-    """The example value, restricting the program to it. Always correct, only slower."""
-    value = example(dim)
-    owner = _owner(canonical(dim))
-    if owner is not None:
-        owner.pinned_by.append(owner.asker)
-        guard(dim, "==", value)
-    return int(value)
+def signed_nominal(dim: Symbolic) -> int:
+    return int(replace_symbols(dim, lambda symbol: symbol.nominal))
 
 
 def map_dimensions(value: Any, function: Any) -> Any:
