@@ -1,0 +1,76 @@
+"""Views: maps from a result's indices to its sources' indices.
+
+With `inplace=True` the result is an alias, which sees and passes on later writes.
+"""
+
+from benday.ops.views.identities import (
+    AFTER,
+    IDENTITY,
+    STOP_GRADIENT,
+    after,
+    identity,
+    sources,
+    stop_gradient,
+    straight_through,
+    unchanged,
+    without_identities,
+)
+from benday.ops.views.reshaping import (
+    BROADCAST,
+    RESHAPE,
+    TRANSPOSE,
+    aligned,
+    broadcast,
+    check_shape,
+    move_axis,
+    reshape,
+    squeeze,
+    transpose,
+    unsqueeze,
+)
+from benday.ops.views.slicing import (
+    CONCAT,
+    PAD,
+    SLICE,
+    concat,
+    flip,
+    narrow,
+    numpy_slices,
+    pad,
+    slice,
+    split,
+)
+
+__all__ = [
+    "AFTER",
+    "BROADCAST",
+    "CONCAT",
+    "IDENTITY",
+    "PAD",
+    "RESHAPE",
+    "SLICE",
+    "STOP_GRADIENT",
+    "TRANSPOSE",
+    "after",
+    "aligned",
+    "broadcast",
+    "check_shape",
+    "concat",
+    "flip",
+    "identity",
+    "move_axis",
+    "narrow",
+    "numpy_slices",
+    "pad",
+    "reshape",
+    "slice",
+    "sources",
+    "split",
+    "squeeze",
+    "stop_gradient",
+    "straight_through",
+    "transpose",
+    "unchanged",
+    "unsqueeze",
+    "without_identities",
+]
