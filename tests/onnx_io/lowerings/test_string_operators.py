@@ -178,6 +178,38 @@ def test_an_error_names_the_node(operator, inputs, attributes, cause):
         results_of(*one_node(operator, *inputs, **attributes))
 
 
+def vectorizer(of_strings, **attributes):
+    """The same tokens and n-grams, as numbers or as their digits."""
+    x, pool = integers([1, 2, 3, 1, 4], [4, 1, 1, 3, 3]), [1, 2, 1, 3, 1, 4]
+    given = {"pool_strings": list(map(str, pool))} if of_strings else {"pool_int64s": pool}
+    attributes = NGRAMS | {"mode": "TFIDF", "pool_strings": None} | given | attributes
+    return one_node("TfIdfVectorizer", text(x.astype(str)) if of_strings else x, **attributes)
+
+
+@pytest.mark.parametrize("of_strings", [False, True])
+def test_ngrams_may_share_a_column(of_strings):
+    check(*vectorizer(of_strings, ngram_indexes=[0, 0, 1, 1], weights=None))
+
+
+@pytest.mark.parametrize("of_strings", [False, True])
+@pytest.mark.parametrize(
+    ("attributes", "cause"),
+    [
+        ({"ngram_indexes": [0, 1, 2, -1]}, "-1, which is no position"),
+        ({"weights": [2.0]}, "weights must have 4"),
+        ({"min_gram_length": 3}, "min_gram_length <= max_gram_length"),
+        ({"max_skip_count": -1}, "0 <= max_skip_count"),
+        ({"ngram_counts": [0, -4]}, "whole n-grams"),
+        ({"ngram_counts": [6]}, "no n-gram"),
+        ({"mode": None}, "needs the attribute 'mode'"),
+        ({"weight": [2.0]}, "no attribute 'weight'"),
+    ],
+)
+def test_a_malformed_vocabulary_is_refused(of_strings, attributes, cause):
+    with pytest.raises(benday.Error, match=f"'tested'.*{cause}"):
+        results_of(*vectorizer(of_strings, **attributes))
+
+
 def png(pixels):
     Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
     return np.frombuffer(file.getvalue(), np.uint8)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,9 +19,23 @@ from benday.onnx_io.importer.registry import lowers, runs_on_text
 from benday.onnx_io.lowerings.common import check_choice, check_length, check_rank
 
 
-@lowers("TfIdfVectorizer", since=9)
-def count_ngrams(
-    x: Tensor,
+class _Vocabulary(NamedTuple):
+    """The operator's attributes, checked. The n-grams are numbered in the order of the pool."""
+
+    pools: dict[int, Sequence[Any]]
+    """By the length of an n-gram: the tokens of all such, one after another."""
+    counted: range
+    """The lengths whose n-grams are looked for."""
+    skips: int
+    only_presence: bool
+    weights: Sequence[float]
+    """One for each n-gram, or none if they are not to be applied."""
+    columns: Sequence[int]
+    width: int
+
+
+def _vocabulary(
+    pool: Sequence[Any],
     *,
     mode: str,
     min_gram_length: int,
@@ -27,23 +43,50 @@ def count_ngrams(
     max_skip_count: int,
     ngram_counts: Sequence[int],
     ngram_indexes: Sequence[int],
+    weights: Sequence[float] = (),
+) -> _Vocabulary:
+    check_choice("mode", mode, ("TF", "IDF", "TFIDF"))
+    if not 1 <= min_gram_length <= max_gram_length or max_skip_count < 0:
+        raise ModelError("it needs 1 <= min_gram_length <= max_gram_length and 0 <= max_skip_count")
+    pools = {}
+    for length, (start, end) in enumerate(itertools.pairwise([*ngram_counts, len(pool)]), 1):
+        if not 0 <= start <= end <= len(pool) or (end - start) % length:
+            raise ModelError("ngram_counts does not cut the pool into whole n-grams")
+        pools[length] = pool[start:end]
+    if not (count := sum(len(tokens) // length for length, tokens in pools.items())):
+        raise ModelError("its pool holds no n-gram")
+    check_length("ngram_indexes", ngram_indexes, count)
+    check_length("weights", weights or ngram_indexes, count)
+    if min(ngram_indexes) < 0:
+        raise ModelError(f"ngram_indexes holds {min(ngram_indexes)}, which is no position")
+    return _Vocabulary(
+        pools,
+        counted=range(min_gram_length, max_gram_length + 1),
+        skips=max_skip_count,
+        only_presence=mode == "IDF",
+        weights=() if mode == "TF" else weights,
+        columns=ngram_indexes,
+        width=max(ngram_indexes) + 1,
+    )
+
+
+@lowers("TfIdfVectorizer", since=9)
+def count_ngrams(
+    x: Tensor,
+    *,
     pool_int64s: Sequence[int] = (),
     pool_strings: Sequence[str] = (),
-    weights: Sequence[float] = (),
+    **attributes: Any,
 ) -> Tensor:
-    check_choice("mode", mode, ("TF", "IDF", "TFIDF"))
     check_rank(x, 1, 2)
     if pool_strings:
         raise ModelError(f"its pool holds strings, but it is given {x.describe()}")
-    pools = np.split(np.array(pool_int64s, INT64), ngram_counts)[1:]
-    if not pools or any(len(pool) % length for length, pool in enumerate(pools, 1)):
-        raise ModelError("ngram_counts does not cut the pool into whole n-grams")
-    found = []
-    for length, pool in enumerate(pools, 1):
-        grams = x.graph.constant(pool.reshape(-1, 1, length))
+    vocabulary, found = _vocabulary(pool_int64s, **attributes), []
+    for length, tokens in vocabulary.pools.items():
+        grams = x.graph.constant(np.array(tokens, INT64).reshape(-1, 1, length))
         counts = x.graph.zeros(FLOAT32, [*x.shape[:-1], grams.shape[0]])
-        wanted = min_gram_length <= length <= max_gram_length
-        for dilation in range(1, (max_skip_count if length > 1 else 0) + 2):
+        wanted = length in vocabulary.counted
+        for dilation in range(1, (vocabulary.skips if length > 1 else 0) + 2):
             if not wanted or guard((length - 1) * dilation, ">=", x.shape[-1]):
                 break
             framed = ops.unsqueeze(ops.windows(ops.cast(x, INT64), [length], [1], [dilation]), -3)
@@ -51,53 +94,35 @@ def count_ngrams(
             counts = counts + ops.reduce_sum(matches, -1)
         found.append(counts)
     counts = ops.concat(found, -1)
-    check_length("ngram_indexes", ngram_indexes, sum(len(p) // n for n, p in enumerate(pools, 1)))
-    counts = ops.minimum(counts, 1) if mode == "IDF" else counts
-    counts = counts * np.array(weights) if weights and mode != "TF" else counts
-    result = x.graph.zeros(FLOAT32, [*x.shape[:-1], max(ngram_indexes) + 1])
-    return ops.put(result, x.graph.constant(ngram_indexes, INT64), counts, -1, reduction="add")
+    counts = ops.minimum(counts, 1) if vocabulary.only_presence else counts
+    counts = counts * np.array(vocabulary.weights) if vocabulary.weights else counts
+    result = x.graph.zeros(FLOAT32, [*x.shape[:-1], vocabulary.width])
+    return ops.put(result, x.graph.constant(vocabulary.columns, INT64), counts, -1, reduction="add")
 
 
 @runs_on_text("TfIdfVectorizer", prepares=True)
 def count_string_ngrams(
-    *,
-    mode: str,
-    min_gram_length: int,
-    max_gram_length: int,
-    max_skip_count: int,
-    ngram_counts: Sequence[int],
-    ngram_indexes: Sequence[int],
-    pool_strings: Sequence[str] = (),
-    pool_int64s: Sequence[int] = (),
-    weights: Sequence[float] = (),
+    *, pool_strings: Sequence[str] = (), pool_int64s: Sequence[int] = (), **attributes: Any
 ) -> Callable[[Array], Array]:
-    check_choice("mode", mode, ("TF", "IDF", "TFIDF"))
     if not pool_strings or pool_int64s:
         raise ModelError("it is given strings, so its pool must be pool_strings")
-    if not 1 <= min_gram_length <= max_gram_length or max_skip_count < 0:
-        raise ModelError("it needs 1 <= min_gram_length <= max_gram_length and 0 <= max_skip_count")
-    pools, count = {}, 0
-    ends = [*ngram_counts[1:], len(pool_strings)]
-    for length, (start, end) in enumerate(zip(ngram_counts, ends), 1):
-        if not 0 <= start <= end <= len(pool_strings) or (end - start) % length:
-            raise ModelError("ngram_counts does not cut the pool into whole n-grams")
-        grams = zip(*(pool_strings[start + n : end : length] for n in range(length)))
-        if min_gram_length <= length <= max_gram_length:
+    vocabulary, pools, count = _vocabulary(pool_strings, **attributes), {}, 0
+    for length, tokens in vocabulary.pools.items():
+        if length in vocabulary.counted:
+            grams = zip(*(tokens[n::length] for n in range(length)))
             pools[length] = {gram: number for number, gram in enumerate(grams, count)}
-        count += (end - start) // length
-    check_length("ngram_indexes", ngram_indexes, count)
-    check_length("weights", weights or ngram_indexes, count)
-    if min(ngram_indexes) < 0:
-        raise ModelError(f"ngram_indexes holds {min(ngram_indexes)}, which is no position")
-    scales = np.array(weights, FLOAT32) if weights and mode != "TF" else np.ones(count, FLOAT32)
-    columns, width = np.array(ngram_indexes, INT64), max(ngram_indexes) + 1
-    return functools.partial(_counted, pools, max_skip_count, mode, columns, width, scales)
+        count += len(tokens) // length
+    scales = np.array(vocabulary.weights or [1] * count, FLOAT32)
+    columns, width = np.array(vocabulary.columns, INT64), vocabulary.width
+    return functools.partial(
+        _counted, pools, vocabulary.skips, vocabulary.only_presence, columns, width, scales
+    )
 
 
 def _counted(
     pools: Mapping[int, Mapping[tuple[str, ...], int]],
     skips: int,
-    mode: str,
+    only_presence: bool,
     columns: Array,
     width: int,
     scales: Array,
@@ -117,6 +142,6 @@ def _counted(
     pairs, counts = np.unique(np.array(found, INT64), return_counts=True)
     places, numbers = np.divmod(pairs, len(columns))
     result = np.zeros((len(rows), width), FLOAT32)
-    values = scales[numbers] if mode == "IDF" else scales[numbers] * counts.astype(FLOAT32)
+    values = scales[numbers] if only_presence else scales[numbers] * counts.astype(FLOAT32)
     np.add.at(result, (places, columns[numbers]), values)
     return result if x.ndim == 2 else result[0]
