@@ -97,6 +97,7 @@ def lowers(*operators: str, since: int = 1, domain: str = "") -> Callable[[Funct
     def register(function: Function) -> Function:
         for operator in operators:
             versions = LOWERINGS.setdefault((domain, operator), [])
+            assert all(each.since != since for each in versions), f"{operator} is lowered twice"
             applied = function if operator in _ROUNDING else without_rounding(function)
             versions.append(Lowering(applied, since))
             versions.sort(key=lambda lowering: lowering.since)

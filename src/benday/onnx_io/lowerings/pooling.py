@@ -6,8 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from benday import ops
 from benday.errors import UnsupportedError
 from benday.ir.dimensions import Dim, guard, nominal, pin, product
@@ -26,8 +24,6 @@ from benday.onnx_io.lowerings.common import (
 )
 from benday.onnx_io.lowerings.convolutions import Geometry, Ints, geometry
 from benday.onnx_io.lowerings.qdq import keeps_bytes
-from benday.ops.elementwise import to_compute_type
-from benday.ops.products import swap_last
 
 _LARGEST_OVERHANG = 2**16
 """Padding takes no memory but is read, so nothing else would limit the time that it takes."""
@@ -181,31 +177,3 @@ def max_unpool(
         shape = sizes(output_shape)
         check_length("output_shape", shape, x.rank)
     return ops.reshape(ops.scatter(x.graph.zeros(x.dtype, [product(shape)]), x, [indices]), shape)
-
-
-@lowers("MaxRoiPool")
-def max_region_pool(
-    x: Tensor, regions: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
-) -> Tensor:
-    check_rank(x, 4, 4)
-    check_shape("the regions", regions, [*regions.shape[:1], 5])
-    check_length("pooled_shape", pooled_shape, 2)
-    image, *corners = ops.split(ops.stop_gradient(to_compute_type(regions)), [1] * 5, 1)
-    left, top, right, bottom = (
-        ops.sign(corner) * ops.floor(abs(corner) * spatial_scale + 0.5) for corner in corners
-    )
-    result, filled = ops.take(x, ops.cast(ops.squeeze(image, 1), INT64)), []
-    # Each turn pools the last axis and swaps it with the one before.
-    for first, last, bins in ((left, right, pooled_shape[1]), (top, bottom, pooled_shape[0])):
-        width = ops.maximum(last - first + 1, 1) / bins
-        edges = ops.iota(x.graph, bins, first.dtype)
-        low, high = (
-            ops.unsqueeze(bound + first, [1, 2, 4])
-            for bound in (ops.floor(edges * width), ops.ceil((edges + 1) * width))
-        )
-        place = ops.iota(x.graph, result.shape[3], first.dtype)
-        inside = (place >= low) & (place < high)
-        candidates = ops.where(inside, ops.unsqueeze(result, 3), -np.inf)
-        result = swap_last(ops.window_maximum(candidates, 1))
-        filled.append(ops.reduce_max(inside, 4))
-    return ops.where(filled[0] & swap_last(filled[1]), result, 0)
