@@ -53,7 +53,8 @@ def test_large_weights_wait_outside_memory_and_survive_the_file(tmp_path, monkey
     if not room:
         monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     tracemalloc.start()
-    session = benday.InferenceSession(path)
+    # The disk cache would have room, once the file is a tenth of a second old.
+    session = benday.InferenceSession(path, options=benday.Options(cache=False))
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert (held < weight.nbytes // 4) == room
@@ -329,3 +330,14 @@ def test_saving_replaces_a_model_or_leaves_it_whole(tmp_path, monkeypatch, files
         writer.save(path, path, {"w": 3 * WEIGHT})
     assert len(list(tmp_path.iterdir())) == files
     assert (numpy_helper.to_array(onnx.load(path).graph.initializer[0]) == 2 * WEIGHT).all()
+
+
+@pytest.mark.parametrize(
+    ("indices", "cause"), [([-1], "negative"), ([0, 1], "shape"), ([[1]], "shape"), ([6], "bounds")]
+)
+def test_a_sparse_tensor_needs_one_place_for_each_value(indices, cause):
+    model = parse("g (float[2, 3] x) => (float[2, 3] y) { y = Add(x, w) }")
+    parts = map(numpy_helper.from_array, (np.float32([5]), np.int64(indices)), ("w", ""))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [2, 3]))
+    with pytest.raises(benday.ModelError, match=f"sparse tensor 'w' is malformed.*{cause}"):
+        benday.InferenceSession(model).run(None, {"x": np.ones((2, 3), np.float32)})

@@ -140,3 +140,21 @@ def test_a_type_may_be_given_by_its_number_in_onnx():
     assert (y.dtype, y.tolist()) == (np.int32, [4, 5])
     with pytest.raises(benday.ModelError, match="99 is no ONNX element type"):
         builder.input("z", 99, [2])
+
+
+def test_a_size_of_minus_one_is_open():
+    model = encoder(21)
+    for value in (*model.graph.input, *model.graph.output):
+        for dim in value.type.tensor_type.shape.dim[:2]:
+            dim.dim_value = -1
+    builder = benday.Builder(model)
+    rows = builder.op.Flatten(builder.op.Concat("x", "hidden", axis=0), axis=2)
+    assert (builder.shape("x"), builder.shape(rows)) == ((None, None, 3), (None, 3))
+    builder.keep(rows)
+    assert run(builder, x=np.ones((2, 5, 3), np.float32))[0].shape == (20, 3)
+
+
+@pytest.mark.parametrize(("length", "cause"), [(0, "is empty"), (2, "truncated")])
+def test_bytes_that_end_before_the_graph_are_refused(length, cause):
+    with pytest.raises(benday.ModelError, match=cause):
+        benday.Builder(encoder(21).SerializeToString()[:length])

@@ -6,6 +6,7 @@ import pytest
 
 import benday
 from against_runtime import peer_of
+from onnx_text import parse
 
 X = np.random.default_rng(0).standard_normal((6, 4), np.float32)
 WEIGHT = np.random.default_rng(1).standard_normal((4, 2), np.float32)
@@ -116,3 +117,17 @@ def test_a_loss_of_nodes_is_saved_and_keep_takes_it_out(is_output, tmp_path):
     builder = benday.Builder(saved)
     builder.keep(["y"])
     assert_took_a_step_and_needs_no_target(builder.model)
+
+
+def test_opening_the_batch_keeps_a_sparse_weight_of_a_branch():
+    model = parse("""g (float[1, 4] x) => (float[1, 4] y) <bool c = {1}> {
+        y = If(c) <then_branch = a () => (float[1, 4] t) { t = Add(x, w) },
+                   else_branch = b () => (float[1, 4] u) { u = Neg(x) }>
+    }""")
+    parts = map(onnx.numpy_helper.from_array, (np.float32([5]), np.int64([1])), ("w", ""))
+    branch = model.graph.node[0].attribute[0].g
+    branch.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [4]))
+    builder = benday.Builder(model)
+    builder.open_batch()
+    (y,) = peer_of(builder.model).run(None, {"x": X})
+    np.testing.assert_array_equal(y, X + np.float32([0, 5, 0, 0]))

@@ -21,9 +21,10 @@ from benday.ir.types import DType, as_dtype, is_whole
 from benday.onnx_io.builder import editing, fixed_inputs, heads, shapes, signatures
 from benday.onnx_io.builder.batching import opening
 from benday.onnx_io.builder.opsets import conversion
+from benday.onnx_io.file.declarations import open_negative_sizes
 from benday.onnx_io.file.model import whole_proto
 from benday.onnx_io.file.snapshot import Snapshot
-from benday.onnx_io.file.structure import opsets_of
+from benday.onnx_io.file.structure import all_graphs, opsets_of
 
 _DEFAULT_OPSET = 21
 # Before this version, every initializer had to be an input too.
@@ -36,7 +37,8 @@ def _read(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> onnx.Model
     if isinstance(model, bytes):
         # Bytes may name external data, which stays where it is.
         with contextlib.suppress(DecodeError):
-            return onnx.load_from_string(model)
+            if (parsed := onnx.load_from_string(model)).HasField("graph"):
+                return parsed
     if isinstance(model, bytes | str | os.PathLike):
         return whole_proto(Snapshot(model))
     raise ModelError(
@@ -59,10 +61,6 @@ def _unlist_initializers(graph: onnx.GraphProto) -> None:
     for position in reversed(range(len(graph.input))):
         if graph.input[position].name in constants:
             del graph.input[position]
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.GRAPH:
-                _unlist_initializers(attribute.g)
 
 
 class Builder:
@@ -76,8 +74,10 @@ class Builder:
     ) -> None:
         self._model = onnx.ModelProto(producer_name="benday") if model is None else _read(model)
         _import_each_domain_once(self._model)
+        open_negative_sizes(self._model.graph)
         if 0 < self._model.ir_version < _OLDEST_IR_VERSION:
-            _unlist_initializers(self._model.graph)
+            for graph in all_graphs(self._model.graph):
+                _unlist_initializers(graph)
         self._root, self._graph = self, self._model.graph
         self._graph.name = self._graph.name or "main"
         self._types: ChainMap[str, onnx.TypeProto] = ChainMap()
@@ -159,6 +159,7 @@ class Builder:
         type = self._type(name).tensor_type
         if not type.HasField("shape"):
             return None
+        # Unlike `declared_shape`, this shows a negative size, which only a wrong node can give.
         return tuple(
             each.dim_value if each.HasField("dim_value") else each.dim_param or None
             for each in type.shape.dim

@@ -14,34 +14,29 @@ from onnx import helper, numpy_helper
 
 from benday.errors import UnsupportedError
 from benday.onnx_io.builder import signatures
-from benday.onnx_io.file.structure import domain_of, opsets_of, read_graph
-
-
-def bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [each.g for each in node.attribute if each.HasField("g")]
+from benday.onnx_io.file.structure import all_graphs, domain_of, opsets_of, read_graph, subgraphs
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """With those of their bodies."""
     for node in nodes:
         yield node
-        for body in bodies(node):
+        for body in subgraphs(node):
             yield from all_nodes(body.node)
 
 
 def names_defined(graph: onnx.GraphProto) -> Iterator[str]:
-    yield from (each.name for each in itertools.chain(graph.input, graph.initializer))
-    yield from (sparse.values.name for sparse in graph.sparse_initializer)
-    for node in graph.node:
-        yield from node.output
-        for body in bodies(node):
-            yield from names_defined(body)
+    """With those of its bodies."""
+    for each in all_graphs(graph):
+        yield from (value.name for value in itertools.chain(each.input, each.initializer))
+        yield from (sparse.values.name for sparse in each.sparse_initializer)
+        yield from (name for node in each.node for name in node.output)
 
 
 def names_read(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
     for node in all_nodes(nodes):
         yield from filter(None, node.input)
-        yield from (output.name for body in bodies(node) for output in body.output)
+        yield from (output.name for body in subgraphs(node) for output in body.output)
 
 
 def describe(node: onnx.NodeProto) -> str:
@@ -99,7 +94,7 @@ def rename(nodes: Iterable[onnx.NodeProto], names: Mapping[str, str]) -> None:
     for node in nodes:
         for field in (node.input, node.output):
             field[:] = [names.get(name, name) for name in field]
-        for body in bodies(node):
+        for body in subgraphs(node):
             own = {each.name for each in itertools.chain(body.input, body.initializer)}
             outer = {old: new for old, new in names.items() if old not in own}
             rename(body.node, outer)

@@ -45,12 +45,14 @@ def inline_decided_branches(model: onnx.ModelProto, lowered: Lowered) -> bool:
             continue
         found, key = True, "then_branch" if condition.item() else "else_branch"
         branch = copy.deepcopy(editing.attribute(node, key))
-        own = [x.name for x in branch.initializer] + [x for n in branch.node for x in n.output if x]
+        stored = {x.name: {"value": x} for x in branch.initializer}
+        stored.update({x.values.name: {"sparse_value": x} for x in branch.sparse_initializer})
+        own = [*stored, *(name for each in branch.node for name in each.output if name)]
         # Two branches may use the same name, which one graph may not.
         names = {name: emitter.fresh(name) for name in own}
         editing.rename(branch.node, names)
-        for tensor in branch.initializer:
-            emitter.add("Constant", output=names[tensor.name], value=tensor)
+        for name, attributes in stored.items():
+            emitter.add("Constant", output=names[name], **attributes)
         for each in branch.node:
             each.name = emitter.fresh(each.name) if each.name else ""
         emitter.nodes += branch.node

@@ -64,12 +64,8 @@ def inferred_shapes(model: onnx.ModelProto) -> list[Declared | None]:
 
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
-    names = set()
-    for dim in _dimensions(copy.graph):
-        names.add(dim.dim_param)
-        # Inference would do arithmetic on the -1 that some exporters write for an open size.
-        if dim.dim_value < 0:
-            dim.ClearField("dim_value")
+    open_negative_sizes(copy.graph)
+    names = {dim.dim_param for dim in _dimensions(copy.graph)}
     shapes, is_consistent = _output_shapes(copy, strict=True)
     if not is_consistent:
         # Converters declare some outputs wrongly, and ONNX Runtime then tells the true shape.
@@ -107,10 +103,16 @@ def _clash(left: Declared | None, right: Declared | None) -> bool:
     return len(left) != len(right) or any(a != b for a, b in sizes)
 
 
+def open_negative_sizes(graph: onnx.GraphProto) -> None:
+    """Inference would do arithmetic on the -1 that some exporters write for an open size."""
+    for dim in _dimensions(graph):
+        if dim.dim_value < 0:
+            dim.ClearField("dim_value")
+
+
 def _dimensions(graph: onnx.GraphProto) -> Iterator[onnx.TensorShapeProto.Dimension]:
-    for value in (*graph.input, *graph.value_info, *graph.output):
-        yield from value.type.tensor_type.shape.dim
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _dimensions(attribute.g)
+    from benday.onnx_io.file.structure import all_graphs
+
+    for each in all_graphs(graph):
+        for value in (*each.input, *each.value_info, *each.output):
+            yield from value.type.tensor_type.shape.dim

@@ -15,7 +15,14 @@ from benday.ir.constants import SMALL, Constant, digest
 from benday.ir.types import FLOAT32, INT64, STRING, Array, TensorType
 from benday.onnx_io.file import protos, tensors
 from benday.onnx_io.file.snapshot import Snapshot
-from benday.onnx_io.file.structure import ModelNode, domain_of, is_annotation, opsets_of, read_graph
+from benday.onnx_io.file.structure import (
+    ModelNode,
+    domain_of,
+    is_annotation,
+    opsets_of,
+    read_graph,
+    subgraphs,
+)
 from benday.onnx_io.importer.eliminate_sequences import with_stacks
 from benday.onnx_io.importer.masked_writes import with_masked_writes
 
@@ -150,7 +157,7 @@ def _count_nodes(snapshot: Snapshot, proto: protos.ModelProto) -> None:
     count, lists = 0, [proto.graph.node, *(function.node for function in proto.functions)]
     for nodes in lists:
         snapshot.check_node_count(count := count + len(nodes))
-        lists += [x.g.node for node in nodes for x in node.attribute if x.HasField("g")]
+        lists += [body.node for node in nodes for body in subgraphs(node)]
 
 
 def _place(snapshot: Snapshot, proto: protos.TensorProto) -> tuple[int, int] | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -158,6 +158,18 @@ def _in_order(nodes: Sequence[ModelNode], producers: Mapping[str, ModelNode]) ->
             node = next(producers[name] for name in node.reads if producers.get(name) in stuck)
         raise ModelError(f"the graph has a cycle: {node.describe()} depends on its own result")
     return ordered
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [each.g for each in node.attribute if each.HasField("g")]
+
+
+def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    """This one, and then those nested in it at any depth."""
+    yield graph
+    for node in graph.node:
+        for body in subgraphs(node):
+            yield from all_graphs(body)
 
 
 def domain_of(name: str) -> str:

@@ -14,6 +14,7 @@ from benday.errors import ModelError
 from benday.ir.types import BOOL, LARGEST_RANK, STRING, Array, DType, TensorType, as_dtype
 from benday.onnx_io.file import protos
 
+_DAMAGED = "the file is damaged; export or download it again"
 _LEADS_TO_TENSORS = {
     "AttributeProto",
     "GraphProto",
@@ -115,7 +116,7 @@ def check_length(proto: protos.TensorProto, place: tuple[int, int] | None) -> No
     if given != needed:
         raise ModelError(
             f"tensor {proto.name!r} has {given} {unit} of data, but {type} needs {needed}",
-            hint="the file is damaged; export or download it again",
+            hint=_DAMAGED,
         )
 
 
@@ -185,6 +186,10 @@ def all_in(model: protos.ModelProto) -> Iterator[protos.TensorProto]:
 def densify(proto: protos.SparseTensorProto, read: Callable[[protos.TensorProto], Array]) -> Array:
     values, indices = read(proto.values), read(proto.indices)
     try:
+        if indices.shape not in ((values.size,), (values.size, len(proto.dims))):
+            raise ValueError(f"{values.size} values have indices of shape {list(indices.shape)}")
+        if indices.min(initial=0) < 0:
+            raise ValueError(f"index {indices.min()} is negative")
         dense = np.zeros(tuple(proto.dims), values.dtype)
         if values.dtype == STRING:
             dense.fill("")
@@ -193,5 +198,7 @@ def densify(proto: protos.SparseTensorProto, read: Callable[[protos.TensorProto]
         else:
             dense[tuple(indices.T)] = values
     except (ValueError, IndexError, MemoryError) as error:
-        raise ModelError(f"sparse tensor {proto.values.name!r} is malformed: {error}") from None
+        raise ModelError(
+            f"sparse tensor {proto.values.name!r} is malformed: {error}", _DAMAGED
+        ) from None
     return dense

@@ -19,7 +19,13 @@ from benday.onnx_io.builder import editing, inlining, signatures
 from benday.onnx_io.builder.editing import Emitter
 from benday.onnx_io.builder.opsets.changes import DOWNWARD, UPWARD, Conversion
 from benday.onnx_io.builder.opsets.facts import Facts
-from benday.onnx_io.file.structure import DEEPEST_NESTING, domain_of, is_annotation, opsets_of
+from benday.onnx_io.file.structure import (
+    DEEPEST_NESTING,
+    domain_of,
+    is_annotation,
+    opsets_of,
+    subgraphs,
+)
 
 _OLDEST_SOURCE = 6
 _OLDEST_TARGET = 11
@@ -68,7 +74,7 @@ def _rewrite(model: onnx.ModelProto, opset: int, change: Callable[[Conversion], 
         with facts.within(graph):
             for old in graph.node:
                 node = copy.deepcopy(old)
-                for body in editing.bodies(node):
+                for body in subgraphs(node):
                     editing.replace(body.node, rewritten(body))
                 try:
                     change(Conversion(node, facts, emitter))
