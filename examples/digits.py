@@ -1,6 +1,7 @@
 """Train a small convolutional network on handwritten digits, save it, and load it again.
 
-The 1,797 images of 8 x 8 pixels come with scikit-learn: `pip install '.[demo]'`.
+The 1,797 images of 8 x 8 pixels come with scikit-learn, from the extra `demo`. They are saved
+beside the model, as an `.npz` file that `benday train` can read.
 """
 
 import argparse
@@ -41,6 +42,7 @@ def main():
     random, digits = np.random.default_rng(arguments.seed), load_digits()
     order = random.permutation(len(digits.target))
     images, labels = digits.images[order, None].astype(np.float32) / 16, digits.target[order]
+    np.savez(arguments.output.with_suffix(".npz"), images=images, labels=labels)
 
     trainer = benday.TrainingSession(
         untrained_network(random),

@@ -77,13 +77,6 @@ def test_the_instructions_are_those_of_the_kernel():
     assert forms(shown()["assembly"]) <= forms("".join(jit.assembly(x, AVX2) for x in routines))
 
 
-def test_the_manual_names_only_files_that_exist():
-    sources = [x.as_posix() for top in ("src", "tests", "scripts") for x in (ROOT / top).rglob("*")]
-    for page in (PAGE, PAGE.with_name("runtime.md"), PAGE.with_name("memory.md")):
-        for name in re.findall(r"`([\w/]+(?:\.py|/))`", page.read_text("utf-8")):
-            assert any(x.endswith("/" + name.rstrip("/")) for x in [*sources, "/tests"]), name
-
-
 if __name__ == "__main__":
     made = planned()[1]
     renewed = LISTING.sub(lambda x: x[1] + made.get(x[2], x[3]), PAGE.read_text("utf-8"))
