@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from benday.onnx_io.importer.standard import lower
     from benday.ops.host import NumpyOperator
     from benday.runtime.device_arrays import DeviceArray
+    from benday.runtime.profiles import Profile
     from benday.runtime.program import Program
     from benday.training.adapters import LoRA
     from benday.training.checkpoints import checkpoint_facts
@@ -88,6 +89,7 @@ __all__ = [
     "NumpyOperator",
     "Op",
     "Options",
+    "Profile",
     "Program",
     "Pullback",
     "RMSprop",
@@ -132,6 +134,7 @@ _MODULES = {
     "MeanSquaredError": "training.losses",
     "NumpyOperator": "ops.host",
     "Op": "ir",
+    "Profile": "runtime.profiles",
     "Program": "runtime.program",
     "Pullback": "autodiff",
     "RMSprop": "training.optimizers",

@@ -16,7 +16,7 @@ from benday.onnx_io.pairs import CannotAppend
 from benday.options import Options
 from benday.runtime import buffers, device_arrays
 from benday.runtime.feeds import Port, ValueInfo, clash, suggestion
-from benday.runtime.inspection import Timing
+from benday.runtime.profiles import Profile
 from benday.runtime.program import Call, Program
 from benday.runtime.random_stream import RandomStream
 from benday.runtime.session import Session, checked_names, either_spelling
@@ -221,7 +221,7 @@ class InferenceSession(Session):
         on_device: bool = False,
     ) -> list[Any]:
         if getattr(state, "_interface", None) is not self._interface:
-            raise InputError("the state is not this session's", "make one with new_state()")
+            raise _foreign_state()
         count = len(state._unpaired_outputs if names is None else names)
         resident = range(0 if on_device else count, count + len(state._replaced))
         if accelerator := self._program_cache.memory.accelerator:
@@ -259,6 +259,25 @@ class InferenceSession(Session):
         """In place if a program can do that, and else with the state's tensors as plain feeds."""
         from benday.runtime.rerun import Rerun
 
+        fetch, values, appending = self._next_run(state, names, feeds, last_position)
+        if appending is None:
+            resident = range(resident.start, resident.stop + len(state._growing))
+            return self._run(fetch, values, (), resident)
+        segment, call = appending
+        assert segment.specialization is not None and call is not None
+        changing = values.keys() - {pair.input for pair in state._growing}
+        state._rerun = (names, last_position), Rerun(call, segment.specialization.guards, changing)
+        offered = device_arrays.offers(state._accelerator, call.binding.footprint, resident)
+        return call.run(None, offered)
+
+    def _next_run(
+        self,
+        state: State,
+        names: tuple[str, ...] | None,
+        feeds: Mapping[str, Any],
+        last_position: bool,
+    ) -> tuple[Fetch, dict[str, Any], Selected | None]:
+        """What a run with the state asks for and feeds, and its segment if that appends."""
         given = self._checked(feeds, complete=False)
         wanted = state._unpaired_outputs if names is None else names
         returned = (*wanted, *(pair.output for pair in state._replaced))
@@ -275,17 +294,9 @@ class InferenceSession(Session):
             except CannotAppend:
                 self._fed_back.add(appending)
             else:
-                assert segment.specialization is not None
-                changing = values.keys() - {pair.input for pair in state._growing}
-                state._rerun = (
-                    (names, last_position),
-                    Rerun(call, segment.specialization.guards, changing),
-                )
-                footprint = call.binding.footprint
-                return call.run(None, device_arrays.offers(state._accelerator, footprint, resident))
+                return appending, values, (segment, call)
         fetch = fetch._replace(names=(*returned, *(pair.output for pair in state._growing)))
-        resident = range(resident.start, resident.stop + len(state._growing))
-        return self._run(fetch, state._feeds(given, in_place=False), (), resident)
+        return fetch, state._feeds(given, in_place=False), None
 
     def _last_logits(self, name: str, feeds: Mapping[str, Any], state: State) -> Array:
         """`run([name], feeds, state=state)[0][:, -1]`, for less work."""
@@ -308,21 +319,48 @@ class InferenceSession(Session):
         except ShapeError as error:
             raise clash(error, values) from None
 
-    def profile(self, feeds: Mapping[str, Any], runs: int = 5) -> list[Timing]:
+    def profile(
+        self, feeds: Mapping[str, Any], runs: int = 5, *, state: State | None = None
+    ) -> Profile:
         """The time of each kernel of a whole run, in all its segments. No variable changes.
 
-        A host op appears as a kernel of the kind "host".
+        A host op appears as a kernel of the kind "host". A `state` is left as it is.
         """
+        if state is not None:
+            return self._profile_with(state, None, feeds, runs)
         values = device_arrays.on_host(self._checked(feeds))
+        return self._profile(self._fetch(None, values), values, runs)
+
+    def _profile_with(
+        self,
+        state: State,
+        names: tuple[str, ...] | None,
+        feeds: Mapping[str, Any],
+        runs: int,
+        last_position: bool = False,
+    ) -> Profile:
+        if getattr(state, "_interface", None) is not self._interface:
+            raise _foreign_state()
+        with state._lock:
+            was_empty = not state._values
+            try:
+                fetch, values, appending = self._next_run(state, names, feeds, last_position)
+                if appending and (call := appending[1]):
+                    return call.time_kernels(runs)
+                return self._profile(fetch, device_arrays.on_host(values), runs)
+            finally:
+                state._roll_back(was_empty)
+
+    def _profile(self, fetch: Fetch, values: Mapping[str, Any], runs: int) -> Profile:
         try:
-            segments, segment, call = self._first_segment(self._fetch(None, values), values)
+            segments, segment, call = self._first_segment(fetch, values)
             if segment.cut is None:
                 return call.time_kernels(runs)
             # A host op is timed once, so it is warmed up first.
             self._executor(segments).results((segment, call), values)
             executor = self._executor(segments, runs)
             executor.results((segment, call), values)
-            return executor.timings
+            return executor.profile
         except ShapeError as error:
             raise clash(error, values) from None
 
@@ -392,6 +430,10 @@ class InferenceSession(Session):
     def _executor(self, segments: SegmentCache, timed_runs: int = 0) -> SegmentExecutor:
         assert isinstance(self._model, OnnxModel), "an Ir is never cut"
         return self._model.executor(self._program_cache, segments, timed_runs)
+
+
+def _foreign_state() -> InputError:
+    return InputError("the state is not this session's", "make one with new_state()")
 
 
 def _sizes(sizes: Mapping[str, int] | None) -> dict[str, int]:

@@ -17,6 +17,7 @@ from benday.options import Options
 
 if TYPE_CHECKING:
     from benday.ir.types import Array
+    from benday.runtime.profiles import Profile
     from benday.runtime.state import State
 
 _CHUNK = 256
@@ -130,6 +131,19 @@ class Reader:
             return self.next_logits()
         return logits
 
+    def profile(self, runs: int) -> Profile:
+        """The run that reads the last token. `next_logits` has read all the others."""
+        session, wiring, tokens = self._decoder.session, self._decoder.wiring, self._tokens
+        feeds = wiring.feeds(tokens, self._read, len(tokens))
+        if not wiring.pairs:
+            return session.profile(feeds, runs)
+        state = self._new_state() if self._state is None else self._state
+        return session._profile_with(state, (wiring.logits,), feeds | self._pasts, runs, True)
+
+    def _new_state(self) -> State:
+        session, dtype = self._decoder.session, "float16" if self._is_halved else None
+        return session.new_state(self.capacity, self._decoder.wiring.pairs, dtype)
+
     def _read_chunk(self) -> Array:
         decoder, wiring, tokens = self._decoder, self._decoder.wiring, self._tokens
         start, stop = self._read, min(self._read + self._chunk, len(tokens))
@@ -148,8 +162,7 @@ class Reader:
             return logits[:, -1].ravel()
         feeds = wiring.feeds(tokens, start, stop)
         if self._state is None:
-            dtype = "float16" if self._is_halved else None
-            self._state = decoder.session.new_state(self.capacity, wiring.pairs, dtype)
+            self._state = self._new_state()
             feeds, self._pasts = feeds | self._pasts, {}
         last = decoder.session._last_logits(wiring.logits, feeds, self._state)
         self._read = stop

@@ -17,6 +17,7 @@ from benday.options import Options
 if TYPE_CHECKING:
     from benday.generation.chat import ChatTemplate
     from benday.generation.tokenizer import Tokenizer
+    from benday.runtime.profiles import Profile
 
 
 class TextGenerator:
@@ -112,6 +113,17 @@ class TextGenerator:
         sampler = Sampler(prompt, temperature, top_k, top_p, repetition_penalty, seed)
         ending = self._ending(max_new_tokens, stop_tokens)
         return self._tokenizer.pieces(self._continuation(prompt, sampler, *ending, resume=True))
+
+    def profile(self, ids: Iterable[int], runs: int = 5) -> Profile:
+        """The time of each kernel of the run that reads one more token after `ids`."""
+        tokens = self._checked(ids)
+        with self._decoder.reader(tokens, len(tokens) + 1, resume=False) as reader:
+            tokens.append(int(reader.next_logits().argmax()))
+            return reader.profile(runs)
+
+    @property
+    def threads(self) -> int:
+        return self._decoder.session.threads
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:

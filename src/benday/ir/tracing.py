@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Place: TypeAlias = tuple[Hashable, ...]
 """Where a node or a graph lies in its file. Names do not say: any two nodes may share one."""
 
-IMPORT, FOLDING, UNUSED = "import", "folding", "unused"
+IMPORT, FOLDING = "import", "folding"
 """Causes of a change, besides the names of rewrites and stages."""
 
 active: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -66,6 +66,7 @@ class Lowering(NamedTuple):
 
 class Removal(NamedTuple):
     cause: str
+    nodes: tuple[str, ...]
     heir: tuple[str, ...] = ()
     """The nodes of the op that gives its value now."""
 
@@ -114,7 +115,8 @@ class Trace:
         """`results`, of the ops `made`, replace those of `gone[0]`, which alone read the others."""
         op, heir = gone[0], results[0].producer
         self.succeeded(zip(op.outputs, results))
-        self.removals.update(dict.fromkeys(gone, Removal(cause, heir.nodes if heir else ())))
+        for each in gone:
+            self.removals[each] = Removal(cause, each.nodes, heir.nodes if heir else ())
         if op.calls:
             _share(made, op.nodes)
             return
@@ -167,11 +169,16 @@ def rewriting(cause: str, graph: Graph) -> Iterator[None]:
         yield
         return
     before = _needed(graph)
+    readers = {tensor: op for op in before for tensor in op.inputs}
     yield
-    after = set(_needed(graph))
-    for op in before:
-        if op not in after:
-            trace.removals.setdefault(op, Removal(cause))
+    heirs = {op: op.nodes for op in _needed(graph)}
+    for op in reversed(before):
+        if op not in heirs:
+            # Its work has gone to what replaced its result, or else to its reader.
+            takers = [x.producer for x in trace.successors.get(op.result, ())]
+            takers.append(readers.get(op.result))
+            heirs[op] = next((heirs[x] for x in takers if x in heirs), ())
+            trace.removals.setdefault(op, Removal(cause, op.nodes, heirs[op]))
 
 
 def _needed(graph: Graph) -> list[Op]:

@@ -7,28 +7,19 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from benday.caching import entries
 from benday.memory.executable import Executable
 from benday.options import Options
 from benday.runtime import weight_packs
 from benday.runtime.program import Program
 from benday.runtime.program_cache import KEPT_SPECIALIZATIONS, Guards, Specialization
+from benday.runtime.replanning import Replan, planner
 from benday.runtime.session_memory import Pack, SessionMemory, Weight
 
 if TYPE_CHECKING:
     from benday.ir.graph import Ir
-    from benday.ir.types import Array, DType
+    from benday.ir.types import Array
     from benday.memory.plan import Plan
-
-Replan: TypeAlias = "Callable[[dict[str, Any], Any], Plan]"
-"""From inputs like those that a program was compiled for, and its note, to its plan."""
-
-
-class _Type(NamedTuple):
-    dtype: DType
-    shape: tuple[int, ...]
 
 
 class _CachedProgram(NamedTuple):
@@ -101,9 +92,7 @@ class DiskCache:
         derived = {x.key: pickled_initializer(x.initializer) for x in weights if x.initializer}
         variables = ir.main.variables.items()
         scalars = {name: x.data.read() for name, x in variables if x.data and not x.shape}
-        telling = {*dict(guards.exact), *(x.name for x in executable.inputs if x.holds_sizes)}
-        examples = {name: x if name in telling else _type_of(x) for name, x in values.items()}
-        keys = [weight.key for weight in weights]
+        keys, examples = [weight.key for weight in weights], specialization.examples(values)
         return _CachedProgram(executable, guards, keys, packs, derived, scalars, examples)
 
     def restore(
@@ -118,8 +107,9 @@ class DiskCache:
             arrays = saved.guards.arrays_from(values)
             if arrays is None or saved.executable.values_for(arrays) is None:
                 continue
-            plan = functools.cache(functools.partial(_plan, replan, saved.examples, note))
-            if program := self._program(saved, plan):
+            plan = planner(replan, saved.examples, note)
+            if program := self._program(saved, functools.cache(plan)):
+                program._replan = plan
                 yield Specialization(program, saved.guards), note
 
     def _program(self, saved: _CachedProgram, plan: Callable[[], Plan]) -> Program | None:
@@ -141,18 +131,3 @@ class DiskCache:
         weight = Weight(key, memory.backend.allocate(initializer.size), initializer)
         memory.weights[key] = weight
         return weight
-
-
-def _type_of(value: Any) -> Any:
-    """All that a program knows of an input: of a sequence or a map, only that it is one."""
-    if isinstance(value, np.ndarray):
-        return _Type(value.dtype, value.shape)
-    return None if value is None else {} if isinstance(value, dict) else []
-
-
-def _plan(replan: Replan, examples: Mapping[str, Any], note: Any) -> Plan:
-    values = {
-        name: np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, _Type) else x
-        for name, x in examples.items()
-    }
-    return replan(values, note)

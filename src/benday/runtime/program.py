@@ -15,6 +15,7 @@ from benday.memory.checker import check_placement
 from benday.memory.executable import Executable, Footprint
 from benday.runtime.feeds import Port, require_fed
 from benday.runtime.inspection import BufferInfo, KernelInfo, MemoryInfo, Timing
+from benday.runtime.profiles import Profile, Visit
 from benday.runtime.random_stream import Draws, Tally
 from benday.runtime.session_memory import SessionMemory, Weight
 
@@ -49,7 +50,7 @@ class Call(NamedTuple):
     def run(self, draws: Draws | None = None, offered: Offered = None) -> list[Array]:
         return self.program.run(self.binding, self.arrays, draws, offered)
 
-    def time_kernels(self, runs: int) -> list[Timing]:
+    def time_kernels(self, runs: int) -> Profile:
         return self.program.time_kernels(self.binding, self.arrays, runs)
 
 
@@ -65,6 +66,8 @@ class Program:
     ) -> None:
         self._executable, self._memory = executable, memory
         self._weights, self._plan = weights, plan
+        self._replan: Callable[[], Plan] | None = None
+        """Imports and plans its part of a model anew. A hand-written graph's program has none."""
         constants = [weight.block for weight in weights]
         variables = [memory.storage(name).block for name in executable.variables]
         self._loaded = memory.backend.load(executable, constants, variables)
@@ -159,7 +162,9 @@ class Program:
 
     @property
     def memory(self) -> MemoryInfo:
-        footprint = self._footprint
+        return self._memory_at(self._footprint)
+
+    def _memory_at(self, footprint: Footprint) -> MemoryInfo:
         bound = lower_bound(self._executable.lifetimes, footprint.sizes)
         return MemoryInfo(footprint.arena_bytes, bound, self._weight_bytes)
 
@@ -177,7 +182,9 @@ class Program:
     @property
     def buffers(self) -> list[BufferInfo]:
         """The parts of the arena."""
-        footprint = self._footprint
+        return self._buffers_at(self._footprint)
+
+    def _buffers_at(self, footprint: Footprint) -> list[BufferInfo]:
         return [
             BufferInfo(offset, size, *record.kernels, record.tensors)
             for offset, size, record in zip(
@@ -192,7 +199,7 @@ class Program:
         plan = self._plan()
         return list(regions(plan.ir, plan.requests, plan.outer, name))
 
-    def profile(self, feeds: Mapping[str, Any], runs: int = 5) -> list[Timing]:
+    def profile(self, feeds: Mapping[str, Any], runs: int = 5) -> Profile:
         """Each kernel's median time over `runs` runs, after one to warm up. No variable changes."""
         ports = [Port(each.name, each.dtype, None) for each in self._executable.inputs]
         require_fed([port.name for port in ports], feeds)
@@ -205,9 +212,13 @@ class Program:
             )
         return self.time_kernels(binding, arrays, runs)
 
-    def time_kernels(self, binding: Binding, arrays: Sequence[Array], runs: int) -> list[Timing]:
+    def time_kernels(self, binding: Binding, arrays: Sequence[Array], runs: int) -> Profile:
         """As `profile`, with the arguments of `run`."""
         memory, counts = self._memory, []
+        stand_ins = [
+            np.array(x) if port.holds_sizes else np.broadcast_to(0, x.shape)
+            for x, port in zip(arrays, self._executable.inputs, strict=True)
+        ]
         if self._executable.draws:
             arrays = (*arrays, *memory.random.inputs(0))
         with self._turn():
@@ -220,10 +231,11 @@ class Program:
                 finally:
                     memory.write(before)
         self._latest = binding
-        return [
+        timings = [
             Timing(kernel, int(launches), float(nanoseconds) / 1e9, self)
             for kernel, (nanoseconds, launches) in zip(self.kernels, np.median(counts[1:], axis=0))
         ]
+        return Profile(Visit(self, timings, self._replan, self, binding.footprint, stand_ins))
 
     def __repr__(self) -> str:
         return f"<Program of {len(self._executable.kernels)} kernels>"

@@ -16,6 +16,7 @@ from benday.options import Options
 from benday.runtime.compile import compile_program
 from benday.runtime.device_arrays import ARRAYS
 from benday.runtime.program import Call, Program
+from benday.runtime.replanning import Replan, examples_of, planner
 from benday.runtime.session_memory import SessionMemory
 
 if TYPE_CHECKING:
@@ -73,6 +74,15 @@ class Specialization(NamedTuple):
     def of(program: Program, ir: Ir) -> Specialization:
         """One that asks only for the types of the inputs."""
         return Specialization(program, Guards(tuple((x.name, x.dtype) for x in ir.main.inputs)))
+
+    def examples(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """What planning it again needs of the values that it was compiled for."""
+        sizes = (x.name for x in self.program._executable.inputs if x.holds_sizes)
+        return examples_of(values, {*dict(self.guards.exact), *sizes})
+
+    def plan_again_by(self, replan: Replan, values: Mapping[str, Any], note: Any = None) -> None:
+        """Let a fresh program be explained in the same way as one from the disk cache."""
+        self.program._replan = planner(replan, self.examples(values), note)
 
     def fit(self, values: Mapping[str, Any]) -> Call | None:
         arrays = self.guards.arrays_from(values)

@@ -7,7 +7,7 @@ from typing import Any
 
 from benday import ops
 from benday.ir.dimensions import Dim, guard
-from benday.ir.graph import Tensor
+from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.types import INT64
 from benday.onnx_io.file.tensors import element_type
@@ -58,6 +58,9 @@ class Appender:
             if after.name != name:
                 raise CannotAppend
             main.updates[name] = after.room
+            if main.ir.trace:
+                past = self._scope.tensor(name)
+                main.ir.trace.succeeded([(past, before.room), (present, after.room)])
             lengths.append(after.length)
         sizes = [length for length in lengths if not isinstance(length, Tensor)]
         if not sizes:
@@ -97,8 +100,16 @@ def at_last_position(x: Tensor) -> Tensor:
         or any(each.rank != 3 for each in (x, op.inputs[0]))
     ):
         return ops.narrow(x, 1, x.shape[1] - 1, 1)
-    result = apply(MATMUL, ops.narrow(op.inputs[0], 1, x.shape[1] - 1, 1), op.inputs[1])
+    result = _again(op, [ops.narrow(op.inputs[0], 1, x.shape[1] - 1, 1), op.inputs[1]])
     for step, replaced in reversed(steps):
-        operands = [result if operand is replaced else operand for operand in step.inputs]
-        result = apply(step.primitive, *operands, **step.attributes)
+        result = _again(step, [result if each is replaced else each for each in step.inputs])
+    return result
+
+
+def _again(op: Op, operands: Sequence[Tensor]) -> Tensor:
+    ir = op.result.graph.ir
+    with ir.origin(*op.nodes):
+        result = apply(op.primitive, *operands, **op.attributes)
+    if ir.trace:
+        ir.trace.succeeded([(op.result, result)])
     return result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,17 +13,20 @@ from benday.onnx_io.importer.unrounded import rounded
 from benday.onnx_io.ropes import Rope
 from benday.runtime.feeds import dense
 from benday.runtime.inspection import Timing
+from benday.runtime.profiles import Profile, Visit
 from benday.runtime.program_cache import Specializations
 from benday.runtime.random_stream import Draws
+from benday.runtime.replanning import examples_of, planner
 from benday.segments.segment_cache import Boundary, Junction, Route, SegmentCache, Selected
 from benday.segments.supply import SegmentSupply, Start
 
 if TYPE_CHECKING:
+    from benday.ir.tracing import Place
     from benday.segments.host_interpreter import HostInterpreter
 
 
 class SegmentExecutor:
-    """One run. With `timed_runs`, it adds each kernel and host op to `timings`.
+    """One run. With `timed_runs`, it adds each kernel and host op to `profile`.
 
     It has the model parsed only for control flow, for a constant that Python reads, or an error.
     """
@@ -31,7 +35,7 @@ class SegmentExecutor:
         assert segments.main is not None
         self._supply, self._segments, self._main = supply, segments, segments.main
         self._timed_runs = timed_runs
-        self.timings: list[Timing] = []
+        self.profile = Profile()
         self._fresh: dict[int, Any] = {}
         self._draws = Draws(supply.program_cache.memory.random, segments.draws)
 
@@ -61,7 +65,7 @@ class SegmentExecutor:
             stopping.check()
             segment, call = selected
             if call and self._timed_runs:
-                self.timings += call.time_kernels(self._timed_runs)
+                self.profile._add(*call.time_kernels(self._timed_runs)._visits)
             results, junction = call.run(self._draws) if call else [], segment.cut
             assert junction is not None
             handover = junction.handover
@@ -81,7 +85,7 @@ class SegmentExecutor:
             selected = self._select(Start(route, position, junction.boundary), values)
 
     def _run_node(self, route: Route, junction: Junction, values: dict[str, Any]) -> None:
-        handover = junction.handover
+        handover, timings = junction.handover, list[Timing]()
         if (host_call := handover.host_call) is None:
             results = self._interpreter(route, junction, values).run()
         else:
@@ -90,10 +94,14 @@ class SegmentExecutor:
             for name in host_call.constants:
                 del values[name]
             try:
-                results = host_call.run(operands, self.timings if self._timed_runs else None)
+                results = host_call.run(operands, timings if self._timed_runs else None)
             except Exception:
                 with self._interpreter(route, junction, values).blaming():
                     raise
+        if self._timed_runs:
+            place = functools.partial(_place_of, route, handover.end)
+            key = route.name, handover.end, len(timings)
+            self.profile._add(Visit(key, timings, host_node=place))
         for position, name in enumerate(handover.results):
             if name and position >= len(results):
                 node = route.pruned().nodes[handover.end]
@@ -128,11 +136,21 @@ class SegmentExecutor:
         )
         # Threads that race here must all get the same one.
         kept = later.get(place) or later.setdefault(place, Specializations())
-        return self._supply.program_cache.select(
+        selected = self._supply.program_cache.select(
             kept,
             lambda segment: segment.fit(values) if segment.known_before == known.key else None,
             lambda: self._supply.add(kept, start, values),
         )
+        if self._timed_runs and selected[1] is None:
+            # Its nodes leave nothing to compute, which is a fate too.
+            replan = planner(self._supply.replan(start), examples_of(values), None)
+            self.profile._add(Visit(selected[0].cut, replan=replan))
+        return selected
+
+
+def _place_of(route: Route, position: int) -> Place:
+    node = route.pruned().nodes[position]
+    return (node.chunk_of or node).place
 
 
 def _unpack(

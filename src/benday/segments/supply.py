@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from benday.onnx_io.importer.resolver import Resolver
     from benday.options import Options
     from benday.runtime.disk_cache import DiskCache
+    from benday.runtime.replanning import Replan
     from benday.segments.partition import BoundaryInfo
 
 
@@ -69,12 +70,14 @@ class SegmentSupply(NamedTuple):
         assert selected is not None
         return selected
 
+    def replan(self, start: Start) -> Replan:
+        options, target = self.program_cache.options, self.program_cache.memory.backend.target
+        return functools.partial(_plan_again, self.operators, start, options, target)
+
     def _restored(self, key: object, start: Start, values: Mapping[str, Any]) -> Segment | None:
         if self.disk_cache is None:
             return None
-        options, target = self.program_cache.options, self.program_cache.memory.backend.target
-        replan = functools.partial(_plan_again, self.operators, start, options, target)
-        for specialization, note in self.disk_cache.restore(key, values, replan):
+        for specialization, note in self.disk_cache.restore(key, values, self.replan(start)):
             self.program_cache.compilations += specialization is not None
             junction = None
             if note is not None:
@@ -107,6 +110,7 @@ class SegmentSupply(NamedTuple):
             cached = self.disk_cache is not None
             program = self.program_cache.compile(ir, cached=cached, feed_random=True)
             specialization = Specialization(program, guards)
+            specialization.plan_again_by(self.replan(start), values)
         if cut is not None:
             handover = compiling.handover_at(cut, operators, pruned, values)
             junction = Junction(handover, Boundary.of(cut.boundary))
@@ -136,7 +140,7 @@ def _plan_again(
     examples: Mapping[str, Any],
     _: _Note | None,
 ) -> Plan:
-    """The plan of a program from the disk cache, for those who look into it."""
+    """The plan of a segment, for those who look into it."""
     from benday.compiler import prepare
     from benday.segments.partition import lower_segment
 

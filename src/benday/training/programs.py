@@ -31,6 +31,7 @@ from benday.runtime.program_cache import (
     Specializations,
     pinning_nodes,
 )
+from benday.runtime.replanning import Replan
 from benday.training import graphs, state
 from benday.training.probes import after_probes, probe_for
 from benday.training.step_builder import Built, Request, StepBuilder, Task
@@ -137,6 +138,7 @@ class Programs:
                     return fitted
             # The importer reads the feeds on the host.
             call, stage, ir = self._compile(request, copies := on_host(values))
+            stage.specialization.plan_again_by(self._replan(request), copies, stage.note)
             kept.add(stage, pinning_nodes(ir))
             if disk_cache:
                 disk_cache.save(place, stage.specialization, ir, copies, stage.note)
@@ -157,14 +159,16 @@ class Programs:
     def _restored(
         self, disk_cache: DiskCache, place: object, request: Request, values: Mapping[str, Array]
     ) -> Iterator[_Stage]:
+        for specialization, note in disk_cache.restore(place, values, self._replan(request)):
+            assert specialization is not None
+            yield _Stage(specialization, note)
+
+    def _replan(self, request: Request) -> Replan:
         # The settings may change before anybody looks into the program.
         builder = copy.copy(self.builder)
         builder.optimizer = copy.copy(builder.optimizer)
         options, target = self.program_cache.options, self.program_cache.memory.backend.target
-        replan = functools.partial(_plan_again, builder, request, options, target)
-        for specialization, note in disk_cache.restore(place, values, replan):
-            assert specialization is not None
-            yield _Stage(specialization, note)
+        return functools.partial(_plan_again, builder, request, options, target)
 
     def run_aside(self, task: Task, numbers: Mapping[str, Array]) -> list[Array]:
         """Run a program that only updates. The session's `program` stays that of the step."""
@@ -253,7 +257,7 @@ def _plan_again(
     examples: Mapping[str, Any],
     note: _Note,
 ) -> Plan:
-    """The plan of a program from the disk cache, for those who look into it."""
+    """The plan of a program, for those who look into it."""
     from benday.compiler import prepare
 
     built, _ = _built(builder, request, examples, note.segment_bytes)

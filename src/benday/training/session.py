@@ -16,7 +16,7 @@ from benday.ir.graph import Ir
 from benday.ir.types import Array, compute_dtype
 from benday.onnx_io import RANDOM_VARIABLES
 from benday.options import Options
-from benday.runtime.inspection import Timing
+from benday.runtime.profiles import Profile
 from benday.runtime.program import Program
 from benday.runtime.session import Session, either_spelling
 from benday.training import feeding, state
@@ -295,7 +295,7 @@ class TrainingSession(Saving, Fitting):
             numbers = self._numbers(self._own_numbers())
             return self._programs.for_shapes(request, values | numbers)
 
-    def profile(self, feeds: Feeds, runs: int = 5) -> list[Timing]:
+    def profile(self, feeds: Feeds, runs: int = 5) -> Profile:
         """The time of each kernel of a step that updates. Nothing changes."""
         with self._program_cache.lock:
             request = self._request((), last=True)

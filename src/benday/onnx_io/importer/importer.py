@@ -62,6 +62,8 @@ class Importer:
         self.dropout, self.live_statistics = dropout, live_statistics
         self.ir = Ir()
         self.ir.folding, self.ir.wide = True, wide
+        if self.ir.trace:
+            self.ir.trace.model = self.model
         self.shared: dict[Any, Any] = {}
         self.ir.main.shared = self.shared
         self.draws = 0
@@ -191,7 +193,6 @@ class Scope:
             if ir.trace is None:
                 self._define_results(node)
                 return
-            ir.trace.model = self.importer.model
             with ir.trace.lowering(self.graph, node.place, lambda: self._values_at(node)):
                 self._define_results(node)
 

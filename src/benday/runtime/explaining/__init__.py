@@ -1,0 +1,1 @@
+"""What became of a model in a run. Only `Profile.explain` imports this."""
