@@ -30,7 +30,7 @@ from popart.options import SessionOptions
 from popart.patterns import Patterns
 from popart.replication import replicas_for, replicate
 from popart.settings import VariableSettings
-from popart.stepio import Stream
+from popart.stepio import Stream, Streams
 from popart.tensors import Array, InputShapeInfo, is_float, numpy_type
 from popart.updates import Trained, Updates
 from popart.variables import Variable, settings_in
@@ -85,7 +85,12 @@ class Program:
         """They bear the replicas' global numbers, by which random operators tell them apart."""
         return [ids.of_replica(name, each, self.replicas.count) for each in self.replicas.local]
 
-    def input_streams(self) -> dict[str, Stream]:
+    def streams(self) -> Streams:
+        inputs = self._input_streams()
+        unused = self.feeds.keys() - inputs.keys()
+        return Streams(inputs, self._anchor_streams(), unused, self.initializers)
+
+    def _input_streams(self) -> dict[str, Stream]:
         """The inputs that something reads."""
         main = self.ir.main
         live = _needed(main, main.updates.values())
@@ -96,7 +101,7 @@ class Program:
             if not read.isdisjoint(copies)
         }
 
-    def anchor_streams(self) -> dict[str, Stream]:
+    def _anchor_streams(self) -> dict[str, Stream]:
         factors, outputs = self.factors, self.ir.main.outputs
         return {
             name: self._stream(

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from popart.enums import SyntheticDataMode
 from popart.errors import popart_exception, popart_runtime_error
 from popart.log import log
-from popart.tensors import Array, DType, are_one_type
+from popart.tensors import Array, DType, are_one_type, is_float
 
 
 class Stream(NamedTuple):
@@ -25,6 +26,17 @@ class Stream(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+class Streams(NamedTuple):
+    """What a run moves. Arrays may be given for `unused` and `weights` too, and are not read."""
+
+    inputs: Mapping[str, Stream]
+    anchors: Mapping[str, Stream]
+    unused: Collection[str]
+    """The inputs that nothing reads."""
+    weights: Mapping[str, Stream]
+    """What each initializer would be if it were streamed."""
 
 
 def _contiguous(arrays: Mapping[str, Any], owner: str) -> dict[str, Array]:
@@ -63,18 +75,8 @@ class IStepIO(abc.ABC):
         self._asserts = enable
 
     @abc.abstractmethod
-    def _begin(
-        self,
-        inputs: Mapping[str, Stream],
-        anchors: Mapping[str, Stream],
-        unused: Collection[str],
-        weights: Mapping[str, Stream],
-        first_run: bool,
-    ) -> None:
-        """Raise whatever can be known before the run changes anything.
-
-        Arrays may be given for `unused` inputs and for `weights`, and are not read.
-        """
+    def _begin(self, streams: Streams, first_run: bool) -> None:
+        """Raise whatever can be known before the run changes anything."""
 
     @abc.abstractmethod
     def _read(self, stream: Stream) -> Array:
@@ -94,38 +96,39 @@ class PyStepIO(IStepIO):
         self._arrays = _contiguous(inputs, "PyStepIO"), _contiguous(outputs, "PyStepIO")
         self._positions: dict[tuple[bool, str], int] = {}
 
-    def _begin(
-        self,
-        inputs: Mapping[str, Stream],
-        anchors: Mapping[str, Stream],
-        unused: Collection[str],
-        weights: Mapping[str, Stream],
-        first_run: bool,
-    ) -> None:
-        for written, streams in ((False, inputs), (True, anchors)):
-            arrays, what = self._arrays[written], "anchor" if written else "input"
-            for name in arrays.keys() - streams.keys():
-                if not written and name in weights:
-                    weight = weights[name]
-                    if self._asserts and arrays[name].size != weight.size * weight.transfers:
-                        message = _wrong_count(weight, arrays[name], weight.transfers)
-                        raise popart_runtime_error(message)
-                elif not written and name in unused:
-                    if first_run:
-                        log.warning("input %r was optimised away, so its array is not read", name)
-                elif self._asserts:
-                    raise popart_runtime_error(f"{name!r} is no {what}; they are {list(streams)}")
-            for name, stream in streams.items():
-                if name not in arrays:
-                    raise popart_runtime_error(f"PyStepIO has no array for {what} {name!r}")
-                array = arrays[name]
-                _check(stream, array, written)
-                whole = array.size and stream.size and array.size % stream.size == 0
-                if array.size == stream.size * stream.transfers:
-                    # A run that failed has left it in the middle.
-                    self._positions[written, name] = 0
-                elif self._asserts or not whole:
-                    raise popart_runtime_error(_wrong_count(stream, array, stream.transfers))
+    def _begin(self, streams: Streams, first_run: bool) -> None:
+        for name, array in self._arrays[False].items():
+            if name in streams.weights:
+                weight = streams.weights[name]
+                if self._asserts and array.size != weight.size * weight.transfers:
+                    raise popart_runtime_error(_wrong_count(weight, array, weight.transfers))
+            elif name in streams.unused:
+                if first_run:
+                    log.warning("input %r was optimised away, so its array is not read", name)
+            else:
+                self._check_known(name, streams.inputs, "input")
+        self._check_arrays(streams.inputs, written=False)
+        for name in self._arrays[True]:
+            self._check_known(name, streams.anchors, "anchor")
+        self._check_arrays(streams.anchors, written=True)
+
+    def _check_known(self, name: str, streams: Mapping[str, Stream], what: str) -> None:
+        if self._asserts and name not in streams:
+            raise popart_runtime_error(f"{name!r} is no {what}; they are {list(streams)}")
+
+    def _check_arrays(self, streams: Mapping[str, Stream], written: bool) -> None:
+        arrays, what = self._arrays[written], "anchor" if written else "input"
+        for name, stream in streams.items():
+            if name not in arrays:
+                raise popart_runtime_error(f"PyStepIO has no array for {what} {name!r}")
+            array = arrays[name]
+            _check(stream, array, written)
+            whole = array.size and stream.size and array.size % stream.size == 0
+            if array.size == stream.size * stream.transfers:
+                # A run that failed has left it in the middle.
+                self._positions[written, name] = 0
+            elif self._asserts or not whole:
+                raise popart_runtime_error(_wrong_count(stream, array, stream.transfers))
 
     def _next(self, stream: Stream, written: bool) -> Array:
         flat, key = self._arrays[written][stream.name].reshape(-1), (written, stream.name)
@@ -154,7 +157,7 @@ class PyStepIOCallback(IStepIO):
         self._input, self._input_complete = input_callback, input_complete_callback
         self._output, self._output_complete = output_callback, output_complete_callback
 
-    def _begin(self, *_: Any) -> None:
+    def _begin(self, streams: Streams, first_run: bool) -> None:
         """Each array is checked as it arrives."""
 
     def _checked(self, stream: Stream, given: Any, written: bool) -> Array:
@@ -175,6 +178,27 @@ class PyStepIOCallback(IStepIO):
     def _write(self, stream: Stream, value: Array) -> None:
         self._checked(stream, self._output(stream.name), True)[...] = value
         self._output_complete(stream.name)
+
+
+class SyntheticIO(IStepIO):
+    """Makes up the inputs, and drops the anchors."""
+
+    def __init__(self, mode: SyntheticDataMode) -> None:
+        self._mode = mode
+
+    def _begin(self, streams: Streams, first_run: bool) -> None:
+        """There are no arrays to check."""
+
+    def _read(self, stream: Stream) -> Array:
+        random = np.random.default_rng()
+        if self._mode is SyntheticDataMode.RandomNormal and is_float(stream.dtype):
+            return random.normal(size=stream.shape).astype(stream.dtype)
+        if self._mode is SyntheticDataMode.RandomUniform and is_float(stream.dtype):
+            return random.uniform(-1, 1, stream.shape).astype(stream.dtype)
+        return np.zeros(stream.shape, stream.dtype)
+
+    def _write(self, stream: Stream, value: Array) -> None:
+        """Nothing reaches the host."""
 
 
 class PyWeightsIO:
