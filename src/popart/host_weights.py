@@ -21,7 +21,7 @@ class HostWeights:
     def __init__(
         self, program: Program, native: benday.InferenceSession, model: onnx.ModelProto | None
     ) -> None:
-        self._program, self._native, self._model = program, native, model
+        self._layout, self._native, self._model = program.layout, native, model
         self._variables, self._processes = program.variables, program.replicas.processes
         self._initializers = {x.name: x for x in model.graph.initializer} if model else {}
         self.values: dict[str, Array] = {}
@@ -56,7 +56,7 @@ class HostWeights:
 
     def read(self, io: PyWeightsIO) -> None:
         constants = (io._arrays.keys() & self._initializers) - self.values.keys()
-        host = self.values | {x: self._program.constant(self._initializers[x]) for x in constants}
+        host = self.values | {x: self._layout.constant(self._initializers[x]) for x in constants}
         for name, array in io._pairs(host).items():
             array[...] = host[name]
 

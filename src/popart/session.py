@@ -16,17 +16,20 @@ from popart.dataflow import DataFlow, Factors
 from popart.devices import DeviceInfo
 from popart.enums import AnchorReturnTypeId, DeviceType, IrSerializationFormat, SyntheticDataMode
 from popart.errors import popart_exception, popart_runtime_error, translated
+from popart.forward import Forward
 from popart.host_weights import HostWeights
 from popart.lowerings.table import sizes
+from popart.model_program import ModelProgram
 from popart.optimizers import Optimizer
 from popart.options import SessionOptions
 from popart.patterns import Patterns
-from popart.program import ModelProgram, Program
+from popart.program import Program
 from popart.seeds import Seed
 from popart.serialization import serialize
 from popart.stepio import IStepIO, PyWeightsIO, SyntheticIO
 from popart.tensors import Array, InputShapeInfo, TensorInfo, is_float
 from popart.updates import MICRO_BATCH
+from popart.variables import Layout
 
 
 class Session:
@@ -53,7 +56,7 @@ class Session:
         model, shapes = models.read_model(fnModel), inputShapeInfo or InputShapeInfo()
         with translated():
             given = copy.deepcopy(model), dataFlow, shapes, patterns, options, loss, optimizer
-            self._open(ModelProgram(*given), deviceInfo, model)
+            self._open(ModelProgram(Forward(*given)), deviceInfo, model)
         if (mode := SyntheticDataMode(options.syntheticDataMode)) is not SyntheticDataMode.Off:
             self._synthetic = SyntheticIO(mode)
         self._frozen = not self._trains and options.constantWeights
@@ -258,7 +261,7 @@ class InferenceSession(Session):
             raise popart_exception("fromIr needs inputs of static shapes")
         session = cls.__new__(cls)
         flow = DataFlow(1, [tensor.name for tensor in ir.main.outputs])
-        program = Program(ir, flow, Factors(), Replicas(1))
+        program = Program(ir, flow, Factors(), Layout(Replicas(1)))
         with translated():
             session._open(program, deviceInfo, None)
         return session

@@ -7,9 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from onnx import TensorProto, numpy_helper
 
 from benday.training.parallel.replicas import Replicas
 from popart.enums import CommGroupType, VariableRetrievalMode
+from popart.ids import of_replica
 from popart.settings import CommGroup, VariableSettings
 from popart.tensors import Array, is_float
 
@@ -84,3 +86,36 @@ class Variable:
         if self._mode is not VariableRetrievalMode.AllReplicas:
             return stored
         return (stored if len(self._groups) > 1 else stored[None])[self._numbers]
+
+
+@dataclass
+class Layout:
+    """How a model's tensors lie on the replicas."""
+
+    replicas: Replicas
+    settings: Mapping[str, VariableSettings] = field(default_factory=dict)
+    """Of the weights that have their own, if there are several replicas."""
+
+    def copies(self, name: str) -> list[str]:
+        """They bear the replicas' global numbers, by which random operators tell them apart."""
+        return [of_replica(name, each, self.replicas.count) for each in self.replicas.local]
+
+    def variable(self, weight: str, copies: Sequence[str]) -> Variable:
+        """The weight, or some of its optimizer's state."""
+        return Variable(copies, self.replicas, self._settings_of(weight))
+
+    def constant(self, weight: TensorProto) -> Array:
+        """The host's copy of an initializer, as long as nothing has written to it."""
+        return self.variable(weight.name, []).restored(numpy_helper.to_array(weight))
+
+    def on_replicas(self, weight: TensorProto) -> list[TensorProto]:
+        variable = self.variable(weight.name, self.copies(weight.name))
+        values = variable.on_replicas(self.constant(weight))
+        return [numpy_helper.from_array(np.asarray(value)) for value in values.values()]
+
+    def shape_on_replica(self, weight: TensorProto) -> tuple[int, ...]:
+        settings = self._settings_of(weight.name)
+        return tuple(settings.shapeOnReplica(weight.dims, self.replicas.count, weight.name))
+
+    def _settings_of(self, weight: str) -> VariableSettings:
+        return self.settings.get(weight, VariableSettings())
