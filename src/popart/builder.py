@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +14,7 @@ from onnx import helper
 import benday
 from popart import models
 from popart.annotations import EXCLUDED_PATTERNS, RECOMPUTE, Annotating
-from popart.dialect import BROADCAST, result_types
+from popart.dialect import BROADCAST
 from popart.enums import CommGroupType, DataType, RecomputeType, ReplicatedStreamMode
 from popart.errors import popart_exception, translated
 from popart.external import ExternalData
@@ -23,15 +23,11 @@ from popart.models import GRAPHCORE
 from popart.opsets import OPSETS, Opset
 from popart.settings import InputSettings, VariableSettings
 from popart.tensors import TensorInfo, data_type, encode, numpy_type
+from popart.type_inference import infer_types
 from popart.variables import GROUPED, note_for
 
-defaultAiOnnxOpset = 10
+defaultAiOnnxOpset = models.DEFAULT_OPSET
 defaultAiGraphcoreOpset = 1
-
-_MOST_FOLDED = 64
-"""How many tensors inference follows back, to learn the value of a computed shape."""
-
-_SIZED_BY_FLOATS = ("Resize", "Upsample", "Range", "OneHot")
 
 _graph_numbers = itertools.count()
 
@@ -75,9 +71,8 @@ class Builder(Annotating):
             graph.name = model.graph.name
             self._producers.update({name: node for node in graph.node for name in node.output})
             self._notes = {entry.key: entry.value for entry in model.metadata_props}
-            self._own.update(self._producers, (x.name for x in (*graph.input, *graph.initializer)))
-            self._below.update(name for node in models.all_nodes(graph) for name in node.output)
-            self._below.update(x.name for each in models.graphs(graph) for x in each.input)
+            self._own = models.defined(graph)
+            self._below.update(*map(models.defined, models.graphs(graph)))
 
     def _begin(self, inner: benday.Builder, parent: Builder | None) -> None:
         super().__init__()
@@ -247,10 +242,7 @@ class Builder(Annotating):
         return list(self._producers)
 
     def isInitializer(self, id: str) -> bool:
-        return any(each.name == id for each in self._initializers())
-
-    def _initializers(self) -> list[onnx.TensorProto]:
-        return list(self._lineage[-1]._inner.graph.initializer)
+        return any(each.name == id for each in self._lineage[-1]._inner.graph.initializer)
 
     def _model(self) -> onnx.ModelProto:
         model = self._lineage[-1]._inner.model
@@ -319,51 +311,6 @@ class Builder(Annotating):
         shapes = [inner.shape(output) for output in outputs]
         if any(isinstance(n, int) and n < 0 for shape in shapes for n in shape or ()):
             raise popart_exception(f"{op_type} would give a negative dimension: {shapes}")
-        # ONNX's inference passes over an old opset's negative axes, takes no axes for all, and
-        # counts a last window that starts in the padding.
-        axes = np.ravel(written.get("axes", written.get("axis", 0)))
-        reliable = axes.size and axes.min() >= 0 and not written.get("ceil_mode")
-        # It also stacks a Scan's outputs, and gives a result the type of the first operand.
-        types = {inner.dtype(name) for name in inputs if name}
-        if op_type == "Scan" or (op_type in ("Mul", "BatchNormalization") and len(types) > 1):
-            reliable = False
-        if not (reliable and all(map(self._is_known, outputs))):
-            self._infer_by_lowering(node)
+        producers = ChainMap(*(each._producers for each in self._lineage))
+        infer_types(inner, node, producers, self._lineage[-1]._inner.graph.initializer)
         return outputs
-
-    def _is_known(self, name: str) -> bool:
-        shape = self._inner.shape(name)
-        return shape is not None and all(isinstance(extent, int) for extent in shape)
-
-    def _infer_by_lowering(self, node: onnx.NodeProto) -> None:
-        """For what ONNX's inference does not know, the operator's own lowering is the rule."""
-        part, seen = onnx.GraphProto(), set[str]()
-
-        def include(maker: onnx.NodeProto) -> None:
-            """The node, after the constants and the computed shapes that it reads."""
-            seen.update(maker.output)
-            from_parents = (x.name for body in models.bodies(maker) for x in body.input)
-            for name in (*models.reads(maker), *from_parents):
-                if name in seen or name not in self._inner:
-                    continue
-                seen.add(name)
-                source = next(
-                    (x._producers[name] for x in self._lineage if name in x._producers), None
-                )
-                dtype, shape = self._inner.dtype(name), self._inner.shape(name)
-                may_be_sizes = node.op_type in _SIZED_BY_FLOATS or dtype in (np.int32, np.int64)
-                holds_sizes = may_be_sizes and len(shape or ()) < 2 and len(seen) < _MOST_FOLDED
-                if source is not None and (source.op_type == "Constant" or holds_sizes):
-                    include(source)
-                elif holds_sizes and self.isInitializer(name):
-                    part.initializer.extend(x for x in self._initializers() if x.name == name)
-                elif dtype is not None and self._is_known(name):
-                    code = helper.np_dtype_to_tensor_dtype(dtype)
-                    part.input.append(helper.make_tensor_value_info(name, code, shape))
-            part.node.append(maker)
-
-        include(node)
-        with contextlib.suppress(benday.Error, popart_exception):
-            types = result_types(part, self._inner.opset or defaultAiOnnxOpset, node.output)
-            for name, (dtype, shape) in zip(node.output, types):
-                self._inner.declare(name, dtype, shape)

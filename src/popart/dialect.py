@@ -11,7 +11,6 @@ import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, helper
 
-import benday
 from popart import models
 from popart.effects import Writes, carried_by, written_by
 from popart.errors import popart_exception
@@ -19,7 +18,6 @@ from popart.ids import HIDDEN
 from popart.lowerings import LOWERINGS
 from popart.lowerings.collectives import COLLECTIVES
 from popart.models import GRAPHCORE, is_graphcore, make_node
-from popart.tensors import DType
 
 BROADCAST = "popart.broadcast:"
 """Starts a key in the model's metadata. An input's id follows."""
@@ -82,7 +80,7 @@ class Translation:
         self.model, self._strided_groups = model, strided_groups
         self.described: dict[str, tuple[str, dict[str, Any]]] = {}
         """For each node, the name that the user gave it and its annotations."""
-        self.opset = models.standard_opset(model) or 10
+        self.opset = models.standard_opset(model) or models.DEFAULT_OPSET
         if models.standard_opset(model) is None:
             model.opset_import.add(domain="", version=self.opset)
         model.opset_import.add(domain=_FUNCTIONS, version=1)
@@ -285,14 +283,3 @@ class Translation:
                 if annotation or (taken is not None and attribute.name not in taken):
                     del node.attribute[index]
         return self.model
-
-
-def result_types(
-    graph: GraphProto, opset: int, outputs: Sequence[str]
-) -> list[tuple[DType, list[int]]]:
-    """The types of some tensors of a small graph, as a session would find them."""
-    if any(is_graphcore(node, "ReplicatedReduceScatter") for node in graph.node):
-        raise popart_exception("the shape depends on the number of replicas")
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)])
-    ir = benday.load(Translation(model).finish(outputs), lowerings=LOWERINGS, wide=False)
-    return [(x.dtype, [int(extent) for extent in x.shape]) for x in ir.main.outputs]

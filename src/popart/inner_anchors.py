@@ -22,15 +22,10 @@ from popart.models import GRAPHCORE, make_node
 _START, _WATCH = HIDDEN + "Start", HIDDEN + "Watch"
 
 
-def _defined(graph: GraphProto) -> set[str]:
-    names = {each.name for each in (*graph.input, *graph.initializer)}
-    return names.union(*(node.output for node in graph.node))
-
-
 def _subgraphs(graph: GraphProto, outer: set[str]) -> Iterator[tuple[GraphProto, set[str]]]:
     """Each with its own ids: not those that it takes from a parent."""
     for body in (x for node in graph.node for x in models.bodies(node)):
-        own = _defined(body) - outer
+        own = models.defined(body) - outer
         yield body, own
         yield from _subgraphs(body, outer | own)
 
@@ -44,7 +39,7 @@ class InnerAnchors:
         self.offsets: dict[str, str] = {}
         """By id, zeros of the main graph that are added to it, and so have its gradient."""
         self._types: dict[str, Any] = {}
-        main = _defined(graph)
+        main = models.defined(graph)
         subgraphs = list(_subgraphs(graph, main))
         for anchor in dict.fromkeys(x.removeprefix(GRADIENT) for x in anchors):
             found = [

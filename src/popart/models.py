@@ -14,6 +14,7 @@ from popart.external import read_back
 from popart.tensors import decode_sparse, encode, unpack
 
 GRAPHCORE = "ai.graphcore"
+DEFAULT_OPSET = 10
 
 
 def read_model(source: Any) -> onnx.ModelProto:
@@ -107,9 +108,14 @@ def reads(node: onnx.NodeProto) -> list[str]:
     return list(dict.fromkeys([*filter(None, node.input), *captured]))
 
 
+def defined(graph: onnx.GraphProto) -> set[str]:
+    """The ids of the graph's own tensors, without those of its bodies."""
+    names = {each.name for each in (*graph.input, *graph.initializer)}
+    return names.union(*(node.output for node in graph.node))
+
+
 def captures(graph: onnx.GraphProto) -> list[str]:
-    own = {each.name for each in (*graph.input, *graph.initializer)}
-    own.update(name for node in graph.node for name in node.output)
+    own = defined(graph)
     read = [name for node in graph.node for name in reads(node)] + [x.name for x in graph.output]
     return [name for name in dict.fromkeys(read) if name not in own]
 

@@ -40,10 +40,7 @@ class GraphTransformer:
 
     def prepareNodesForTraining(self) -> None:
         graph = self._model.graph
-        taken = {name for node in models.all_nodes(graph) for name in node.output}
-        taken.update(
-            x.name for each in models.graphs(graph) for x in (*each.input, *each.initializer)
-        )
+        taken = {name for each in models.graphs(graph) for name in models.defined(each)}
         for node in models.all_nodes(graph):
             if node.op_type == "BatchNormalization" and not any(node.output[1:]):
                 names = (f"{node.output[0]}/{number}" for number in itertools.count(1))
