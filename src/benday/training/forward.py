@@ -18,10 +18,9 @@ from benday.training import graphs
 from benday.training.losses import Comparison, CrossEntropy
 from benday.training.losses.comparisons import Given
 from benday.training.losses.function import Loss, NotLowered, Tensors
-from benday.training.sources import IrSource, OnnxSource
+from benday.training.sources import Source
 from benday.training.weights import ties
 
-Source: TypeAlias = OnnxSource | IrSource
 AnyLoss: TypeAlias = Comparison | Loss | str
 
 

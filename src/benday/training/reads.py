@@ -14,8 +14,9 @@ from benday.ir.types import Array
 from benday.runtime.feeds import Port, suggestion
 from benday.training import decoders
 from benday.training.arguments import strings
-from benday.training.forward import AnyLoss, Forward, Source, added_inputs
+from benday.training.forward import AnyLoss, Forward, added_inputs
 from benday.training.losses.function import Loss, MisuseError
+from benday.training.sources import Source
 
 _TRIAL_SIZES = (32, 224, 1)
 """For all open axes. No tensor of these sizes is ever computed."""

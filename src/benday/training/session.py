@@ -14,7 +14,6 @@ from benday.errors import InputError, UnsupportedError
 from benday.inference import InferenceSession
 from benday.ir.graph import Ir
 from benday.ir.types import Array, compute_dtype
-from benday.onnx_io import RANDOM_VARIABLES
 from benday.options import Options
 from benday.runtime.profiles import Profile
 from benday.runtime.program import Program
@@ -25,7 +24,7 @@ from benday.training.batches import Batch, Feeds
 from benday.training.checksums import checksum
 from benday.training.feeding import Prepared
 from benday.training.fitting.methods import Fitting
-from benday.training.forward import AnyLoss, Source
+from benday.training.forward import AnyLoss
 from benday.training.losses import Comparison, Loss
 from benday.training.optimizers import Optimizer
 from benday.training.parallel.collectives import Collectives, SingleProcess
@@ -36,7 +35,7 @@ from benday.training.programs import Programs
 from benday.training.reads import reads_of, require_known, stopped_tensors
 from benday.training.resuming import SETTINGS
 from benday.training.saving import Saving
-from benday.training.sources import IrSource, OnnxSource
+from benday.training.sources import IrSource, OnnxSource, Source
 from benday.training.step_builder import Request, StepBuilder, Task
 from benday.training.stepping import nth
 from benday.training.summary import summary
@@ -259,7 +258,6 @@ class TrainingSession(Saving, Fitting):
         return self._inference(weights, seed)
 
     def _inference(self, weights: Mapping[str, Array], seed: int) -> InferenceSession:
-        source = self._builder.source
         session = functools.partial(
             InferenceSession,
             threads=self.threads,
@@ -267,11 +265,7 @@ class TrainingSession(Saving, Fitting):
             seed=seed,
             device=self.device,
         )
-        if isinstance(source, OnnxSource):
-            return session(source.with_weights(weights), lowerings=source.lowerings)
-        copy = session(source.ir)
-        copy.set_variables({name: weights[name] for name in weights.keys() - RANDOM_VARIABLES})
-        return copy
+        return self._builder.source.opened(session, weights)
 
     def summary(self) -> str:
         """A table of the weights: their modules, their shapes, and whether they are trained.

@@ -15,11 +15,12 @@ from benday.errors import InputError
 from benday.ir.graph import Graph, Ir, Tensor
 from benday.ir.types import FLOAT64, INT64, Array, TensorType, is_float
 from benday.training import graphs, state
-from benday.training.forward import AnyLoss, Forward, Lowered, Source
+from benday.training.forward import AnyLoss, Forward, Lowered
 from benday.training.losses import Comparison, Loss
 from benday.training.optimizers import Optimizer
 from benday.training.parallel.shares import ShareOps, Shares
 from benday.training.reads import Reads
+from benday.training.sources import Source
 from benday.training.updates.loss_scaling import LossScale, scaled_seed, unscaled
 from benday.training.updates.updater import Gradients, Updater
 from benday.training.weights.usage import UNUSED, WeightUsage

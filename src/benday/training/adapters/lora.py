@@ -22,7 +22,7 @@ from benday.onnx_io.file.structure import read_node
 from benday.training.adapters.nodes import Adapter, Names, attach
 from benday.training.adapters.products import Product, products_of, reader_counts
 from benday.training.arguments import whole
-from benday.training.sources import IrSource, OnnxSource
+from benday.training.sources import OnnxSource, Source
 from benday.training.weights.provenance import Provenance
 from benday.training.weights.usage import matches
 
@@ -53,7 +53,7 @@ class LoRA:
         vars(self).update(patterns=listed, rank=whole("rank", rank, 1), alpha=float(alpha))
 
 
-def adapted(source: OnnxSource | IrSource, lora: LoRA, seed: int) -> OnnxSource:
+def adapted(source: Source, lora: LoRA, seed: int) -> OnnxSource:
     if not isinstance(lora, LoRA):
         raise InputError(f"adapters cannot be {lora!r}", 'give benday.LoRA(["*attn*proj*"])')
     if not isinstance(source, OnnxSource):

@@ -7,16 +7,14 @@ from collections.abc import Collection, Mapping
 from benday.errors import InputError
 from benday.ir.types import is_float
 from benday.runtime.feeds import suggestion
-from benday.training.sources import IrSource, OnnxSource
+from benday.training.sources import OnnxSource, Source
 from benday.training.weights import operands
 from benday.training.weights.ties import Tie
 
 _EDIT = "to change it, edit the model with benday.Builder"
 
 
-def require_assignable(
-    names: Collection[str], source: OnnxSource | IrSource, ties: Mapping[str, Tie]
-) -> None:
+def require_assignable(names: Collection[str], source: Source, ties: Mapping[str, Tie]) -> None:
     for name in names:
         if name not in source.stored_names():
             hint = suggestion(name, list(source.stored_names()))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,22 +15,24 @@ from benday.ir.dimensions import Dim, Symbol, example, guard, map_dimensions, su
 from benday.ir.editing import Copier
 from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.types import Array, TensorType
+from benday.onnx_io import RANDOM_VARIABLES
 from benday.ops.views import IDENTITY
 from benday.runtime.feeds import Interface, Port
-from benday.training.sources.source import StoredTensor, _Source
+from benday.training.sources.source import Source, StoredTensor
 from benday.training.weights.usage import WeightUsage
 from benday.training.weights.variables import usage_in_ir
 
+if TYPE_CHECKING:
+    from benday.inference import InferenceSession
 
-class IrSource(_Source):
+
+class IrSource(Source):
     """The variables are the weights. Those that the graph writes itself count as statistics."""
 
     def __init__(self, ir: Ir) -> None:
-        super().__init__()
         self.ir = ir
         ports = (map(Port.of_tensor, each) for each in (ir.main.inputs, ir.main.outputs))
-        self.interface = Interface(*ports)
-        self.names = dict.fromkeys([*(x.name for x in ir.main.outputs), *ir.main.names])
+        super().__init__(Interface(*ports), list(self._named()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         from benday.runtime.pickling import PickledIr
@@ -69,37 +71,27 @@ class IrSource(_Source):
                 found[name] = next((x for x in named if named[x] is same), name)
         return found
 
-    def unquantized(self, name: str) -> str | None:
-        return None
-
     def trained_by_first_release(
         self, results: Sequence[str], patterns: Sequence[str] | None
     ) -> list[str]:
         ends = [self._named()[name] for name in results]
         return usage_in_ir(self.ir, ends, []).select(patterns)
 
-    def inputs_for(self, results: Sequence[str]) -> list[str]:
-        return [port.name for port in self.interface.inputs]
-
     def structure(self) -> str:
         return digest([[op.type for op in graph.ops] for graph in self.ir.graph_schedule()])
-
-    def wiring(self) -> str | None:
-        """The ops that a function makes may change with a release."""
-        return None
 
     def _named(self) -> dict[str, Tensor]:
         main = self.ir.main
         return {**{x.name: x for x in main.outputs}, **{name: main[name] for name in main.names}}
 
     def lower(
-        self, results: Sequence[str], examples: Mapping[str, Array], variables: set[str], **_: Any
+        self, results: Sequence[str], values: Mapping[str, Array], variables: set[str], **how: Any
     ) -> Ir:
-        """A copy, whose symbols have the sizes of `examples` as theirs."""
+        """A copy, whose symbols have the sizes of `values` as theirs."""
         source, ir, named = self.ir.main, Ir(), self._named()
         ir.wide = self.ir.wide
         sizes: dict[Symbol, Dim] = {}
-        pairs = [pair for x in source.inputs for pair in zip(x.shape, examples[x.name].shape)]
+        pairs = [pair for x in source.inputs for pair in zip(x.shape, values[x.name].shape)]
         for symbol in self.ir.symbols.symbols:
             size = next((size for dim, size in pairs if dim == symbol.dim), symbol.example)
             sizes[symbol] = ir.symbols.new(symbol.name, size)
@@ -108,7 +100,7 @@ class IrSource(_Source):
         if not fits or any(example(resized(dim)) != size for dim, size in pairs):
             declared = ", ".join(tensor.describe() for tensor in source.inputs)
             raise ShapeError(f"the graph was built for {declared}", "equal names mean equal sizes")
-        copy = _Resizer(ir.main, resized)
+        copy = Resizer(ir.main, resized)
         copy.copy_graph(source)
         for tensor in (*source.inputs, *source.variables.values()):
             copy(tensor).name = tensor.name
@@ -119,13 +111,20 @@ class IrSource(_Source):
         ir.main.outputs = [copy(named[name]) for name in results]
         return ir
 
+    def opened(
+        self, session: Callable[..., InferenceSession], weights: Mapping[str, Array]
+    ) -> InferenceSession:
+        copy = session(self.ir)
+        copy.set_variables({name: weights[name] for name in weights.keys() - RANDOM_VARIABLES})
+        return copy
+
     def save(self, path: str | os.PathLike[str], weights: Mapping[str, Array]) -> None:
         raise InputError(
             "a benday.Ir cannot be saved as ONNX", hint="use weights() or save_checkpoint"
         )
 
 
-class _Resizer(Copier):
+class Resizer(Copier):
     """Copies a graph, and those that it calls, into an `Ir` with other symbols."""
 
     def __init__(self, graph: Graph, resized: Callable[[Dim], Dim]) -> None:

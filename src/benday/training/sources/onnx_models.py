@@ -7,9 +7,9 @@ import json
 import os
 import pickle
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from benday import files
 from benday.caching.entries import Entry
@@ -28,27 +28,28 @@ from benday.onnx_io.importer.resolver import Custom, Resolver
 from benday.passes.blocked_attention import block_attention
 from benday.runtime.feeds import Interface
 from benday.training.sources import companions
-from benday.training.sources.source import StoredTensor, _Source
+from benday.training.sources.source import Source, StoredTensor
 from benday.training.weights import first_release
 from benday.training.weights.judging import usage_in_model
 from benday.training.weights.usage import WeightUsage
 
+if TYPE_CHECKING:
+    from benday.inference import InferenceSession
 
-class OnnxSource(_Source):
+
+class OnnxSource(Source):
     """An ONNX model, lowered anew for each kind of call, with its weights as variables."""
 
     def __init__(self, model: Any, lowerings: Custom | None, cached: bool = False) -> None:
-        super().__init__()
         # Nothing identifies the code of a user's own lowerings.
         cached = cached and not lowerings
         snapshot = model if isinstance(model, Snapshot) else Snapshot(model, cached=cached)
         self.model, self.lowerings = Model(snapshot), lowerings
-        self.identity = snapshot.identity if cached and snapshot.from_file else None
         graph = self.model.graph
-        self.interface = Interface.of_model(self.model)
+        names = [*graph.outputs, *graph.inputs, *graph.initializers, *graph.producers]
+        super().__init__(Interface.of_model(self.model), names)
+        self.identity = snapshot.identity if cached and snapshot.from_file else None
         self._companions = companions.of_decoder(snapshot.path, self.interface)
-        self.names = dict.fromkeys([*graph.outputs, *graph.inputs, *graph.initializers])
-        self.names.update(dict.fromkeys(graph.producers))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_held"}
@@ -70,7 +71,6 @@ class OnnxSource(_Source):
         targets: Sequence[str] = (),
         stopped: Sequence[str] = (),
     ) -> WeightUsage:
-        """Gradients flow back from `predictions`, but not through the `stopped` tensors."""
         key = [*predictions], [*targets], [*stopped], live
         entry = self.identity and Entry("programs", "usage", self.identity, *key)
         if entry and (contents := entry.read()):
@@ -84,9 +84,7 @@ class OnnxSource(_Source):
         return usage
 
     def on_the_way(self, names: Sequence[str], results: Sequence[str]) -> dict[str, str]:
-        """Those that `results` depend on. A mere second name of such a tensor stands for it."""
-        graph, found = self.model.graph, {}
-        read = {*results, *(x for node in graph.needed(results) for x in node.reads)}
+        graph, read, found = self.model.graph, self._read_for(results), {}
         for name in names:
             same = name
             while same not in read and (node := graph.producers.get(same)):
@@ -98,7 +96,6 @@ class OnnxSource(_Source):
         return found
 
     def unquantized(self, name: str) -> str | None:
-        """The tensor of which this one is the quantized and dequantized form."""
         for operator in ("DequantizeLinear", "QuantizeLinear"):
             node = self.model.graph.producers.get(name)
             if node is None or node.operator != operator:
@@ -112,22 +109,23 @@ class OnnxSource(_Source):
         return first_release.trained(self.model, results, patterns)
 
     def inputs_for(self, results: Sequence[str]) -> list[str]:
-        read = {*results, *(x for node in self.model.graph.needed(results) for x in node.reads)}
+        read = self._read_for(results)
         return [port.name for port in self.interface.inputs if port.name in read]
+
+    def _read_for(self, results: Sequence[str]) -> set[str]:
+        return {*results, *(x for node in self.model.graph.needed(results) for x in node.reads)}
 
     def structure(self) -> str:
         nodes = [node.SerializeToString() for node in self.model.proto.graph.node]
         return digest(nodes, self.model.proto.opset_import, self.model.proto.functions)
 
     def wiring(self) -> str | None:
-        """A checksum of the nodes, which saving leaves as it is and no release changes."""
         nodes = [[x.op_type, [*x.input], [*x.output]] for x in self.model.proto.graph.node]
         return f"{zlib.crc32(json.dumps(nodes).encode()):08x}"
 
     def lower(
         self, results: Sequence[str], values: Mapping[str, Array], variables: set[str], **how: Any
     ) -> Ir:
-        """`values` are the feeds and measured sizes. `how` holds the settings of the `Importer`."""
         examples = {name: values[name] for name in self.interface.ports if name in values}
         # Inputs that the results do not need may be absent, and may have no declared shape.
         absent = {port.name: () for port in self.interface.inputs if port.name not in examples}
@@ -165,6 +163,11 @@ class OnnxSource(_Source):
         from benday.onnx_io.file import writer
 
         writer.require_harmless(self.model, path)
+
+    def opened(
+        self, session: Callable[..., InferenceSession], weights: Mapping[str, Array]
+    ) -> InferenceSession:
+        return session(self.with_weights(weights), lowerings=self.lowerings)
 
     def with_weights(self, weights: Mapping[str, Array]) -> Any:
         from benday.onnx_io.file import writer
