@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 import numpy as np
 
@@ -17,12 +17,22 @@ MASK = "attention_mask"
 _LENGTHS, _BIAS = 5, 10
 """Places among the inputs of a GroupQueryAttention."""
 
+# The nodes cannot tell these from an attention's past. A convolution's state is made as a sliding
+# window of keys is, and a file that is only trained may have no output that continues a past.
+_ENCODER_KEYS = re.compile(r"\.encoder\.|_cross")
+_FIXED_STATE = re.compile("conv|recurrent|ssm")
+
+
+def tokens_among(names: Container[str]) -> str | None:
+    """The input that holds the text, as ids or as embeddings."""
+    return next((name for name in TOKENS if name in names), None)
+
 
 def require_right_padding(graph: ModelGraph, values: Mapping[str, Array]) -> None:
     """GroupQueryAttention is told only how many ones a row has, and takes them for its first."""
-    tokens, mask = next((values[x] for x in TOKENS if x in values), None), values.get(MASK)
+    tokens, mask = tokens_among(values), values.get(MASK)
     # After a past, new tokens do follow the padding of earlier ones.
-    if tokens is None or mask is None or mask.ndim != 2 or mask.shape != tokens.shape[:2]:
+    if tokens is None or mask is None or mask.ndim != 2 or mask.shape != values[tokens].shape[:2]:
         return
     rows, _ = np.nonzero((mask[:, :-1] == 0) & (mask[:, 1:] != 0))
     for node in counting_nodes(graph) if rows.size else ():
@@ -54,8 +64,8 @@ def left_out(
 
     A model with no past is a decoder only if it has logits, and the loss `may_predict` tokens.
     """
-    tokens = next((values[name] for name in TOKENS if name in values), None)
-    if tokens is None or tokens.ndim < 2:
+    tokens = tokens_among(values)
+    if tokens is None or values[tokens].ndim < 2:
         return {}
     pasts = [port for port in interface.inputs if port.name.startswith("past")]
     if any(port.name in values and values[port.name].size for port in pasts):
@@ -63,24 +73,24 @@ def left_out(
     if not (pasts or (may_predict and any(port.name == "logits" for port in interface.outputs))):
         # An encoder's positions need not count from 0: RoBERTa's begin at 2.
         return {}
-    batch, length = tokens.shape[:2]
+    batch, length = values[tokens].shape[:2]
     usual = {
         "position_ids": np.tile(np.arange(length), (batch, 1)),
         "cache_position": np.arange(length),
         "use_cache_branch": np.zeros(1),
         "num_logits_to_keep": np.zeros(()),
         # No token of a decoder sees the padding after it. An encoder must be told of it.
-        **({"attention_mask": np.ones((batch, length))} if pasts else {}),
+        **({MASK: np.ones((batch, length))} if pasts else {}),
     }
     found = {
         port.name: usual[port.name].astype(port.dtype)
         for port in interface.inputs
         if port.name in usual and (port.shape is None or len(port.shape) == usual[port.name].ndim)
     }
-    labels = interface.port(next(name for name in TOKENS if name in values)).shape or (None,)
+    labels = interface.port(tokens).shape or (None,)
     if "use_cache_branch" not in interface.ports:
         # Only a merged decoder makes the encoder's keys itself. Others would attend to nothing.
-        pasts = [port for port in pasts if not re.search(r"\.encoder\.|_cross", port.name)]
+        pasts = [port for port in pasts if not _ENCODER_KEYS.search(port.name)]
     for port in pasts:
         shape = _empty_shape(port, labels[0], batch, interface.head_sizes.get(port.name))
         if shape is not None:
@@ -100,7 +110,7 @@ def _empty_shape(
         sizes[rows] = batch
     sizes[-1] = head_size or sizes[-1]
     # A hybrid model's layers without attention have a state of fixed size, which starts as zeros.
-    lengths = 0 if re.search("conv|recurrent|ssm", past.name) else 1
+    lengths = 0 if _FIXED_STATE.search(past.name) else 1
     if sum(not isinstance(size, int) for size in sizes) != lengths:
         return None
     return [size if isinstance(size, int) else 0 for size in sizes]

@@ -71,6 +71,10 @@ def _adapters(builder: StepBuilder) -> dict[str, Any] | None:
     return {**dataclasses.asdict(lora), "patterns": list(lora.patterns)}
 
 
+def _frozen_checksums(builder: StepBuilder) -> dict[str, int]:
+    return {name: builder.source.checksum(name) for name in builder.frozen()}
+
+
 def _counter_name(variable: str) -> str:
     return variable.removeprefix(state.PREFIX)
 
@@ -83,7 +87,7 @@ def save(
     path: Path,
     builder: StepBuilder,
     memory: SessionMemory,
-    replicas: Collectives | None,
+    processes: Collectives,
     more: Mapping[str, Any],
     of_run: Mapping[str, Array],
 ) -> None:
@@ -92,24 +96,24 @@ def save(
     facts["pending_weight"] *= bool(facts["phase"])
     arrays = {_RUN + name: array for name, array in of_run.items()}
     shares, variables = builder.shares, _variables(builder, builder.weights)
-    if replicas and (shares or facts["phase"]):
-        replicas.together("save_checkpoint", lambda: None)
+    if shares or facts["phase"]:
+        processes.together("save_checkpoint", lambda: None)
     for key, (variable, type) in variables.items():
         if shares and variable.startswith(state.PREFIX):
             arrays[key] = shares.gathered(memory.peek(variable), type)
     if facts["phase"]:
         for name in builder.weights:
             own = memory.peek(state.slot(state.PENDING, name))
-            for rank, pending in enumerate(replicas.gather(own) if replicas else [own]):
+            for rank, pending in enumerate(processes.gather(own)):
                 arrays[f"pending/{rank}/{name}"] = pending
-    if replicas and replicas.rank:
+    if processes.rank:
         return
     builder.source.require_harmless(as_path(path))
     for key, (variable, type) in variables.items():
         if key not in arrays:
             arrays[key] = memory.peek(variable).astype(type.dtype, copy=False)
     facts |= {
-        "ranks": replicas.size if replicas else 1,
+        "ranks": processes.size,
         "optimizer": _optimizer_name(builder),
         "settings": builder.optimizer._stored() if builder.optimizer else {},
         **{name: getattr(builder, name) for name in SETTINGS},
@@ -120,7 +124,7 @@ def save(
         "stop_gradient": builder.stopped,
         "assigned": builder.assigned,
         "untied": builder.untied,
-        "frozen": {name: builder.source.checksum(name) for name in builder.frozen()},
+        "frozen": _frozen_checksums(builder),
     }
     checkpoints.write(path, arrays, {**facts, **more})
 
@@ -132,7 +136,7 @@ def exported_facts(builder: StepBuilder) -> dict[str, Any]:
         "adapters": _adapters(builder),
         "weights": list(builder.weights),
         "assigned": builder.assigned,
-        "frozen": {name: builder.source.checksum(name) for name in builder.frozen()},
+        "frozen": _frozen_checksums(builder),
     }
 
 
@@ -241,25 +245,28 @@ def _first_arrays(builder: StepBuilder, name: str, ranks: int) -> dict[str, Arra
     return {_WEIGHTS + name: value, **{key: np.full_like(value, x) for key, x in firsts.items()}}
 
 
-def load(path: Path, given: StepBuilder, replicas: Collectives | None) -> Restored:
-    """This changes nothing. With replicas only rank 0 reads the file: others need not see it."""
+def load(path: Path, given: StepBuilder, processes: Collectives) -> Restored:
+    """This changes nothing. Only rank 0 reads the file: others need not see it."""
     arrays: dict[str, Array] = {}
 
     def read() -> dict[str, Any]:
-        if replicas and replicas.rank:
+        if processes.rank:
             return {}
         found, facts = _read(path, given)
         arrays.update(found)
         return facts
 
-    facts = replicas.together("load_checkpoint", read)[0] if replicas else read()
+    def received(key: str, type: TensorType) -> Array:
+        value = arrays.pop(key) if key in arrays else np.empty(state.sizes(type), type.dtype)
+        processes.broadcast([value])
+        return value
+
+    facts = processes.together("load_checkpoint", read)[0]
     builder = _resumed(given, facts)
     values = {name: np.array(facts[_counter_name(name)], np.int64) for name in state.COUNTERS}
     values |= {name: np.array(facts[_counter_name(name)], np.float64) for name in state.AMOUNTS}
     for key, (variable, type) in _variables(builder, builder.weights).items():
-        value = arrays.pop(key) if key in arrays else np.empty(state.sizes(type), type.dtype)
-        if replicas:
-            replicas.broadcast([value])
+        value = received(key, type)
         values[variable] = value if key.startswith(_WEIGHTS) else builder.own(value)
     for name, type in _stored_types(builder, builder.weights).items():
         master = state.slot(state.MASTER, name)
@@ -267,17 +274,10 @@ def load(path: Path, given: StepBuilder, replicas: Collectives | None) -> Restor
     for name, type in builder.weights.items() if facts["phase"] else ():
         keys = [f"pending/{rank}/{name}" for rank in range(facts["ranks"])]
         saved = [arrays.pop(key) for key in keys if key in arrays]
-        size = replicas.size if replicas else 1
-        if saved and len(saved) != size:
-            saved = [np.asarray(sum(saved)), *[np.zeros_like(saved[0])] * (size - 1)]
-        own = np.empty(state.sizes(type), state.wide(type).dtype) if replicas else saved[0]
-        if replicas:
-            replicas.scatter(saved, own)
+        if saved and len(saved) != processes.size:
+            saved = [np.asarray(sum(saved)), *[np.zeros_like(saved[0])] * (processes.size - 1)]
+        own = np.empty(state.sizes(type), state.wide(type).dtype)
+        processes.scatter(saved, own)
         values[state.slot(state.PENDING, name)] = own
-    of_run = {}
-    for key, type in facts["of_run"].items():
-        value = arrays.pop(key) if key in arrays else np.empty(state.sizes(type), type.dtype)
-        if replicas:
-            replicas.broadcast([value])
-        of_run[key.removeprefix(_RUN)] = value
+    of_run = {key.removeprefix(_RUN): received(key, type) for key, type in facts["of_run"].items()}
     return Restored(builder, values, facts, of_run)

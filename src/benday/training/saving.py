@@ -84,12 +84,10 @@ class Saving(Stepping):
             return
         with self._program_cache.lock:
             steps, pending, updated = self.steps, self._count(state.PHASE), {}
-            if pending and self._replicas and self._replicas.size > 1:
+            if pending and self._processes.size > 1:
                 warnings.warn(_PENDING_ON_RANKS.format(pending), UserWarning, stacklevel=2)
             elif pending and self._builder.weights:
-                self._declare_slots()
-                numbers = self._numbers(self._own_numbers(1, 0))
-                results = self._programs.run_aside(Task.PREVIEW, numbers)
+                results = self._programs.run_aside(Task.PREVIEW, self._numbers_for_pending())
                 updated = dict(zip(self._builder.weights, results, strict=True))
             weights = self._current(updated)
         self._builder.source.save(path, weights)
@@ -102,7 +100,7 @@ class Saving(Stepping):
             run, arrays = self._run.stored() if self._run else (None, {})
             facts = {"run": run, "saved": self._saved_at == self.steps}
             memory = self._program_cache.memory
-            resuming.save(path, self._builder, memory, self._replicas, facts, arrays)
+            resuming.save(path, self._builder, memory, self._processes, facts, arrays)
 
     def load_checkpoint(self, path: str | os.PathLike[str], **overrides: Any) -> None:
         """Go on from a checkpoint. A damaged or mismatched one changes nothing.
@@ -111,7 +109,7 @@ class Saving(Stepping):
         scaling and rounding become the checkpoint's, except those that are given here.
         """
         with self._program_cache.lock:
-            builder, values, facts, of_run = resuming.load(path, self._builder, self._replicas)
+            builder, values, facts, of_run = resuming.load(path, self._builder, self._processes)
             if "seed" in overrides:
                 values[state.SEED] = np.array(signed_seed(overrides.pop("seed")), INT64)
             for name in resuming.SETTINGS.keys() & overrides.keys():

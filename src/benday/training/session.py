@@ -221,23 +221,26 @@ class TrainingSession(Saving, Fitting):
         fetched = self._fetched(names)
         if names is not None and any(map(self._is_loss, names)):
             values = self._checked(feeds, complete=True)
-            self._evaluations += 1
-            request = Request(Task.EVALUATE, fetched)
-            call = self._programs.call(request, values | nth(self._evaluations))
-            return self._in_order(names, call.run())
+            return self._in_order(names, self._run_next(Request(Task.EVALUATE, fetched), values))
         names = fetched or tuple(x.name for x in source.interface.outputs)
         if isinstance(feeds, Mapping):
             targets = feeding.targets(self._builder)
             feeds = {name: value for name, value in feeds.items() if name not in targets}
         values = self._checked(feeds)
-        self._evaluations += 1
         try:
-            numbered = values | nth(self._evaluations)
-            return self._programs.call(Request(Task.RUN, names), numbered).run()
+            return self._run_next(Request(Task.RUN, names), values)
         except UnsupportedError:
             if not isinstance(source, OnnxSource):
                 raise
-        # What follows the loss's tensors may depend on data, which only segments can run.
+        return self._run_in_segments(names, values)
+
+    def _run_next(self, request: Request, values: dict[str, Array]) -> list[Array]:
+        """Each evaluation has random numbers of its own."""
+        self._evaluations += 1
+        return self._programs.call(request, values | nth(self._evaluations)).run()
+
+    def _run_in_segments(self, names: Sequence[str], values: dict[str, Array]) -> list[Any]:
+        """What follows the loss's tensors may depend on data, which no one program can run."""
         with self._program_cache.lock:
             weights = self._current({})
             key = [checksum(value) for value in weights.values()]
@@ -286,15 +289,13 @@ class TrainingSession(Saving, Fitting):
             return self._programs.for_shapes(request, values)
         with self._program_cache.lock:
             request = self._request(self._fetched(outputs), last=True)
-            numbers = self._numbers(self._own_numbers())
-            return self._programs.for_shapes(request, values | numbers)
+            return self._programs.for_shapes(request, values | self._numbers_for_step())
 
     def profile(self, feeds: Feeds, runs: int = 5) -> Profile:
         """The time of each kernel of a step that updates. Nothing changes."""
         with self._program_cache.lock:
             request = self._request((), last=True)
-            numbers = self._numbers(self._own_numbers()) | self._scales()[0]
-            values = self._checked(feeds, complete=True) | numbers
+            values = self._checked(feeds, complete=True) | self._numbers_for_step()
             call = self._programs.call(request, values)
             return call.call.time_kernels(runs)
 

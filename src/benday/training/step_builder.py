@@ -61,6 +61,11 @@ class Task(enum.Enum):
     PREVIEW = enum.auto()
     """The weights that FLUSH would leave."""
 
+    @property
+    def evaluates(self) -> bool:
+        """Whether the model runs without dropout, and with the stored statistics."""
+        return self in (Task.RUN, Task.EVALUATE, Task.SCORE)
+
 
 class Request(NamedTuple):
     task: Task
@@ -234,11 +239,11 @@ class StepBuilder:
             fetched = (lowered.tensors[name] for name in request.names)
             results += [ops.identity(x) if x.role == "variable" else x for x in fetched]
             main.outputs = results
-        if task in (Task.RUN, Task.EVALUATE, Task.SCORE, Task.TARGETS, Task.GRADIENTS):
+        if task.evaluates or task in (Task.TARGETS, Task.GRADIENTS):
             main.updates.clear()
         else:
             stored = self._step(request, main, segment_bytes)
-        if task not in (Task.RUN, Task.EVALUATE, Task.SCORE):
+        if not task.evaluates:
             main.volatile.update(self.weights)
         return Built(main.ir, stored)
 
@@ -249,12 +254,11 @@ class StepBuilder:
         task, variables = request.task, {*self.changing, *self.ties}
         if task is Task.GRADIENTS:
             variables.update(name for name in request.names if name in self.source.stored_names())
-        evaluates = task in (Task.RUN, Task.EVALUATE, Task.SCORE)
-        key = graphs.evaluation_key if evaluates else graphs.random_key
+        key = graphs.evaluation_key if task.evaluates else graphs.random_key
         how: dict[str, Any] = {"random_key": functools.partial(key, rank=self.rank)}
-        if not evaluates:
+        if not task.evaluates:
             how |= {"dropout": self.dropout, "live_statistics": self.live_statistics}
-        stopped = () if evaluates else self.stopped
+        stopped = () if task.evaluates else self.stopped
         forward = Forward(self.source, values, variables, self.ties, stopped, how)
         if task is Task.RUN:
             return forward.lower(request.names), []

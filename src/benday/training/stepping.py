@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from benday.training.batches import Batch, Feeds
 from benday.training.feeding import Prepared
 from benday.training.losses import Comparison, CrossEntropy
 from benday.training.optimizers import Optimizer
-from benday.training.parallel.collectives import Collectives
+from benday.training.parallel.collectives import Collectives, SingleProcess
 from benday.training.parallel.distributed import DataParallel
 from benday.training.programs import Programs
 from benday.training.reads import require_known
@@ -90,7 +91,8 @@ class Stepping(Session):
                 results = attempt(scale)
                 break
             except Exception as error:
-                if not self._everywhere(is_overflow(error)):
+                overflows = functools.partial(is_overflow, error)
+                if not all(self._processes.together("the loss's scale", overflows)):
                     raise
         else:
             results = attempt(scale := smallest)
@@ -104,16 +106,11 @@ class Stepping(Session):
         last = float(self._program_cache.memory.peek(state.LAST_SCALE))
         return [{graphs.SCALE: np.array(x)} for x in scales_to_try(setting, last, self.steps)]
 
-    def _everywhere(self, holds: bool) -> bool:
-        replicas = self._replicas
-        return all(replicas.together("the loss's scale", lambda: holds)) if replicas else holds
-
     def _flush(self) -> None:
         """Update from the gradients that are pending, however few."""
         with self._program_cache.lock:
             if self._count(state.PHASE):
-                self._declare_slots()
-                numbers = self._numbers(self._own_numbers(1, 0))
+                numbers = self._numbers_for_pending()
                 if self._parallel is None:
                     self._programs.run_aside(Task.FLUSH, numbers)
                 else:
@@ -191,6 +188,15 @@ class Stepping(Session):
         counts = self._count(state.UPDATES), self._count(state.STATEFUL_UPDATES)
         return {graphs.NUMBERS: np.array([*own, *self.optimizer._scalars(*counts)], FLOAT64)}
 
+    def _numbers_for_step(self) -> dict[str, Array]:
+        """All that a step is fed beside its batch, if that has the usual weight."""
+        return self._numbers(self._own_numbers()) | self._scales()[0]
+
+    def _numbers_for_pending(self) -> dict[str, Array]:
+        """For an update from the pending gradients alone, whose state this declares."""
+        self._declare_slots()
+        return self._numbers(self._own_numbers(weight=0))
+
     def _declare_slots(self) -> None:
         """A momentum that is switched on later needs state from then on."""
         if self.optimizer and (form := self.optimizer._form()) != self._declared_for:
@@ -222,6 +228,10 @@ class Stepping(Session):
     @property
     def _replicas(self) -> Collectives | None:
         return self._parallel.replicas if self._parallel else None
+
+    @property
+    def _processes(self) -> Collectives:
+        return self._replicas or SingleProcess()
 
     @property
     def _builder(self) -> StepBuilder:

@@ -213,9 +213,7 @@ class _Channel:
 @functools.cache
 def _channel_key() -> int:
     """MPI has few communicators to give, so the sessions on one share its copy."""
-    from mpi4py import MPI
-
-    return int(MPI.Comm.Create_keyval())
+    return int(_library().Comm.Create_keyval())
 
 
 def buckets(arrays: Iterable[Array], size: int = _BUCKET_BYTES) -> Iterable[Array]:

@@ -64,7 +64,7 @@ class WeightUsage:
             return weights
         chosen: set[str] = set()
         for pattern in patterns:
-            found = [x for x, its in self.verdicts.items() if matches(pattern, (x, *its.labels))]
+            found = self._matched(pattern)
             trained = {name for name in found if self.verdicts[name].why_not is None}
             if pattern in self.verdicts and self.verdicts[pattern].has_gradient:
                 trained.add(pattern)
@@ -75,7 +75,7 @@ class WeightUsage:
 
     def matching(self, pattern: str, setting: str) -> set[str]:
         """The constants that a pattern of this setting matches. A table goes with its copies."""
-        found = {x for x, its in self.verdicts.items() if matches(pattern, (x, *its.labels))}
+        found = set(self._matched(pattern))
         if not found:
             near = difflib.get_close_matches(pattern, self.select(None), 3, 0)
             raise InputError(
@@ -85,6 +85,9 @@ class WeightUsage:
             )
         found |= {tie.table for name, tie in self.ties.items() if name in found}
         return found | {name for name, tie in self.ties.items() if tie.table in found}
+
+    def _matched(self, pattern: str) -> list[str]:
+        return [x for x, its in self.verdicts.items() if matches(pattern, (x, *its.labels))]
 
     def _no_match(self, pattern: str, found: list[str], weights: list[str]) -> InputError:
         if found:
