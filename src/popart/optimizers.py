@@ -1,7 +1,8 @@
-"""The settings of the optimisers. `popart.updates` holds their formulas."""
+"""The settings of the optimisers. `popart.updates.formulas` holds their formulas."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -66,6 +67,13 @@ def _getter(key: str) -> Callable[[Any], _ValueMap]:
     return lambda optimizer: _ValueMap(optimizer, key)
 
 
+def _value_of(key: str, pair: Any) -> OptimizerValue:
+    with contextlib.suppress(TypeError, ValueError):
+        if isinstance(pair, tuple) and len(pair) == 2:
+            return OptimizerValue(float(pair[0]), bool(pair[1]))
+    raise popart_exception(f"{key} must be a tuple (value, isConst), not {pair!r}")
+
+
 class Optimizer:
     _DEFAULTS: ClassVar[dict[str, float]]
 
@@ -110,9 +118,7 @@ class Optimizer:
         for key, pair in given.items():
             if key not in keys:
                 raise popart_exception(f"unknown optimizer value {key!r}; use {list(keys)}")
-            if not isinstance(pair, tuple) or len(pair) != 2:
-                raise popart_exception(f"{key} must be a tuple (value, isConst), not {pair!r}")
-            values[keys[key]] = OptimizerValue(float(pair[0]), bool(pair[1]))
+            values[keys[key]] = _value_of(key, pair)
         for key, (value, _) in values.items():
             if not (value > 0 if key in _POSITIVE else value >= 0):
                 bound = "above" if key in _POSITIVE else "at least"

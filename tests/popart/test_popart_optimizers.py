@@ -314,6 +314,7 @@ def insert_twice():
         lambda: popart.SGD({"learningRate": (0.1, True)}),
         lambda: popart.SGD({"defaultLearningRate": 0.1}),
         lambda: popart.SGD({"defaultLearningRate": [0.1, True]}),
+        lambda: popart.SGD({"defaultLearningRate": (None, True)}),
         lambda: popart.SGD({"defaultMomentum": (-0.1, True)}),
         lambda: popart.SGD({"defaultVelocityScaling": (0, False)}),
         lambda: popart.SGD({"nesterov": (True, True), "defaultDampening": (0.1, True)}),

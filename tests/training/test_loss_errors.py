@@ -98,3 +98,10 @@ def test_ctc(settings, feeds, message):
     usual = {"x": np.zeros((2, 4, 3), np.float32), "labels": [[1, 2], [2, -100]]}
     with pytest.raises(benday.InputError, match=message):
         frames(benday.CTC("logits", "labels", **settings)).step(usual | feeds)
+
+
+@pytest.mark.parametrize("keyword", ["axis", "ignore_index", "label_smoothing"])
+@pytest.mark.parametrize("value", [None, "1", 1.5, 2**70])
+def test_keywords_that_are_no_fitting_numbers(keyword, value):
+    with pytest.raises(benday.InputError, match=keyword):
+        benday.CrossEntropy("logits", "labels", **{keyword: value})

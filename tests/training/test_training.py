@@ -30,6 +30,20 @@ def test_gradients_are_right_for_any_batch_size_and_change_nothing(shared):
     assert shared.steps == 0
 
 
+def test_names_may_come_from_a_generator():
+    session, names = trainer(), ["loss", "logits"]
+    expected = session.run(names, batch())
+    for found in session.run(iter(names), batch()), session.step(batch(), iter(names)):
+        assert_close(dict(zip(names, found, strict=True)), dict(zip(names, expected)))
+    with pytest.raises(benday.InputError, match="no tensor named 'loss'"):
+        session.gradients(batch(), iter(names))
+
+
+def test_shapes_need_the_names_of_their_inputs(shared):
+    with pytest.raises(benday.InputError, match="shapes cannot be"):
+        shared.compile([12, 4])
+
+
 def test_gradients_of_inputs_frozen_weights_and_results():
     loss = benday.CrossEntropy("logits", "labels")
     session = benday.TrainingSession(perceptron(), loss, trainable=["second.*"])

@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from benday.errors import InputError
 
 
-def whole(name: str, value: Any, least: int) -> int:
+def _is_whole(value: Any) -> bool:
     # Not by math.floor, which takes a NumPy integer through a float and so rounds a large one.
-    is_whole = isinstance(value, numbers.Integral) or (
-        isinstance(value, numbers.Real) and float(value).is_integer()
-    )
-    if not is_whole or isinstance(value, bool) or int(value) < least:
+    if isinstance(value, numbers.Integral):
+        return not isinstance(value, bool)
+    return isinstance(value, numbers.Real) and float(value).is_integer()
+
+
+def integer(name: str, value: Any) -> int:
+    if not (_is_whole(value) and -(2**63) <= int(value) < 2**63):
+        raise InputError(f"{name} cannot be {value!r}", "give a whole number that fits int64")
+    return int(value)
+
+
+def whole(name: str, value: Any, least: int) -> int:
+    if not _is_whole(value) or int(value) < least:
         raise InputError(f"{name} cannot be {value!r}", f"give a whole number of at least {least}")
     return int(value)
 
@@ -42,6 +51,11 @@ def strings(name: str, value: Any) -> list[str]:
         if not isinstance(each, str):
             raise InputError(f"{name} holds {each!r}", hint="give a list of strings")
     return listed
+
+
+def rereadable(names: Sequence[str] | None) -> Sequence[str] | None:
+    """An iterator, such as a generator, would be empty for its second reader."""
+    return list(names) if isinstance(names, Iterator) else names
 
 
 def signed_seed(seed: Any) -> int:

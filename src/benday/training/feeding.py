@@ -44,6 +44,8 @@ def interface_of(builder: StepBuilder) -> Interface:
 
 def stand_ins(builder: StepBuilder, shapes: Mapping[str, Sequence[int]]) -> dict[str, Array]:
     """Arrays of these shapes. Targets may be left out."""
+    if not isinstance(shapes, Mapping):
+        raise InputError(f"shapes cannot be {shapes!r:.60}", "give a dict of the inputs' shapes")
     added = {port.name: port for port in added_inputs(builder.loss, builder.source)}
     values = builder.source.interface.stand_ins({x: shapes[x] for x in shapes if x not in added})
     given = [x._replace(dtype=x.dtype or FLOAT32) for x in added.values() if x.name in shapes]

@@ -19,7 +19,7 @@ from benday.runtime.profiles import Profile
 from benday.runtime.program import Program
 from benday.runtime.session import Session, either_spelling
 from benday.training import feeding, state
-from benday.training.arguments import one_of, signed_seed, strings, whole
+from benday.training.arguments import one_of, rereadable, signed_seed, strings, whole
 from benday.training.batches import Batch, Feeds
 from benday.training.checksums import checksum
 from benday.training.feeding import Prepared
@@ -177,12 +177,13 @@ class TrainingSession(Saving, Fitting):
 
         "loss" names the loss, unless the model has a tensor of that name.
         """
-        (loss, *fetched), _ = self._step(Batch(feeds), outputs, by_rows=False)
+        (loss, *fetched), _ = self._step(Batch(feeds), rereadable(outputs), by_rows=False)
         return float(loss) if outputs is None else fetched
 
     def gradients(self, feeds: Feeds, wrt: Sequence[str] | None = None) -> dict[str, Array]:
         """The gradients that `step` would find, for the trainable weights or the named tensors."""
         found: dict[str, Array] = {}
+        wrt = rereadable(wrt)
 
         def compute() -> Prepared:
             names = tuple(self._builder.weights) if wrt is None else self._fetched(wrt)
@@ -218,7 +219,7 @@ class TrainingSession(Saving, Fitting):
         """Evaluate with the current weights, without dropout and with the stored statistics."""
         source = self._builder.source
         names, feeds = either_spelling(names, feeds, output_names, input_feed)
-        fetched = self._fetched(names)
+        fetched = self._fetched(names := rereadable(names))
         if names is not None and any(map(self._is_loss, names)):
             values = self._checked(feeds, complete=True)
             return self._in_order(names, self._run_next(Request(Task.EVALUATE, fetched), values))
