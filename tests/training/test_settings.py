@@ -336,8 +336,8 @@ def test_a_decoder_s_past_positions_and_mask_may_be_left_out():
 def test_a_hybrid_decoder_s_fixed_state_starts_as_zeros():
     model = onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["": 21]>
-        g (int64[b, t] input_ids, float[b, 2] past_conv) => (float y)
-        <float[3] table = {1, 10, 100}> {
+        g (int64[b, t] input_ids, float[b, 2, 1] past_conv) => (float y)
+        <float[3, 1] table = {1, 10, 100}> {
             tokens = Gather(table, input_ids)
             window = Concat<axis = 1>(past_conv, tokens)
             y = ReduceMean<keepdims = 0>(window)
