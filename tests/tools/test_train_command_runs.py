@@ -153,6 +153,17 @@ def test_a_new_run_starts_from_a_checkpoint():
     assert (second["steps"], second["history"][0]["loss"] < first[-1]["loss"]) == (12, True)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("rate", ["", "--lr 0.1 --schedule cosine"])
+def test_a_new_run_on_the_same_data_resumes_by_the_same_command(rate):
+    train("--epochs 2 --checkpoint first.safetensors")
+    flags = f"--start-from first.safetensors --epochs 3 {rate}"
+    train(f"{flags} -o unbroken.onnx")
+    assert killed(flags, 2, signal.SIGTERM) == 128 + signal.SIGTERM
+    assert train(f"{flags} --resume --json").json["steps"] == 10
+    assert contents()["tuned.onnx"] == contents()["unbroken.onnx"]
+
+
 def test_an_accumulation_longer_than_the_run_still_trains():
     train("--accumulate 32")
     assert contents()["tuned.onnx"] != contents()["net.onnx"]

@@ -48,7 +48,7 @@ class Epochs:
                 progress.report(f"the run in {start.folder.path} has come to step {run.steps}")
             if not self._stops_again():
                 self._train(progress)
-        self._session._run = run
+        self._session._run = self._session._fitted = run
         if not start.folder:
             return self._records
         if self._session._together("the end of fit", lambda: run.stored()[0] != start.saved)[0]:

@@ -19,6 +19,7 @@ from benday.training.fitting.evaluation import Evaluation
 from benday.training.fitting.metrics import Metrics
 from benday.training.fitting.starts import Arguments, Start
 from benday.training.losses import CrossEntropy
+from benday.training.runs import RunRecord
 
 if TYPE_CHECKING:
     from benday.training.session import TrainingSession
@@ -28,6 +29,9 @@ Result = TypeVar("Result")
 
 class Fitting:
     """The methods of `TrainingSession` that take whole data sets."""
+
+    _fitted: RunRecord | None = None
+    """The run that the last call of `fit` ended with. A loaded checkpoint's is another."""
 
     def fit(
         self,

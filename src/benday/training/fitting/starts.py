@@ -215,7 +215,8 @@ class Start:
         """Calls in a row on the same data are one run, which one call can resume."""
         run = self.run
         return (
-            earlier.finished
+            earlier is self.session._fitted
+            and earlier.finished
             and earlier.steps == self.session.steps
             and (earlier.settings, earlier.data) == (run.settings, run.data)
             and earlier.samples == run.samples
