@@ -6,23 +6,23 @@ import contextlib
 import csv
 import enum
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import benday
-from benday.destinations import check_destination
-from benday.files import make_folder, sibling
 from benday.tools import optimizing, terminal
 from benday.tools.checkpointing import Checkpoints, protect_unfinished
-from benday.tools.data.reading import Decimal, Reading, beside
+from benday.tools.data.reading import Decimal, Reading
 from benday.tools.data.tasks import LOSSES, Task, read_task
 from benday.tools.job import join_job
 from benday.tools.models import CLASSES, Model, edit, model_file
 from benday.tools.optimizing import Facts, Length, OptimizerName, Rate, ScheduleName, given
+from benday.tools.outputs import Outputs
 from benday.tools.parameters import Device, Json, Threads
+from benday.tools.plot.picture import Picture
 
 _USUAL_BATCH = 32
 
@@ -184,6 +184,10 @@ def train(
     log: Annotated[
         Path | None, _option("Records", "The losses and rates.", metavar="FILE.csv")
     ] = None,
+    plot: Annotated[
+        Path | None,
+        _option("Records", "Draw the loss, rate and metrics: .png, .svg or .pdf.", metavar="FILE"),
+    ] = None,
     checkpoint: Annotated[
         Path | None, _option("Records", "Default: TUNED.checkpoint.safetensors.", metavar="FILE")
     ] = None,
@@ -204,19 +208,13 @@ def train(
     world = join_job()
     leads, ranks = (True, 1) if world is None else (world.rank == 0, world.size)
     file = model_file(model)
-    if model.is_dir() and output.suffix != ".onnx":
-        output /= file.name
-    checkpoint = checkpoint or sibling(output.parent / output.stem, ".checkpoint.safetensors")
+    outputs = Outputs.named(model, file, output, checkpoint, log, plot)
+    output, checkpoint = outputs.model, outputs.checkpoint
     origin, share = checkpoint if resume else start_from, _share(validation)
     paths = [data, Path(validation)] if validation and share is None else [data]
     facts: dict[str, Any] = {}
-    has_folder = model.is_dir() or any(
-        beside(file, x) for x in ("genai_config.json", "config.json")
-    )
     if leads:
-        with _for_now(output.parent) if has_folder else contextlib.nullcontext():
-            read = [*paths, *filter(None, [tokenizer])]
-            _check_destinations(file, read, start_from, output, checkpoint, log)
+        outputs.check(file, paths, tokenizer, start_from)
         if origin:
             facts = benday.checkpoint_facts(origin)
         if not (dry_run or (origin and checkpoint.exists() and checkpoint.samefile(origin))):
@@ -305,10 +303,20 @@ def train(
         if leads:
             _show_weights(session, {"rows": task.rows, **names}, as_json)
         return
-    if leads and has_folder:
-        make_folder(output.parent)
+    if leads:
+        outputs.prepare(resume)
 
-    with Checkpoints(session, checkpoint, checkpoint_every, world, resume) as checkpoints:
+    checkpoints = Checkpoints(session, checkpoint, checkpoint_every, world, resume)
+    picture = None
+    if plot and outputs.log:
+        picture = Picture(plot, outputs.log, output.name, session, run, length, leads)
+
+    def after_step() -> None:
+        checkpoints.after_step()
+        if picture:
+            picture.after_step()
+
+    with picture.drawn_at_end() if picture else contextlib.nullcontext(), checkpoints:
         history = session.fit(
             task.datasets[0],
             epochs=epochs,
@@ -317,9 +325,9 @@ def train(
             pad=task.pad,
             metrics=metric or None,
             patience=patience,
-            log=log,
+            log=outputs.log,
             resume=resume,
-            on_step=checkpoints.after_step,
+            on_step=after_step,
             progress=not as_json,
         )
         if not history:
@@ -331,40 +339,12 @@ def train(
             session.save_checkpoint(checkpoint)
 
     if leads and as_json:
-        files = {"file": str(output), "checkpoint": str(checkpoint)}
+        files = given(file=str(output), checkpoint=str(checkpoint), plot=plot and str(plot))
         terminal.print_json({**files, "steps": session.steps, **names, "history": history})
     elif leads:
         # The work is done, whether or not anyone reads of it.
         with contextlib.suppress(benday.Error):
             terminal.say(f"Saved {output} after {session.steps} steps")
-
-
-@contextlib.contextmanager
-def _for_now(folder: Path) -> Iterator[None]:
-    """Makes it for the checks, so that a command which is refused later leaves nothing behind."""
-    absent = [each for each in (folder, *folder.parents) if not each.exists()]
-    try:
-        make_folder(folder)
-        yield
-    finally:
-        for each in absent:
-            with contextlib.suppress(OSError):
-                each.rmdir()
-
-
-def _check_destinations(
-    model: Path,
-    read: Sequence[Path],
-    start_from: Path | None,
-    output: Path,
-    checkpoint: Path,
-    log: Path | None,
-) -> None:
-    earlier = [start_from] if start_from else []
-    check_destination(output, *read, *earlier, model=model, saves_model=True)
-    check_destination(checkpoint, output, *read, model=model)
-    if log:
-        check_destination(log, output, checkpoint, *read, *earlier, model=model)
 
 
 def _share(validation: str | None) -> float | None:

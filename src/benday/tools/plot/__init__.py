@@ -1,0 +1,1 @@
+"""The picture that `benday train --plot` makes of a run."""
