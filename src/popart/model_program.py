@@ -91,7 +91,7 @@ class ModelProgram(Program):
                 f"the loss {losses[0].describe()} must be one number; reduce it with identityloss"
             )
         losses = [shadows.get(each, each) for each in losses]
-        reached = benday.autodiff.has_gradient(losses, [self._held[name][0] for name in trainable])
+        reached = benday.has_gradient(losses, [self._held[name][0] for name in trainable])
         trained = [name for name, has_gradient in zip(trainable, reached) if has_gradient]
         halves = [x for x in tracked if self.tensor(x).dtype == np.float16]
         halves = [x for x in halves if self.tensor(x).role != "constant"]

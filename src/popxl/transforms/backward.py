@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-from benday.autodiff import Pullback
+from benday import Pullback
 from benday.training.parallel.replicas import Replicas
 from popart import popart_exception
 from popxl import dtypes, ops
