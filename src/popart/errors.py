@@ -1,4 +1,4 @@
-"""PopART's exceptions, and the door through which Benday's become them."""
+"""PopART's exceptions, and the translation of Benday's into them."""
 
 from __future__ import annotations
 
@@ -60,12 +60,14 @@ ABORTED = "the run was ended by an Abort operator"
 
 
 @contextlib.contextmanager
-def translated(kind: type[popart_exception] = popart_exception) -> Iterator[None]:
+def translated(
+    kind: type[popart_exception] = popart_exception, of_application: str = ABORTED
+) -> Iterator[None]:
+    """Benday's errors become `kind`, but for a failed check with the message `of_application`."""
     try:
         yield
     except benday.Error as error:
-        raise (poplar_application_runtime_error if ABORTED in str(error) else kind)(
-            str(error)
-        ) from error
+        raised = poplar_application_runtime_error if of_application in str(error) else kind
+        raise raised(str(error)) from error
     except MemoryError as error:
         raise OutOfMemoryException(str(error)) from error

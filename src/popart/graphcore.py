@@ -17,6 +17,14 @@ if TYPE_CHECKING:
 
 Ids: TypeAlias = Sequence[str]
 
+OUTPUT_COUNTS = {
+    "Abort": 0,
+    "BatchNormalization": 5,
+    **dict.fromkeys(("Ctc", "LSTM", "ReduceMedian", "Sort", "SplineBasis"), 2),
+    **dict.fromkeys(("CtcBeamSearchDecoder", "GroupNormalization"), 3),
+}
+"""Of the operators that do not have one output."""
+
 _NEEDED = inspect.Parameter.empty
 _MEAN, _SUM = ReductionType.Mean, ScatterReduction.Sum
 
@@ -54,7 +62,7 @@ _ATTRIBUTE_NAMES = {
 }
 
 
-def _method(op_type: str, outputs: int = 1, listed: bool = False, **stated: Any) -> Any:
+def _method(op_type: str, *, listed: bool = False, **stated: Any) -> Any:
     """`name(args, <stated>, debugContext="")`. Each parameter is `convert` or `(convert, default)`.
 
     The result is the first output's id, or if they are `listed` a list of all.
@@ -76,7 +84,7 @@ def _method(op_type: str, outputs: int = 1, listed: bool = False, **stated: Any)
             for key, (convert, _) in pairs.items()
             if given[key] is not None
         }
-        count = attributes.pop("num_outputs", outputs)
+        count = attributes.pop("num_outputs", OUTPUT_COUNTS.get(op_type, 1))
         made = given["self"]._add(op_type, given["args"], count, attributes, given["debugContext"])
         return made if listed else next(iter(made), None)
 
@@ -117,9 +125,13 @@ class AiGraphcoreOpset1:
         ignoreIndex=(int, None),
         inputIsLogProbability=(int, False),
     )
-    ctcloss, _ctcloss = _method("Ctc", 2, **_CTC), _method("Ctc", 2, True, **_CTC)
+    ctcloss, _ctcloss = _method("Ctc", **_CTC), _method("Ctc", listed=True, **_CTC)
     ctcbeamsearchdecoder = _method(
-        "CtcBeamSearchDecoder", 3, True, blank=(int, 0), beam_width=(int, 100), top_paths=(int, 1)
+        "CtcBeamSearchDecoder",
+        listed=True,
+        blank=(int, 0),
+        beam_width=(int, 100),
+        top_paths=(int, 1),
     )
 
     scale = _method("Scale", scale=float)
@@ -134,7 +146,7 @@ class AiGraphcoreOpset1:
     bitwisenot = _method("BitwiseNot")
     detach, nop = _method("Detach"), _method("Nop")
     tensorremap = _method("TensorRemap", remap_type=(int, 0))
-    copyvarupdate, abort = _method("CopyVarUpdate"), _method("Abort", 0)
+    copyvarupdate, abort = _method("CopyVarUpdate"), _method("Abort")
 
     dynamicslice = _method("DynamicSlice", **_WINDOW, noOverlap=(int, 0))
     dynamicupdate = _method("DynamicUpdate", **_WINDOW, noOverlap=(int, 0))
@@ -149,20 +161,24 @@ class AiGraphcoreOpset1:
     reverse = _method("Reverse", dimensions=_integers)
     subsample = _method("Subsample", strides=_strides)
     depthtospace = _method("DepthToSpace", blocksize=int, mode=(str, "DCR"))
-    reducemedian = _method("ReduceMedian", 2, True, axes=(_integers, None), keepdims=(int, 1))
-    sort = _method("Sort", 2, True, axis=(int, -1), descending=(int, 0), stable=(int, 0))
+    reducemedian = _method("ReduceMedian", listed=True, axes=(_integers, None), keepdims=(int, 1))
+    sort = _method("Sort", listed=True, axis=(int, -1), descending=(int, 0), stable=(int, 0))
     bucketize = _method("Bucketize", right=(int, 0))
 
     groupnormalization = _method(
-        "GroupNormalization", 3, True, num_groups=int, epsilon=(float, 1e-5)
+        "GroupNormalization", listed=True, num_groups=int, epsilon=(float, 1e-5)
     )
     batchnormalization = _method(
-        "BatchNormalization", 1, True, num_outputs=int, epsilon=(float, 1e-5), momentum=(float, 0.9)
+        "BatchNormalization",
+        listed=True,
+        num_outputs=int,
+        epsilon=(float, 1e-5),
+        momentum=(float, 0.9),
     )
     shapeddropout = _method("ShapedDropout", shape=_integers, ratio=(float, 0.5))
-    lstm = _method("LSTM", 2, True, outputFullSequence=(int, 1))
+    lstm = _method("LSTM", listed=True, outputFullSequence=(int, 1))
     normalize_image = _method("NormalizeImage", scale=(float, 1.0))
-    splinebasis = _method("SplineBasis", 2, True, degree=(int, 1))
+    splinebasis = _method("SplineBasis", listed=True, degree=(int, 1))
     splineweighting = _method("SplineWeighting")
 
     replicatedallreduce = _method("ReplicatedAllReduce", **_COLLECTIVE)

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 GRADIENT, ACCUM, ACCL, STEP = "Gradient___", "Accum___", "Accl___", "Step___"
 ACCL1, ACCL2, ACCL3 = "Accl1___", "Accl2___", "Accl3___"
-UPDATED = "UpdatedVar___"
+UPDATED, RESTORED, STASHED, REMOTE = "UpdatedVar___", "Restored___", "Stashed___", "RemoteArg___"
 LOSS_SCALING = "lossScaling_"
 SCALED_RATE = "scaledLearningRate0___default___"
 DECAY_FACTOR = "weightDecayScaleFactor0___default___"
 STATE = (ACCUM, ACCL, ACCL1, ACCL2, ACCL3, STEP)
-RESERVED = (GRADIENT, *STATE, UPDATED, "Restored___", "Stashed___", "RemoteArg___")
+RESERVED = (GRADIENT, *STATE, UPDATED, RESTORED, STASHED, REMOTE)
 
 HIDDEN = "popart___"
 """Starts the names of the tensors that this package adds for its own purposes."""
@@ -32,9 +32,9 @@ reservedUpdatedVarPrefix = _returning(UPDATED)
 reservedLossScalingPrefix = _returning(LOSS_SCALING)
 reservedDefaultScaledLearningRate0Prefix = _returning(SCALED_RATE)
 reservedDefaultWeightDecayScaleFactor0Prefix = _returning(DECAY_FACTOR)
-reservedRestoredPrefix = _returning("Restored___")
-reservedStashedPrefix = _returning("Stashed___")
-reservedRemoteArgPrefix = _returning("RemoteArg___")
+reservedRestoredPrefix = _returning(RESTORED)
+reservedStashedPrefix = _returning(STASHED)
+reservedRemoteArgPrefix = _returning(REMOTE)
 
 
 def reservedOptimizerStatePrefixes() -> list[str]:

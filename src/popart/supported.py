@@ -11,6 +11,7 @@ from typing import Any
 import onnx
 
 from popart.enums import DataType
+from popart.graphcore import OUTPUT_COUNTS
 from popart.ids import HIDDEN
 from popart.lowerings import LOWERINGS
 from popart.models import GRAPHCORE
@@ -26,12 +27,6 @@ _REGEXES = {"int": r"-?\d+", "Sequence[int]": r"\[(-?\d+,? ?)*\]"}
 _WITH_BODIES = {
     "Call": ["callee"],
     "PackedDataBlock": ["callback", "callbackBatchSize", "maxSequenceLengths", "resultSize"],
-}
-_OUTPUT_COUNTS = {
-    "Abort": 0,
-    "BatchNormalization": 5,
-    **dict.fromkeys(("Ctc", "LSTM", "ReduceMedian", "Sort", "SplineBasis"), 2),
-    **dict.fromkeys(("CtcBeamSearchDecoder", "GroupNormalization"), 3),
 }
 
 
@@ -90,7 +85,7 @@ def _of_graphcore(op_type: str) -> OpDefinition:
             for each in parameters
             if each.kind is each.KEYWORD_ONLY and each.name != "node"
         }
-    outputs = [f"output_{index}" for index in range(_OUTPUT_COUNTS.get(op_type, 1))]
+    outputs = [f"output_{index}" for index in range(OUTPUT_COUNTS.get(op_type, 1))]
     taken, given = ([Operand(name, [*_ANY_NUMBER]) for name in side] for side in (inputs, outputs))
     return OpDefinition(taken, given, attributes)
 

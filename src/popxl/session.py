@@ -19,7 +19,7 @@ from popxl.errors import running
 from popxl.program import Program
 from popxl.streams import DeviceToHostStream, HostToDeviceStream, Stream
 from popxl.tensor import Constant, Tensor, Variable
-from popxl.utils import as_array, to_numpy
+from popxl.utils import as_array, is_array, to_numpy
 from popxl.weights import Layout, download, upload
 
 if TYPE_CHECKING:
@@ -38,11 +38,6 @@ def _without_collector() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
-
-
-def _is_array(data: Any) -> bool:
-    """As opposed to numbers and lists, which have no type of their own."""
-    return hasattr(data, "dtype") and not isinstance(data, np.generic)
 
 
 def _check_streams(given: Iterable[Any], needed: Iterable[Stream], known: Iterable[Stream]) -> None:
@@ -122,7 +117,7 @@ class Session:
         self._check_shape(stream, array)
         if array.dtype != wanted._host:
             own = dtypes.dtype.as_dtype(array)
-            converts = (downcast or not _is_array(data)) and not (
+            converts = (downcast or not is_array(data)) and not (
                 own._is_float8 or wanted._is_float8
             )
             converted = to_numpy(array, wanted) if converts or own is wanted else None
@@ -171,7 +166,7 @@ class Session:
             arrays[stream] = array = as_array(given)
             self._check_shape(stream, array)
             if not (
-                _is_array(given) and array.flags.writeable and array.dtype == stream.dtype._host
+                is_array(given) and array.flags.writeable and array.dtype == stream.dtype._host
             ):
                 raise ValueError(f"{stream} needs a writable array of its type")
         for stream, result in self.run(inputs, downcast_inputs).items():
@@ -255,15 +250,10 @@ class Session:
         self._check_known(t)
         if t.retrieval_mode == "all_replicas" and t.replica_grouping.group_size > 1:
             raise NotImplementedError(f'{t} has retrieval_mode="all_replicas", so it is only read')
-        if _is_array(data) and dtypes.dtype.as_dtype(data) is not t.dtype:
+        if is_array(data) and dtypes.dtype.as_dtype(data) is not t.dtype:
             raise TypeError(f"data of type {data.dtype} does not fit {t}; cast it")
         value, shape = to_numpy(data, t.dtype), self._layouts[t].shape
-        if (
-            t.dtype.is_int
-            and value.dtype != bool
-            and not _is_array(data)
-            and (value != np.trunc(data)).any()
-        ):
+        if t.dtype.is_int and not is_array(data) and (value != np.trunc(data)).any():
             raise ValueError(f"the numbers for {t} are beyond the range of {t.dtype.name}")
         if value.shape not in (shape, t.shape_on_host):
             raise ValueError(f"the data for {t} must have the shape {shape}, not {value.shape}")

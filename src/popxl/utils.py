@@ -19,6 +19,11 @@ downcast_np_dtypes = {
 }
 
 
+def is_array(data: Any) -> bool:
+    """As opposed to numbers and lists, which have no type of their own."""
+    return hasattr(data, "dtype") and not isinstance(data, np.generic)
+
+
 def as_array(data: Any) -> Array:
     """A number, nested sequence, array or PyTorch tensor, in its own type. It may be no copy."""
     if hasattr(data, "detach") and hasattr(data, "numpy"):

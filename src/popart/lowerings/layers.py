@@ -106,6 +106,16 @@ def dropout(x: Tensor, *others: Tensor, ratio: float = 0.5, node: Any) -> list[T
     return shaped_dropout(x, shape=sizes(x), ratio=ratio, node=node)
 
 
+def dilated(x: Tensor, steps: Sequence[int]) -> Tensor:
+    """With zeros between the elements of each spatial axis, which then lie `steps` apart."""
+    return ops.pad(x, [0] * x.rank, [0] * x.rank, interior=[0, 0, *(step - 1 for step in steps)])
+
+
+def bordered(x: Tensor, pads: Sequence[int]) -> Tensor:
+    """With zeros around the spatial axes. `pads` lists all starts, then all ends."""
+    return ops.pad(x, [0, 0, *pads[: x.rank - 2]], [0, 0, *pads[x.rank - 2 :]])
+
+
 @lowers("MultiConv")
 def multiple_convolutions(*inputs: Tensor | None, numConvs: int, **lists: Any) -> list[Tensor]:
     defaults = {"dilations": 1, "inDilations": 1, "strides": 1, "pads": 0, "outPads": 0}
@@ -125,17 +135,16 @@ def multiple_convolutions(*inputs: Tensor | None, numConvs: int, **lists: Any) -
         assert x is not None and filters is not None
         fits = x.rank == filters.rank > 2 and 0 < sizes(filters)[1] <= sizes(x)[1]
         expect(fits, f"cannot convolve {x.describe()} with {filters.describe()}")
-        rank, none = x.rank - 2, [0] * x.rank
-        gaps = [0, 0, *(step - 1 for step in take("inDilations", rank))]
+        rank = x.rank - 2
         result = ops.conv(
-            ops.pad(x, none, none, interior=gaps),
+            dilated(x, take("inDilations", rank)),
             filters,
             strides=take("strides", rank),
             dilations=take("dilations", rank),
             pads=list(zip(take("pads", rank), take("pads", rank))),
             groups=sizes(x)[1] // sizes(filters)[1],
         )
-        result = ops.pad(result, [0, 0, *take("outPads", rank)], [0, 0, *take("outPads", rank)])
+        result = bordered(result, take("outPads", 2 * rank))
         results.append(result if bias is None else ops.add_bias(result, bias))
     for name, supply in supplies.items():
         unused = lists.get(name) and list(supply)

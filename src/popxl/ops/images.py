@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from benday import ops
+from popart.lowerings.layers import bordered, dilated
 from popxl.op import Function, Native, compute
 from popxl.ops.meanings import as_in_popart, onnx
 from popxl.tensor import Tensor
@@ -75,16 +75,20 @@ def conv_transpose(t: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tens
 
 
 def _pool(
-    kind: str, t: Tensor, out_pads: Ints, in_dilations: Ints, window: dict[str, Any]
+    kind: str,
+    t: Tensor,
+    kernel_size: Sequence[int],
+    window: dict[str, Any],
+    out_pads: Ints,
+    in_dilations: Ints,
+    ceil_mode: bool,
 ) -> Tensor:
-    """`in_dilations` puts zeros between the input's elements, and `out_pads` around the result."""
+    window = window | {"kernel_shape": integers(kernel_size), "ceil_mode": int(ceil_mode)}
     spacing, border = _given(in_dilations, 1), _given(out_pads, 0)
 
     def function(x: Native) -> Native:
-        if spacing:
-            x = ops.pad(x, [0] * x.rank, [0] * x.rank, interior=[0, 0, *(n - 1 for n in spacing)])
-        pooled, rank = onnx(f"{kind.title()}Pool", x, **window), x.rank - 2
-        return ops.pad(pooled, [0, 0, *border[:rank]], [0, 0, *border[rank:]]) if border else pooled
+        pooled = onnx(f"{kind.title()}Pool", dilated(x, spacing) if spacing else x, **window)
+        return bordered(pooled, border) if border else pooled
 
     return compute(f"{kind}_pool", function, t)
 
@@ -101,10 +105,8 @@ def average_pool(
     ceil_mode: bool = False,
 ) -> Tensor:
     """Padding is not counted."""
-    sizes = {"kernel_shape": integers(kernel_size), "ceil_mode": int(ceil_mode)}
-    return _pool(
-        "average", t, out_pads, in_dilations, _window(stride, padding, dilation, auto_pad) | sizes
-    )
+    window = _window(stride, padding, dilation, auto_pad)
+    return _pool("average", t, kernel_size, window, out_pads, in_dilations, ceil_mode)
 
 
 def max_pool(
@@ -122,10 +124,8 @@ def max_pool(
     """`storage_order` concerns only indices, which it does not give."""
     if storage_order not in ("row", "column"):
         raise ValueError(f'storage_order is "row" or "column", not {storage_order!r}')
-    sizes = {"kernel_shape": integers(kernel_size), "ceil_mode": int(ceil_mode)}
-    return _pool(
-        "max", t, out_pads, in_dilations, _window(stride, padding, dilation, auto_pad) | sizes
-    )
+    window = _window(stride, padding, dilation, auto_pad)
+    return _pool("max", t, kernel_size, window, out_pads, in_dilations, ceil_mode)
 
 
 def interpolate(

@@ -15,7 +15,7 @@ from popxl.ops.elementwise import where
 from popxl.ops.meanings import as_in_popart, graphcore, onnx
 from popxl.ops.shapes import sliced
 from popxl.tensor import Constant, Tensor, Variable, as_tensor
-from popxl.utils import integers
+from popxl.utils import integers, is_array
 
 
 def _is_integer(value: Any) -> bool:
@@ -24,9 +24,7 @@ def _is_integer(value: Any) -> bool:
 
 def indexed(t: Tensor, key: Any) -> Tensor:
     """`t[key]`."""
-    if isinstance(key, Tensor | list) or (
-        hasattr(key, "dtype") and not isinstance(key, np.generic)
-    ):
+    if isinstance(key, Tensor | list) or is_array(key):
         chosen = as_tensor(key)
         if chosen.dtype.is_int:
             return gather(t, chosen)

@@ -51,7 +51,7 @@ class Backward:
                 ):
                     self._add(self._terms(op))
             for t in required:
-                graph_output(self.totals.get(t) or _zeros(t))
+                graph_output(self._gradient(t))
         self._prune(len(provided))
         inputs = set(self.graph._inputs)
         read = [t for t, value in self.values.items() if value in inputs]
