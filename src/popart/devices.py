@@ -6,10 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from benday.machine import usable_cpus
 from popart.enums import DeviceConnectionType, DeviceSelectionCriterion, DeviceType, SyncPattern
 from popart.errors import popart_exception
 
 _TILES = 1472
+
+
+def thread_count(sharers: int) -> int:
+    """For a session of one of so many processes that run on the same CPUs."""
+    return max(1, usable_cpus() // sharers)
 
 
 @dataclass(eq=False)

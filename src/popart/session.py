@@ -13,7 +13,7 @@ import benday
 from benday.training.parallel.replicas import Replicas
 from popart import ids, models
 from popart.dataflow import DataFlow, Factors
-from popart.devices import DeviceInfo
+from popart.devices import DeviceInfo, thread_count
 from popart.enums import AnchorReturnTypeId, DeviceType, IrSerializationFormat, SyntheticDataMode
 from popart.errors import popart_exception, popart_runtime_error, translated
 from popart.forward import Forward
@@ -64,7 +64,8 @@ class Session:
 
     def _open(self, program: Program, device: DeviceInfo, model: onnx.ModelProto | None) -> None:
         self._program, self._device, self._processes = program, device, program.replicas.processes
-        self._native = benday.InferenceSession(program.ir, options=program.options)
+        threads = thread_count(self._processes.sharers)
+        self._native = benday.InferenceSession(program.ir, threads=threads, options=program.options)
         self._seed = Seed(self._native, program.seeded)
         self._streams = program.streams()
         self._host = HostWeights(program, self._native, model)

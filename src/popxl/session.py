@@ -11,7 +11,7 @@ import numpy as np
 
 import benday
 import popart
-from benday.machine import usable_cpus
+from popart.devices import thread_count
 from popart.errors import translated
 from popart.tensors import Array
 from popxl import dtypes
@@ -72,8 +72,7 @@ class Session:
             self._job = self._program.job
             self._layouts = {x: Layout(x, self._job.count) for x in ir.main_graph.variables}
             self._host = {x: layout.first_value() for x, layout in self._layouts.items()}
-            sharers = ir._processes.sharers
-            threads = max(1, usable_cpus() // sharers) if sharers > 1 else None
+            threads = thread_count(ir._processes.sharers)
             self._native = benday.InferenceSession(self._program.native, threads=threads)
             self._native.compile()
 

@@ -1,5 +1,6 @@
 """Run by mpiexec: each process compares its replicas with those of the program in one process."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -129,6 +130,13 @@ def a_failure_on_one_rank_reaches_all_and_changes_nothing():
     session.updateOptimizerFromHost(popart.SGD({"defaultLearningRate": (1 + RANK, False)}))
     with pytest.raises(popart.popart_runtime_error, match="learningRate"):
         step(session, good)
+
+
+@scenario
+def processes_share_their_cpus():
+    builder = popart.Builder()
+    session = constructed(builder, [builder.addInputTensor("FLOAT", [3])], **SPREAD)
+    assert MPI.COMM_WORLD.allreduce(session._native.threads) <= max(os.cpu_count(), SIZE)
 
 
 @scenario
