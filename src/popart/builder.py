@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -29,6 +29,8 @@ from popart.variables import GROUPED, note_for
 defaultAiOnnxOpset = models.DEFAULT_OPSET
 defaultAiGraphcoreOpset = 1
 
+Settings = TypeVar("Settings", InputSettings, VariableSettings)
+
 _graph_numbers = itertools.count()
 
 
@@ -36,15 +38,19 @@ def _fixing(version: int) -> Any:
     return property(lambda self: self._opset(version))
 
 
-def _settings_and_name(arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[Any, str]:
+def _settings_and_name(
+    kind: type[Settings], arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[Settings, str]:
     """The optional settings and the optional name that end the arguments of an input."""
-    known = ("settings", "variableSettings", "debugContext", "debugPrefix")
+    known = {"settings", "variableSettings", "debugContext", "debugPrefix"}
     given = [*arguments, *keywords.values()]
     settings = [each for each in given if isinstance(each, InputSettings | VariableSettings)]
     names = [each for each in given if each not in settings]
-    if keywords.keys() - set(known) or len(settings) > 1 or len(names) > 1:
-        raise TypeError("an input takes its settings and a debugContext, and nothing more")
-    return next(iter(settings), None), str(next(iter(names), ""))
+    chosen = next(iter(settings), kind())
+    surplus = keywords.keys() - known or settings[1:] or names[1:]
+    if surplus or not isinstance(chosen, kind):
+        raise TypeError(f"this input takes {kind.__name__} and a debugContext, and nothing more")
+    return chosen, str(next(iter(names), ""))
 
 
 class Builder(Annotating):
@@ -118,25 +124,25 @@ class Builder(Annotating):
             info, rest = given[0], given[1:]
         else:
             info, rest = TensorInfo(*given[:2]), given[2:]
-        settings, stem = _settings_and_name(rest, keywords)
+        settings, stem = _settings_and_name(InputSettings, rest, keywords)
         name = self._new_id(stem or "input")
         with translated():
             sizes = [None if extent < 0 else extent for extent in info.shape()]
             self._inner.input(name, numpy_type(info.dataType()), sizes)
-        if settings and settings.replicatedStreamMode is ReplicatedStreamMode.Broadcast:
+        if settings.replicatedStreamMode is ReplicatedStreamMode.Broadcast:
             self._notes[BROADCAST + name] = "1"
         return name
 
     def addInitializedInputTensor(self, initVal: Any, *arguments: Any, **keywords: Any) -> str:
         """Also from a subgraph, the initializer goes to the main graph."""
         array, root = np.asarray(initVal), self._lineage[-1]
-        settings, stem = _settings_and_name(arguments, keywords)
+        settings, stem = _settings_and_name(VariableSettings, arguments, keywords)
         if array.dtype == np.float64:
             raise popart_exception("an initializer cannot be float64; convert it to float32")
         tensor = encode(array)
         name = root._new_id(stem or "init_input", self._scope)
         tensor.name = name
-        grouped = settings and settings.sharedVariableDomain.type != CommGroupType.All
+        grouped = settings.sharedVariableDomain.type != CommGroupType.All
         with translated():
             # Nodes see one group's value. Only a session can tell if there is just one group.
             if grouped and array.shape[:1] > (1,):
@@ -147,7 +153,7 @@ class Builder(Annotating):
                 root._inner.weight(name, tensor)
         type = helper.make_tensor_type_proto(tensor.data_type, array.shape)
         root._inner.graph.input.add(name=name, type=type)
-        if settings not in (None, VariableSettings()):
+        if settings != VariableSettings():
             root._notes[GROUPED + name] = note_for(settings)
         return name
 

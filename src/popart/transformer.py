@@ -11,9 +11,9 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from popart import models
-from popart.enums import DataType
 from popart.errors import popart_exception
 from popart.external import ExternalData
+from popart.models import is_graphcore
 from popart.tensors import data_type, encode, is_float
 
 
@@ -73,6 +73,7 @@ class GraphTransformer:
 
     def convertINT64ToINT32(self, clip: bool = False) -> None:
         """A value that does not fit is an error, unless `clip` allows the nearest that does."""
+        self._require_inside(TensorProto.INT64)
         limits = np.iinfo(np.int32)
         for tensor in models.stored_tensors(self._model.graph):
             if tensor.data_type == TensorProto.INT64:
@@ -102,10 +103,13 @@ class GraphTransformer:
             if not is_float(helper.tensor_dtype_to_np_dtype(tensor.data_type))
         )
 
+    def _require_inside(self, type: int) -> None:
+        changed = [x.name for x in self._model.graph.initializer if x.data_type == type]
+        self._external.require_inside(changed, "convert them before they are saved there")
+
     def _convert(self, old: int, new: int) -> None:
         source, target = map(helper.tensor_dtype_to_np_dtype, (old, new))
-        changed = [x.name for x in self._model.graph.initializer if x.data_type == old]
-        self._external.require_inside(changed, "convert them before they are saved there")
+        self._require_inside(old)
         for tensor in models.stored_tensors(self._model.graph):
             if tensor.data_type == old:
                 tensor.CopyFrom(encode(numpy_helper.to_array(tensor).astype(target), tensor.name))
@@ -113,8 +117,10 @@ class GraphTransformer:
             for value in (*graph.input, *graph.output, *graph.value_info):
                 if value.type.tensor_type.elem_type == old:
                     value.type.tensor_type.elem_type = new
-            for attribute in (each for node in graph.node for each in node.attribute):
-                if attribute.name in ("to", "dtype") and attribute.i == old:
+        for node in models.all_nodes(self._model.graph):
+            is_standard, is_init = node.domain in ("", "ai.onnx"), is_graphcore(node, "Init")
+            for attribute in node.attribute:
+                if is_standard and attribute.name in ("to", "dtype") and attribute.i == old:
                     attribute.i = new
-                elif attribute.name == "data_type" and DataType(attribute.i) is data_type(source):
+                elif is_init and attribute.name == "data_type" and attribute.i == data_type(source):
                     attribute.i = data_type(target)

@@ -378,3 +378,13 @@ def test_other_spellings_of_settings():
 def test_a_member_numbered_0_is_true_and_prints_its_name():
     member = popart.ReductionType.Sum
     assert (int(member), bool(member), str(member)) == (0, True, "ReductionType.Sum")
+
+
+def test_an_input_refuses_the_settings_of_the_other_kind():
+    builder = popart.Builder()
+    with pytest.raises(TypeError, match="InputSettings"):
+        builder.addInputTensor("FLOAT", [2], popart.VariableSettings())
+    with pytest.raises(TypeError, match="VariableSettings"):
+        builder.addInitializedInputTensor(normal(2), popart.InputSettings())
+    assert builder.addInputTensor("FLOAT", [2]) == "input"
+    assert builder.addInitializedInputTensor(normal(2)) == "init_input"

@@ -157,3 +157,28 @@ def test_no_debug_information_is_written(tmp_path):
     popart.initializePoplarDebugInfo(str(tmp_path / "debug.cbor"), "cbor")
     popart.closePoplarDebugInfo()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_refused_conversion_clips_nothing(tmp_path):
+    builder = popart.Builder()
+    outside, _ = (builder.addInitializedInputTensor(np.array([2**40])) for _ in range(2))
+    transformer = GraphTransformer(builder.getModelProto())
+    transformer.saveInitializersExternally([outside], tmp_path / "w")
+    with pytest.raises(popart_exception, match="before they are saved"):
+        transformer.convertINT64ToINT32(clip=True)
+    assert parsed(transformer).graph.initializer[1].int64_data == [2**40]
+
+
+def test_a_conversion_leaves_the_attributes_of_other_operators_alone():
+    builder, stated = popart.Builder(), {"data_type": 99, "dtype": 1, "to": 1}
+    builder.customOp("Other", 1, "custom", [builder.addInputTensor("FLOAT", [2])], stated)
+    zeros = builder.aiGraphcore.init([2], DataType.FLOAT, popart.InitType.Zero)
+    one = builder.aiOnnx.cast([zeros], "FLOAT")
+    builder.aiOnnx.randomnormallike([one], dtype=onnx.TensorProto.FLOAT)
+    transformer = GraphTransformer(builder.getModelProto())
+    transformer.convertFloatsToHalfs()
+    other, init, cast, drawn = (
+        {x.name: x.i for x in node.attribute} for node in parsed(transformer).graph.node
+    )
+    assert other == stated and init["data_type"] == DataType.FLOAT16
+    assert cast["to"] == drawn["dtype"] == onnx.TensorProto.FLOAT16
