@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Any, Self
 
 from popart import popart_exception
@@ -102,6 +102,16 @@ class Graph:
         self._ops.append(op)
         for hook in list(self._hooks.values()):
             hook(op)
+
+    def _keep_only(self, ops: list[Op], tensors: Container[Tensor]) -> None:
+        """Forget all other ops and tensors, and the graphs that only those ops called."""
+        self._ops, kept = ops, set(ops)
+        self._inputs = [t for t in self._inputs if t in tensors]
+        self._tensors = {id: t for id, t in self._tensors.items() if t in tensors}
+        for callee in list(self._callees):
+            callee._callers = [x for x in callee._callers if x.graph is not self or x in kept]
+            if all(site.graph is not self for site in callee._callers):
+                del self._callees[callee]
 
     def _add_output(self, t: Tensor) -> None:
         self._output_positions.setdefault(t, len(self._outputs))

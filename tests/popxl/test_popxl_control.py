@@ -282,3 +282,10 @@ def test_a_loop_that_changes_one_row_copies_no_table():
     expected[:, 0] += 300
     assert_close(session.get_tensor_data(table), expected)
     assert session._native.program.memory.arena_bytes < 1.1 * table.nelms * 4
+
+
+def test_a_function_is_no_graph(ir):
+    graph = graph_of(lambda: None)
+    for site in (ops.call, lambda x: ops.repeat(x, 1), lambda x: ops.conditional(True, graph, x)):
+        with pytest.raises(TypeError, match="create_graph"):
+            site(lambda: None)

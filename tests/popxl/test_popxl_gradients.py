@@ -168,3 +168,10 @@ def test_a_tensor_that_is_passed_twice_gets_both_gradients():
         return info.fwd_parent_ins_to_grad_parent_outs(fwd_call_info=site, grad_call_info=back)[x]
 
     assert_close(evaluate(program, X, SEED), 3 * X * X * SEED)
+
+
+def test_a_call_that_leads_to_no_gradient_is_forgotten(ir):
+    x, w = popxl.constant(X), popxl.constant(W)
+    inner = graph_of(layer, x, w)
+    graph = graph_of(lambda a, b: a + ops.call(inner, ops.detach(a), ops.detach(b))[0], x, w)
+    assert graph.called_graphs == (inner,) and autodiff(graph).graph.called_graphs == ()

@@ -231,3 +231,11 @@ def test_each_run_of_shard_over_replicas_holds_the_whole():
         )
 
     assert evaluate(whole, replicas=12).tolist() == [list(range(9))] * 12
+
+
+def test_an_empty_tensor_has_equal_parts():
+    with popxl.Ir(2).main_graph:
+        empty = ops.init((4, 0), popxl.float32)
+        assert collectives.replicated_slice(empty).shape == (2, 0)
+        graph = graph_of(collectives.replicated_all_gather, empty)
+        assert popxl.transforms.autodiff(graph).graph.outputs[0].shape == (4, 0)

@@ -136,11 +136,12 @@ def _as_shards(whole: Sequence[int], piece: Sequence[int], count: int) -> tuple[
     return join, cut
 
 
-def _along(axis: int, whole: Sequence[int], piece: Sequence[int]) -> tuple[Function, Function]:
+def _along(
+    axis: int, whole: Sequence[int], piece: Sequence[int], count: int
+) -> tuple[Function, Function]:
     """Equal parts of one axis."""
 
     def cut(x: Native) -> Native:
-        count = math.prod(whole) // max(math.prod(piece), 1)
         parts = ops.reshape(x, [*whole[:axis], count, whole[axis] // count, *whole[axis + 1 :]])
         return ops.reshape(ops.move_axis(parts, axis, 0), [count, *piece])
 
@@ -194,7 +195,7 @@ def replicated_all_gather(
     if output_shape == "concat":
         whole = list(t.shape or [1])
         whole[_axis(t, axis)] *= _size(group)
-        return _gather(t, group, *_along(_axis(t, axis), whole, t.shape))
+        return _gather(t, group, *_along(_axis(t, axis), whole, t.shape, _size(group)))
     if output_shape != "meta_shape":
         raise ValueError(
             f'output_shape is "auto", "new_axis", "concat" or "meta_shape", not {output_shape!r}'
@@ -211,7 +212,7 @@ def replicated_slice(t: Tensor, axis: int = 0, group: Group = None) -> Tensor:
         raise ValueError(f"axis {axis} of {t} does not split into {_size(group)} equal parts")
     length = t.shape[axis] // _size(group)
     piece = [*t.shape[:axis], *([] if length == 1 else [length]), *t.shape[axis + 1 :]]
-    return _own_part("replicated_slice", t, group, *_along(axis, t.shape, piece), ())
+    return _own_part("replicated_slice", t, group, *_along(axis, t.shape, piece, _size(group)), ())
 
 
 def _within(ts: Sequence[Tensor], op: str, forward: bool, backward: bool) -> list[Tensor]:

@@ -23,21 +23,24 @@ def _flattened(inputs: Iterable[Any]) -> Iterator[Any]:
 
 
 def _passed(t: Tensor, value: Any) -> Tensor:
-    if not isinstance(value, Tensor):
-        try:
-            value = constant(value, t.dtype)
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"{value!r:.80} cannot be the value of {t}: {error}") from None
-    if not t.spec._fits(gcg()._own(value, f"the value of {t}")):
-        raise popart_exception(f"{value} does not have the shape and type of the input {t}")
-    return gcg()._own(value)
+    try:
+        given = value if isinstance(value, Tensor) else constant(value, t.dtype)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{value!r:.80} cannot be the value of {t}: {error}") from None
+    if not t.spec._fits(gcg()._own(given, f"the value of {t}")):
+        raise popart_exception(f"{given} does not have the shape and type of the input {t}")
+    return given
+
+
+def _check_callees(*graphs: Graph) -> None:
+    for graph in graphs:
+        if not isinstance(graph, Graph):
+            raise TypeError(f"{graph!r:.80} is no graph; make one with ir.create_graph")
+        if graph.ir is not gcg().ir:
+            raise ValueError(f"graph {graph.name!r} belongs to another Ir")
 
 
 def _bind(graph: Graph, inputs: Iterable[Any], named: Named, check: bool) -> dict[Tensor, Tensor]:
-    if not isinstance(graph, Graph):
-        raise TypeError(f"{graph!r:.80} is no graph; make one with ir.create_graph")
-    if graph.ir is not gcg().ir:
-        raise ValueError(f"graph {graph.name!r} belongs to another Ir")
     listed, known = list(_flattened(inputs)), set(graph._inputs)
     if len(listed) > len(known):
         raise ValueError(f"graph {graph.name!r} has {len(known)} inputs, but got {len(listed)}")
@@ -56,6 +59,7 @@ def _bind(graph: Graph, inputs: Iterable[Any], named: Named, check: bool) -> dic
 def call_with_info(
     graph: Graph, *inputs: Any, inputs_dict: Named = None, check_inputs: bool = True
 ) -> CallSiteInfo:
+    _check_callees(graph)
     site = Call(graph, _bind(graph, inputs, inputs_dict, check_inputs))
     site.finish()
     return CallSiteInfo(site)
@@ -75,7 +79,8 @@ def repeat_with_info(
 ) -> CallSiteInfo:
     if operator.index(repeat_count) < 0:
         raise ValueError(f"a graph cannot be repeated {repeat_count} times")
-    if isinstance(graph, Graph) and len(graph._results) > len(graph._inputs):
+    _check_callees(graph)
+    if len(graph._results) > len(graph._inputs):
         raise ValueError(f"graph {graph.name!r} has more outputs than inputs for them to feed")
     site = Repeat(graph, int(repeat_count), _bind(graph, inputs, inputs_dict, check_inputs))
     site.finish()
@@ -100,6 +105,7 @@ def conditional_with_info(
     check_inputs: bool = True,
 ) -> ConditionalSiteInfo:
     branches = then_branch, else_branch
+    _check_callees(*branches)
     if any(graph._by_ref for graph in branches):
         raise NotImplementedError("a branch cannot take an input by reference; return the value")
     firsts, seconds = then_branch._outputs, else_branch._outputs

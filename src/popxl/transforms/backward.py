@@ -75,9 +75,7 @@ class Backward:
             if prints or not needed.isdisjoint(op.outputs):
                 needed.update(op.inputs, op.outputs)
                 live.append(op)
-        graph._ops = live[::-1]
-        graph._inputs = [t for t in graph._inputs if t in needed]
-        graph._tensors = {id: t for id, t in graph._tensors.items() if t in needed}
+        graph._keep_only(live[::-1], needed)
 
     def _add(self, terms: Terms) -> None:
         for t, term in terms:
