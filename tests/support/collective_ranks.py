@@ -90,15 +90,8 @@ def gradients_are_those_of_all_losses(groups):
         case.gradients(replicas.all_gather(inputs, groups)),
         lambda r, g: rising[g.index(r)] * weight(g),
     )
-    case.expect(
-        case.gradients(replicas.all_gather(inputs, groups, sum_gradient=False)),
-        lambda r, g: rising[g.index(r)] * (r + 1),
-    )
     rows = [ops.broadcast(x, (size, 3, 3)) for x in inputs]
-    case.expect(
-        case.gradients(replicas.own_row(rows, groups, gather_gradient=True)),
-        lambda _, g: rising[0] * weight(g),
-    )
+    case.expect(case.gradients(replicas.own_row(rows, groups)), lambda r, _: rising[0] * (r + 1))
     case.check()
 
 

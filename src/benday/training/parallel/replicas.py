@@ -23,7 +23,6 @@ from benday.ir.types import BOOL, INT64, Array, TensorType
 from benday.ops.apply import graph_of
 from benday.ops.elementwise import converted, to_compute_type
 from benday.ops.host import Exchange
-from benday.ops.views import straight_through
 from benday.training.parallel.collectives import Collectives, SingleProcess
 
 Groups: TypeAlias = Sequence[Sequence[int]] | None
@@ -64,7 +63,7 @@ class Replicas:
     """`count` replicas, spread over the `processes`. One object serves one `Ir`.
 
     The methods take a tensor for each local replica, and give a new one for each. Gradients are
-    those of the sum of all replicas' losses, unless a parameter says otherwise.
+    those of the sum of all replicas' losses.
     """
 
     def __init__(self, count: int, processes: Collectives | None = None) -> None:
@@ -110,37 +109,15 @@ class Replicas:
         size = self._grouping(values, groups).size
         return self.own_row([in_pieces(x, size) for x in values], groups)
 
-    def own_row(
-        self, values: Sequence[Tensor], groups: Groups = None, *, gather_gradient: bool = False
-    ) -> list[Tensor]:
-        """Member k's `value[k]`.
-
-        With `gather_gradient`, every member's value gets the gradients of all members' rows.
-        """
+    def own_row(self, values: Sequence[Tensor], groups: Groups = None) -> list[Tensor]:
+        """Member k's `value[k]`."""
         places = self.places(values, groups)
-        rows = [ops.take(x, place, checked=False) for x, place in zip(values, places)]
-        if not gather_gradient:
-            return rows
-        surrogates = self.own_row(self.all_reduce(values, "add", groups), groups)
-        return [straight_through(x, surrogate) for x, surrogate in zip(rows, surrogates)]
+        return [ops.take(x, place, checked=False) for x, place in zip(values, places)]
 
-    def all_gather(
-        self, values: Sequence[Tensor], groups: Groups = None, *, sum_gradient: bool = True
-    ) -> list[Tensor]:
-        """The values of each group's members, along a new first axis.
-
-        Without `sum_gradient`, a value gets the gradient of its row in its own replica only.
-        """
+    def all_gather(self, values: Sequence[Tensor], groups: Groups = None) -> list[Tensor]:
+        """The values of each group's members, along a new first axis."""
         grouping = self._grouping(values, groups)
-        stacks = [_stacked(members) for members in self._members(values, grouping)]
-        if sum_gradient:
-            return stacks
-        rows = ops.iota(graph_of(values), grouping.size)
-        rows = ops.reshape(rows, [grouping.size, *[1] * values[0].rank])
-        return [
-            straight_through(stack, ops.where(ops.equal(rows, place), x, 0))
-            for stack, x, place in zip(stacks, values, self.places(values, groups))
-        ]
+        return [_stacked(members) for members in self._members(values, grouping)]
 
     def places(self, values: Sequence[Tensor], groups: Groups = None) -> list[Tensor]:
         """Each replica's place in its group, as an int64 scalar in the graph of `values`."""
