@@ -16,7 +16,7 @@ from benday.training.graphs import row_mask
 from benday.training.losses.comparisons import Comparison, Given, sizes_of
 from benday.training.losses.logits import before_softmax
 
-_NEVER = -1e30
+NEVER = -1e30
 """The logarithm of probability 0. Minus infinity would make the gradients NaN."""
 
 
@@ -75,8 +75,8 @@ class CTC(Comparison):
         frames = ops.broadcast(ops.dimensions(logs.graph, time), (rows, 1))
         if self.input_lengths is not None:
             frames = self._lengths(targets, self.input_lengths, rows, time, "frames")
-        terms = -_log_likelihood(logs, labels, frames, lengths, self.blank)
-        impossible, mask = terms > -_NEVER / 2, row_mask(counted, terms)
+        terms = -log_likelihood(logs, labels, frames, lengths, self.blank)[0]
+        impossible, mask = terms > -NEVER / 2, row_mask(counted, terms)
         if not self.zero_infinity:
             message = (
                 f"a row of {self.target!r} has more labels than its frames can spell, with a blank "
@@ -152,10 +152,14 @@ def _integers(targets: Mapping[str, Tensor], name: str) -> Tensor:
     return ops.cast(targets[name], INT64)
 
 
-def _log_likelihood(
+def log_likelihood(
     logs: Tensor, labels: Tensor, frames: Tensor, lengths: Tensor, blank: int
-) -> Tensor:
-    """The forward algorithm, over the states blank, first label, blank, second label and so on."""
+) -> tuple[Tensor, Tensor]:
+    """The forward algorithm, over the states blank, first label, blank, second label and so on.
+
+    `logs` is [time, rows, classes], `labels` is padded with blanks, and `frames` and `lengths` are
+    columns. The results are a column for the rows, and each state's value after its last frame.
+    """
     main, (time, rows, _) = logs.graph, logs.shape
     count = 2 * labels.shape[1] + 1
     position = ops.iota(main, count)
@@ -164,20 +168,20 @@ def _log_likelihood(
     # A path may skip the blank between two labels that differ.
     may_skip = ~ops.equal(states, _moved(states, 2, blank))
     chosen = ops.take_along_axis(logs, ops.broadcast(states, (time, rows, count)), 2, checked=False)
-    emitted = ops.maximum(chosen, _NEVER)
+    emitted = ops.maximum(chosen, NEVER)
 
     with main.ir.create_graph("ctc") as body:
         trip, going = body.input(None, INT64, ()), body.input(None, BOOL, ())
         before = body.input(None, logs.dtype, (rows, count))
-        skipping = ops.where(may_skip, _moved(before, 2, _NEVER), _NEVER)
-        arriving = _log_sum([before, _moved(before, 1, _NEVER), skipping])
+        skipping = ops.where(may_skip, _moved(before, 2, NEVER), NEVER)
+        arriving = _log_sum([before, _moved(before, 1, NEVER), skipping])
         after = arriving + ops.take(emitted, trip, checked=False)
         body.outputs = [going, ops.where(trip < frames, after, before)]
     # Before the first frame, every path stands at the first blank.
-    first = ops.where(ops.equal(position, 0), main.constant(0, logs.dtype), _NEVER)
+    first = ops.where(ops.equal(position, 0), main.constant(0, logs.dtype), NEVER)
     (last,) = ops.loop(body, [ops.broadcast(first, (rows, count))], time)
-    ends = (last, _moved(last, 1, _NEVER))
-    return _log_sum([ops.take_along_axis(x, lengths * 2, 1) for x in ends])
+    ends = (last, _moved(last, 1, NEVER))
+    return _log_sum([ops.take_along_axis(x, lengths * 2, 1) for x in ends]), last
 
 
 def _moved(x: Tensor, by: int, filler: float) -> Tensor:
