@@ -25,11 +25,6 @@ def choose(
     require_known(names, source)
     stopped = stopped_tensors(stop_gradient, names, source)
     usage, patterns = source.usage(names, live, stopped=stopped), as_patterns(trainable)
-    chosen = {name for name in source.adapter_names if usage.verdicts[name].has_gradient}
-    chosen.update(usage.select(patterns or [] if source.adapter_names else patterns))
-    chosen.difference_update(*(usage.matching(x, "frozen") for x in strings("frozen", frozen)))
-    ties = {name: tie for name, tie in usage.ties.items() if chosen & {name, tie.table}}
-    chosen = {ties[name].table if name in ties else name for name in chosen}
-    weights = {name: source.stored(name)[0] for name in usage.verdicts if name in chosen}
-    statistics = {name: source.stored(name)[0] for name in usage.statistics}
+    chosen, ties = usage.trained(source.adapter_names, patterns, strings("frozen", frozen))
+    weights, statistics = source.types(chosen), source.types(usage.statistics)
     return Trained(source, names, weights, statistics, ties, stopped, bool(dropout))

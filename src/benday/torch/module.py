@@ -19,6 +19,7 @@ from benday.torch.passes import Passes, Request
 from benday.training import decoders
 from benday.training.adapters import LoRA, adapted
 from benday.training.sources import OnnxSource
+from benday.training.weights.ties import with_copies
 
 
 class Module(torch.nn.Module):
@@ -104,8 +105,7 @@ class Module(torch.nn.Module):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the given model, with the present values of the parameters and buffers."""
         trained, values = self._passes.trained, self._arrays(self._state())
-        values |= {x: values[tie.table].transpose(tie.order) for x, tie in trained.ties.items()}
-        trained.source.save(path, values)
+        trained.source.save(path, with_copies(values, trained.ties))
 
     def extra_repr(self) -> str:
         trained = self._passes.trained

@@ -17,7 +17,7 @@ from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.types import INT64, Array, is_float
 from benday.ops import views
-from benday.training.sources import _Resizer
+from benday.training.sources import Resizer
 
 SIZES = "benday.sizes"
 """The residual that holds the value of each symbol."""
@@ -86,7 +86,7 @@ class Split:
         resized = functools.partial(substitute, value_of=new.__getitem__)
         for each in symbols.guards:
             guard(resized(each.expression), each.relation, 0)
-        _Resizer(ir.main, resized).copy_graph(main)
+        Resizer(ir.main, resized).copy_graph(main)
         for old, tensor in zip(main.inputs, ir.main.inputs, strict=True):
             tensor.named(old.name)
         ir.main.volatile.update(self._main.volatile)

@@ -47,8 +47,7 @@ class Restored(NamedTuple):
 
 
 def _stored_types(builder: StepBuilder, weights: Types) -> dict[str, TensorType]:
-    others = {name: builder.source.stored(name)[0] for name in builder.assigned}
-    return {**weights, **builder.statistics, **others}
+    return {**weights, **builder.statistics, **builder.source.types(builder.assigned)}
 
 
 def _variables(builder: StepBuilder, weights: Types) -> dict[str, tuple[str, TensorType]]:
@@ -184,7 +183,7 @@ def _read(path: Path, builder: StepBuilder) -> tuple[dict[str, Array], dict[str,
         reads = builder.reads.names
         earlier = source.trained_by_first_release(reads, builder.patterns)
         if stored == {*earlier, *builder.statistics}:
-            written = {name: source.stored(name)[0] for name in earlier}
+            written = source.types(earlier)
     ranks = facts["ranks"] if facts["phase"] else 0
     types = {key: type for key, (_, type) in _variables(builder, written).items()}
     for rank in range(ranks):

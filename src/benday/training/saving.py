@@ -21,6 +21,7 @@ from benday.training.runs import RunRecord
 from benday.training.sources.assignable import require_assignable
 from benday.training.step_builder import StepBuilder, Task
 from benday.training.stepping import Stepping
+from benday.training.weights.ties import with_copies
 
 _PENDING_ON_RANKS = (
     "the saved model lacks the last {} step(s), whose gradients are pending on several ranks; "
@@ -185,6 +186,4 @@ class Saving(Stepping):
         """What differs from the given model. `updated` replaces some of the variables' values."""
         memory, builder = self._program_cache.memory, self._builder
         values = {x: updated[x] if x in updated else memory.read(x) for x in builder.changing}
-        return values | {
-            x: values[tie.table].transpose(tie.order) for x, tie in builder.ties.items()
-        }
+        return with_copies(values, builder.ties)

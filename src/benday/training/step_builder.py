@@ -109,22 +109,16 @@ class StepBuilder:
     """The constants that are not trained, but have values from `set_weights` or a checkpoint."""
 
     def __post_init__(self) -> None:
-        usage, chosen = self.usage, self._chosen()
-        offered, own = {} if self.untied else usage.ties, {*chosen, *self.assigned}
-        self.ties = {name: tie for name, tie in offered.items() if own & {name, tie.table}}
-        chosen = {self.ties[name].table if name in self.ties else name for name in chosen}
-        self.weights = self._types([name for name in usage.verdicts if name in chosen])
-        self.statistics = self._types(usage.statistics)
+        chosen, self.ties = self.usage.trained(
+            self.source.adapter_names,
+            self.patterns,
+            self.frozen_patterns,
+            self.assigned,
+            self.untied,
+        )
+        self.weights = self.source.types(chosen)
+        self.statistics = self.source.types(self.usage.statistics)
         self.assigned = sorted({*self.assigned} - {*chosen, *self.statistics})
-
-    def _chosen(self) -> set[str]:
-        usage, adapters = self.usage, self.source.adapter_names
-        chosen = {name for name in adapters if usage.verdicts[name].has_gradient}
-        chosen.update(usage.select(self.patterns or [] if adapters else self.patterns))
-        return chosen.difference(*(usage.matching(x, "frozen") for x in self.frozen_patterns))
-
-    def _types(self, names: Sequence[str]) -> dict[str, TensorType]:
-        return {name: self.source.stored(name)[0] for name in names}
 
     @property
     def changing(self) -> list[str]:
@@ -193,7 +187,9 @@ class StepBuilder:
         own = {*self.changing, *self.ties}
         needed = [x for x, its in self.usage.verdicts.items() if its.why_not != UNUSED]
         return [
-            x for x, type in self._types(needed).items() if x not in own and type.dtype != INT64
+            x
+            for x, type in self.source.types(needed).items()
+            if x not in own and type.dtype != INT64
         ]
 
     def description(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ _HEADINGS = ("Weight", "Module or node", "Type", "Shape", "Trained")
 
 def summary(builder: StepBuilder) -> str:
     usage, source = builder.usage, builder.source
-    types = {name: source.stored(name)[0] for name in usage.verdicts}
+    types = source.types(usage.verdicts)
     sizes = {name: math.prod(state.sizes(type)) for name, type in types.items()}
     freezers = {
         x: pattern

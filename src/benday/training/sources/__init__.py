@@ -5,5 +5,3 @@ from benday.training.sources.onnx_models import OnnxSource
 from benday.training.sources.source import Source
 
 __all__ = ["IrSource", "OnnxSource", "Resizer", "Source"]
-
-_Resizer = Resizer

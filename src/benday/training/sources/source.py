@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -40,6 +40,9 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def stored(self, name: str) -> StoredTensor: ...
+
+    def types(self, names: Iterable[str]) -> dict[str, TensorType]:
+        return {name: self.stored(name)[0] for name in names}
 
     def checksum(self, name: str) -> int:
         if name not in self._checksums:

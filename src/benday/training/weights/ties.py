@@ -43,6 +43,11 @@ def same_bits(first: Array, second: Array) -> bool:
     return all(np.array_equal(a.view(bits), b.view(bits)) for a, b in zip(first, second))
 
 
+def with_copies(values: Mapping[str, Array], ties: Mapping[str, Tie]) -> dict[str, Array]:
+    """These values, and those that the copies of their tables have."""
+    return {**values, **{x: values[table].transpose(order) for x, (table, order) in ties.items()}}
+
+
 def apply(main: Graph, ties: Mapping[str, Tie]) -> None:
     """Turn each copy, which was lowered as a variable, into a view of its table."""
     for name, (table, order) in ties.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -57,8 +57,28 @@ class WeightUsage:
     lost_parameters: list[str] = field(default_factory=list)
     """Those that the exporter lists, and of which it says that it made no constant."""
 
+    def trained(
+        self,
+        adapters: Sequence[str],
+        patterns: Sequence[str] | None,
+        frozen: Sequence[str],
+        assigned: Collection[str] = (),
+        untied: bool = False,
+    ) -> tuple[list[str], dict[str, Tie]]:
+        """The weights to train, in the model's order, and the copies that follow their tables.
+
+        With `adapters`, nothing else is trained by default. An `assigned` table has copies too.
+        """
+        chosen = {name for name in adapters if self.verdicts[name].has_gradient}
+        chosen.update(self.select(patterns or [] if adapters else patterns))
+        chosen.difference_update(*(self.matching(pattern, "frozen") for pattern in frozen))
+        offered, own = {} if untied else self.ties, {*chosen, *assigned}
+        ties = {name: tie for name, tie in offered.items() if own & {name, tie.table}}
+        chosen = {ties[name].table if name in ties else name for name in chosen}
+        return [name for name in self.verdicts if name in chosen], ties
+
     def select(self, patterns: Sequence[str] | None) -> list[str]:
-        """The names of the constants to train, in the model's order."""
+        """The constants that the patterns of `trainable` stand for, in the model's order."""
         weights = [name for name, verdict in self.verdicts.items() if verdict.why_not is None]
         if patterns is None:
             return weights
