@@ -92,12 +92,8 @@ class _Frame:
         *,
         direct: bool,
     ) -> None:
-        self.timeline, self.graph, self.deliveries, self.direct = (
-            timeline,
-            graph,
-            deliveries,
-            direct,
-        )
+        self.timeline, self.graph = timeline, graph
+        self.deliveries, self.direct = deliveries, direct
         self.options, self.groups = timeline.options, timeline.groups[graph]
         self.sharing = self.options.inplace and self.options.zero_copy
         self.last_read: dict[Tensor, float] = {}

@@ -78,11 +78,8 @@ class WeightInitializer:
         if op is None or not self.size:
             result[...] = self._value(self.tensor, variable)
             return
-        matrix, panel, panels = (
-            self._value(op.inputs[0], variable),
-            op.attributes["panel"],
-            self.shape[-3],
-        )
+        matrix = self._value(op.inputs[0], variable)
+        panel, panels = op.attributes["panel"], self.shape[-3]
         step = max(1, _PACKED_AT_ONCE * panels // self.size)
         for start in range(0, panels, step):
             columns = matrix[..., start * panel : (start + step) * panel]

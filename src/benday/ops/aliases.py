@@ -139,12 +139,8 @@ def _detach(tensor: Tensor) -> None:
     """Move the tensor's present value to a twin."""
     graph = tensor.graph
     twin = Tensor(graph, tensor.type, tensor.role)
-    twin.data, twin.dims, twin.producer, twin.uses = (
-        tensor.data,
-        tensor.dims,
-        tensor.producer,
-        tensor.uses,
-    )
+    twin.data, twin.dims = tensor.data, tensor.dims
+    twin.producer, twin.uses = tensor.producer, tensor.uses
     lists = [op.inputs for op in twin.uses]
     lists.append(twin.producer.outputs if twin.producer else graph.inputs)
     for tensors in lists:

@@ -18,7 +18,7 @@ from benday.ir.primitive import Kind, primitive
 from benday.ir.types import BOOL, INT64, TensorType, is_integer
 from benday.ops import views
 from benday.ops.apply import apply_in, as_tensor, graph_of, same_shape
-from benday.ops.elementwise import cast
+from benday.ops.elementwise import converted
 from benday.ops.folding import constant_value, known_dims
 
 Positions = tuple[tuple[int, ...], ...]
@@ -117,8 +117,7 @@ def _scalar(value: Any, graph: Graph, dtype: Any, what: str) -> Tensor:
     fits = is_integer(tensor.dtype) if dtype == INT64 else tensor.dtype == dtype
     if not fits or not same_shape([tensor.size], [1]):
         raise ModelError(f"{what} must be one {dtype.name}, not {tensor.describe()}")
-    tensor = views.reshape(tensor, ()) if tensor.rank else tensor
-    return tensor if tensor.dtype == dtype else cast(tensor, dtype)
+    return converted(views.reshape(tensor, ()) if tensor.rank else tensor, dtype)
 
 
 def call(graph: Graph, *inputs: Tensor) -> tuple[Tensor, ...]:

@@ -334,5 +334,4 @@ def require(x: Tensor, condition: Tensor, message: str) -> Tensor:
 
 def to_compute_type(x: Tensor) -> Tensor:
     """`x` in the type that arithmetic on it uses."""
-    dtype = compute_dtype(x.dtype)
-    return x if dtype == x.dtype else cast(x, dtype)
+    return converted(x, compute_dtype(x.dtype))

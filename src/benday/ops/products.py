@@ -77,8 +77,12 @@ def _(left: Array, right: Array, *, precision: str | None = None) -> Array:
     return np.asarray(sums.astype(left.dtype if precision is None else np.float32))
 
 
+def last_two_swapped(rank: int) -> tuple[int, ...]:
+    return *range(rank - 2), rank - 1, rank - 2
+
+
 def swap_last(x: Tensor) -> Tensor:
-    return views.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+    return views.transpose(x, last_two_swapped(x.rank))
 
 
 @MATMUL.gradient

@@ -18,6 +18,7 @@ from benday.ir.graph import Graph, Tensor
 from benday.ir.types import FLOAT32, Array, DType, TensorType, is_half
 from benday.ops.elementwise import CAST
 from benday.ops.folding import Folded
+from benday.ops.products import last_two_swapped
 from benday.ops.views import IDENTITY, RESHAPE, TRANSPOSE
 
 UPPER_HALF = np.dtype([("upper half of a float32", np.uint16)])
@@ -149,9 +150,8 @@ def stored_small(tensor: Tensor, *, transposed: bool) -> Matrices | None:
 
 
 def _keeps_matrices(origin: Folded, shape: tuple[int, ...], dtype: DType) -> bool:
-    rank = len(shape)
     if origin.op is TRANSPOSE:
-        return bool(origin.attributes["order"] == (*range(rank - 2), rank - 1, rank - 2))
+        return bool(origin.attributes["order"] == last_two_swapped(len(shape)))
     if origin.op is CAST:
         return dtype == FLOAT32 and (is_half(origin.dtypes[0]) or origin.dtypes[0] == FLOAT32)
     return origin.op in (RESHAPE, IDENTITY) and origin.shapes[0][-2:] == shape[-2:]

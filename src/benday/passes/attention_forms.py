@@ -74,15 +74,21 @@ def _made_by(tensor: Tensor, name: str) -> list[Tensor]:
     return [_same(x) for x in op.inputs] if op else []
 
 
+def scaling(op: Op) -> tuple[Tensor, float] | None:
+    """The operands of a Mul or a Div, if it applies a nonzero number to a tensor of its shape."""
+    x, constant = op.inputs
+    if op.primitive.name == "Mul" and not number(constant):
+        x, constant = constant, x
+    value = number(constant)
+    return (x, value) if value and x.shape == op.result.shape else None
+
+
 def unscaled(x: Tensor) -> tuple[Tensor, float]:
     """`x` without its constant factors, and their product."""
     factor = 1.0
-    while op := x.produced_by(PRIMITIVES["Mul"], PRIMITIVES["Div"]):
-        divides = op.primitive.name == "Div"
-        inner, constant = op.inputs[:: 1 if divides or number(op.inputs[1]) else -1]
-        if not (value := number(constant)) or inner.shape != x.shape:
-            break
-        x, factor = inner, factor / value if divides else factor * value
+    while (op := x.produced_by(PRIMITIVES["Mul"], PRIMITIVES["Div"])) and (found := scaling(op)):
+        x, value = found
+        factor = factor / value if op.primitive.name == "Div" else factor * value
     return x, factor
 
 

@@ -115,6 +115,18 @@ def _leader(first: Group, second: Group) -> Group | None:
     return first if rows and (first.shape, first.axes) == (second.shape, second.axes) else None
 
 
+def _is_attention(first: Op, second: Op, widest_heads: int) -> bool:
+    """Whether the two products can go over the same few rows at a time."""
+    query, weights = first.inputs[0], second.inputs[0]
+    return (
+        first.result.dtype == FLOAT32
+        and first.result.shape == weights.shape
+        and second.result.shape[:-1] == weights.shape[:-1]
+        and placement(query).strides[-1] == 1
+        and nominal(query.shape[-1] + second.result.shape[-1]) <= widest_heads
+    )
+
+
 class _Fuser:
     """Keeps the groups in an order in which they can run, while merges move them about."""
 
@@ -175,33 +187,19 @@ class _Fuser:
             return
         for head in self._producers(rows):
             first = next((op for op in head.group.ops if op.primitive is MATMUL), None)
-            if (
-                first is None
-                or head.group.form is not Form.PRODUCT
-                or first.result.dtype != FLOAT32
-            ):
+            if first is None or head.group.form is not Form.PRODUCT:
                 continue
-            chain = (head, rows, last)
+            if not _is_attention(first, second, widest_heads):
+                continue
+            early, epilogue = head.made | rows.made, [x for x in last.group.ops if x is not second]
             # Whatever else reads the early values must be able to wait for the whole chain.
-            early = head.made | rows.made
-            readers = {self.nodes[op.outputs[0]] for tensor in early for op in tensor.uses}
-            if (
-                first.result.shape == weights.shape
-                and second.result.shape[:-1] == weights.shape[:-1]
-                and placement(first.inputs[0]).strides[-1] == 1
-                and all(node in chain or node.rank > last.rank for node in readers)
-                and early.isdisjoint(rows.loaded)
-                and all(
-                    x not in early for op in last.group.ops if op is not second for x in op.inputs
-                )
-                and second.inputs[1] not in early
-                and nominal(first.inputs[0].shape[-1] + second.result.shape[-1]) <= widest_heads
-            ):
-                epilogue = [op for op in last.group.ops if op is not second]
-                # No shape: its results overwrite no operand.
-                group = Group(Form.ATTENTION, [*head.group.ops, *rows.group.ops, second, *epilogue])
-                if not has_kernel(group):
-                    continue
+            readers = {self.nodes[op.result] for tensor in early for op in tensor.uses}
+            if not all(node in (head, rows, last) or node.rank > last.rank for node in readers):
+                continue
+            loaded = [*rows.loaded, second.inputs[1], *(x for op in epilogue for x in op.inputs)]
+            # No shape: its results overwrite no operand.
+            group = Group(Form.ATTENTION, [*head.group.ops, *rows.group.ops, second, *epilogue])
+            if early.isdisjoint(loaded) and has_kernel(group):
                 last.group = group
                 last.made |= early
                 last.read.update({**head.read, **rows.read})

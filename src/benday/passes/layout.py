@@ -21,18 +21,13 @@ from benday.ir.strides import (
     whole_innermost_axis,
 )
 from benday.ops.apply import apply
-from benday.ops.control import LOOP
+from benday.ops.control import CALL, LOOP
 from benday.ops.elementwise import COPY
 from benday.ops.indexing import GATHER
 from benday.ops.sliding import OVERLAP_ADD
 from benday.ops.views import CONCAT, RESHAPE
 from benday.options import Options
-from benday.passes.layout_requests import (
-    LayoutRequests,
-    Order,
-    linear,
-    reshaped_order,
-)
+from benday.passes.layout_requests import LayoutRequests, Order, linear, reshaped_order
 
 _DEEPEST_READ = 12
 """A view without strides is read by code that grows with the views under it; this bounds it."""
@@ -293,7 +288,7 @@ class LayoutChooser:
 
     def _place_control(self, op: Op) -> None:
         requests, sharing = self.requests, self.options.zero_copy and self.options.inplace
-        if op.primitive.name != "Call" and op.inputs[0].strided is None:
+        if op.primitive is not CALL and op.inputs[0].strided is None:
             op.replace_input(0, self._copy(op.inputs[0], (), "the driver reads it from memory"))
         operands = list(op.inputs)
         for inner, position in invariant_inputs(op):

@@ -9,7 +9,7 @@ from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.loops import Loop, invariant_inputs
 from benday.ir.primitive import Kind
 from benday.ir.strides import Strided, axis_order, dense_strides
-from benday.ops.control import LOOP
+from benday.ops.control import CALL, LOOP
 from benday.ops.folding import is_symbolic
 from benday.ops.views import CONCAT, RESHAPE, TRANSPOSE
 
@@ -110,7 +110,7 @@ class LayoutRequests:
                 if result in self.orders:
                     self.orders[tensor] = self.orders[result]
             self._unwind(graph)
-        if op.primitive.name != "Call":
+        if op.primitive is not CALL:
             self.live.update(op.inputs[: 2 + carried if looping else 1])
             self.needs_strides.add(op.inputs[0])
         for inner, position in invariant_inputs(op):

@@ -7,10 +7,17 @@ from benday.ir.primitive import Kind
 from benday.ir.types import FLOAT32
 from benday.ops.attention import HIDDEN, attend_in_place, visible_span
 from benday.ops.elementwise import CAST
-from benday.ops.products import MATMUL
+from benday.ops.products import MATMUL, last_two_swapped
 from benday.ops.views import BROADCAST, IDENTITY, RESHAPE, SLICE, TRANSPOSE
 from benday.passes.attention_forms import unscaled, weights_of
 from benday.passes.rewrites.table import rewrites, transposed
+
+
+def _changes_only_heads(view: Op) -> bool:
+    old, new = view.inputs[0].shape, view.result.shape
+    if len(old) < 4 or (old[0], *old[-2:]) != (new[0], *new[-2:]):
+        return False
+    return view.primitive is not BROADCAST or old[:-3] == new[:-3]
 
 
 def _held(x: Tensor, *, swapped: bool) -> tuple[Tensor, float] | None:
@@ -22,25 +29,16 @@ def _held(x: Tensor, *, swapped: bool) -> tuple[Tensor, float] | None:
         op = x.produced_by(CAST, IDENTITY, RESHAPE, BROADCAST, TRANSPOSE)
         if op is None:
             break
-        source = op.inputs[0]
         if op.primitive is TRANSPOSE:
-            if op.attributes["order"] != (*range(x.rank - 2), x.rank - 1, x.rank - 2):
+            if op.attributes["order"] != last_two_swapped(x.rank):
                 return None
             swapped = not swapped
         elif op.primitive is CAST:
             if x.dtype != FLOAT32:
                 return None
-        elif (
-            source.rank < 4
-            or (source.shape[0], *source.shape[-2:])
-            != (
-                x.shape[0],
-                *x.shape[-2:],
-            )
-            or (op.primitive is BROADCAST and source.shape[:-3] != x.shape[:-3])
-        ):
+        elif not _changes_only_heads(op):
             return None
-        x = source
+        x = op.inputs[0]
     room = cut.inputs[0] if (cut := x.produced_by(SLICE)) else x
     while room.producer is not None and room.producer.kind is Kind.UPDATE:
         room = room.producer.inputs[0]

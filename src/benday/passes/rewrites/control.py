@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 
 from benday.ir.dimensions import Dim, nominal, prove
 from benday.ir.editing import substitute
@@ -16,7 +17,7 @@ from benday.ops.indexing import GATHER, SCATTER
 from benday.ops.views import AFTER, BROADCAST, IDENTITY, RESHAPE, without_identities
 from benday.passes.copying import copy_ops
 from benday.passes.rewrites.arithmetic import ADD, SUB
-from benday.passes.rewrites.indexing import Range, known_range, stays_in_range
+from benday.passes.rewrites.indexing import Range, fits_type, known_range, stays_in_range
 from benday.passes.rewrites.table import filled, rewrites
 
 _LARGEST_SPECULATION = 1 << 18
@@ -44,9 +45,14 @@ def known_branches(op: Op) -> list[Tensor] | None:
 @rewrites(LOOP)
 def loops_without_trips(op: Op) -> list[Tensor] | None:
     loop = Loop(op)
-    if number(loop.condition) != 0 and not any(prove(n, "<=", 0) for n in most_trips(Loop(op))):
+    if number(loop.condition) != 0 and not any(prove(n, "<=", 0) for n in most_trips(loop)):
         return None
     return [*loop.initial, *(filled(stack, 0) for stack in loop.stacks)]
+
+
+def new_input(body: Graph, like: Tensor) -> Tensor:
+    body.inputs.append(Tensor(body, like.type, "input"))
+    return body.inputs[-1]
 
 
 def remake_loop(
@@ -79,6 +85,10 @@ def unchanged_carried_values(op: Op) -> list[Tensor] | None:
     return [results.get(i) or op.inputs[2 + i] for i in range(len(op.outputs))]
 
 
+def _range_in_body(trip_ranges: Mapping[Tensor, Range], x: Tensor) -> Range | None:
+    return trip_ranges.get(x) or known_range(x)
+
+
 def _trip_ranges(body: Graph, trips: Dim) -> dict[Tensor, Range]:
     """Bounds on the trip counter, and on what is a fixed distance from it or from its negative."""
     ranges: dict[Tensor, Range] = {body.inputs[0]: (0, trips - 1)}
@@ -88,15 +98,14 @@ def _trip_ranges(body: Graph, trips: Dim) -> dict[Tensor, Range]:
         if op.primitive in (RESHAPE, BROADCAST, IDENTITY):
             ranges[op.result] = ranges[op.inputs[0]]
         elif op.primitive in (ADD, SUB, CAST) and op.result.dtype.name in ("int32", "int64"):
-            left, right = (ranges.get(x) or known_range(x) for x in (op.inputs[0], op.inputs[-1]))
+            left, right = (_range_in_body(ranges, x) for x in (op.inputs[0], op.inputs[-1]))
             if left is None or right is None:
                 continue
             low, high = left
             if op.primitive is not CAST:
                 right = right if op.primitive is ADD else (-right[1], -right[0])
                 low, high = low + right[0], high + right[1]
-            limit = 1 << 8 * op.result.dtype.itemsize - 1
-            if prove(low, ">=", -limit) and prove(high, "<", limit):
+            if fits_type((low, high), op.result.dtype):
                 ranges[op.result] = low, high
     return ranges
 
@@ -104,16 +113,17 @@ def _trip_ranges(body: Graph, trips: Dim) -> dict[Tensor, Range]:
 @rewrites(LOOP)
 def unchecked_trip_indices(op: Op) -> list[Tensor] | None:
     """Indexing by the trip counter needs no check if there are too few trips to leave the range."""
-    body = Loop(op).body
+    loop = Loop(op)
+    body = loop.body
     checks = [x for x in body.ops if x.primitive in (GATHER, SCATTER) and x.attributes["checked"]]
     changed = False
-    for limit in most_trips(Loop(op)) if checks else ():
-        ranges = _trip_ranges(body, limit)
+    for limit in most_trips(loop) if checks else ():
+        range_of = functools.partial(_range_in_body, _trip_ranges(body, limit))
         for check in checks:
-            if stays_in_range(check, lambda x, ranges=ranges: ranges.get(x) or known_range(x)):  # type: ignore[misc]
+            if stays_in_range(check, range_of):
                 check.attributes = {**check.attributes, "checked": False}
                 changed = True
-    return remake_loop(op, op.inputs, op.outputs, Loop(op).carried) if changed else None
+    return remake_loop(op, op.inputs, op.outputs, loop.carried) if changed else None
 
 
 def _is_free(op: Op) -> bool:
@@ -150,7 +160,5 @@ def hoist_invariants(op: Op) -> list[Tensor] | None:
     wanted = [x for inner in body.ops if inner in hoisted for x in inner.outputs if x in read]
     copies = dict(zip(body.inputs, op.inputs, strict=True))
     values = copy_ops(body, op.result.graph, copies, wanted)
-    inputs = [Tensor(body, tensor.type, "input") for tensor in wanted]
-    body.inputs += inputs
-    substitute(body, dict(zip(wanted, inputs, strict=True)))
+    substitute(body, {tensor: new_input(body, tensor) for tensor in wanted})
     return remake_loop(op, [*op.inputs, *values], op.outputs, loop.carried)

@@ -10,7 +10,7 @@ import numpy as np
 from benday.ir.dimensions import Dim, Shape, Symbolic, prove
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
-from benday.ir.types import BOOL, INT32, INT64
+from benday.ir.types import BOOL, INT32, INT64, DType
 from benday.ops.apply import apply
 from benday.ops.elementwise import CAST
 from benday.ops.folding import constant_value, known_dims
@@ -30,6 +30,15 @@ def _unviewed(index: Tensor) -> Tensor:
         view = index.produced_by(primitive)
         index = view.inputs[0] if view else index
     return index
+
+
+def _is_within(ends: Range, limit: Dim) -> bool:
+    """Whether it lies in [-limit, limit), as an index on an axis of that extent must."""
+    return prove(ends[0], ">=", -limit) and prove(ends[1], "<", limit)
+
+
+def fits_type(ends: Range, signed: DType) -> bool:
+    return _is_within(ends, 1 << 8 * signed.itemsize - 1)
 
 
 def _line(index: Tensor, depth: int = _LONGEST_LINE) -> tuple[Dim, int] | None:
@@ -52,8 +61,8 @@ def _line(index: Tensor, depth: int = _LONGEST_LINE) -> tuple[Dim, int] | None:
         return None
     (start, step), sign = lines[0], {ADD: 1, SUB: -1}.get(op.primitive, 0)
     start, step = start + sign * lines[-1][0], step + sign * lines[-1][1]
-    limit, ends = 1 << 8 * index.dtype.itemsize - 1, (start, start + step * (index.size - 1))
-    fits = all(prove(end, ">=", -limit) and prove(end, "<", limit) for end in ends)
+    ends = start, start + step * (index.size - 1)
+    fits = all(fits_type((end, end), index.dtype) for end in ends)
     return (start, step) if fits else None
 
 
@@ -78,7 +87,7 @@ def stays_in_range(op: Op, range_of: Callable[[Tensor], Range | None]) -> bool:
     extents = [extent for extent, axis in pairs if axis is None]
     for extent, index in zip(extents, op.inputs[1 if op.primitive is GATHER else 2 :]):
         ends = range_of(index)
-        if ends is None or not (prove(ends[0], ">=", -extent) and prove(ends[1], "<", extent)):
+        if ends is None or not _is_within(ends, extent):
             return False
     return True
 
@@ -93,7 +102,7 @@ def unchecked_indices(op: Op) -> Tensor | None:
 def _progression(index: Tensor, extent: Dim) -> tuple[Dim, int] | None:
     """The start and step of indices that are evenly spaced and lie in range."""
     ends = known_range(index)
-    if ends is None or not (prove(ends[0], ">=", -extent) and prove(ends[1], "<", extent)):
+    if ends is None or not _is_within(ends, extent):
         return None
     source = _unviewed(index)
     value = constant_value(source)

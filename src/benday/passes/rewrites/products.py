@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from benday.ir.dimensions import prove
@@ -9,10 +11,11 @@ from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.types import FLOAT32, FLOAT64
 from benday.ops.elementwise import ADD_BIAS
-from benday.ops.folding import constant_value, number
+from benday.ops.folding import constant_value
 from benday.ops.products import CONV, MATMUL
 from benday.ops.quantized import stored_small
 from benday.ops.views import PAD, RESHAPE, TRANSPOSE
+from benday.passes.attention_forms import scaling
 from benday.passes.rewrites.arithmetic import ADD, DIV, MUL, SUB
 from benday.passes.rewrites.table import padded_shape, remake, reshaped, rewrites, sole
 
@@ -46,18 +49,33 @@ def _split_constant(op: Op) -> tuple[Tensor, Tensor] | None:
     return (x, constant) if fits and x.dtype in (FLOAT32, FLOAT64) else None
 
 
-def _product_and_bias(x: Tensor) -> tuple[Op, Op | None, Tensor | None] | None:
-    """Reads `x` as a product plus a constant, which may be missing."""
-    shift = x.produced_by(ADD, ADD_BIAS)
-    parts = shift and _split_constant(shift)
-    product = (parts[0] if parts else x).produced_by(MATMUL, CONV)
-    return (product, shift, parts[1] if parts else None) if product else None
-
-
 def _is_per_channel(constant: Tensor, product: Op) -> bool:
     rank = product.result.rank
     channel = 1 if product.primitive is CONV else rank - 1
     return all(n == 1 or axis == channel for axis, n in enumerate(padded_shape(constant, rank)))
+
+
+class _Layer(NamedTuple):
+    """A product, and the op that adds a constant bias to it, if there is one."""
+
+    product: Op
+    shift: Op | None = None
+    bias: Tensor | None = None
+
+
+def _layer_and_constant(op: Op) -> tuple[_Layer, Tensor] | None:
+    """What the op's operands are, if its constant and the bias have one number for each channel."""
+    parts = _split_constant(op)
+    if parts is None:
+        return None
+    x, constant = parts
+    shift, bias = x.produced_by(ADD, ADD_BIAS), None
+    if shift is not None and (shifted := _split_constant(shift)):
+        x, bias = shifted
+    product = x.produced_by(MATMUL, CONV)
+    if product is None or not all(_is_per_channel(y, product) for y in (constant, bias) if y):
+        return None
+    return _Layer(product, shift, bias), constant
 
 
 def _is_modest(constant: Tensor, *, inverse: bool = False) -> bool:
@@ -69,22 +87,16 @@ def _is_modest(constant: Tensor, *, inverse: bool = False) -> bool:
 @rewrites(MUL, DIV, changes_rounding=True)
 def scale_in_weights(op: Op) -> Tensor | None:
     """A constant factor for each channel of a product goes into its constant weights and bias."""
-    parts = _split_constant(op)
-    found = parts and _product_and_bias(parts[0])
-    if parts is None or found is None:
+    if (found := _layer_and_constant(op)) is None:
         return None
-    factor, (product, shift, bias) = parts[1], found
+    (product, shift, bias), factor = found
     x, weights = product.inputs
-    if weights.role != "constant" or not _is_per_channel(factor, product):
-        return None
-    if stored_small(weights, transposed=True):
+    if weights.role != "constant" or stored_small(weights, transposed=True):
         return None
     # A quotient may be exact where the scaled weights are not, and the caller may round it down.
     if op.primitive is DIV and product.primitive is not CONV:
         return None
     if not _is_modest(factor, inverse=op.primitive is DIV):
-        return None
-    if bias is not None and not _is_per_channel(bias, product):
         return None
     trailing = (1,) * (weights.rank - 1) if product.primitive is CONV else ()
     scaled = remake(op, [weights, reshaped(factor, (factor.size, *trailing))])
@@ -97,47 +109,41 @@ def scale_in_weights(op: Op) -> Tensor | None:
 @rewrites(ADD, SUB, changes_rounding=True)
 def shift_in_bias(op: Op) -> Tensor | None:
     """A constant added to each channel of a product joins its bias."""
-    parts = _split_constant(op)
-    found = parts and _product_and_bias(parts[0])
-    if parts is None or found is None:
+    if (found := _layer_and_constant(op)) is None:
         return None
-    amount, (product, shift, bias) = parts[1], found
-    if not _is_per_channel(amount, product) or not _is_modest(amount):
+    (product, shift, bias), amount = found
+    if not all(_is_modest(x) for x in (amount, bias) if x):
         return None
     if shift is None or bias is None:
         return product.result + -amount if op.primitive is SUB else None
-    if not _is_per_channel(bias, product) or not _is_modest(bias):
-        return None
     return remake(shift, [product.result, remake(op, [bias, amount])])
 
 
-def _scaling(operand: Tensor) -> tuple[Op, list[Op]] | None:
-    """A scalar scaling that would be a kernel of its own, and the views after it, last first."""
+def _unscaled(operand: Tensor) -> tuple[Tensor, float, list[Op]] | None:
+    """For a scaling that would be a kernel of its own: its source, factor, and later views."""
     views: list[Op] = []
     while len(views) < 3 and (view := sole(operand, RESHAPE, TRANSPOSE)):
-        views.append(view)
+        views.insert(0, view)
         operand = view.inputs[0]
     scale = sole(operand, MUL, DIV)
-    if scale is None or operand.dtype not in (FLOAT32, FLOAT64):
+    found = scaling(scale) if scale and operand.dtype in (FLOAT32, FLOAT64) else None
+    if scale is None or found is None:
         return None
-    x, factor = scale.inputs[:: -1 if scale.primitive is MUL and number(scale.inputs[0]) else 1]
-    value = number(factor)
-    if value is None or not 1 / _MODEST <= abs(value) <= _MODEST or x.shape != operand.shape:
-        return None
+    x, value = found
     alone = x.producer is None or x.producer.kind is Kind.VIEW
-    return (scale, views) if alone else None
+    if not alone or not 1 / _MODEST <= abs(value) <= _MODEST:
+        return None
+    return x, value if scale.primitive is MUL else value**-1, views
 
 
 @rewrites(MATMUL, changes_rounding=True)
 def scale_after_product(op: Op) -> Tensor | None:
     """A scalar factor of an operand, as on attention's queries and keys, moves to the epilogue."""
     operands, factor = list(op.inputs), 1.0
-    for position, found in enumerate([_scaling(operand) for operand in op.inputs]):
+    for position, found in enumerate([_unscaled(operand) for operand in op.inputs]):
         if found is not None:
-            scale, views = found
-            x, constant = sorted(scale.inputs, key=lambda tensor: tensor.role == "constant")
-            for view in reversed(views):
+            x, own, views = found
+            for view in views:
                 x = remake(view, [x])
-            operands[position] = x
-            factor *= (number(constant) or 1) ** (1 if scale.primitive is MUL else -1)
+            operands[position], factor = x, factor * own
     return None if operands == op.inputs else remake(op, operands) * factor

@@ -24,7 +24,7 @@ from benday.ops.elementwise import converted
 from benday.ops.indexing import take
 from benday.ops.products import MATMUL, swap_last
 from benday.passes.rewrites.arithmetic import ADD
-from benday.passes.rewrites.control import remake_loop
+from benday.passes.rewrites.control import new_input, remake_loop
 from benday.passes.rewrites.table import reshaped, rewrites
 from benday.passes.vectorize import Vectorizer
 
@@ -48,11 +48,6 @@ def _rebuild(body: Graph, replacements: Mapping[Op, Callable[[], Tensor]]) -> No
         else:
             body.ops.append(op)
     substitute(body, replaced)
-
-
-def _new_input(body: Graph, like: Tensor) -> Tensor:
-    body.inputs.append(Tensor(body, like.type, "input"))
-    return body.inputs[-1]
 
 
 def _step_of(current: Tensor, following: Tensor) -> Tensor | None:
@@ -79,7 +74,7 @@ def counters_from_trips(op: Op) -> list[Tensor] | None:
     ops, body.ops = body.ops, []
     with body:
         for current, first, step in counters:
-            replaced[current] = _new_input(body, first) + converted(loop.trip, step.dtype) * step
+            replaced[current] = new_input(body, first) + converted(loop.trip, step.dtype) * step
     body.ops += ops
     substitute(body, replaced)
     operands = [*op.inputs, *(first for _, first, _ in counters)]
@@ -154,7 +149,7 @@ def hoist_products(op: Op) -> list[Tensor] | None:
     if not products:
         return None
     stacks = trips([each.result for each in products])
-    rows = [functools.partial(take, _new_input(body, x), loop.trip, checked=False) for x in stacks]
+    rows = [functools.partial(take, new_input(body, x), loop.trip, checked=False) for x in stacks]
     _rebuild(body, dict(zip(products, rows)))
     return remake_loop(op, [*op.inputs, *stacks], op.outputs, loop.carried)
 
