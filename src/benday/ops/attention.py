@@ -236,12 +236,10 @@ def attend_in_blocks(
     blind_is_zero: bool = True,
 ) -> Tensor:
     """As `attend_in_place`, with a gradient. Where `kept` is false, the bias is the whole score."""
-    (batch, heads, queries, _), (_, _, keys, size) = query.shape, value.shape
-    bounds = _parts(first, stop, (batch, queries, 1))
-    masks = [views.broadcast(x, (batch, heads, queries, keys)) for x in (bias, kept) if x]
+    limits = _limits(query, value, first, stop, 1, bias, kept)
     operands = [elementwise.converted(x, FLOAT32) for x in (query, key, value)]
-    terms = apply(PARTIAL_ATTENTION, *operands, *bounds, *masks, scale=scale, softcap=softcap)
-    sums, peak, total = views.split(views.squeeze(terms, 3), [size, 1, 1], 3)
+    terms = apply(PARTIAL_ATTENTION, *operands, *limits, scale=scale, softcap=softcap)
+    sums, peak, total = views.split(views.squeeze(terms, 3), [value.shape[3], 1, 1], 3)
     blind = elementwise.equal(total, 0)
     total, share = elementwise.where(blind, 1, total), query.graph.constant(1, FLOAT32)
     if sink is not None:
@@ -269,17 +267,14 @@ def attend_in_place(
     `sink` is, for each head, the score of one more key, whose value is zero. A query that sees no
     key gives zeros, or else NaN.
     """
-    (batch, heads, queries, _), (_, shared, keys, size) = query.shape, value.shape
+    (batch, _, queries, _), (_, shared, keys, size) = query.shape, value.shape
     # An even number, which does not depend on the threads, lest the result's bits do.
     pairs = minimum(
         _WANTED_PARTS // maximum(2 * batch * shared * queries, 1),
         ceiling_divide(keys, 2 * _KEYS_IN_A_PART),
     )
-    bounds = _parts(first, stop, (batch, queries, maximum(2 * pairs, 1)))
-    biases = [] if bias is None else [views.broadcast(bias, (batch, heads, queries, keys))]
-    terms = apply(
-        PARTIAL_ATTENTION, query, key, value, *bounds, *biases, scale=scale, softcap=softcap
-    )
+    limits = _limits(query, value, first, stop, maximum(2 * pairs, 1), bias)
+    terms = apply(PARTIAL_ATTENTION, query, key, value, *limits, scale=scale, softcap=softcap)
     sums, peaks, totals = views.split(terms, [size, 1, 1], 4)
     peak = reduce_max(peaks, 3, keepdims=True)
     if sink is not None:
@@ -291,6 +286,16 @@ def attend_in_place(
     if blind_is_zero:
         total = elementwise.where(elementwise.equal(total, 0), 1, total)
     return reduce_sum(sums * (weights / total), 3)
+
+
+def _limits(
+    query: Tensor, value: Tensor, first: Tensor, stop: Tensor, parts: Dim, *masks: Tensor | None
+) -> list[Tensor]:
+    """The operands of a PartialAttention that say which keys each part sees."""
+    batch, heads, queries, _ = query.shape
+    shape = batch, heads, queries, value.shape[2]
+    bounds = _parts(first, stop, (batch, queries, parts))
+    return [*bounds, *(views.broadcast(mask, shape) for mask in masks if mask is not None)]
 
 
 @shared_by_layers
