@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from benday.errors import InputError
@@ -37,10 +37,12 @@ class Options:
             raise InputError(f"there is no precision named {self.precision!r}", hint=hint)
         for field in ("rewrites", "out_of_place"):
             names = getattr(self, field)
-            if isinstance(names, str):
-                raise InputError(f"{field} must be a list of names", hint=f"write [{names!r}]")
-            if names is not None:
-                object.__setattr__(self, field, tuple(names))
+            if names is None and field == "rewrites":
+                continue
+            if isinstance(names, str) or not isinstance(names, Iterable):
+                hint = f"write [{names!r}]" if isinstance(names, str) else "write [] for none"
+                raise InputError(f"{field} must be a list of names", hint=hint)
+            object.__setattr__(self, field, tuple(names))
 
     def _in_place(self, nodes: Sequence[str]) -> bool:
         return self.inplace and not any(node in self.out_of_place for node in nodes)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import numbers
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -77,9 +79,13 @@ def as_tensor(value: Any, graph: Graph, dtype: DType) -> Tensor:
     if isinstance(value, Symbolic):
         return folding.from_dims(graph, np.array(value, dtype=object), dtype)
     array = np.asarray(value)
-    with np.errstate(all="ignore"):
+    # NumPy would read None as NaN, parse a string, and drop an imaginary part.
+    if array.dtype.kind in "OSUc" and not all(isinstance(x, numbers.Real) for x in array.flat):
+        raise ModelError(f"{value!r} is no operand", hint="give a tensor, or real numbers")
+    converted = None
+    with np.errstate(all="ignore"), contextlib.suppress(OverflowError):
         converted = array.astype(dtype)
-    if not is_float(dtype) and not np.array_equal(converted, array):
+    if converted is None or not (is_float(dtype) or np.array_equal(converted, array)):
         raise ModelError(
             f"{value!r} does not fit the other operand's type, {dtype.name}",
             hint="cast the tensor first",
@@ -99,7 +105,7 @@ def as_dims(values: Iterable[Any]) -> Shape:
 
 
 def normalize_axis(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
+    if axis not in range(-rank, rank):
         raise ShapeError(
             f"axis {axis} is out of range for rank {rank}",
             hint=f"use an axis from {-rank} to {rank - 1}" if rank else "a scalar has no axes",

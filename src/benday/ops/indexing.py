@@ -118,14 +118,6 @@ def _(
     return [Gathered(gradient, indices, follows), *[None] * len(indices)]
 
 
-def _settled(index: Tensor, shape: Shape) -> Tensor:
-    """The indices with every extent that broadcasts spelled as the integer 1."""
-    pairs = zip(reversed(index.shape), reversed(shape), strict=False)
-    spelled = [1 if a != b and not guard(a, "==", b) and guard(a, "==", 1) else a for a, b in pairs]
-    changed = index.rank <= len(shape) and tuple(reversed(spelled)) != index.shape
-    return views.reshape(index, reversed(spelled)) if changed else index
-
-
 def gather(
     x: Tensor,
     indices: Sequence[Tensor],
@@ -135,7 +127,7 @@ def gather(
     checked: bool = True,
 ) -> Tensor:
     dims = as_dims(shape)
-    settled = [_settled(index, dims) for index in indices]
+    settled = [views.aligned_to(index, dims) for index in indices]
     return apply(GATHER, x, *settled, follows=tuple(follows), shape=dims, checked=checked)
 
 
@@ -243,7 +235,7 @@ def scatter(
     inplace: bool = False,
 ) -> Tensor:
     """`x` with `updates` put at `indices`. By default there is one index tensor for each axis."""
-    settled = [_settled(index, updates.shape) for index in indices]
+    settled = [views.aligned_to(index, updates.shape) for index in indices]
     axes = (None,) * x.rank if follows is None else tuple(follows)
     new = apply(SCATTER, x, updates, *settled, follows=axes, reduction=reduction, checked=checked)
     # An empty result gets no kernel, so no run would report this.

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -199,6 +200,11 @@ def conv(
 ) -> Tensor:
     """Convolve [N, C, ...] with [O, C / groups, ...]. `pads` has a (low, high) pair an axis."""
     rank = x.rank - 2
+    if not all(isinstance(pair, Sized) and len(pair) == 2 for pair in pads or ()):
+        raise ShapeError(
+            f"cannot convolve {x.describe()} with the pads {pads}",
+            hint="give a (low, high) pair for each spatial axis",
+        )
     # Kernels are generated for one window size.
     fixed = (*filters.shape[:2], *map(pin, filters.shape[2:]))
     if fixed != filters.shape:
@@ -210,7 +216,7 @@ def conv(
         strides=as_dims(strides or [1] * rank),
         dilations=as_dims(dilations or [1] * rank),
         pads=tuple(as_dims(pair) for pair in pads or [(0, 0)] * rank),
-        groups=int(groups),
+        groups=operator.index(groups),
     )
 
 
@@ -253,7 +259,7 @@ def conv_transpose(
     which would carry a NaN beyond its window.
     """
     rank = x.rank - 2
-    if not filters.rank - 2 == len(extents) == len(strides) == len(dilations) == rank > 0:
+    if rank < 1 or {filters.rank - 2, *map(len, (extents, strides, dilations, crops))} != {rank}:
         raise ShapeError(f"{filters.describe()} and the attributes do not fit {x.describe()}")
     if groups < 1 or min(*strides, *dilations) < 1 or not guard(filters.shape[0] % groups, "==", 0):
         raise ShapeError(f"the groups, strides or dilations do not fit {filters.describe()}")

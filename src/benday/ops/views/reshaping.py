@@ -93,7 +93,7 @@ def reshape(x: Tensor, shape: Iterable[Dim], *, inplace: bool = False) -> Tensor
 
 def unsqueeze(x: Tensor, axes: int | Sequence[int]) -> Tensor:
     """`x` with axes of extent 1 at these positions of the result."""
-    rank = x.rank + (1 if isinstance(axes, int) else len(axes))
+    rank = x.rank + int(np.size(axes))
     added, extents = normalize_axes(axes, rank), iter(x.shape)
     return reshape(x, [1 if axis in added else next(extents) for axis in range(rank)])
 
@@ -176,16 +176,18 @@ def _(gradient: Tensor, result: Tensor, x: Tensor, *, shape: Shape) -> tuple[Ten
     return (sum_to(gradient, x.shape),)
 
 
+def aligned_to(x: Tensor, shape: Shape, *, inplace: bool = False) -> Tensor:
+    """`x`, with each extent that broadcasts to `shape` spelled as the integer 1."""
+    spelled = tuple(
+        1 if a not in (1, b) and not guard(a, "==", b) and guard(a, "==", 1) else a
+        for a, b in zip(reversed(x.shape), reversed(shape), strict=False)
+    )[::-1]
+    return x if x.rank > len(shape) or spelled == x.shape else reshape(x, spelled, inplace=inplace)
+
+
 def broadcast(x: Tensor, shape: Iterable[Dim], *, inplace: bool = False) -> Tensor:
     """`x` repeated to fill `shape`."""
     dims = as_dims(shape)
     if x.shape == dims and not inplace:
         return unchanged(x)
-    pairs = zip(reversed(x.shape), reversed(dims), strict=False)
-    spelled = [
-        1 if a not in (1, b) and not guard(a, "==", b) and guard(a, "==", 1) else a
-        for a, b in pairs
-    ]
-    if x.rank <= len(dims) and tuple(reversed(spelled)) != x.shape:
-        x = reshape(x, reversed(spelled), inplace=inplace)
-    return view(BROADCAST, x, inplace=inplace, shape=dims)
+    return view(BROADCAST, aligned_to(x, dims, inplace=inplace), inplace=inplace, shape=dims)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import builtins
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from benday.errors import ShapeError
+from benday.errors import ModelError, ShapeError
 from benday.ir.dimensions import (
     Dim,
     Shape,
@@ -77,7 +78,7 @@ def slice(
 ) -> Tensor:
     """A range on each of `axes`. Negative bounds count from the end, and all are clamped."""
     axes = normalize_axes(range(len(starts)) if axes is None else axes, x.rank)
-    steps = [1] * len(axes) if steps is None else [int(step) for step in steps]
+    steps = [1] * len(axes) if steps is None else [operator.index(step) for step in steps]
     if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
         raise ShapeError(
             f"cannot slice {x.describe()}: starts, ends, axes and steps must have one length, "
@@ -213,6 +214,11 @@ def pad(
         raise ShapeError(f"padding {x.describe()} needs one amount for each axis and end")
     if not all(guard(gap, ">=", 0) for gap in gaps):
         raise ShapeError(f"the interior padding {list(gaps)} of {x.describe()} cannot be negative")
+    if isinstance(value, Tensor):
+        raise ModelError(
+            f"cannot pad {x.describe()} with the tensor {value.describe()}",
+            hint="give a number, or put the tensor in the padding with `where`",
+        )
     low, high = as_dims(low), as_dims(high)
     if all(amount == 0 for amount in (*low, *high, *gaps)):
         return unchanged(x)
