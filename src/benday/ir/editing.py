@@ -11,7 +11,7 @@ from benday.ir.types import TensorType
 
 def prune(graph: Graph) -> None:
     """Drop dead ops, and make each tensor's `uses` exact."""
-    returned = [*graph.outputs, *graph.updates.values()]
+    returned = graph.outputs_and_updates
     graph.ops = graph.needed_ops(returned)
     for tensor in (*graph.inputs, *graph.variables.values(), *returned):
         tensor.uses = []
@@ -54,6 +54,30 @@ def substitute(graph: Graph, replaced: Mapping[Tensor, Tensor]) -> None:
     for op in graph.ops:
         op.inputs = [replaced.get(tensor, tensor) for tensor in op.inputs]
     replace_results(graph, lambda tensor: replaced.get(tensor, tensor))
+
+
+def visit_ops(graph: Graph, visit: Callable[[Op], object]) -> None:
+    """Call `visit` with each op in order. Ops that it makes go before that op, with its origin."""
+    ops, graph.ops = graph.ops, []
+    with graph, graph.ir.origin():
+        for op in ops:
+            graph.ir.set_origin(op.nodes)
+            visit(op)
+            graph.ops.append(op)
+
+
+def replace_ops(graph: Graph, replacement: Callable[[Op], Tensor | None]) -> dict[Tensor, Tensor]:
+    """Take out each op for whose result there is a `replacement`, and map those results to it."""
+    replaced: dict[Tensor, Tensor] = {}
+
+    def visit(op: Op) -> None:
+        if (new := replacement(op)) is not None:
+            replaced[op.result] = new
+
+    visit_ops(graph, visit)
+    graph.ops = [op for op in graph.ops if replaced.keys().isdisjoint(op.outputs)]
+    substitute(graph, replaced)
+    return replaced
 
 
 class Copier:

@@ -184,6 +184,11 @@ class Graph:
     def outputs(self, tensors: Iterable[Tensor]) -> None:
         self._outputs = [self.capture(tensor) for tensor in tensors]
 
+    @property
+    def outputs_and_updates(self) -> list[Tensor]:
+        """All that a run of the graph leaves behind."""
+        return [*self.outputs, *self.updates.values()]
+
     def input(self, name: str | None, dtype: Any, shape: Iterable[Dim | str]) -> Tensor:
         """Add an input. A string in `shape` names a dimension that may change between runs."""
         tensor = Tensor(self, self._type(dtype, shape), "input")

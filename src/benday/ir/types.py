@@ -35,6 +35,10 @@ class TensorType(NamedTuple):
     def size(self) -> Dim:
         return product(self.shape)
 
+    @property
+    def nbytes(self) -> Dim:
+        return self.size * self.dtype.itemsize
+
     def __str__(self) -> str:
         return f"{self.dtype.name}{list(self.shape)}"
 

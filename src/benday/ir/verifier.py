@@ -86,7 +86,7 @@ def _sized(type: TensorType) -> TensorType:
 
 
 def _of_simplified(graph: Graph) -> Iterator[str]:
-    returned = {*graph.outputs, *graph.updates.values()}
+    returned = set(graph.outputs_and_updates)
     if graph.captures:
         yield "it captures tensors"
     for op in graph.ops:

@@ -43,7 +43,7 @@ def assign_storage(
         timeline.new("variable", tensor)
     deliveries = []
     for position, tensor in enumerate(main.outputs):
-        buffer = Buffer("output", tensor.size * tensor.dtype.itemsize, position=position)
+        buffer = Buffer("output", tensor.type.nbytes, position=position)
         deliveries.append(_Delivery(tensor, buffer, dense_strides(tensor.shape), "an output"))
     for name, new in main.updates.items():
         storage = timeline.buffer(main.updated(name))
@@ -60,7 +60,7 @@ def fills(tensor: Tensor, buffer: Buffer, strides: Shape) -> bool:
     placed = tensor.strided
     if placed is None or placed.offset != 0 or placed.strides != strides:
         return False
-    return tensor.size * tensor.dtype.itemsize == buffer.size
+    return tensor.type.nbytes == buffer.size
 
 
 def reads_in_step(group: Group, operand: Tensor) -> bool:
@@ -220,7 +220,7 @@ class _Frame:
             strides = placement(inner).strides
             deliveries.append(_Delivery(new, timeline.buffer(inner), strides, "a carried value"))
         for stack, row in zip(loop.stacks, loop.rows, strict=True):
-            rows.append((Buffer("row", row.size * row.dtype.itemsize), self._fresh(stack)))
+            rows.append((Buffer("row", row.type.nbytes), self._fresh(stack)))
             strides = placement(stack).strides[1:]
             deliveries.append(_Delivery(row, rows[-1][0], strides, "a row of a stacked output"))
         trip = timeline.new("arena", loop.trip)
@@ -251,7 +251,7 @@ class _Frame:
         spare, buffers = list(lent) if self.sharing else [], []
         for position, result in enumerate(op.outputs):
             origins = [_origin(graph.outputs[position]) for graph, _ in op.calls]
-            size = result.size * result.dtype.itemsize
+            size = result.type.nbytes
             root = next(
                 (x for x in origins if x in spare and timeline.buffer(x).size == size), None
             )

@@ -23,7 +23,7 @@ class Timeline:
         self._moved: dict[Buffer, Buffer] = {}
 
     def new(self, place: Place, root: Tensor) -> Buffer:
-        return self.house(root, Buffer(place, root.size * root.dtype.itemsize))
+        return self.house(root, Buffer(place, root.type.nbytes))
 
     def house(self, root: Tensor, buffer: Buffer) -> Buffer:
         self.buffers[root], self.residents[buffer] = buffer, root

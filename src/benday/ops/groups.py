@@ -10,7 +10,7 @@ from benday.ir.dimensions import Shape
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.strides import placement
-from benday.ops.folding import may_fail
+from benday.ops.folding import is_ordered, may_fail
 from benday.ops.views import sources
 
 
@@ -60,17 +60,26 @@ class Group:
     @property
     def may_stop(self) -> bool:
         """Whether a run can end inside it: by a failed check, or by Ctrl-C in a loop."""
-        return any(map(_may_stop, self.ops))
+        return any(
+            op.primitive.name == "Loop" or may_fail(op.primitive, op.attributes)
+            for op in _with_called(self.ops)
+        )
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether it holds an exchange with other processes."""
+        return any(is_ordered(op.attributes) for op in _with_called(self.ops))
 
     @property
     def nodes(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(node for op in self.ops for node in op.nodes))
 
 
-def _may_stop(op: Op) -> bool:
-    inner = (each for graph, _ in op.calls for each in graph.ops)
-    own = op.primitive.name == "Loop" or may_fail(op.primitive, op.attributes)
-    return own or any(map(_may_stop, inner))
+def _with_called(ops: Iterable[Op]) -> Iterator[Op]:
+    for op in ops:
+        yield op
+        for graph, _ in op.calls:
+            yield from _with_called(graph.ops)
 
 
 def stored_parts(tensor: Tensor) -> Iterator[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from benday.ir.editing import visit_ops
 from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ops import views
 from benday.ops.attention import attend_in_blocks, pays_in_blocks, visible_span
@@ -14,16 +15,15 @@ def block_attention(ir: Ir) -> None:
     """The second product becomes an Identity, so every name still finds its tensor."""
     folding, ir.folding = ir.folding, True
     for graph in ir.graph_schedule():
-        before, graph.ops = graph.ops, []
-        for op in before:
-            if op.primitive is MATMUL:
-                with graph, ir.origin(*op.nodes):
-                    if result := _in_blocks(op, graph):
-                        op.inputs.pop().uses.remove(op)
-                        op.replace_input(0, result)
-                        op.primitive = views.IDENTITY
-            graph.ops.append(op)
+        visit_ops(graph, _visit)
     ir.folding = folding
+
+
+def _visit(op: Op) -> None:
+    if op.primitive is MATMUL and (result := _in_blocks(op, op.result.graph)):
+        op.inputs.pop().uses.remove(op)
+        op.replace_input(0, result)
+        op.primitive = views.IDENTITY
 
 
 def _in_blocks(op: Op, graph: Graph) -> Tensor | None:

@@ -53,7 +53,7 @@ def fuse(
     for position, op in enumerate(graph.ops):
         fuser.add(op, position, merge=options.fuse and options._in_place(op.nodes))
     fuser.finish()
-    outputs = {*graph.outputs, *graph.updates.values()}
+    outputs = set(graph.outputs_and_updates)
     positions = {op: position for position, op in enumerate(graph.ops)}
     for node in set(fuser.nodes.values()):
         node.group.ops.sort(key=positions.__getitem__)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from benday.ir.dimensions import Dim, nominal, running_totals
+from benday.ir.editing import visit_ops
 from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.loops import Loop, invariant_inputs
 from benday.ir.primitive import Kind
@@ -122,17 +123,13 @@ class LayoutChooser:
         return self.layouts
 
     def lay_out(self, graph: Graph) -> None:
-        before, graph.ops = graph.ops, []
-        returned = {*graph.outputs, *graph.updates.values()}
+        returned = set(graph.outputs_and_updates)
         for tensor in returned:
             self._own_constant(tensor)
-        for op in before:
+        for op in graph.ops:
             if op.primitive is CONCAT and op.result in self.requests.live:
                 self._reserve_slots(op, returned)
-        for op in before:
-            with graph, graph.ir.origin(*op.nodes):
-                self._place(op)
-            graph.ops.append(op)
+        visit_ops(graph, self._place)
 
     def _own_constant(self, tensor: Tensor) -> None:
         if tensor.role == "constant":

@@ -48,7 +48,7 @@ class LayoutRequests:
         changing = {*main.updates, *main.volatile}
         self.prepackable.update(x for name, x in main.variables.items() if name not in changing)
         self._find_prepackable(main)
-        for tensor in (*main.outputs, *main.updates.values()):
+        for tensor in main.outputs_and_updates:
             self.orders[tensor] = linear(tensor.rank)
         self._unwind(main)
 
@@ -68,7 +68,7 @@ class LayoutRequests:
                 self._find_prepackable(callee)
 
     def _unwind(self, graph: Graph) -> None:
-        for tensor in (*graph.outputs, *graph.updates.values()):
+        for tensor in graph.outputs_and_updates:
             self.live.add(tensor)
             if tensor.produced_by(CONCAT):
                 self.needs_strides.add(tensor)

@@ -98,7 +98,7 @@ class _Round:
 
     def run(self) -> bool:
         graph, kept = self.graph, []
-        for tensor in (*graph.outputs, *graph.updates.values()):
+        for tensor in graph.outputs_and_updates:
             tensor.uses.append(_RETURN)
         graph.ops = []
         with graph.ir.origin():

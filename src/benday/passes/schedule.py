@@ -13,12 +13,11 @@ import itertools
 from collections import defaultdict
 
 from benday.ir.dimensions import nominal
-from benday.ir.graph import Graph, Ir, Op, Tensor
+from benday.ir.graph import Graph, Ir, Tensor
 from benday.ir.loops import Loop
 from benday.ir.primitive import Kind
 from benday.ir.strides import placement
 from benday.ops.control import LOOP
-from benday.ops.folding import is_ordered
 from benday.ops.groups import Form, Group, roots_read
 from benday.ops.views import AFTER
 
@@ -36,11 +35,6 @@ def schedule(ir: Ir, groups: dict[Graph, list[Group]]) -> dict[Graph, list[Group
 
 def _bytes(tensor: Tensor) -> int:
     return nominal(tensor.size) * tensor.dtype.itemsize
-
-
-def _keeps_order(op: Op) -> bool:
-    inner = (each for graph, _ in op.calls for each in graph.ops)
-    return is_ordered(op.attributes) or any(map(_keeps_order, inner))
 
 
 class _Scheduler:
@@ -66,13 +60,25 @@ class _Scheduler:
         for group, roots in self.reads.items():
             for root in roots:
                 self.readers[root].add(group)
-        self.lasting = set(roots_read([*graph.outputs, *graph.updates.values()]))
+        self.lasting = set(roots_read(graph.outputs_and_updates))
         self.in_place = {new.strided.root for _, new in updates if new.strided is not None}
 
         self.needs = {
             group: {self.makers[x] for x in group.operands if x in self.makers} for group in groups
         }
         self.waits: dict[Group, set[Group]] = {group: set() for group in groups}
+        self._find_waits(graph, updates)
+        self.followers: dict[Group, list[Group]] = defaultdict(list)
+        for group in groups:
+            self.waits[group].discard(group)
+            for other in self.needs[group] | self.waits[group]:
+                self.followers[other].append(group)
+        self.queue: list[tuple[int, int, int, Group]] = []
+        self.pushes = 0
+
+    def _find_waits(self, graph: Graph, updates: list[tuple[Tensor, Tensor]]) -> None:
+        """What each group should follow, though it reads none of its results."""
+        groups = self.groups
         writes_variables = not graph.variables.keys().isdisjoint(graph.updates)
         risky = {group for group in groups if writes_variables and group.may_stop}
         for old, new in updates:
@@ -88,16 +94,9 @@ class _Scheduler:
                         self.waits[group] |= self.readers[root]
                     elif root.name in graph.updates and not op.calls:
                         self.waits[group] |= self.readers[root] | risky
-        ordered = sorted((x for x in groups if _keeps_order(x.ops[0])), key=self.places.__getitem__)
+        ordered = sorted((x for x in groups if x.is_ordered), key=self.places.__getitem__)
         for earlier, later in itertools.pairwise(ordered):
             self.waits[later].add(earlier)
-        self.followers: dict[Group, list[Group]] = defaultdict(list)
-        for group in groups:
-            self.waits[group].discard(group)
-            for other in self.needs[group] | self.waits[group]:
-                self.followers[other].append(group)
-        self.queue: list[tuple[int, int, int, Group]] = []
-        self.pushes = 0
 
     def _offer(self, group: Group) -> None:
         if self.needs[group]:

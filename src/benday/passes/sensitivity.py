@@ -73,7 +73,7 @@ class Sensitivity:
         }
         self._trained.update(x for x in main.inputs if x.name in main.volatile)
         returned = Level.TIES if main.ir.continued else Level.RETURNED
-        results = (*main.outputs, *main.updates.values())
+        results = main.outputs_and_updates
         self._raise((x, Level.EXACT if x.dtype == BOOL else returned) for x in results)
         self.add(main.ops)
 

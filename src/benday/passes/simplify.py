@@ -110,7 +110,7 @@ def _drop_idle_variables(main: Graph) -> None:
         name: value for name, value in main.updates.items() if value is not main.updated(name)
     }
     prune(main)
-    returned = {*main.outputs, *main.updates.values()}
+    returned = set(main.outputs_and_updates)
     main.variables = {
         name: variable
         for name, variable in main.variables.items()
@@ -126,7 +126,7 @@ def _name_weights(source: Graph, main: Graph) -> None:
 
 
 def _tensors(graph: Graph) -> set[Tensor]:
-    tensors = {*graph.inputs, *graph.variables.values(), *graph.outputs, *graph.updates.values()}
+    tensors = {*graph.inputs, *graph.variables.values(), *graph.outputs_and_updates}
     for op in graph.ops:
         tensors.update(op.inputs, op.outputs)
     return tensors

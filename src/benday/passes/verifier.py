@@ -70,6 +70,6 @@ def _of_groups(graph: Graph, groups: Sequence[Group]) -> Iterator[str]:
             if part.producer is not None and part not in readable:
                 yield f"the group of {group.ops} reads {part}, which no earlier group stores"
         readable.update(group.results)
-    for tensor in (*graph.outputs, *graph.updates.values()):
+    for tensor in graph.outputs_and_updates:
         if tensor.producer is not None and tensor not in readable:
             yield f"no group stores the output {tensor}"

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from benday.ir.constants import SMALL, Unrounded
-from benday.ir.editing import prune
+from benday.ir.editing import prune, visit_ops
 from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.loops import Loop
 from benday.ir.primitive import Kind
@@ -125,14 +125,7 @@ class _Widener:
         return tensor in self._declared or is_small_float(tensor.dtype)
 
     def rewrite(self, graph: Graph) -> None:
-        ops, graph.ops = graph.ops, []
-        for op in ops:
-            with graph.ir.origin(*op.nodes):
-                if op.calls:
-                    self._rewrite_control(op)
-                else:
-                    self._rewrite_op(op)
-            graph.ops.append(op)
+        visit_ops(graph, lambda op: self._rewrite_control(op) if op.calls else self._rewrite_op(op))
 
     def _rewrite_control(self, op: Op) -> None:
         for graph, positions in op.calls:
@@ -171,17 +164,18 @@ def read_halves_as_stored(ir: Ir) -> None:
     This leaves ops with operands of two types, so it must follow all rewrites.
     """
     for graph in ir.graph_schedule():
-        ops, graph.ops = graph.ops, []
-        for op in ops:
-            if op.primitive in (MATMUL, CONV):
-                if half := _before_widening(op.inputs[1]):
-                    op.replace_input(1, half)
-            elif op.kind is Kind.ELEMENTWISE and op.primitive is not COPY:
-                for position, tensor in enumerate(op.inputs):
-                    if op.result.dtype == FLOAT32 and (half := _widened_constant(tensor)):
-                        op.replace_input(position, half)
-            graph.ops.append(op)
+        visit_ops(graph, _read_halves)
         prune(graph)
+
+
+def _read_halves(op: Op) -> None:
+    if op.primitive in (MATMUL, CONV):
+        if half := _before_widening(op.inputs[1]):
+            op.replace_input(1, half)
+    elif op.kind is Kind.ELEMENTWISE and op.primitive is not COPY and op.result.dtype == FLOAT32:
+        for position, tensor in enumerate(op.inputs):
+            if half := _widened_constant(tensor):
+                op.replace_input(position, half)
 
 
 def _before_widening(tensor: Tensor) -> Tensor | None:

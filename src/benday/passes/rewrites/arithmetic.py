@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from benday.ir.dimensions import nominal
-from benday.ir.editing import substitute
+from benday.ir.editing import replace_ops
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.primitive import PRIMITIVES, Kind
 from benday.ir.types import BOOL, FLOAT32, FLOAT64, DType, extreme, is_float
@@ -212,15 +212,10 @@ def multiply_by_reciprocals(graph: Graph, sensitivity: Sensitivity) -> bool:
     }
     if not chosen:
         return False
-    ops, graph.ops, replaced = graph.ops, [], {}
-    for op in ops:
-        if op in chosen:
-            with graph.ir.origin(*op.nodes):
-                replaced[op.result] = op.inputs[0] * (1 / op.inputs[1])
-            replaced[op.result].name = op.result.name
-        else:
-            graph.ops.append(op)
-    substitute(graph, replaced)
+    replaced = replace_ops(
+        graph, lambda op: op.inputs[0] * (1 / op.inputs[1]) if op in chosen else None
+    )
     for old, new in replaced.items():
+        new.name = old.name
         sensitivity.inherit(old, new)
     return True

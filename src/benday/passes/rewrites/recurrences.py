@@ -12,7 +12,7 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 
 from benday.ir.dimensions import nominal, product
-from benday.ir.editing import substitute
+from benday.ir.editing import replace_ops, substitute
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.loops import Loop
 from benday.ir.primitive import Kind
@@ -40,14 +40,7 @@ def _vectorizer(op: Op) -> Vectorizer | None:
 
 def _rebuild(body: Graph, replacements: Mapping[Op, Callable[[], Tensor]]) -> None:
     """Compute the results of some of the body's ops in another way."""
-    ops, body.ops, replaced = body.ops, [], {}
-    for op in ops:
-        if op in replacements:
-            with body, body.ir.origin(*op.nodes):
-                replaced[op.result] = replacements[op]()
-        else:
-            body.ops.append(op)
-    substitute(body, replaced)
+    replace_ops(body, lambda op: replacements[op]() if op in replacements else None)
 
 
 def _step_of(current: Tensor, following: Tensor) -> Tensor | None:
