@@ -182,5 +182,5 @@ def rewriting(cause: str, graph: Graph) -> Iterator[None]:
 
 
 def _needed(graph: Graph) -> list[Op]:
-    ops = graph.needed_ops([*graph.outputs, *graph.updates.values()])
+    ops = graph.needed_ops(graph.outputs_and_updates)
     return ops + [each for op in ops for callee, _ in op.calls for each in _needed(callee)]

@@ -6,7 +6,7 @@ import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -147,6 +147,20 @@ def _operands(constant: Constant) -> Sequence[Constant]:
     return constant.read.data if isinstance(constant.read, Folded) else ()
 
 
+class _Application(NamedTuple):
+    """An op that is not made if it folds. `type` is its result's."""
+
+    graph: Graph
+    primitive: Primitive
+    inputs: Sequence[Tensor]
+    attributes: dict[str, Any]
+    type: TensorType
+
+    @property
+    def effect(self) -> Effect:
+        return effect_of(self.primitive, self.attributes)
+
+
 def fold(
     graph: Graph,
     primitive: Primitive,
@@ -164,18 +178,16 @@ def fold(
         return None
     if is_ordered(attributes):
         return None
-    size = int(type.size)
+    op, size = _Application(graph, primitive, inputs, attributes, type), int(type.size)
     if any(tensor.dims is not None for tensor in inputs):
         try:
-            return _fold_dims(graph, primitive, inputs, attributes, type) if size <= SMALL else None
+            return _fold_dims(op) if size <= SMALL else None
         except Uncountable:
             # The op itself wraps around, as dimensions do not.
             return None
     if size > SMALL and not _is_affordable(type, inputs):
         return None
-    widens = graph.ir.wide and _needs_float32(primitive, inputs, attributes, type)
-    folder = _fold_in_float32 if widens else _fold_constants
-    result = folder(graph, primitive, inputs, attributes, type)
+    result = _fold_in_float32(op) if graph.ir.wide and _needs_float32(op) else _fold_constants(op)
     if graph.ir.trace and result is not None:
         graph.ir.trace.derived(result, inputs)
     return result
@@ -197,13 +209,8 @@ def _origins(constants: Sequence[Tensor]) -> dict[str, int]:
     return origins
 
 
-def _fold_constants(
-    graph: Graph,
-    primitive: Primitive,
-    inputs: Sequence[Tensor],
-    attributes: dict[str, Any],
-    type: TensorType,
-) -> Tensor | None:
+def _fold_constants(op: _Application) -> Tensor | None:
+    graph, primitive, inputs, attributes, type = op
     lazy, size = Folded(primitive, inputs, attributes), int(type.size)
     key = digest(primitive.name, attributes, [each.key for each in lazy.data])
     # However small a view of a weight is, `Program.layout` must be able to trace it back.
@@ -223,36 +230,30 @@ def _fold_constants(
     return graph.stored(type, data)
 
 
-def _needs_float32(
-    primitive: Primitive, inputs: Sequence[Tensor], attributes: dict[str, Any], type: TensorType
-) -> bool:
-    if any(isinstance(tensor.data, Unrounded) for tensor in inputs):
-        return effect_of(primitive, attributes) is not Effect.STORES
-    return is_small_float(type.dtype) and effect_of(primitive, attributes) is Effect.COMPUTES
+def _needs_float32(op: _Application) -> bool:
+    if any(isinstance(tensor.data, Unrounded) for tensor in op.inputs):
+        return op.effect is not Effect.STORES
+    return is_small_float(op.type.dtype) and op.effect is Effect.COMPUTES
 
 
-def _fold_in_float32(
-    graph: Graph,
-    primitive: Primitive,
-    inputs: Sequence[Tensor],
-    attributes: dict[str, Any],
-    type: TensorType,
-) -> Tensor | None:
-    operands = [_in_float32(x) if is_small_float(x.dtype) else x for x in inputs]
-    if not is_small_float(type.dtype) or effect_of(primitive, attributes) is Effect.ROUNDS:
-        return _fold_constants(graph, primitive, operands, attributes, type)
-    wide = TensorType(FLOAT32, type.shape)
-    result = _fold_constants(graph, primitive, operands, for_float32(attributes), wide)
+def _fold_in_float32(op: _Application) -> Tensor | None:
+    op = op._replace(inputs=[_in_float32(x) if is_small_float(x.dtype) else x for x in op.inputs])
+    dtype, shape = op.type
+    if not is_small_float(dtype) or op.effect is Effect.ROUNDS:
+        return _fold_constants(op)
+    wide = op._replace(attributes=for_float32(op.attributes), type=TensorType(FLOAT32, shape))
+    result = _fold_constants(wide)
     if result is None or result.data is None:
         return None
-    return graph.stored(type, Unrounded(result.data, type.dtype))
+    return op.graph.stored(op.type, Unrounded(result.data, dtype))
 
 
 def _in_float32(constant: Tensor) -> Tensor:
     graph, type = constant.graph, TensorType(FLOAT32, constant.shape)
     if isinstance(constant.data, Unrounded):
         return graph.stored(type, constant.data.wide)
-    result = _fold_constants(graph, PRIMITIVES["Cast"], [constant], {"dtype": FLOAT32}, type)
+    cast = _Application(graph, PRIMITIVES["Cast"], [constant], {"dtype": FLOAT32}, type)
+    result = _fold_constants(cast)
     assert result is not None
     return result
 
@@ -310,13 +311,8 @@ def _abbreviating(function: Callable[..., Dim]) -> Callable[..., Dim]:
     return lambda *dims: abbreviated(function(*dims))
 
 
-def _fold_dims(
-    graph: Graph,
-    primitive: Primitive,
-    inputs: Sequence[Tensor],
-    attributes: dict[str, Any],
-    type: TensorType,
-) -> Tensor | None:
+def _fold_dims(op: _Application) -> Tensor | None:
+    graph, primitive, inputs, attributes, type = op
     operands = [dims for tensor in inputs if (dims := known_dims(tensor)) is not None]
     holds_sizes = type.dtype.kind in "if" and type.dtype.itemsize >= 4
     holds_sizes |= not attributes.get("rounds", True)
