@@ -17,8 +17,9 @@ from benday.tools import optimizing, terminal
 from benday.tools.checkpointing import Checkpoints, protect_unfinished
 from benday.tools.data.reading import Decimal, Reading
 from benday.tools.data.tasks import LOSSES, Task, read_task
+from benday.tools.editing import edit
 from benday.tools.job import join_job
-from benday.tools.models import CLASSES, Model, edit, model_file
+from benday.tools.models import CLASSES, Model, model_file
 from benday.tools.optimizing import Facts, Length, OptimizerName, Rate, ScheduleName, given
 from benday.tools.outputs import Outputs
 from benday.tools.parameters import Device, Json, Threads
