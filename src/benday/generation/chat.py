@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from benday.errors import InputError, ModelError
+from benday.extras import extra
 from benday.generation.configuration import Configuration, read_text
-from benday.generation.extra import text_extra
 
-with text_extra():
+with extra("text", "text", "call `tokens`, which needs no template"):
     import jinja2.ext
     import jinja2.nodes
     import jinja2.parser

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from benday.errors import InputError, ModelError
+from benday.extras import extra
 from benday.generation.configuration import read_text
-from benday.generation.extra import text_extra
 
-with text_extra():
+with extra("text", "text", "call `tokens`, which needs no tokenizer"):
     import tokenizers
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"

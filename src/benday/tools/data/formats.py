@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 import benday
+from benday.extras import extra
 from benday.tools.data.delimited import read_delimited
-from benday.tools.data.reading import Reading, extra, folded, listed, read_data_text, unreadable
+from benday.tools.data.reading import Reading, folded, listed, read_data_text, unreadable
 from benday.tools.data.table import Table, objects
 from benday.tools.feeds import Array
 

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 import benday
+from benday.extras import extra
 from benday.tools.data.classes import Labels
-from benday.tools.data.reading import Reading, extra, listed, unreadable
+from benday.tools.data.reading import Reading, listed, unreadable
 from benday.tools.feeds import Array, element_type
 from benday.tools.terminal import shape_text
 

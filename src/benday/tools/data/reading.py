@@ -1,12 +1,11 @@
-"""What all readers share: the user's options, text and JSON files, and optional packages."""
+"""What all readers share: the user's options, and text and JSON files."""
 
 from __future__ import annotations
 
-import contextlib
 import enum
 import json
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -111,16 +110,3 @@ def read_settings(path: Path | None) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise benday.ModelError(f"{str(path)!r} must hold a JSON object", mend)
     return settings
-
-
-@contextlib.contextmanager
-def extra(name: str, purpose: str) -> Iterator[None]:
-    """Surrounds the imports of packages that this extra installs."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise benday.UnsupportedError(
-            f"{purpose} needs the package {str(error.name).partition('.')[0]!r}, which is not "
-            "installed",
-            hint=f"install benday[{name}]",
-        ) from None

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 import benday
+from benday.extras import extra
 from benday.tools.data.reading import (
     Reading,
     beside,
-    extra,
     folded,
     listed,
     read_settings,

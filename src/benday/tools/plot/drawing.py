@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from benday.tools.data.reading import extra
+from benday.extras import extra
 from benday.tools.plot.curves import Curve, Numbers
 
 # The import fails if this names a back end that is not installed, as it may under a notebook.
