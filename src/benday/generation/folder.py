@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from benday.errors import InputError, ModelError, UnsupportedError
 from benday.generation.configuration import Configuration
+
+if TYPE_CHECKING:
+    from benday.generation.chat import ChatTemplate
+    from benday.generation.tokenizer import Tokenizer
 
 _GENAI, _TRANSFORMERS = "genai_config.json", "config.json"
 _WITH_PAST, _WITHOUT_PAST = "decoder_with_past_model", "decoder_model"
@@ -18,7 +24,8 @@ _OPEN_CONTEXT = 1 << 20
 """For a model such as Bloom, which has no positions and states no limit."""
 
 
-class Folder(NamedTuple):
+@dataclass(frozen=True)
+class Folder:
     path: Path
     model: Path
     prompt_model: Path | None
@@ -33,6 +40,19 @@ class Folder(NamedTuple):
     """The tensors' names by their roles, where the folder lists them."""
     pairs: dict[str, str]
     """The output that continues each input, where the folder lists them."""
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        """It and the template are read on demand, since tokens need neither them nor the extra."""
+        from benday.generation.tokenizer import Tokenizer
+
+        return Tokenizer(self.path)
+
+    @functools.cached_property
+    def template(self) -> ChatTemplate:
+        from benday.generation.chat import ChatTemplate
+
+        return ChatTemplate(self.path)
 
 
 def read_folder(location: str | os.PathLike[str]) -> Folder:

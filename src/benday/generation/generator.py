@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -15,8 +14,6 @@ from benday.ir.types import is_whole
 from benday.options import Options
 
 if TYPE_CHECKING:
-    from benday.generation.chat import ChatTemplate
-    from benday.generation.tokenizer import Tokenizer
     from benday.runtime.profiles import Profile
 
 
@@ -88,8 +85,9 @@ class TextGenerator:
     ) -> Iterator[str]:
         """The text of `generate`, in pieces of whole characters."""
         check_argument("the prompt", prompt, isinstance(prompt, str), "a string, or call `tokens`")
-        ids = self._tokenizer.encode(prompt, add_special_tokens=True)
-        return self._tokenizer.pieces(self.tokens(ids, max_new_tokens, **settings), before=ids)
+        ids = self._folder.tokenizer.encode(prompt, add_special_tokens=True)
+        tokens = self.tokens(ids, max_new_tokens, **settings)
+        return self._folder.tokenizer.pieces(tokens, before=ids)
 
     def chat(
         self,
@@ -108,11 +106,12 @@ class TextGenerator:
         `messages` is the whole conversation, of which only what is new since the last call is
         computed. The other arguments are those of `tokens`.
         """
-        text = self._template.render(messages)
-        prompt = self._checked(self._tokenizer.encode(text, add_special_tokens=False))
+        text = self._folder.template.render(messages)
+        prompt = self._checked(self._folder.tokenizer.encode(text, add_special_tokens=False))
         sampler = Sampler(prompt, temperature, top_k, top_p, repetition_penalty, seed)
         ending = self._ending(max_new_tokens, stop_tokens)
-        return self._tokenizer.pieces(self._continuation(prompt, sampler, *ending, resume=True))
+        tokens = self._continuation(prompt, sampler, *ending, resume=True)
+        return self._folder.tokenizer.pieces(tokens)
 
     def profile(self, ids: Iterable[int], runs: int = 5) -> Profile:
         """The time of each kernel of the run that reads one more token after `ids`."""
@@ -124,18 +123,6 @@ class TextGenerator:
     @property
     def threads(self) -> int:
         return self._decoder.session.threads
-
-    @functools.cached_property
-    def _tokenizer(self) -> Tokenizer:
-        from benday.generation.tokenizer import Tokenizer
-
-        return Tokenizer(self._folder.path)
-
-    @functools.cached_property
-    def _template(self) -> ChatTemplate:
-        from benday.generation.chat import ChatTemplate
-
-        return ChatTemplate(self._folder.path)
 
     def _checked(self, ids: Iterable[int]) -> list[int]:
         prompt, vocabulary = _integers("the prompt's tokens", ids), self._decoder.vocabulary

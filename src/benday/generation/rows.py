@@ -15,8 +15,7 @@ from benday.errors import InputError, ModelError, UnsupportedError
 from benday.generation.folder import read_folder
 
 if TYPE_CHECKING:
-    from benday.generation.chat import ChatTemplate, Messages
-    from benday.generation.tokenizer import Tokenizer
+    from benday.generation.chat import Messages
     from benday.ir.types import Array
 
 _IGNORED = -100
@@ -72,7 +71,7 @@ class TextFolder:
                 f"{str(self._folder.path)!r} names no token that ends a text",
                 hint="give a model that generates text, with eos_token_id in its configuration",
             )
-        tokens, ends = self._tokenizer.located(prompt + completion, add_special_tokens=True)
+        tokens, ends = self._folder.tokenizer.located(prompt + completion, add_special_tokens=True)
         counted = [end > len(prompt) for end in ends]
         if not any(counted):
             raise InputError("the text to learn is empty", hint="leave this example out")
@@ -82,9 +81,9 @@ class TextFolder:
 
     def _chat(self, messages: Messages, first: int, tools: Any) -> Labelled:
         """An answer is what a generator must produce: from its prompt to a stop token."""
-        render = functools.partial(self._template.render, tools=tools)
+        render = functools.partial(self._folder.template.render, tools=tools)
         whole = render(messages, prompts=False)
-        tokens, ends = self._tokenizer.located(whole, add_special_tokens=False)
+        tokens, ends = self._folder.tokenizer.located(whole, add_special_tokens=False)
         counted, limit = [False] * len(tokens), len(tokens)
         for turn in reversed(range(max(first, 1), len(messages))):
             if messages[turn]["role"] != "assistant":
@@ -117,15 +116,3 @@ class TextFolder:
             f"{str(self._folder.path)!r} rewrites earlier messages when later ones follow",
             hint="give each answer as a prompt and a completion, in the template's form",
         )
-
-    @functools.cached_property
-    def _tokenizer(self) -> Tokenizer:
-        from benday.generation.tokenizer import Tokenizer
-
-        return Tokenizer(self._folder.path)
-
-    @functools.cached_property
-    def _template(self) -> ChatTemplate:
-        from benday.generation.chat import ChatTemplate
-
-        return ChatTemplate(self._folder.path)
