@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import benday
-from benday.tools.data import texts
+from benday.tools.data import language, texts
 from benday.tools.data.features import feature_array, feature_columns
 from benday.tools.data.formats import kind_of, read_table
 from benday.tools.data.numbers import is_number
@@ -84,7 +84,7 @@ def read_task(
         return _of_images(paths, loss, model, new_head, reading)
     if len(reading.texts) > 2:
         raise benday.InputError("--text names one column, or the two of a pair", "join the others")
-    usual = [*_USUAL_TARGETS, *model.inputs, *(name for form in texts.FORMS for name in form)]
+    usual = [*_USUAL_TARGETS, *model.inputs, *(name for form in language.FORMS for name in form)]
     tables = [read_table(path, usual, reading) for path in paths]
     if model.predicts_tokens and not (reading.targets or new_head):
         return _of_language(tables, loss, model, reading)
@@ -209,13 +209,13 @@ def _of_language(tables: Sequence[Table], loss: str | None, model: Model, readin
     if loss not in (None, CROSS_ENTROPY):
         raise benday.InputError(f"{loss} is no loss for a language model", "leave --loss out")
     reading.allow("a language model's texts", "texts", "encoding", "skip_incomplete", "max_length")
-    datasets = [texts.language_rows(table, model, reading) for table in tables]
+    datasets = [language.language_rows(table, model, reading) for table in tables]
     rows = datasets[0]
     task = Task(datasets, len(rows), CROSS_ENTROPY, "labels", shift=1, rate=_PRETRAINED_RATE)
-    task.pad = dict.fromkeys(rows[0], 0) | {"labels": texts.IGNORED}
+    task.pad = dict.fromkeys(rows[0], 0) | {"labels": language.IGNORED}
     task.batch_size = _LANGUAGE_BATCH
     tokens = sum(len(row["labels"]) for row in rows)
-    counted = sum(int((row["labels"][1:] != texts.IGNORED).sum()) for row in rows)
+    counted = sum(int((row["labels"][1:] != language.IGNORED).sum()) for row in rows)
     task.description = f"{len(rows)} texts of {tokens} tokens, of which {counted} are predicted"
     return task
 

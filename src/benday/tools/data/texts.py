@@ -1,12 +1,9 @@
-"""A table's texts as tokens: to classify them, or to teach them to a language model."""
+"""A table's texts as the tokens that a classifier takes."""
 
 from __future__ import annotations
 
-import contextlib
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +12,6 @@ from benday.extras import extra
 from benday.tools.data.reading import (
     Reading,
     beside,
-    folded,
     listed,
     read_settings,
     read_text,
@@ -24,16 +20,11 @@ from benday.tools.data.table import Table
 from benday.tools.feeds import Array, element_type
 from benday.tools.models import Model
 
-IGNORED = -100
-FORMS = (("messages",), ("prompt", "completion"), ("text",))
-"""The columns of an example for a language model."""
-
 _USUAL_LENGTH = 512
 _NO_LIMIT = 1 << 20
 """transformers writes 10^30 for a tokenizer that has none."""
 _TEXTS_AT_ONCE = 1024
-_ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython")
-_FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
 
 Row = dict[str, Array]
 
@@ -51,7 +42,7 @@ class TextEncoder:
             self._tokenizer = tokenizers.Tokenizer.from_str(description)
         except Exception as error:  # The library raises nothing narrower.
             raise benday.ModelError(f"{str(path)!r} is no tokenizer: {error}", mend) from None
-        self._fields = {name: _FIELDS[name] for name in model.inputs if name in _FIELDS}
+        self._fields = {name: FIELDS[name] for name in model.inputs if name in FIELDS}
         if "input_ids" not in self._fields:
             if len(model.inputs) != 1:
                 raise benday.InputError(
@@ -66,7 +57,7 @@ class TextEncoder:
         stated = [settings.get("model_max_length"), config.get("max_position_embeddings")]
         limits = [x for x in stated if isinstance(x, int) and 0 < x < _NO_LIMIT]
         usual = min(limits, default=None)
-        self._length = _length(model, usual, reading.max_length) or _USUAL_LENGTH
+        self._length = most_tokens(model, usual, reading.max_length) or _USUAL_LENGTH
         token = settings.get("pad_token")
         candidates = [
             config.get("pad_token_id"),
@@ -95,7 +86,7 @@ class TextEncoder:
                     cut.append(len(rows))
                 fields = self._fields.items()
                 rows.append({x: np.array(getattr(each, y), self._dtypes[x]) for x, y in fields})
-        _note_cut(table, cut, self._length, notes)
+        note_cut(table, cut, self._length, notes)
         return rows
 
 
@@ -110,8 +101,8 @@ def _tokenizer_file(model: Model, given: Path | None) -> Path:
     return path
 
 
-def _length(model: Model, context: int | None, given: int | None) -> int | None:
-    """The most tokens in a row."""
+def most_tokens(model: Model, context: int | None, given: int | None) -> int | None:
+    """In a row."""
     tokens = model.inputs.get("input_ids") or next(iter(model.inputs.values()))
     most = next((x for x in tokens.shape[1:2] if isinstance(x, int)), context)
     if given and most and given > most:
@@ -132,80 +123,6 @@ def _texts(table: Table, name: str) -> list[str]:
     return texts
 
 
-def _note_cut(table: Table, rows: Sequence[int], length: int, notes: list[str]) -> None:
+def note_cut(table: Table, rows: Sequence[int], length: int, notes: list[str]) -> None:
     if rows:
         notes.append(f"cut {len(rows)} row(s) to {length} tokens, first {table.where(rows[0])}")
-
-
-def language_rows(table: Table, model: Model, reading: Reading) -> list[Row]:
-    """With `labels`, which are IGNORED where the model is not to predict."""
-    columns = _example_columns(table, reading)
-    if tuple(columns) in FORMS:
-        table = table.complete(list(columns.values()), reading)
-    if "tools" in table:
-        columns["tools"] = "tools"
-    if unused := table.others(columns.values()):
-        reading.notes.append(f"left out the column(s) {listed(unused)} of {str(table.path)!r}")
-    folder = benday.TextFolder(model.path)
-    length = _length(model, folder.context, reading.max_length) or folder.context
-    dtypes = {name: element_type(port) for name, port in model.inputs.items() if name in _FIELDS}
-    cells = {key: table.column(name) for key, name in columns.items()}
-    rows, cut = [], []
-    for number in range(len(table)):
-        try:
-            row = folder.row({key: _tidied(key, each[number]) for key, each in cells.items()})
-            if not (row["labels"][1:length] != IGNORED).any():
-                raise benday.InputError(
-                    f"its first {length} tokens hold nothing to learn",
-                    hint="shorten its prompt, or raise --max-length",
-                )
-        except benday.Error as error:
-            raise type(error)(f"{table.where(number)}: {error.message}", error.hint) from None
-        if len(row["labels"]) > length:
-            cut.append(number)
-        inputs = {x: row[x][:length].astype(dtypes[x]) for x in row if x in dtypes}
-        rows.append({**inputs, "labels": row["labels"][:length].copy()})
-    _note_cut(table, cut, length, reading.notes)
-    return rows
-
-
-def _example_columns(table: Table, reading: Reading) -> dict[str, str]:
-    """By their keys in an example. Rows of one file may have different forms."""
-    if reading.texts:
-        keys = ["text"] if len(reading.texts) == 1 else ["prompt", "completion"]
-        return dict(zip(keys, reading.texts))
-    found = {key: key for form in FORMS if all(x in table for x in form) for key in form}
-    if not found:
-        raise benday.InputError(
-            f"{str(table.path)!r} has no 'messages', 'text', or 'prompt' and 'completion', but "
-            f"{listed(table.names)}",
-            hint="name the text's column with --text, or the prompt's and then the completion's",
-        )
-    return found
-
-
-def _tidied(key: str, cell: Any) -> Any:
-    if isinstance(cell, str) and not cell:
-        return None
-    if isinstance(cell, str) and key in ("messages", "tools"):
-        # A cell of a CSV file can only be a string.
-        with contextlib.suppress(ValueError, RecursionError):
-            cell = json.loads(cell)
-    return list(map(_message, cell)) if isinstance(cell, list) and key != "tools" else cell
-
-
-def _message(written: Any) -> Any:
-    """A template would copy a role's spelling, and take a key with a null for one with a value."""
-    if not isinstance(written, Mapping):
-        return written
-    message = {folded(key): value for key, value in written.items() if value is not None}
-    if isinstance(role := message.get("role"), str):
-        message["role"] = folded(role)
-        if message["role"] not in _ROLES:
-            # It may be the assistant's, whose words would then not be learned.
-            raise benday.InputError(f"a message has the role {role!r}", f"use {listed(_ROLES)}")
-    if isinstance(parts := message.get("content"), list):
-        if not all(isinstance(x, Mapping) and isinstance(x.get("text"), str) for x in parts):
-            raise benday.InputError(f"{parts!r:.80} is more than text", "give a string as content")
-        message["content"] = "".join(part["text"] for part in parts)
-    return message
