@@ -13,12 +13,14 @@ from benday.tools.data.reading import beside, listed, read_settings
 
 CLASSES, FEATURES, PREPROCESSOR = "classes", "features", "preprocessor_config"
 """Keys of a saved model's metadata, whose values are JSON."""
+CONFIGURATIONS = ("genai_config.json", "config.json")
+"""Either shows that a model belongs with the other files of its folder."""
 
 
 def model_file(location: Path) -> Path:
     if not location.is_dir():
         return location
-    if any((location / name).exists() for name in ("genai_config.json", "config.json")):
+    if any((location / name).exists() for name in CONFIGURATIONS):
         return benday.TextFolder(location).model
     found = sorted([*location.glob("*.onnx"), *location.glob("onnx/*.onnx")])
     if len(found) != 1:

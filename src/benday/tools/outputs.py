@@ -12,6 +12,7 @@ import benday
 from benday.destinations import check_destination
 from benday.files import make_folder, sibling
 from benday.tools.data.reading import beside
+from benday.tools.models import CONFIGURATIONS
 from benday.tools.plot.picture import require_drawable
 
 
@@ -40,7 +41,7 @@ class Outputs(NamedTuple):
         # Once begun it is kept up, or a later plot would have a gap, or an earlier run's steps.
         if log is None and (plot or os.path.isfile(_usual_log(checkpoint))):
             log = _usual_log(checkpoint)
-        has_settings = any(beside(source, x) for x in ("genai_config.json", "config.json"))
+        has_settings = any(beside(source, x) for x in CONFIGURATIONS)
         return cls(model, checkpoint, log, plot, location.is_dir() or has_settings)
 
     def check(
