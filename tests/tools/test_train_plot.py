@@ -243,6 +243,7 @@ def test_only_a_plot_needs_the_extra(monkeypatch):
     assert train("").status == 0
 
 
+@pytest.mark.whole
 def test_rank_0_alone_draws_and_is_waited_for_when_all_fail():
     script = (
         "import os, sys\n"
