@@ -44,7 +44,9 @@ def signatures():
         value = getattr(benday, name)
         lines.append(spelled(f"benday.{name}", value))
         if inspect.ismodule(value) or (inspect.isclass(value) and value.__module__ != "builtins"):
-            members = getattr(value, "__all__", None) or shown.intersection(dir(value))
+            inherited = dir(list) if inspect.isclass(value) and issubclass(value, list) else ()
+            own = shown.intersection(dir(value)).difference(inherited)
+            members = getattr(value, "__all__", None) or own
             lines += [
                 spelled(f"benday.{name}.{member}", getattr(value, member))
                 for member in members
