@@ -1,5 +1,6 @@
 """Every primitive's kernel against its NumPy meaning, and the ways in which work is cut up."""
 
+import itertools
 import re
 
 import numpy as np
@@ -259,6 +260,21 @@ def test_large_tensors_fill_the_gpu_and_move_16_bytes_at_once(function):
     (cubin,) = compiled([first.source], target)
     assert set(re.findall(r"ld\.global\S*", cubin.ptx)) == {"ld.global.v4.b32"}
     assert cubin.spills == 0
+
+
+def test_every_warp_has_read_before_any_overwrites():
+    """Triton reads `x` by eights, as suits the halves, and writes `grid` over it by fours."""
+    ir, target = benday.Ir(), TARGETS[1]
+    x, down, across = (ir.main.input(None, "float32", s) for s in ([4096, 64], [4096, 1], [64]))
+    x, grid = ops.cumsum(x, 1), down + across
+    y = x * grid
+    ir.main.outputs = [grid, ops.cast(y - ops.reduce_sum(y, 1, keepdims=True), "float16")]
+    plan = prepare(ir, benday.Options(), target)
+    scan, rows = (step.group for step in plan.steps)
+    assert plan.buffers[scan.results[0]] is plan.buffers[rows.results[0]]
+    (cubin,) = compiled([launch.source for launch in generate(rows, target).launches], target)
+    order = re.findall(r"(ld|st)\.global|bar\.sync", cubin.ptx)
+    assert [name or "barrier" for name, _ in itertools.groupby(order)] == ["ld", "barrier", "st"]
 
 
 def test_the_source_holds_nothing_of_the_model():

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from benday.ir.dimensions import Dim, product
-from benday.ir.graph import Tensor
+from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.strides import apparent_strides, axis_order, placement
 from benday.ir.types import is_float
-from benday.ops.folding import constant_value
+from benday.ops.folding import constant_value, may_fail
 from benday.ops.groups import Group
 
 _LARGEST_IMMEDIATE = 256
@@ -28,6 +28,11 @@ def immediate(tensor: Tensor) -> float | int | None:
     if not float(number).is_integer():
         return None
     return number if abs(number) <= _LARGEST_IMMEDIATE or int(number).bit_count() == 1 else None
+
+
+def checks(group: Group) -> list[Op]:
+    """The ops that may fail. A failure record holds a position among them."""
+    return [op for op in group.ops if may_fail(op.primitive, op.attributes)]
 
 
 def loop_order(group: Group) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from benday.codegen.indices import Index, Limits, dot, source_index, unpadded_index
-from benday.codegen.operands import immediate, traffic
+from benday.codegen.operands import checks, immediate, traffic
 from benday.cpu.codegen import formats
 from benday.cpu.codegen.builder import Code, Routine, Variable
 from benday.cpu.codegen.maths import any_lane
@@ -33,7 +33,6 @@ from benday.ir.strides import placement
 from benday.ir.types import BOOL, INT32, INT64, DType
 from benday.memory.placement import KernelSummary
 from benday.ops import views
-from benday.ops.folding import may_fail
 from benday.ops.groups import Group
 
 
@@ -68,7 +67,7 @@ class KernelSignature:
         self.stored: dict[Tensor, int] = {}
         self.variables: list[Tensor] = []
         """Those of `stored` that last from one run to the next."""
-        self.checks = [op for op in group.ops if may_fail(op.primitive, op.attributes)]
+        self.checks = checks(group)
         self.indexes_freely = any(op.kind in (Kind.INDEXED, Kind.VIEW) for op in group.ops)
         """Whether some read needs true indices, not only their product with strides."""
         self._numbers: dict[Tensor, int] = {}

@@ -10,7 +10,7 @@ import numpy as np
 
 from benday.codegen.formats import register
 from benday.codegen.indices import Index, dot, source_index, unpadded_index
-from benday.codegen.operands import immediate, traffic
+from benday.codegen.operands import checks, immediate, traffic
 from benday.cuda.codegen import formats
 from benday.cuda.codegen.indices import IndexWriter, Mask, is_narrow
 from benday.cuda.codegen.values import Value, constant, literal, triton_type
@@ -22,7 +22,6 @@ from benday.ir.strides import placement
 from benday.ir.types import INT32, INT64, DType, is_half
 from benday.memory.placement import KernelSummary
 from benday.ops import views
-from benday.ops.folding import may_fail
 from benday.ops.groups import Group
 
 _IMPORTS = """import triton
@@ -60,17 +59,13 @@ def _sizes(group: Group) -> Iterator[Dim]:
             yield tensor.strided.root.size
 
 
-def _checks(group: Group) -> list[Op]:
-    return [op for op in group.ops if may_fail(op.primitive, op.attributes)]
-
-
 def kernel_of(
     group: Group, kind: str, launches: Sequence[Launch], scratch: Dim = 0, operations: Dim = 0
 ) -> CudaKernel:
     stored = [tensor for tensor in _tensors(group) if tensor.strided is not None]
     made = {op.result for op in group.ops}.difference(group.results)
     moved = traffic(group, (tensor for tensor in stored if tensor not in made))
-    summary = KernelSummary(kind, operations, moved, _checks(group))
+    summary = KernelSummary(kind, operations, moved, checks(group))
     return CudaKernel([launch for launch in launches if launch.blocks != 0], scratch, summary)
 
 
@@ -213,7 +208,7 @@ class KernelBuilder(IndexWriter):
                     culprit = Value(self, self.scalar(f"tl.max({culprit})", "culprit"), INT64)
             claim = f"{self.constant(0, INT64)}, step.to(tl.int64) + 1"
             with self.block(f"if {self.let(f'tl.atomic_cas(failure, {claim})', 'earlier')} == 0"):
-                position = self.constant(_checks(self.group).index(op), INT64)
+                position = self.constant(checks(self.group).index(op), INT64)
                 for word, value in enumerate(
                     [position, culprit, self.value(maximum(extent, 0), INT64)]
                 ):

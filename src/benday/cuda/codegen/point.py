@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from benday.codegen.formats import register
 from benday.codegen.indices import Index, broadcast_index, dot, overlapping_index, unravel
+from benday.codegen.operands import checks
 from benday.cuda.codegen import elements, formats
 from benday.cuda.codegen.builder import KernelBuilder
 from benday.cuda.codegen.indices import Mask
@@ -16,8 +17,10 @@ from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.strides import dense_strides
 from benday.ir.types import INT32, INT64
+from benday.memory.storage import reads_in_step
 from benday.ops.elementwise import REQUIRE
 from benday.ops.folding import DIMENSIONS
+from benday.ops.groups import Group
 from benday.ops.indexing import GATHER, IOTA
 from benday.ops.sliding import OVERLAP_ADD
 
@@ -49,7 +52,10 @@ class Point:
 
     def store(self, tensors: Sequence[Tensor]) -> None:
         # All reads come first: a result may have an operand's storage.
-        for tensor, value in [(tensor, self[tensor]) for tensor in tensors]:
+        values = [self[tensor] for tensor in tensors]
+        if _may_race(self.code.group, tensors):
+            self.code.line("tl.debug_barrier()")
+        for tensor, value in zip(tensors, values):
             self.code.write(tensor, broadcast_index(self.index, tensor), self.mask, value)
 
     def _compute(self, op: Op, index: Index) -> Value:
@@ -95,6 +101,19 @@ class Point:
             later = code.symbol(code.value(tap), 0, bounds(count)[1] - 1, "tap")
             total.set(total + term(unravel(later, sizes)))
         return total
+
+
+def _may_race(group: Group, stored: Sequence[Tensor]) -> bool:
+    """Whether a thread could overwrite an element that another has yet to read.
+
+    Triton shares out each load and store among the threads in a way of its own, and orders none.
+    """
+    if len(group.results) == 1 and not group.axes and not checks(group):
+        # The value that is stored waits for every read of its element.
+        return False
+    widths = {tensor.dtype.itemsize for tensor in stored if tensor.shape == group.shape}
+    alike = (x for x in group.operands if x.strided is not None and x.dtype.itemsize in widths)
+    return any(reads_in_step(group, operand) for operand in alike)
 
 
 def checked_position(code: KernelBuilder, op: Op, value: Value, extent: Dim, mask: Mask) -> Dim:
