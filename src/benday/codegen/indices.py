@@ -41,6 +41,12 @@ def broadcast_index(index: Index, tensor: Tensor) -> list[Dim]:
     return [0 if extent == 1 else i for i, extent in zip(own, tensor.shape, strict=True)]
 
 
+def sliced_index(op: Op, index: Index) -> list[Dim]:
+    """The element of the whole that a Slice shows here, or an UpdateSlice replaces."""
+    steps = zip(op.attributes["starts"], index, op.attributes["steps"])
+    return [start + i * step for start, i, step in steps]
+
+
 def source_index(view: Op, index: Index) -> Index:
     """Where a view, other than Concat and Pad, finds this element in its operand."""
     x, given, primitive = view.inputs[0], view.attributes, view.primitive
@@ -49,7 +55,7 @@ def source_index(view: Op, index: Index) -> Index:
     if primitive is views.TRANSPOSE:
         return [index[given["order"].index(axis)] for axis in range(x.rank)]
     if primitive is views.SLICE:
-        return [a + i * b for a, i, b in zip(given["starts"], index, given["steps"])]
+        return sliced_index(view, index)
     if primitive is views.BROADCAST:
         return broadcast_index(index, x)
     if primitive is WINDOWS:

@@ -55,3 +55,9 @@ def traffic(group: Group, stored: Iterable[Tensor]) -> Dim:
         elif op.kind is Kind.UPDATE:
             counts.update({op.inputs[0]: 0, op.result: op.inputs[1].size})
     return sum(count * x.dtype.itemsize for x, count in counts.items())
+
+
+def first_byte(tensor: Tensor) -> tuple[Tensor, Dim]:
+    """The owner of its storage, and how many bytes into that it begins."""
+    place = placement(tensor)
+    return place.root, place.offset * tensor.dtype.itemsize

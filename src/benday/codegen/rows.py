@@ -32,3 +32,8 @@ class RowPasses:
             [op for op in reductions if self.stages[op.result] == stage + 1]
             for stage in range(max(needed))
         ]
+
+    def known_before(self, stage: int) -> list[Tensor]:
+        """What a row has one of, and the passes before this one have settled."""
+        reduced = [op.result for earlier in self.reductions[:stage] for op in earlier]
+        return [x for x in (*self.small, *reduced) if self.stages[x] <= stage]

@@ -3,53 +3,26 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable
 from functools import partial
 
-from benday.codegen import arithmetic
-from benday.cpu.codegen import maths
+from benday.codegen.elements import ElementRules, harmless, signed_like_divisor
+from benday.cpu.codegen import formats, maths
 from benday.cpu.codegen.builder import Variable
-from benday.cpu.codegen.formats import decode, encode, narrow, register, rounded, storage
 from benday.cpu.codegen.maths import at_least
 from benday.cpu.codegen.values import Value
 from benday.ir.graph import Op
-from benday.ir.types import FLOAT32, FLOAT64, INT32, INT64, DType, is_float
-
-
-def compute(op: Op, operands: list[Value]) -> Value:
-    """The op's result, in its register type. Small floats are rounded only by a Cast or a store."""
-    name, dtype = op.primitive.name, op.result.dtype
-    if name == "Cast":
-        return cast(operands[0], dtype)
-    if name == "Bitcast":
-        return decode(encode(operands[0], op.inputs[0].dtype).view(storage(dtype)), dtype)
-    if name == "Narrow":
-        return decode(narrow(operands[0]), dtype)
-    if name == "Scale":
-        return operands[0] * float(op.attributes["factor"])
-    result = _RULES[name](*operands)
-    return result if is_float(dtype) else rounded(result, dtype)
-
-
-def combine(name: str, left: Value, right: Value) -> Value:
-    """The binary primitive of that name."""
-    return _RULES[name](left, right)
+from benday.ir.types import FLOAT32, FLOAT64, INT32, INT64, as_dtype
 
 
 def cost(op: Op) -> int:
     """Roughly the cycles for one vector."""
-    name, dtype = op.primitive.name, register(op.inputs[-1].dtype)
+    name, dtype = op.primitive.name, formats.register(op.inputs[-1].dtype)
     if name in ("Mod", "Fmod") or (name in ("Div", "Pow") and dtype.kind != "f"):
         return 100
     if name in _POLYNOMIAL_CYCLES:
         return 200 if dtype == FLOAT64 else _POLYNOMIAL_CYCLES[name]
     return {"Div": 4, "Sqrt": 5, "Cast": 2, "Copy": 0}.get(name, 1)
-
-
-def cast(x: Value, dtype: DType) -> Value:
-    """`x` as the Cast primitive converts it to `dtype`."""
-    return arithmetic.cast(x, dtype, rounded)
 
 
 def _is_number(x: Value) -> bool:
@@ -74,11 +47,11 @@ def _extremum(name: str, left: Value, right: Value) -> Value:
 def _fmod(left: Value, right: Value) -> Value:
     if left.dtype.kind == "f":
         return maths.library("fmod", left, right)
-    return left.binary(arithmetic.harmless(right), "", "srem", "urem")
+    return left.binary(harmless(right), "", "srem", "urem")
 
 
 def _mod(left: Value, right: Value) -> Value:
-    rest = arithmetic.signed_like_divisor(_fmod(left, right), right)
+    rest = signed_like_divisor(_fmod(left, right), right)
     if left.dtype.kind == "f":
         return rest.equals(0).select(rest.intrinsic("copysign", right), rest)
     return rest
@@ -98,12 +71,7 @@ def _power(base: Value, exponent: Value) -> Value:
     return (negative & abs(base).differs(1)).select(0, result.get())
 
 
-_RULES: dict[str, Callable[..., Value]] = {
-    "Copy": lambda x: x,
-    "Where": Value.select,
-    "Neg": operator.neg,
-    "Abs": abs,
-    "Sign": arithmetic.sign,
+_OWN_RULES: dict[str, Callable[..., Value]] = {
     "Floor": lambda x: x.intrinsic("floor"),
     "Ceil": lambda x: x.intrinsic("ceil"),
     "Round": lambda x: x.intrinsic("rint"),
@@ -119,26 +87,15 @@ _RULES: dict[str, Callable[..., Value]] = {
     "Sin": maths.sin,
     "Cos": maths.cos,
     "Atan2": maths.atan2,
-    "Add": operator.add,
-    "AddBias": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
-    "Div": arithmetic.divide,
     "Mod": _mod,
     "Fmod": _fmod,
     "Pow": _power,
     "Max": partial(_extremum, "maximum"),
     "Min": partial(_extremum, "minimum"),
-    "Not": operator.invert,
-    "And": operator.and_,
-    "Or": operator.or_,
-    "Xor": operator.xor,
-    "ShiftLeft": partial(arithmetic.shift, True),
-    "ShiftRight": partial(arithmetic.shift, False),
-    "Equal": Value.equals,
-    "Less": operator.lt,
-    "LessEqual": operator.le,
+    "Narrow": lambda x: formats.decode(formats.narrow(x), as_dtype("bfloat16")),
 }
+_RULES: ElementRules[Value] = ElementRules(formats, _OWN_RULES)
+compute, combine, cast = _RULES.compute, _RULES.combine, _RULES.cast
 
 _POLYNOMIAL_CYCLES = {
     **dict.fromkeys(("Exp", "Tanh", "Sigmoid", "Erf"), 8),

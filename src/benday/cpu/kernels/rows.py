@@ -67,10 +67,7 @@ class Passes(RowPasses):
     def emit(self, access: TensorAccess, nest: Nest, index: Index, lanes: Lanes, row: Row) -> None:
         settled = Point(access, index, lanes)
         for stage, reductions in enumerate(self.reductions):
-            known = {x: settled[x] for x in self.small if self.stages[x] <= stage}
-            known.update(
-                (x, settled[x]) for earlier in self.reductions[:stage] for x in _results(earlier)
-            )
+            known = {x: settled[x] for x in self.known_before(stage)}
             width = nest.width if nest.along_rows else lanes.count
             starts = [_neutral(access, op) for op in reductions]
             totals = [Variable(start.splat(width)) for start in starts]
@@ -104,10 +101,6 @@ class Passes(RowPasses):
                 )
                 settled.values[op.result] = combined
         settled.store(self.small_results)
-
-
-def _results(ops: Sequence[Op]) -> list[Tensor]:
-    return [op.result for op in ops]
 
 
 def _neutral(access: TensorAccess, op: Op) -> Value:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from benday.codegen.indices import Index
+from benday.codegen.elements import scatter_combination
+from benday.codegen.indices import Index, sliced_index
 from benday.cpu.codegen import elements
 from benday.cpu.codegen.builder import Code, Variable
 from benday.cpu.codegen.values import Value
@@ -60,20 +61,15 @@ def generate_update(group: Group, target: CpuTarget) -> NativeKernel:
         def update(index: Index, lanes: Lanes) -> None:
             value = access.read(updates, index, lanes)
             if op.primitive is UPDATE_SLICE:
-                place = [a + i * b for a, i, b in zip(given["starts"], index, given["steps"])]
-                access.write(result, place, lanes, value)
+                access.write(result, sliced_index(op, index), lanes, value)
                 return
             place, conditions = chosen_index(access, op, op.inputs[2:], index, lanes)
             exists = access.code.constant(True, BOOL)
             for condition in conditions:
                 exists = exists & condition
             with access.code.when(exists):
-                if given["reduction"] != "none":
-                    held = access.read(result, place, lanes)
-                    name = given["reduction"].capitalize()
-                    if held.dtype == BOOL:
-                        name = {"Add": "Max", "Mul": "Min"}.get(name, name)
-                    value = elements.combine(name, held, value)
+                if name := scatter_combination(op):
+                    value = elements.combine(name, access.read(result, place, lanes), value)
                 access.write(result, place, lanes, value)
 
         nest.across(access, outer, outer_lanes, update)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from benday.codegen.indices import Index, Limits, dot, source_index, unpadded_index
-from benday.codegen.operands import checks, immediate, traffic
+from benday.codegen.operands import checks, first_byte, immediate, traffic
 from benday.cpu.codegen import formats
 from benday.cpu.codegen.builder import Code, Routine, Variable
 from benday.cpu.codegen.maths import any_lane
@@ -140,7 +140,7 @@ class KernelSignature:
         return NativeKernel(routine, self._pointers(), symbols, units, work, scratch, summary)
 
     def _pointers(self) -> list[tuple[Tensor, Dim]]:
-        return [(placement(x).root, placement(x).offset * x.dtype.itemsize) for x in self.stored]
+        return list(map(first_byte, self.stored))
 
     def describes(self, kernel: NativeKernel) -> bool:
         """Whether the kernel was made from this signature, and not from one of another group."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from benday.codegen.formats import register
 from benday.codegen.indices import Index, dot, source_index, unpadded_index
-from benday.codegen.operands import checks, immediate, traffic
+from benday.codegen.operands import checks, first_byte, immediate, traffic
 from benday.cuda.codegen import formats
 from benday.cuda.codegen.indices import IndexWriter, Mask, is_narrow
 from benday.cuda.codegen.values import Value, constant, literal, triton_type
@@ -215,9 +215,7 @@ class KernelBuilder(IndexWriter):
                     self.store_at("failure", word + 1, [], value)
 
     def launch(self, kind: str, blocks: Dim, *, warps: int = 4, stages: int = 1) -> Launch:
-        pointers = [
-            (placement(x).root, placement(x).offset * x.dtype.itemsize) for x in self._pointers
-        ]
+        pointers = list(map(first_byte, self._pointers))
         names = [*self._pointers.values(), "scratch", "failure", "step", *self.sizes.values()]
         types = [formats.pointer_type(tensor.dtype) for tensor in self._pointers]
         types += ["*u8", "*i64", "i32", *(f"i{8 * dtype.itemsize}" for _, dtype in self.sizes)]

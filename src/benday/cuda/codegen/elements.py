@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from benday.codegen import arithmetic
-from benday.cuda.codegen.formats import decode, encode, rounded, storage
+from benday.codegen.elements import ElementRules, harmless, signed_like_divisor
+from benday.cuda.codegen import formats
 from benday.cuda.codegen.values import Value
-from benday.ir.graph import Op
-from benday.ir.types import BOOL, FLOAT32, DType, extreme, is_float
+from benday.ir.types import BOOL, FLOAT32, as_dtype, extreme
 
 _MULTIPLY = """@triton.jit
 def multiply(left, right):
@@ -36,28 +34,6 @@ def integer_power(base, exponent, bits: tl.constexpr):
         exponent >>= 1
     return result
 """
-
-
-def compute(op: Op, operands: list[Value]) -> Value:
-    """The op's result, in its register type. Small floats are rounded only by a Cast or a store."""
-    name, dtype = op.primitive.name, op.result.dtype
-    if name in ("Cast", "Narrow"):
-        return cast(operands[0], dtype)
-    if name == "Bitcast":
-        return decode(encode(operands[0], op.inputs[0].dtype).view(storage(dtype)), dtype)
-    if name == "Scale":
-        return operands[0] * float(op.attributes["factor"])
-    result = _RULES[name](*operands)
-    return result if is_float(dtype) else rounded(result, dtype)
-
-
-def combine(name: str, left: Value, right: Value) -> Value:
-    """The binary primitive of that name."""
-    return _RULES[name](left, right)
-
-
-def cast(x: Value, dtype: DType) -> Value:
-    return arithmetic.cast(x, dtype, rounded)
 
 
 def reduce(name: str, block: Value, axis: int) -> Value:
@@ -99,11 +75,11 @@ def _sigmoid(x: Value) -> Value:
 def _fmod(left: Value, right: Value) -> Value:
     if left.dtype.kind == "f":
         return left.call("libdevice.fmod", right)
-    return left % arithmetic.harmless(right)
+    return left % harmless(right)
 
 
 def _mod(left: Value, right: Value) -> Value:
-    rest = arithmetic.signed_like_divisor(_fmod(left, right), right)
+    rest = signed_like_divisor(_fmod(left, right), right)
     return rest.call("libdevice.copysign", right) if left.dtype.kind == "f" else rest
 
 
@@ -116,39 +92,23 @@ def _power(base: Value, exponent: Value) -> Value:
     return (negative & abs(base).differs(1)).select(0, result)
 
 
-_RULES: dict[str, Callable[..., Value]] = {
+_OWN_RULES: dict[str, Callable[..., Value]] = {
     **{
         name: _library(name.lower())
         for name in ("Exp", "Expm1", "Log", "Log1p", "Tanh", "Erf", "Sin", "Cos", "Atan2")
     },
-    "Copy": lambda x: x,
-    "Where": Value.select,
-    "Neg": operator.neg,
-    "Abs": abs,
-    "Sign": arithmetic.sign,
     "Floor": lambda x: x.call("tl.floor"),
     "Ceil": lambda x: x.call("tl.ceil"),
     "Round": _library("rint"),
     "Sqrt": lambda x: x.call("tl.sqrt_rn" if x.dtype == FLOAT32 else "tl.sqrt"),
     "Relu": lambda x: _extremum("maximum", x, 0),
     "Sigmoid": _sigmoid,
-    "Add": operator.add,
-    "AddBias": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
-    "Div": arithmetic.divide,
     "Mod": _mod,
     "Fmod": _fmod,
     "Pow": _power,
     "Max": partial(_extremum, "maximum"),
     "Min": partial(_extremum, "minimum"),
-    "Not": operator.invert,
-    "And": operator.and_,
-    "Or": operator.or_,
-    "Xor": operator.xor,
-    "ShiftLeft": partial(arithmetic.shift, True),
-    "ShiftRight": partial(arithmetic.shift, False),
-    "Equal": Value.equals,
-    "Less": operator.lt,
-    "LessEqual": operator.le,
+    "Narrow": lambda x: cast(x, as_dtype("bfloat16")),
 }
+_RULES: ElementRules[Value] = ElementRules(formats, _OWN_RULES)
+compute, combine, cast = _RULES.compute, _RULES.combine, _RULES.cast

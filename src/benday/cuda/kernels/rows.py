@@ -134,9 +134,7 @@ class Rows:
         return Point(code, self.row.at(places, settled.index), [*settled.mask, *mask]), mask
 
     def _known(self, settled: Point, stage: int) -> Mapping[Tensor, Value]:
-        passes = self.passes
-        reduced = [op.result for earlier in passes.reductions[:stage] for op in earlier]
-        return {x: settled[x] for x in (*passes.small, *reduced) if passes.stages[x] <= stage}
+        return {x: settled[x] for x in self.passes.known_before(stage)}
 
     def _in_registers(self, settled: Point) -> None:
         code, (point, mask) = settled.code, self._inside(settled, 0)

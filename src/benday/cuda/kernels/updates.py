@@ -6,7 +6,8 @@ atomics, and gives the same bits on every run.
 
 from __future__ import annotations
 
-from benday.codegen.indices import Index, broadcast_index, dot, unravel
+from benday.codegen.elements import scatter_combination
+from benday.codegen.indices import Index, broadcast_index, dot, sliced_index, unravel
 from benday.codegen.rows import COMBINE
 from benday.cuda.codegen import elements
 from benday.cuda.codegen.builder import KernelBuilder, kernel_of
@@ -21,7 +22,7 @@ from benday.cuda.target import CudaTarget
 from benday.ir.dimensions import Dim, ceiling_divide, product
 from benday.ir.graph import Op
 from benday.ir.strides import apparent_strides, axis_order, dense_strides
-from benday.ir.types import BOOL, INT32, INT64
+from benday.ir.types import INT32, INT64
 from benday.ops.groups import Group
 from benday.ops.indexing import UPDATE_SLICE
 from benday.ops.reductions import neutral
@@ -44,8 +45,7 @@ def generate_update(group: Group, target: CudaTarget) -> CudaKernel:
 
     def update(index: Index, mask: Mask) -> None:
         if op.primitive is UPDATE_SLICE:
-            place = [a + i * b for a, i, b in zip(given["starts"], index, given["steps"])]
-            code.store(op.result, place, mask, code.load(updates, index, mask))
+            code.store(op.result, sliced_index(op, index), mask, code.load(updates, index, mask))
         else:
             place, exists = chosen_index(code, op, op.inputs[2:], index, mask)
             _merge(code, op, place, [*mask, *exists], code.read(updates, index, mask))
@@ -56,14 +56,8 @@ def generate_update(group: Group, target: CudaTarget) -> CudaKernel:
     )
 
 
-def _combination(op: Op) -> str:
-    """The binary primitive of a Scatter's reduction, or "None"."""
-    name: str = op.attributes["reduction"].capitalize()
-    return {"Add": "Max", "Mul": "Min"}.get(name, name) if op.result.dtype == BOOL else name
-
-
 def _merge(code: KernelBuilder, op: Op, place: Index, mask: Mask, value: Value) -> None:
-    if (name := _combination(op)) != "None":
+    if name := scatter_combination(op):
         value = elements.combine(name, code.read(op.result, place, mask), value)
     code.write(op.result, place, mask, value)
 
@@ -99,9 +93,9 @@ class _SortedScatter:
 
     def _apply(self) -> Launch:
         code, op, length = KernelBuilder(self.group, self.target), self.op, self.meeting.size
-        combines, total = _combination(op) != "None", self.rows.size * length
+        name, total = scatter_combination(op), self.rows.size * length
         width = covering(self.columns.size, _MOST_COLUMNS)
-        depth = covering(length, WARP if width >= WARP else 8) if combines else 1
+        depth = covering(length, WARP if width >= WARP else 8) if name else 1
         each = width * depth
         count = filling(total, max(4 * WARP // each, 1), _TILE // each, self.target)
         grid = ceiling_divide(total, count), ceiling_divide(self.columns.size, width)
@@ -124,9 +118,8 @@ class _SortedScatter:
             )
 
         # The first of the updates to a place combines them all. Or the last replaces them.
-        owner = code.all([*mask, ~has_key(-1 if combines else 1, mask)])
-        if combines:
-            name = _combination(op)
+        owner = code.all([*mask, ~has_key(-1 if name else 1, mask)])
+        if name:
             start = neutral(_REDUCTIONS[name], op.result.dtype)
             shape = count, depth, width
             totals = code.variable("totals", code.constant(start, op.result.dtype, shape))
