@@ -1,4 +1,4 @@
-"""The CPU's stages, from a simplified `Ir` to groups. `CpuTarget.stages` gives their order."""
+"""The CPU's stages, from a simplified `Ir` to groups."""
 
 from __future__ import annotations
 
@@ -11,8 +11,7 @@ from benday.cpu.packing import Packer, ProductRequests
 from benday.cpu.target import CpuTarget
 from benday.passes.fuse import fuse
 from benday.passes.precision import choose_precision, narrow_operands
-from benday.passes.stages import Compilation
-from benday.passes.widen import has_small_floats, read_halves_as_stored
+from benday.passes.stages import Compilation, Stage, widen_on_load
 
 _WIDEST_HEADS = 512
 """Of a key and a value together. Each thread packs all of a head's, and reads them often."""
@@ -21,6 +20,17 @@ _WIDEST_HEADS = 512
 @dataclasses.dataclass
 class CpuStages:
     target: CpuTarget
+
+    def in_order(self) -> list[Stage]:
+        return [
+            self.choose_precision,
+            self.lower,
+            widen_on_load,
+            self.narrow_operands,
+            self.pack_before_loops,
+            self.choose_layouts,
+            self.fuse,
+        ]
 
     def choose_precision(self, state: Compilation) -> None:
         if self._narrows(state):
@@ -35,13 +45,6 @@ class CpuStages:
 
     def lower(self, state: Compilation) -> None:
         lower(state.ir, state.options, self.target)
-
-    def widen_on_load(self, state: Compilation) -> None:
-        if has_small_floats(state.ir):
-            read_halves_as_stored(state.ir)
-            # Where each op rounds, it is the store of its result that does.
-            fusing = state.options.fuse and state.source.wide
-            state.options = dataclasses.replace(state.options, fuse=fusing)
 
     def pack_before_loops(self, state: Compilation) -> None:
         pack_before_loops(state.ir, self.target)

@@ -75,16 +75,7 @@ class CpuTarget:
     def stages(self) -> Sequence[Stage]:
         from benday.cpu.stages import CpuStages
 
-        stages = CpuStages(self)
-        return (
-            stages.choose_precision,
-            stages.lower,
-            stages.widen_on_load,
-            stages.narrow_operands,
-            stages.pack_before_loops,
-            stages.choose_layouts,
-            stages.fuse,
-        )
+        return CpuStages(self).in_order()
 
     def has(self, feature: str) -> bool:
         """Whether the processor has the extension, by LLVM's name for it."""

@@ -27,17 +27,9 @@ class CudaTarget:
         return ()
 
     def stages(self) -> Sequence[Stage]:
-        from benday.cuda.stages import CudaStages
+        from benday.cuda.stages import STAGES
 
-        stages = CudaStages(self)
-        return (
-            stages.choose_precision,
-            stages.lower,
-            stages.widen_on_load,
-            stages.narrow_operands,
-            stages.choose_layouts,
-            stages.fuse,
-        )
+        return STAGES
 
 
 A100 = CudaTarget(80, 163 << 10, 108)
