@@ -112,20 +112,17 @@ def compile_routines(
 
 
 def linked_object(
-    routines: Iterable[Routine], target: CpuTarget, public: Collection[str], tuning: str, more: str
+    routines: Iterable[Routine], target: CpuTarget, public: Collection[str], more: str
 ) -> bytes:
     """One object file, which shows only the `public` names.
 
-    `tuning` is a processor's name, and `more` is LLVM assembly for what is no routine.
+    `more` is LLVM assembly for what is no routine.
     """
     with _lock, binding.create_context() as context, binding.parse_assembly(more, context) as whole:
         machine = _machine(target.triple, target.cpu, target.features)
         whole.triple, whole.data_layout = target.triple, str(machine.target_data)
         for routine in _with_needs(routines):
-            text = _source(routine, target).replace(
-                " nounwind\n", f' nounwind "tune-cpu"="{tuning}"\n'
-            )
-            whole.link_in(_parsed(routine.name, text, machine, context))
+            whole.link_in(_parsed(routine.name, _source(routine, target), machine, context))
         for value in (*whole.functions, *whole.global_variables):
             if not (value.is_declaration or value.name in public):
                 value.linkage = "internal"

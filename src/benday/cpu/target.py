@@ -54,6 +54,8 @@ class CpuTarget:
     """The cache keys code by its target, and another LLVM may write other code."""
     emulated: tuple[str, ...] = ()
     """Extensions of Arm whose kernels it gets without their instructions, so as to test them."""
+    tuning: str = ""
+    """The processor to schedule instructions for, where `cpu` names only a baseline."""
 
     @staticmethod
     def with_features(triple: str, cpu: str, features: str, cache: int) -> CpuTarget:
@@ -64,7 +66,7 @@ class CpuTarget:
             features = ",".join([*(x for x in features.split(",") if x and "sve" not in x), "-sve"])
         has = given.has
         lanes = 16 if has("avx512bw") else 8 if has("avx") else 4
-        registers = 16 if triple.startswith("x86") and lanes < 16 else 32
+        registers = 16 if given.is_x86 and lanes < 16 else 32
         bfloat16 = has("avx512bf16") or has("bf16")
         return CpuTarget(triple, cpu, features, lanes, registers, bfloat16, cache)
 
@@ -88,6 +90,10 @@ class CpuTarget:
     @property
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
 
     @property
     def sums_bytes(self) -> bool:

@@ -93,6 +93,9 @@ class Code:
         self.module, self.target = module, target
         self.function = self._declare(routine.name, routine.parameters, routine.returns, 1)
         self.function.attributes.add("nounwind")
+        if target.tuning:
+            # llvmlite's own `add` refuses an attribute that has a value.
+            self.function.attributes.update([f'"tune-cpu"="{target.tuning}"'])
         self._entry = llvm.IRBuilder(self.function.append_basic_block())
         self.builder = llvm.IRBuilder(self.function.append_basic_block())
         self._entry.position_before(self._entry.branch(self.builder.block))

@@ -32,7 +32,7 @@ def _is_number(x: Value) -> bool:
 
 
 def _extremum(name: str, left: Value, right: Value) -> Value:
-    if left.dtype.kind == "f" and not left.code.target.triple.startswith("x86"):
+    if left.dtype.kind == "f" and not left.code.target.is_x86:
         return left.intrinsic(name, right)
     if _is_number(right):
         left, right = right, left

@@ -88,7 +88,7 @@ def nanoseconds(code: Code) -> Value:
 
 def relax(code: Code) -> None:
     """Tell the processor that this is a spin loop."""
-    if code.target.triple.startswith("x86"):
+    if code.target.is_x86:
         code.call("llvm.x86.sse2.pause")
     elif code.target.is_arm:
         code.call("llvm.aarch64.isb", code.constant(15, INT32))

@@ -106,7 +106,7 @@ class Library:
             ("kernels.o", [lister], processor.target, ""),
         ):
             names = [routine.name for routine in routines]
-            objects[file] = jit.linked_object(routines, target, names, processor.name, more), names
+            objects[file] = jit.linked_object(routines, target, names, more), names
         self.archive = archive(objects)
 
     def _model(self, routines: int) -> dict[str, Any]:

@@ -77,13 +77,16 @@ _BASELINES = {"x86_64": ("x86-64", ("sse2",)), "aarch64": ("generic", ("neon",))
 
 
 class Processor(NamedTuple):
-    name: str
     target: CpuTarget
+
+    @property
+    def name(self) -> str:
+        return self.target.tuning
 
     @property
     def baseline(self) -> CpuTarget:
         """For code that runs before the test, on any processor of the architecture."""
-        return _target(self.target.triple.partition("-")[0], ())
+        return _target(self.name, self.target.triple.partition("-")[0], ())
 
     @property
     def machine_code(self) -> str:
@@ -97,40 +100,37 @@ class Processor(NamedTuple):
         )
 
 
-def _target(architecture: str, extensions: tuple[str, ...]) -> CpuTarget:
+def _target(name: str, architecture: str, extensions: tuple[str, ...]) -> CpuTarget:
     cpu, always = _BASELINES[architecture]
-    features = ",".join(f"+{name}" for name in dict.fromkeys((*always, *extensions)))
-    return CpuTarget.with_features(
-        f"{architecture}-unknown-linux-gnu", cpu, features, CpuTarget.cache
-    )
+    features = ",".join(f"+{each}" for each in dict.fromkeys((*always, *extensions)))
+    triple = f"{architecture}-unknown-linux-gnu"
+    target = CpuTarget.with_features(triple, cpu, features, CpuTarget.cache)
+    return dataclasses.replace(target, tuning=name)
 
 
 def processor(name: str | None, session: CpuTarget | None) -> Processor:
     """For None, this one, with blocks as in the session, so that results have the same bits."""
     session = session or jit.host_target()
     named = {
-        each: _target(architecture, extensions)
+        each: _target(each, architecture, extensions)
         for architecture, families in _NAMED.items()
         for names, extensions in families.items()
         for each in names
     }
     if name is None:
         host = jit.host_target()
-        if (
-            architecture := host.triple.partition("-")[0]
-        ) not in _NAMED or "linux" not in host.triple:
+        architecture = host.triple.partition("-")[0]
+        if architecture not in _NAMED or "linux" not in host.triple:
             raise UnsupportedError(
                 f"libraries are for Linux on x86-64 and Arm, and this is {host.triple}",
                 hint=f"name the processor: one of {', '.join(named)}",
             )
         known = [*(each for bits in _CPUID.values() for each in bits), *ARM_EXTENSIONS]
-        own = _target(architecture, tuple(filter(host.has, known)))
-        return Processor(
-            host.cpu, dataclasses.replace(own, cache=session.cache, threads=session.threads)
-        )
+        own = _target(host.cpu, architecture, tuple(filter(host.has, known)))
+        return Processor(dataclasses.replace(own, cache=session.cache, threads=session.threads))
     if not isinstance(name, str) or name not in named:
         raise InputError(f"there is no processor named {name!r}", f"give one of {', '.join(named)}")
-    return Processor(name, dataclasses.replace(named[name], threads=session.threads))
+    return Processor(dataclasses.replace(named[name], threads=session.threads))
 
 
 def _cpuid(code: Code, leaf: int, subleaf: int) -> list[Value]:
