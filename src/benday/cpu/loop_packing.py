@@ -5,7 +5,6 @@ from __future__ import annotations
 from benday import ops
 from benday.cpu.packing import as_operand, read_panels
 from benday.cpu.target import CpuTarget
-from benday.ir.dimensions import ceiling_divide
 from benday.ir.editing import prune
 from benday.ir.graph import Ir, Op, Tensor
 from benday.ir.loops import Loop
@@ -13,7 +12,7 @@ from benday.ir.primitive import Kind
 from benday.ops.apply import apply
 from benday.ops.control import LOOP
 from benday.ops.elementwise import COPY
-from benday.ops.prepared import terms_in_word
+from benday.ops.prepared import cut_into_panels, terms_in_word
 from benday.ops.products import MATMUL
 from benday.ops.views import AFTER
 from benday.passes.bodies import drop_unused_inputs
@@ -65,14 +64,9 @@ def _pack_invariants(loop: Loop, requests: LayoutRequests, panel: int) -> None:
 
 def _in_panels(reader: Op, matrix: Tensor, panel: int) -> Tensor:
     """What Pack gives, by a kernel."""
-    *batch, depth, columns = matrix.shape
-    terms = terms_in_word(reader.attributes.get("precision"))
-    rows, panels = ceiling_divide(depth, terms), ceiling_divide(columns, panel)
-    filling = [*[0] * len(batch), rows * terms - depth, panels * panel - columns]
-    filled = ops.pad(matrix, [0] * matrix.rank, filling)
-    split = ops.reshape(filled, (*batch, rows, terms, panels, panel))
-    ordered = ops.move_axis(ops.move_axis(split, -3, -1), -3, -4)
-    stored = apply(COPY, as_operand(reader, ordered))
+    terms, rank = terms_in_word(reader.attributes.get("precision")), matrix.rank
+    pieces, order, shape = cut_into_panels(matrix, panel, terms, depth=rank - 2, columns=rank - 1)
+    stored = apply(COPY, as_operand(reader, ops.transpose(pieces, order)))
     assert stored.producer is not None
     stored.producer.reason = "a matrix that changes is packed once for all trips"
-    return ops.reshape(stored, (*batch, panels, rows, panel * terms))
+    return ops.reshape(stored, shape)

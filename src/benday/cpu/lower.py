@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from benday import ops
 from benday.cpu.int8 import conv_in_words, in_words, with_whole_words
 from benday.cpu.target import CpuTarget
@@ -52,12 +50,6 @@ def _small_lookup(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
     return small_lookup(op, target.panel)
 
 
-def _framed(
-    x: Tensor, sizes: Any, padding: int, *, strides: Any, dilations: Any, pads: Any
-) -> Tensor:
-    return ops.windows(padded_image(x, pads, padding), sizes, strides, dilations)
-
-
 def _depthwise(op: Op, options: Options, target: CpuTarget) -> Tensor | None:
     """A group that fills little of a vector leaves the register tile little to reuse."""
     if op.primitive not in (CONV, BYTE_CONV):
@@ -88,8 +80,9 @@ def _sums_of_windows(op: Op, options: Options, target: CpuTarget) -> Tensor | No
     if not 1 != op.attributes["groups"] == x.shape[1] == filters.shape[0]:
         return None
     rank, sizes, dtype = x.rank - 2, filters.shape[2:], compute_dtype(op.result.dtype)
-    geometry = {name: op.attributes[name] for name in _GEOMETRY}
-    framed = ops.cast(_framed(x, sizes, op.attributes.get("padding", 0), **geometry), dtype)
+    given = op.attributes
+    padded = padded_image(x, given["pads"], given.get("padding", 0))
+    framed = ops.cast(ops.windows(padded, sizes, given["strides"], given["dilations"]), dtype)
     other = ops.cast(other, dtype)
     if op.primitive is not CONV_FILTER_GRADIENT:
         weights = ops.reshape(other, (x.shape[1], *[1] * rank, *sizes))

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 from benday import ops
 from benday.cpu.target import CpuTarget
-from benday.ir.dimensions import Dim, ceiling_divide, nominal, product
+from benday.ir.dimensions import Dim, nominal, product
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.strides import dense_strides
 from benday.ir.types import DType, as_dtype, compute_dtype
 from benday.ops.apply import apply
 from benday.ops.integers import PACKED_INT8_CONV
-from benday.ops.prepared import DEPTHWISE_CONV, IN_PANELS, PACK, terms_in_word, terms_of
+from benday.ops.prepared import (
+    DEPTHWISE_CONV,
+    IN_PANELS,
+    PACK,
+    cut_into_panels,
+    terms_in_word,
+    terms_of,
+)
 from benday.ops.prepared_blocks import PACK_BLOCKS
 from benday.ops.products import CONV, CONV_FILTER_GRADIENT, NARROW, Pads, padded_image
 from benday.ops.winograd import IMAGES, WINOGRAD_INPUT, WINOGRAD_OUTPUT
@@ -159,19 +166,15 @@ class Packer(LayoutChooser):
             self._viewed(graph, start)
             self._pack(op, filters, matrix)
             return
-        panels = ceiling_divide(outputs, panel)
-        high = [0, panels * panel - outputs, 0, *[0] * len(sizes)]
-        filled = ops.pad(grouped, [0] * grouped.rank, high)
         terms = terms_in_word(op.attributes.get("precision"))
-        split = ops.reshape(filled, (groups, panels, panel, channels // terms, terms, *sizes))
+        pieces, order, shape = cut_into_panels(grouped, panel, terms, depth=2, columns=1)
         self._viewed(graph, start)
-        order = (0, 1, *range(5, split.rank), 3, 2, 4)
-        if split.dtype != operand_dtype(op, split):
-            stored = give_storage(as_operand(op, split), order)
+        if pieces.dtype != operand_dtype(op, pieces):
+            stored = give_storage(as_operand(op, pieces), order)
         else:
-            stored = self._copy(split, order, "filters that change are packed each run")
-        start, depth = len(graph.ops), product(sizes) * channels // terms
-        matrix = ops.reshape(ops.transpose(stored, order), (groups, panels, depth, panel * terms))
+            stored = self._copy(pieces, order, "filters that change are packed each run")
+        start = len(graph.ops)
+        matrix = ops.reshape(ops.transpose(stored, order), shape)
         self._viewed(graph, start)
         read_panels(op, matrix, outputs)
 

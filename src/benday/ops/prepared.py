@@ -6,7 +6,7 @@ A product keeps the `Op.type` that it had before its weight was packed.
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from benday.ir.dimensions import Dim, Shape, ceiling_divide, guard, product
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind, primitive
 from benday.ir.types import INT32, Array, DType, TensorType
+from benday.ops import views
 from benday.ops.apply import broadcast_shapes
 from benday.ops.folding import evaluate
 from benday.ops.integers import PACKED_INT8_CONV, PACKED_INT8_MATMUL
@@ -69,6 +70,32 @@ def _in_panels(x: Array, panel: int, dtype: DType) -> Array:
     packed[..., whole:, :, rest:] = 0
     packed[..., whole:, :, :rest] = x[..., None, :, whole * panel :]
     return packed
+
+
+class PanelCut(NamedTuple):
+    """What Pack gives, for a kernel to store: `pieces`, transposed to `order`, then in `shape`."""
+
+    pieces: Tensor
+    order: tuple[int, ...]
+    shape: Shape
+
+
+def cut_into_panels(x: Tensor, panel: int, terms: int, *, depth: int, columns: int) -> PanelCut:
+    """`depth` and `columns` are neighbouring axes, and `terms` are those of a word.
+
+    Axes before them are a batch. Those after them, such as a filter's taps, are outer parts of the
+    depth.
+    """
+    first, inner = min(depth, columns), {depth: terms, columns: panel}
+    outer = {axis: ceiling_divide(x.shape[axis], size) for axis, size in inner.items()}
+    filling = [outer[a] * inner[a] - n if a in inner else 0 for a, n in enumerate(x.shape)]
+    batch, taps = x.shape[:first], x.shape[first + 2 :]
+    cut = [n for axis in (first, first + 1) for n in (outer[axis], inner[axis])]
+    pieces = views.reshape(views.pad(x, [0] * x.rank, filling), (*batch, *cut, *taps))
+    words, panels = (2 * axis - first for axis in (depth, columns))
+    order = (*range(first), panels, *range(first + 4, pieces.rank), words, panels + 1, words + 1)
+    shape = (*batch, outer[columns], product(taps) * outer[depth], panel * terms)
+    return PanelCut(pieces, order, shape)
 
 
 PACKINGS = (PACK, PACK_BLOCKS)
