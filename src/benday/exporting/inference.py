@@ -49,7 +49,7 @@ def inference_contents(
     session: InferenceSession, target: CpuTarget, given_pairs: Mapping[str, str] | None
 ) -> Contents:
     interface, random = session._interface, session._program_cache.memory.random
-    require_plain([*interface.inputs, *interface.outputs])
+    require_plain(interface)
     twin = copy.copy(session)
     twin._program_cache = recorder = Recorder(session._program_cache, target)
     try:

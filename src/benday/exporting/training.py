@@ -79,7 +79,7 @@ def training_contents(session: TrainingSession, target: CpuTarget) -> Contents:
 def _require_exportable(session: TrainingSession) -> None:
     builder, optimizer = session._builder, session.optimizer
     assert optimizer is not None
-    require_plain([*session._interface.inputs, *session._interface.outputs])
+    require_plain(session._interface)
     for is_refused, setting, mend in (
         (session._parallel is not None, "replicas", "load its checkpoint into a session without"),
         (builder.loss_scale == "dynamic", "a dynamic loss_scale", "give a number, or None"),

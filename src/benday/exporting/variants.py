@@ -65,8 +65,8 @@ class Recorder(ProgramCache):
             self.has_pinned |= bool(ir.symbols.pinned_by)
 
 
-def require_plain(ports: Iterable[Port]) -> None:
-    for port in ports:
+def require_plain(interface: Interface) -> None:
+    for port in (*interface.inputs, *interface.outputs):
         if port.wrappers or port.keys is not None or port.dtype == STRING:
             raise UnsupportedError(
                 f"{port.name!r} is a {port.info.type}, and a library takes and gives only tensors "

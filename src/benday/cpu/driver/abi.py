@@ -7,7 +7,9 @@ entries, and its operands.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import IntEnum
+from typing import Any
 
 MOST_THREADS = 256
 PARALLEL_WORK = 10_000
@@ -65,6 +67,21 @@ class Workspace(IntEnum):
     FAILURE = 3
     """The three words of a kernel's failed check."""
     SLOTS = 8
+
+
+def workspace_layout(
+    slots: Any, most_arguments: Any, scratch: Any, threads: Any, aligned: Callable[[Any], Any]
+) -> dict[Header, Any]:
+    """The words that say where its parts lie, for Python's integers or for those of native code."""
+    scratch, arguments = aligned(scratch), aligned((slots + Workspace.SLOTS) * 8)
+    first_scratch = arguments + aligned(most_arguments * 8)
+    return {
+        Header.THREADS: threads,
+        Header.ARGUMENTS: arguments,
+        Header.SCRATCH: first_scratch,
+        Header.SCRATCH_BYTES: scratch,
+        Header.ARENA: first_scratch + scratch * threads,
+    }
 
 
 class Status(IntEnum):

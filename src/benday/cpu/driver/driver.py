@@ -1,11 +1,9 @@
-"""The native function that runs any program, by walking its table (see `tables`)."""
+"""The native function that runs any program, by walking its table (see `abi`)."""
 
 from __future__ import annotations
 
-import numpy as np
-
 from benday.cpu.codegen.builder import Code, Routine
-from benday.cpu.codegen.values import POINTER, Value
+from benday.cpu.codegen.values import BYTE, POINTER, Value
 from benday.cpu.driver.abi import (
     PARALLEL_WORK,
     Header,
@@ -20,7 +18,6 @@ from benday.cpu.driver.workers import HELP, PREPARE, WORK, share, take
 from benday.ir.types import INT32, INT64
 from benday.memory.arena import GUARD_BYTE, GUARD_BYTES
 
-_BYTE = np.dtype(np.uint8)
 _RUNNING = -1
 _NANOSECONDS_PER_PAUSE = 50_000_000
 _STEP_WORK = 50
@@ -135,7 +132,7 @@ class _Driver:
         limit, reverse, before = self[at + 4], self[at + 5].differs(0), count[0]
         trips = read(self.address(at + 2), INT64).minimum(limit).maximum(0)
         count[0] = trip = reverse.select((before < 0).select(trips, before) - 1, before + 1)
-        going = (trip >= 0) & (trip < trips) & read(self.address(at + 3), _BYTE).differs(0)
+        going = (trip >= 0) & (trip < trips) & read(self.address(at + 3), BYTE).differs(0)
         self.position.set(going.select(end, self[at]))
         row, unwritten = counter(code, at + 6), reverse.select(trips, trip)
         with code.repeat(lambda: row.get() < end):
@@ -146,7 +143,7 @@ class _Driver:
             row.set(row.get() + 3)
 
     def branch(self, at: Value, end: Value) -> None:
-        self.position.set(read(self.address(at + 1), _BYTE).differs(0).select(end, self[at]))
+        self.position.set(read(self.address(at + 1), BYTE).differs(0).select(end, self[at]))
 
     def jump(self, at: Value, end: Value) -> None:
         self.position.set(self[at])
@@ -156,7 +153,7 @@ class _Driver:
 
     def check(self, at: Value, end: Value) -> None:
         with self.code.loop(GUARD_BYTES) as turn:
-            found = read(self.address(at + 1) + self.code.index(turn), _BYTE)
+            found = read(self.address(at + 1) + self.code.index(turn), BYTE)
             with self.code.when(found.differs(GUARD_BYTE)):
                 self.fail(Status.OVERRUN, self[at])
 

@@ -12,7 +12,7 @@ from benday import machine, stopping
 from benday.cpu import jit
 from benday.cpu.blocks import LARGE, HostBlock, Recycler, allocate
 from benday.cpu.driver import callbacks
-from benday.cpu.driver.abi import PARALLEL_WORK, Header, Status, Workspace
+from benday.cpu.driver.abi import PARALLEL_WORK, Header, Status, Workspace, workspace_layout
 from benday.cpu.driver.pool import the_pool
 from benday.device import Patch
 from benday.memory.arena import DEAD_BYTE, GUARD_BYTE, GUARD_BYTES, aligned
@@ -52,10 +52,9 @@ class BoundTable:
         values, self.outputs = footprint.values, footprint.outputs
         self.is_serial = max(values[formula] for formula in code.works) < PARALLEL_WORK
         self.threads = 1 if self.is_serial else threads
-        scratch = aligned(max(values[formula] for formula in code.scratches))
-        arguments = aligned(8 * (Workspace.SLOTS + code.slots))
-        first_scratch = arguments + aligned(8 * code.most_arguments)
-        arena = first_scratch + scratch * self.threads
+        scratch = max(values[formula] for formula in code.scratches)
+        layout = workspace_layout(code.slots, code.most_arguments, scratch, self.threads, aligned)
+        arena = layout[Header.ARENA]
         footprint.require_room(machine.machine_memory(), arena)
         self.workspace_bytes = arena + footprint.arena_bytes
         self.has_large_output = any(size >= LARGE for _, _, size in self.outputs)
@@ -65,9 +64,8 @@ class BoundTable:
         words = self.table[:, 0]
         words += np.array(values, np.int64)[code.formula_of]
         words += np.array([0, *footprint.offsets], np.int64)[code.buffer_of]
-        words[Header.THREADS], words[Header.ARGUMENTS] = self.threads, arguments
-        words[Header.SCRATCH], words[Header.SCRATCH_BYTES] = first_scratch, scratch
-        words[Header.ARENA] = arena
+        for field, value in layout.items():
+            words[field] = value
 
 
 class LoadedProgram:

@@ -6,6 +6,7 @@ import numpy as np
 from llvmlite import ir as llvm
 
 from benday.cpu.codegen.values import Value
+from benday.cpu.target import CpuTarget
 from benday.ir.types import INT16, INT32
 
 _MULTIPLY_SHORTS = {
@@ -30,8 +31,12 @@ def multiply_words(columns: Value, word: Value, total: Value) -> Value:
         # Any Arm has an instruction for each of these lines: multiply 16 bits and add to 32.
         total = total + (columns << 8 >> 8).to(INT32) * word.to(INT16).to(INT32)
         return total + (columns >> 8).to(INT32) * (word >> 16).to(INT16).to(INT32)
-    lanes = min(target.lanes, 16 if target.has("avx512bw") else 8 if target.has("avx2") else 4)
-    return columns.piecewise(lanes, _step, word, total)
+    return columns.piecewise(min(target.lanes, _widest(target)), _step, word, total)
+
+
+def _widest(target: CpuTarget) -> int:
+    """The most words that one of x86's integer instructions takes."""
+    return 16 if target.has("avx512bw") else 8 if target.has("avx2") else 4
 
 
 def _step(columns: Value, words: Value, total: Value) -> Value:
@@ -68,8 +73,7 @@ class ByteSums:
     def add(self, codes: Value, word: Value) -> None:
         target, code, lanes = self._target, codes.code, codes.lanes
         words = word.splat(lanes)
-        widest = 16 if target.has("avx512bw") else 8 if target.has("avx2") else 4
-        on_x86 = target.has("ssse3") and lanes <= widest
+        on_x86 = target.has("ssse3") and lanes <= _widest(target)
         if on_x86 and target.sums_bytes:
             name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
             self._total = code.call(name, self._total, codes, words, returns=INT32, lanes=lanes)

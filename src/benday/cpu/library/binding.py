@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from benday.cpu.codegen.builder import Code
 from benday.cpu.codegen.values import Value
-from benday.cpu.driver.abi import PARALLEL_WORK, Header, Workspace
+from benday.cpu.driver.abi import PARALLEL_WORK, Header, workspace_layout
 from benday.cpu.driver.atomics import Words, counter, read, word
 from benday.cpu.library import libc
 from benday.cpu.library.abi import Hidden, Instruction, Program, Session, Stacking, Tensor
@@ -111,21 +111,12 @@ def BIND(code: Code, address: Value, chosen: Value) -> Value:
         table[position * 2] = entry.value + values[entry.formula] + places
         table[position * 2 + 1] = entry.slot
     threads = (_largest(values, program.works) < PARALLEL_WORK).select(1, session.threads)
-    scratch = _aligned(_largest(values, program.scratches))
-    arguments = _aligned((program.slots + Workspace.SLOTS) * 8)
-    first_scratch = arguments + _aligned(program.most_arguments * 8)
-    arena = first_scratch + scratch * threads
-    for field, value in {
-        Header.POOL: session.pool.address,
-        Header.THREADS: threads,
-        Header.ARGUMENTS: arguments,
-        Header.SCRATCH: first_scratch,
-        Header.SCRATCH_BYTES: scratch,
-        Header.ARENA: arena,
-    }.items():
+    scratch = _largest(values, program.scratches)
+    layout = workspace_layout(program.slots, program.most_arguments, scratch, threads, _aligned)
+    for field, value in {Header.POOL: session.pool.address, **layout}.items():
         table[2 * field] = value
 
-    workspace, size = session.own(Hidden.WORKSPACE), arena + least.get()
+    workspace, size = session.own(Hidden.WORKSPACE), layout[Header.ARENA] + least.get()
     with code.when(size > workspace.room):
         libc.pass_on(call(code, RESERVE, workspace.address, size, session.error.address))
         libc.ask_for_huge_pages(workspace.data, size)

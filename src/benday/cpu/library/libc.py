@@ -12,7 +12,7 @@ from benday.cpu.codegen.builder import Code, Routine
 from benday.cpu.codegen.values import BYTE, POINTER, Value, llvm_type
 from benday.cpu.driver.atomics import counter, pointer, read, word
 from benday.cpu.library.abi import ERROR_BYTES, Owned, Tensor
-from benday.ir.types import INT32, INT64, DType
+from benday.ir.types import BOOL, INT32, INT64, DType
 
 PROT_READ, PROT_WRITE, MAP_PRIVATE, _MAP_ANONYMOUS, _MADV_HUGEPAGE = 1, 2, 2, 0x20, 14
 TO_READ = 0x80000 | 0x800
@@ -134,9 +134,8 @@ def overflowing(operation: str, left: Value, right: Value) -> tuple[Value, Value
     """The result of "add", "sub" or "mul", and whether it has overflowed."""
     builder = left.code.builder
     pair = getattr(builder, f"s{operation}_with_overflow")(left.raw, right.raw)
-    return left.like(builder.extract_value(pair, 0)), left.equals(0).like(
-        builder.extract_value(pair, 1)
-    )
+    result, overflowed = (builder.extract_value(pair, n) for n in range(2))
+    return left.like(result), left.like(overflowed, BOOL)
 
 
 def bytes_of(itemsize: Value, rank: Value, size: Callable[[Value], Value]) -> Value:
