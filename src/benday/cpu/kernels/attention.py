@@ -13,14 +13,16 @@ from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.formats import narrow
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import NativeKernel
-from benday.cpu.kernels.blocked import Scratch, block_length, pack_panels
+from benday.cpu.kernels.access import Lanes, TensorAccess
+from benday.cpu.kernels.blocked import block_length, pack_panels
 from benday.cpu.kernels.dot_bfloat16 import in_pairs
 from benday.cpu.kernels.matmul import is_in_pairs, runs_down
 from benday.cpu.kernels.matrices import copy_rows
 from benday.cpu.kernels.nest import Nest
 from benday.cpu.kernels.point import Point, cost, finish_row
 from benday.cpu.kernels.rows import Passes, Row
-from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
+from benday.cpu.kernels.scratch import Scratch
+from benday.cpu.kernels.signature import KernelSignature
 from benday.cpu.kernels.sums import Summation
 from benday.cpu.kernels.tile import TileArguments, tile_routine
 from benday.cpu.target import CpuTarget

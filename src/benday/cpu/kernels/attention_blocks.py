@@ -13,9 +13,9 @@ from typing import NamedTuple
 from benday.cpu.codegen import maths
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import Value
-from benday.cpu.kernels.blocked import Scratch
+from benday.cpu.kernels.access import Lanes, TensorAccess
 from benday.cpu.kernels.matrices import Read, Write, copy_transposing
-from benday.cpu.kernels.signature import Lanes, TensorAccess
+from benday.cpu.kernels.scratch import Scratch
 from benday.cpu.target import CACHE_LINE, CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, minimum, pin
 from benday.ir.graph import Tensor

@@ -7,10 +7,10 @@ from benday.cpu.codegen.builder import Routine, Variable
 from benday.cpu.codegen.values import BYTE, Value
 from benday.cpu.kernel import NativeKernel
 from benday.cpu.kernels import block_tiles
+from benday.cpu.kernels.access import Lanes, TensorAccess
 from benday.cpu.kernels.blocked import BlockLimits, Unit
 from benday.cpu.kernels.matmul import MatMul
 from benday.cpu.kernels.panels import RUN
-from benday.cpu.kernels.signature import Lanes, TensorAccess
 from benday.cpu.target import CACHE_LINE, CpuTarget
 from benday.ir.dimensions import Dim, Shape, bounds, ceiling_divide, maximum, minimum
 from benday.ir.graph import Op

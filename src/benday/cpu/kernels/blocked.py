@@ -18,9 +18,11 @@ from benday.cpu.codegen import formats
 from benday.cpu.codegen.builder import Routine, Variable
 from benday.cpu.codegen.values import BYTE, POINTER, Value
 from benday.cpu.kernel import NativeKernel
+from benday.cpu.kernels.access import Lanes, TensorAccess
 from benday.cpu.kernels.matrices import Read, copy_rows, copy_transposing
 from benday.cpu.kernels.point import Point, cost
-from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
+from benday.cpu.kernels.scratch import Scratch
+from benday.cpu.kernels.signature import KernelSignature
 from benday.cpu.kernels.sums import Summation
 from benday.cpu.kernels.tile import TileArguments, right_dtype, tile_height, tile_routine
 from benday.cpu.target import CACHE_LINE, CpuTarget
@@ -71,21 +73,6 @@ class Unit:
             return self.row + offset
         code = self.listed.code
         return code.symbol(code.load(self.listed, INT64, offset))
-
-
-class Scratch:
-    """Hands out named regions of a kernel's scratch memory."""
-
-    def __init__(self) -> None:
-        self.size: Dim = 0
-        self._starts: dict[str, Dim] = {}
-
-    def reserve(self, name: str, size: Dim) -> None:
-        self._starts[name] = self.size
-        self.size += ceiling_divide(size, 64) * 64
-
-    def at(self, access: TensorAccess, name: str) -> Value:
-        return access.code.address(access.scratch, BYTE, self._starts[name])
 
 
 def block_length(extent: Dim, blocks: Dim, multiple: int = 1) -> Dim:

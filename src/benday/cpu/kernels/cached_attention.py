@@ -13,9 +13,10 @@ from benday.cpu.codegen import maths
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import NativeKernel
+from benday.cpu.kernels.access import Lanes, TensorAccess
 from benday.cpu.kernels.attention_blocks import BlockedAttention, ColumnEmitter, Emitter, Unit
 from benday.cpu.kernels.matrices import copy_rows
-from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
+from benday.cpu.kernels.signature import KernelSignature
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, pin, product
 from benday.ir.types import FLOAT32

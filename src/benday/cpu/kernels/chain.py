@@ -14,10 +14,11 @@ from benday.cpu.chains import is_pointwise, window_lines
 from benday.cpu.codegen.builder import Code, Variable
 from benday.cpu.codegen.values import BYTE, POINTER, Value
 from benday.cpu.kernel import NativeKernel
-from benday.cpu.kernels.blocked import Scratch
+from benday.cpu.kernels.access import TensorAccess
 from benday.cpu.kernels.convolution import Conv
 from benday.cpu.kernels.depthwise import Depthwise
-from benday.cpu.kernels.signature import KernelSignature, TensorAccess
+from benday.cpu.kernels.scratch import Scratch
+from benday.cpu.kernels.signature import KernelSignature
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum, product
 from benday.ir.graph import Tensor

@@ -8,9 +8,9 @@ from benday.codegen.indices import Index, dot, unravel
 from benday.cpu.codegen import formats
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import BYTE, POINTER, Value
+from benday.cpu.kernels.access import Lanes, TensorAccess
 from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels
 from benday.cpu.kernels.pixels import POINTERS_AT_ONCE, pixel_address, place_met
-from benday.cpu.kernels.signature import Lanes, TensorAccess
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum, nominal, product
 from benday.ir.strides import placement

@@ -13,10 +13,12 @@ from benday.cpu.codegen import formats
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import POINTER, Value
 from benday.cpu.kernel import NativeKernel
-from benday.cpu.kernels.blocked import Scratch, even_blocks
+from benday.cpu.kernels.access import Lanes, TensorAccess
+from benday.cpu.kernels.blocked import even_blocks
 from benday.cpu.kernels.pixels import POINTERS_AT_ONCE, pixel_address, place_met
 from benday.cpu.kernels.point import cost, finish_row
-from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
+from benday.cpu.kernels.scratch import Scratch
+from benday.cpu.kernels.signature import KernelSignature
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum, product
 from benday.ir.types import INT64

@@ -6,8 +6,8 @@ import numpy as np
 
 from benday.cpu.codegen.formats import narrow
 from benday.cpu.codegen.values import Value
+from benday.cpu.kernels.access import Lanes, TensorAccess
 from benday.cpu.kernels.matrices import Read
-from benday.cpu.kernels.signature import Lanes, TensorAccess
 from benday.ir.dimensions import Dim
 from benday.ir.graph import Op
 from benday.ir.types import FLOAT32, as_dtype

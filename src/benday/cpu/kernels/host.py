@@ -18,7 +18,8 @@ from benday.cpu.codegen import formats
 from benday.cpu.codegen.values import Value
 from benday.cpu.driver import callbacks
 from benday.cpu.kernel import NativeKernel
-from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
+from benday.cpu.kernels.access import Lanes, TensorAccess
+from benday.cpu.kernels.signature import KernelSignature
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, Shape, ceiling_divide, product
 from benday.ir.graph import Tensor

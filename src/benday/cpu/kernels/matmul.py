@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from benday.codegen.indices import Index, broadcast_index, unravel
 from benday.cpu.codegen.values import POINTER, Value
+from benday.cpu.kernels.access import Lanes, TensorAccess
 from benday.cpu.kernels.blocked import Blocked, Unit, even_blocks, pack_panels
 from benday.cpu.kernels.dot_bfloat16 import in_pairs
 from benday.cpu.kernels.matrices import copy_rows, copy_transposing
-from benday.cpu.kernels.signature import Lanes, TensorAccess
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, Shape, ceiling_divide, maximum, minimum, nominal, product
 from benday.ir.graph import Op, Tensor

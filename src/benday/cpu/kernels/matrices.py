@@ -8,7 +8,8 @@ from typing import TypeAlias
 from benday.codegen.indices import Index, unravel
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import NativeKernel
-from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
+from benday.cpu.kernels.access import Lanes, TensorAccess
+from benday.cpu.kernels.signature import KernelSignature
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, minimum, nominal, product
 from benday.ir.strides import apparent_strides, axis_order, innermost_axis, placement

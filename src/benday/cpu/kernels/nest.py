@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from benday.codegen.indices import Index, unravel
 from benday.cpu.codegen.values import Value
-from benday.cpu.kernels.signature import Lanes, TensorAccess
+from benday.cpu.kernels.access import Lanes, TensorAccess
 from benday.ir.dimensions import Dim, Shape, ceiling_divide, minimum, nominal, product
 
 Body: TypeAlias = Callable[[Index, Lanes], None]

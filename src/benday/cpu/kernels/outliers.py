@@ -13,8 +13,9 @@ from collections.abc import Iterator, Sequence
 from benday.cpu.codegen.builder import Code, Routine, Variable
 from benday.cpu.codegen.values import POINTER, Value
 from benday.cpu.kernel import NativeKernel
-from benday.cpu.kernels.blocked import Scratch
-from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
+from benday.cpu.kernels.access import Lanes, TensorAccess
+from benday.cpu.kernels.scratch import Scratch
+from benday.cpu.kernels.signature import KernelSignature
 from benday.cpu.kernels.squares import Square, Tile
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, minimum

@@ -12,7 +12,8 @@ from benday.cpu.codegen import formats
 from benday.cpu.codegen.builder import Code
 from benday.cpu.codegen.values import BYTE, Value
 from benday.cpu.kernel import NativeKernel
-from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
+from benday.cpu.kernels.access import Lanes, TensorAccess
+from benday.cpu.kernels.signature import KernelSignature
 from benday.cpu.target import CACHE_LINE, CpuTarget
 from benday.ir.dimensions import Dim
 from benday.ir.types import FLOAT32, INT32

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from benday.codegen.indices import Index
 from benday.cpu.codegen.values import Value
-from benday.cpu.kernels.signature import TensorAccess
+from benday.cpu.kernels.access import TensorAccess
 from benday.ir.dimensions import Dim
 from benday.ir.graph import Op
 

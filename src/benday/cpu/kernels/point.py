@@ -9,7 +9,7 @@ from benday.codegen.indices import Index, broadcast_index, overlapping_index, un
 from benday.cpu.codegen import elements, formats, maths
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import Value
-from benday.cpu.kernels.signature import Lanes, TensorAccess
+from benday.cpu.kernels.access import Lanes, TensorAccess
 from benday.ir.dimensions import Dim, bounds, nominal, product
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind

@@ -9,8 +9,9 @@ import numpy as np
 from benday.codegen.indices import Index, unravel
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import NativeKernel
+from benday.cpu.kernels.access import TensorAccess
 from benday.cpu.kernels.panels import RUN
-from benday.cpu.kernels.signature import KernelSignature, TensorAccess
+from benday.cpu.kernels.signature import KernelSignature
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, product
 from benday.ir.types import FLOAT32, INT32

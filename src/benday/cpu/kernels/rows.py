@@ -16,9 +16,10 @@ from benday.cpu.codegen import elements, formats
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import NativeKernel
+from benday.cpu.kernels.access import Lanes, TensorAccess
 from benday.cpu.kernels.nest import Nest
 from benday.cpu.kernels.point import Point, cost
-from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
+from benday.cpu.kernels.signature import KernelSignature
 from benday.cpu.kernels.sums import Carries
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, Shape, nominal, product

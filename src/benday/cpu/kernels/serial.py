@@ -10,9 +10,10 @@ from benday.cpu.codegen import elements
 from benday.cpu.codegen.builder import Code, Variable
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import NativeKernel
+from benday.cpu.kernels.access import Lanes, TensorAccess
 from benday.cpu.kernels.nest import Nest
 from benday.cpu.kernels.point import chosen_index
-from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
+from benday.cpu.kernels.signature import KernelSignature
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, product
 from benday.ir.graph import Tensor

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from benday.codegen.indices import unravel
 from benday.cpu.codegen.values import POINTER, Value
-from benday.cpu.kernels.signature import TensorAccess
+from benday.cpu.kernels.access import TensorAccess
 from benday.ir.dimensions import Dim, Shape, ceiling_divide
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32

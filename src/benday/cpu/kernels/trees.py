@@ -13,8 +13,9 @@ from benday.cpu.codegen import elements
 from benday.cpu.codegen.builder import Variable
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import NativeKernel
+from benday.cpu.kernels.access import Lanes, TensorAccess
 from benday.cpu.kernels.blocked import block_length
-from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
+from benday.cpu.kernels.signature import KernelSignature
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, maximum, minimum
 from benday.ir.types import BOOL, INT64

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from benday.cpu.codegen.values import Value
 from benday.cpu.kernel import NativeKernel
+from benday.cpu.kernels.access import Lanes, TensorAccess
 from benday.cpu.kernels.outliers import direct_routine
 from benday.cpu.kernels.point import cost, finish_row
-from benday.cpu.kernels.signature import KernelSignature, Lanes, TensorAccess
+from benday.cpu.kernels.signature import KernelSignature
 from benday.cpu.kernels.squares import Square, Tile
 from benday.cpu.target import CpuTarget
 from benday.ir.dimensions import Dim, ceiling_divide, minimum
