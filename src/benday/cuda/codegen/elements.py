@@ -108,7 +108,7 @@ _OWN_RULES: dict[str, Callable[..., Value]] = {
     "Pow": _power,
     "Max": partial(_extremum, "maximum"),
     "Min": partial(_extremum, "minimum"),
-    "Narrow": lambda x: cast(x, as_dtype("bfloat16")),
+    "Narrow": lambda x: _RULES.cast(x, as_dtype("bfloat16")),
 }
 _RULES: ElementRules[Value] = ElementRules(formats, _OWN_RULES)
 compute, combine, cast = _RULES.compute, _RULES.combine, _RULES.cast
