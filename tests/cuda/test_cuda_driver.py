@@ -333,3 +333,21 @@ def test_planted_faults_are_caught(monkeypatch):
     small = driver.open_gpu(0)
     with small.active(), pytest.raises(benday.UnsupportedError, match="but cuda:0 has 49,152"):
         small.load([source], True)
+
+
+def test_a_kernel_gives_up_stages_to_fit_in_shared_memory(monkeypatch):
+    """With two stages this takes 100 KiB, and sm_86 and sm_89 have 99."""
+    install(monkeypatch, capability=(8, 6), shared_memory=99 << 10)
+    shapes = [(16, 128), (128, 192), (192, 128), *[(16, 192)] * 3]
+    feeds = {f"x{n}": RANDOM.standard_normal(x, np.float32) / 4 for n, x in enumerate(shapes)}
+
+    def attend(softmax, query, key, value, scale, bias, mask):
+        return softmax(query @ key * scale + bias + mask) @ value
+
+    ir = benday.Ir()
+    inputs = (ir.main.input(name, "float32", x.shape) for name, x in feeds.items())
+    ir.main.outputs = [attend(benday.ops.softmax, *inputs)]
+    session = benday.InferenceSession(ir, device="cuda")
+    expected = attend(lambda x: np.exp(x) / np.exp(x).sum(1, keepdims=True), *feeds.values())
+    np.testing.assert_allclose(session.run(None, feeds)[0], expected, atol=1e-6)
+    assert [kernel.kind for kernel in session.program.kernels] == ["attention"]

@@ -173,11 +173,18 @@ class Gpu:
     def load(self, sources: Sequence[Source], on_disk: bool) -> list[Function]:
         found = {x.name: known for x in sources if (known := self._functions.get(x.name))}
         missing = [source for source in sources if source.name not in found]
-        for source, cubin in zip(
-            missing, compile_sources(missing, self.target.architecture, on_disk)
-        ):
-            found[source.name] = self._functions[source.name] = Function(self, source, cubin)
+        compiled = compile_sources(missing, self.target.architecture, on_disk)
+        for source, cubin in zip(missing, compiled):
+            fitting = self._fitting(source, cubin, on_disk)
+            found[source.name] = self._functions[source.name] = Function(self, source, fitting)
         return [found[source.name] for source in sources]
+
+    def _fitting(self, source: Source, cubin: Cubin, on_disk: bool) -> Cubin:
+        """Only Triton knows a kernel's shared memory. Fewer stages take less, for the same bits."""
+        while cubin.shared_memory > self.target.shared_memory and source.stages > 1:
+            source = source.changed(stages=source.stages - 1)
+            (cubin,) = compile_sources([source], self.target.architecture, on_disk)
+        return cubin
 
     def graph(self, dispatches: Sequence[Dispatch]) -> GpuGraph:
         return GpuGraph(self, dispatches)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+import hashlib
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from benday.ir.dimensions import Dim
     from benday.ir.graph import Tensor
     from benday.memory.placement import KernelSummary
 
+DIGITS = 16
+"""Of the digest in a source's name."""
 FAILURE_WORDS = 4
 """The failure record is this many int64, which are zeros when a run starts.
 
@@ -34,6 +37,13 @@ class Source(NamedTuple):
     """The positions of the parameters that are multiples of 16."""
     warps: int
     stages: int
+
+    def changed(self, **fields: Any) -> Source:
+        """With these fields, and the digest in its name renewed."""
+        new, kind = self._replace(**fields), self.name.rpartition("_")[0]
+        contents = repr((new.text.replace(self.name, kind), *new[2:]))
+        name = f"{kind}_{hashlib.sha256(contents.encode()).hexdigest()[:DIGITS]}"
+        return new._replace(name=name, text=new.text.replace(self.name, name))
 
 
 class Launch(NamedTuple):

@@ -29,14 +29,12 @@ def _with_true_alignment(code: CudaCode, held: Mapping[Region, int]) -> list[Sou
     askew = {n for n, region in enumerate(code.regions) if held.get(region, 0) % 16}
     if not askew:
         return code.sources
-    from benday.cuda.codegen.builder import named
-
     sources = list(code.sources)
     for run in (x for x in code.instructions if isinstance(x, Run)):
         source, regions = sources[run.source], code.region_of[run.words][1:].tolist()
         divisible = tuple(n for n in source.divisible if regions[n] not in askew)
         if divisible != source.divisible:
-            sources[run.source] = named(source._replace(divisible=divisible))
+            sources[run.source] = source.changed(divisible=divisible)
     return sources
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from benday.codegen.operands import checks, first_byte, immediate, traffic
 from benday.cuda.codegen import formats
 from benday.cuda.codegen.indices import IndexWriter, Mask, is_narrow
 from benday.cuda.codegen.values import Value, constant, literal, triton_type
-from benday.cuda.kernel import CudaKernel, Launch, Source
+from benday.cuda.kernel import DIGITS, CudaKernel, Launch, Source
 from benday.cuda.target import CudaTarget
 from benday.ir.dimensions import Dim, maximum, product
 from benday.ir.graph import Op, Tensor
@@ -28,15 +27,6 @@ _IMPORTS = """import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 """
-_DIGITS = 16
-
-
-def named(source: Source) -> Source:
-    """With the digest in its name renewed."""
-    kind = source.name.rpartition("_")[0]
-    fields = repr((source.text.replace(source.name, kind), *source[2:]))
-    name = f"{kind}_{hashlib.sha256(fields.encode()).hexdigest()[:_DIGITS]}"
-    return source._replace(name=name, text=source.text.replace(source.name, name))
 
 
 def _tensors(group: Group) -> list[Tensor]:
@@ -220,8 +210,8 @@ class KernelBuilder(IndexWriter):
         types = [formats.pointer_type(tensor.dtype) for tensor in self._pointers]
         types += ["*u8", "*i64", "i32", *(f"i{8 * dtype.itemsize}" for _, dtype in self.sizes)]
         aligned = [n for n, (_, start) in enumerate(pointers) if start % 16 == 0]
-        name = f"{kind}_{'0' * _DIGITS}"
+        name = f"{kind}_{'0' * DIGITS}"
         function = f"@triton.jit\ndef {name}({', '.join(names)}):\n{self.body()}"
         text = "\n\n".join([_IMPORTS, *self.helpers, function])
         source = Source(name, text, tuple(types), (*aligned, len(pointers)), warps, stages)
-        return Launch(named(source), pointers, [dim for dim, _ in self.sizes], blocks)
+        return Launch(source.changed(), pointers, [dim for dim, _ in self.sizes], blocks)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 
-from benday.cuda.codegen.builder import kernel_of, named
+from benday.cuda.codegen.builder import kernel_of
 from benday.cuda.kernel import CudaKernel, Launch
 from benday.cuda.kernels.elements import generate_elements
 from benday.cuda.kernels.products.attention import FusedAttention, PartialAttention
@@ -65,4 +65,4 @@ def _generator(group: Group) -> Callable[[Group, CudaTarget], CudaKernel]:
 def _guarded(launch: Launch) -> Launch:
     source = launch.source
     text = re.sub(rf"def {source.name}\(.*\):\n", lambda header: header[0] + _GUARD, source.text)
-    return launch._replace(source=named(source._replace(text=text)))
+    return launch._replace(source=source.changed(text=text))
