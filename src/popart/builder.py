@@ -77,7 +77,7 @@ class Builder(Annotating):
             graph.name = model.graph.name
             self._producers.update({name: node for node in graph.node for name in node.output})
             self._notes = {entry.key: entry.value for entry in model.metadata_props}
-            self._own = models.defined(graph)
+            self._own.update(models.defined(graph))
             self._below.update(*map(models.defined, models.graphs(graph)))
 
     def _begin(self, inner: benday.Builder, parent: Builder | None) -> None:

@@ -34,6 +34,8 @@ from popart.variables import Layout
 
 class Session:
     _trains = False
+    _synthetic: SyntheticIO | None = None
+    """It takes the place of the caller's step IO."""
 
     def _from_model(
         self,
@@ -69,7 +71,6 @@ class Session:
         self._seed = Seed(self._native, program.seeded)
         self._streams = program.streams()
         self._host = HostWeights(program, self._native, model)
-        self._synthetic: SyntheticIO | None = None
         self._prepared = self._has_run = self._frozen = self._stale = False
 
     @property
