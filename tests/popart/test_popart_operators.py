@@ -293,6 +293,15 @@ def test_collectives():
         assert_close(anchors[name], value)
 
 
+def test_ctc_refuses_a_target_that_is_no_class_but_not_such_padding():
+    builder, feeds, outputs = built(graphcore("ctcloss"), CTC)
+    session, targets = prepared(builder, outputs), list(feeds)[1]
+    padded = step(session, feeds | {targets: np.uint32([[1, 1], [2, 9]])})
+    assert_close(padded[outputs[0]], DIFFERENTIABLE["ctcloss"][2](*CTC))
+    with pytest.raises(popart.popart_runtime_error, match="no class"):
+        step(session, feeds | {targets: np.uint32([[1, 3], [2, 0]])})
+
+
 def test_a_wide_beam_finds_the_likeliest_labellings():
     scores = CTC[0] - np.log(np.exp(CTC[0]).sum(2, keepdims=True))
     build = graphcore("ctcbeamsearchdecoder", top_paths=2)

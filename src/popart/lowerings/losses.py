@@ -79,12 +79,6 @@ def negative_log_likelihood(
     return ops.cast(_reduced(losses, reduction), probabilities.dtype)
 
 
-def _log_sum(terms: list[Tensor]) -> Tensor:
-    stacked = ops.concat([ops.unsqueeze(term, 0) for term in terms])
-    highest = ops.stop_gradient(ops.reduce_max(stacked, 0))
-    return highest + ops.log(ops.reduce_sum(ops.exp(stacked - highest), 0))
-
-
 @lowers("Ctc")
 def connectionist_temporal_classification(
     log_probabilities: Tensor,
@@ -96,38 +90,25 @@ def connectionist_temporal_classification(
     blank: int = 0,
     outDataType: str = "UNDEFINED",
     zeroInfinity: int = 0,
-    node: Any,
 ) -> list[Tensor]:
-    """The forward recursion over the targets with a blank before, between and after them."""
+    """The second output is internal: the last states of the forward algorithm."""
+    # At the top of the file, it would make `import popart` load the importer and autodiff.
+    from benday.training.losses.ctc import NEVER, log_likelihood
+
     expect(log_probabilities.rank == 3 and targets.rank == 2, "Ctc takes [T, N, C] and [N, S]")
-    (steps, batch, classes), longest = sizes(log_probabilities), sizes(targets)[1]
+    (_, batch, classes), longest = sizes(log_probabilities), sizes(targets)[1]
     expect(0 <= blank < classes, f"blank {blank} is not one of the {classes} classes")
     expect_shape(targets, [batch, longest])
     expect_shape(input_lengths, [batch])
     expect_shape(target_lengths, [batch])
-    graph, states = node.graph, 2 * longest + 1
     durations, lengths = (
         ops.unsqueeze(ops.cast(each, "int64"), 1) for each in (input_lengths, target_lengths)
     )
-    labels = ops.where(ops.iota(graph, longest) < lengths, ops.cast(targets, "int64"), blank)
-    symbols = ops.pad(labels, [0, 1], [0, 1 if longest else 0], blank, interior=[0, 1])
-    may_skip = ~ops.equal(symbols, ops.pad(symbols, [0, 2], [0, -2], blank))
-    scores = ops.maximum(wide(log_probabilities), _IMPOSSIBLE)
-    emitted = ops.gather(scores, [symbols], [0, 1, None], [steps, batch, states])
-    # Before the first step, every path stands at the first blank and has emitted nothing.
-    start = ops.pad(graph.zeros(scores.dtype, [batch, 1]), [0, 0], [0, states - 1], _IMPOSSIBLE)
-    with graph.ir.create_graph(f"{node.name} step") as step:
-        trip, going = step.input(None, "int64", ()), step.input(None, "bool", ())
-        before = step.input(None, *start.type)
-        moved, jumped = (ops.pad(before, [0, n], [0, -n], _IMPOSSIBLE) for n in (1, 2))
-        arrived = _log_sum([before, moved, ops.where(may_skip, jumped, _IMPOSSIBLE)])
-        after = arrived + ops.take(emitted, trip, checked=False)
-        step.outputs = [going, ops.where(trip < durations, after, before)]
-    (final,) = ops.loop(step, [start], steps)
-    padded = ops.pad(final, [0, 1], [0, 0], _IMPOSSIBLE)
-    ends = [ops.take_along_axis(padded, lengths * 2 + offset, 1) for offset in (0, 1)]
-    losses = -_log_sum(ends)
-    losses = ops.where(losses > -_IMPOSSIBLE / 2, 0 if zeroInfinity else math.inf, losses)
+    inside = ops.iota(targets.graph, longest) < lengths
+    labels = ops.where(inside, ops.cast(targets, "int64"), blank)
+    labels = ops.require(labels, (labels >= 0) & (labels < classes), "a target is no class")
+    likelihood, final = log_likelihood(wide(log_probabilities), labels, durations, lengths, blank)
+    losses = ops.where(likelihood < NEVER / 2, 0 if zeroInfinity else math.inf, -likelihood)
     if reduction == "Mean":
         losses = losses / ops.cast(ops.maximum(lengths, 1), losses.dtype)
     dtype = log_probabilities.dtype if outDataType == "UNDEFINED" else numpy_type(outDataType)
