@@ -24,7 +24,7 @@ from benday.onnx_io.builder.opsets import conversion
 from benday.onnx_io.file.declarations import open_negative_sizes
 from benday.onnx_io.file.model import whole_proto
 from benday.onnx_io.file.snapshot import Snapshot
-from benday.onnx_io.file.structure import all_graphs, opsets_of
+from benday.onnx_io.file.structure import all_graphs, domain_of, opsets_of, unused_name
 
 _DEFAULT_OPSET = 21
 # Before this version, every initializer had to be an input too.
@@ -276,7 +276,7 @@ class Builder:
     def use_domain(self, domain: str, version: int) -> None:
         """Import a set of operators, or change its version."""
         for entry in self._model.opset_import:
-            if signatures.canonical_domain(entry.domain) == signatures.canonical_domain(domain):
+            if domain_of(entry.domain) == domain_of(domain):
                 entry.version = version
                 return
         self._model.opset_import.add(domain=domain, version=version)
@@ -299,7 +299,7 @@ class Builder:
         name = self._fresh(op_type) if name is None else name
         if isinstance(outputs, int):
             stem = name if name and name not in self._node_names else self._fresh(op_type)
-            outputs = [self._free(f"{stem}_output_{index}") for index in range(outputs)]
+            outputs = [unused_name(f"{stem}_output_{n}", self._taken) for n in range(outputs)]
         if self._version(domain) is None:
             self.use_domain(domain, 1)
         node = onnx.NodeProto(op_type=op_type, input=inputs, output=outputs, domain=domain or None)
@@ -336,10 +336,7 @@ class Builder:
             raise ModelError(f"subgraph {self._graph.name!r} is no model", hint)
 
     def _version(self, domain: str) -> int | None:
-        wanted = signatures.canonical_domain(domain)
-        entries = self._model.opset_import
-        versions = (e.version for e in entries if signatures.canonical_domain(e.domain) == wanted)
-        return next(versions, None)
+        return opsets_of(self._model.opset_import).get(domain_of(domain))
 
     def _infer(self, nodes: Sequence[onnx.NodeProto], strict: bool) -> dict[str, onnx.TypeProto]:
         return shapes.infer(nodes, self._model, self._types, self._values, strict=strict)
@@ -389,11 +386,6 @@ class Builder:
     def _fresh(self, op_type: str) -> str:
         names = (f"{op_type}_{serial}" for serial in self._serials)
         return next(name for name in names if name not in self._node_names)
-
-    def _free(self, name: str) -> str:
-        while name in self._taken:
-            name += "_"
-        return name
 
 
 class Opset:

@@ -39,10 +39,13 @@ def names_read(nodes: Iterable[onnx.NodeProto]) -> Iterator[str]:
         yield from (output.name for body in subgraphs(node) for output in body.output)
 
 
+def qualified(node: onnx.NodeProto) -> str:
+    return ".".join(filter(None, (domain_of(node.domain), node.op_type)))
+
+
 def describe(node: onnx.NodeProto) -> str:
-    operator = ".".join(filter(None, (domain_of(node.domain), node.op_type)))
     name = node.name or next(filter(None, node.output), node.op_type)
-    return f"node {name!r} ({repr(operator)[1:-1]})"
+    return f"node {name!r} ({repr(qualified(node))[1:-1]})"
 
 
 def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:

@@ -10,7 +10,6 @@ from onnx import inliner
 from benday.errors import UnsupportedError
 from benday.onnx_io.builder import editing
 from benday.onnx_io.builder.lowered import Lowered
-from benday.onnx_io.file.structure import domain_of
 
 
 def inline_functions(model: onnx.ModelProto) -> None:
@@ -38,7 +37,7 @@ def inline_decided_branches(model: onnx.ModelProto, lowered: Lowered) -> bool:
     """Replace each If whose condition is a constant by its branch. Tells whether there was one."""
     emitter, found = editing.Emitter.of(model, "branch"), False
     for node in model.graph.node:
-        is_if = (domain_of(node.domain), node.op_type) == ("", "If") and node.input[0] in lowered
+        is_if = editing.qualified(node) == "If" and node.input[0] in lowered
         condition = lowered.constant(node.input[0]) if is_if else None
         if condition is None:
             emitter.nodes.append(node)

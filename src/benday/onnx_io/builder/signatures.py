@@ -14,7 +14,7 @@ from onnx.defs import OpSchema
 from benday.errors import ModelError
 from benday.ir.types import Array, DType, as_dtype, is_float
 from benday.onnx_io.file import tensors
-from benday.onnx_io.file.structure import is_annotation
+from benday.onnx_io.file.structure import domain_of, is_annotation
 
 _NAMING_A_TYPE = ("to", "dtype", "output_dtype", "output_datatype", "stash_type")
 
@@ -23,13 +23,9 @@ class UnknownOperator(ModelError, AttributeError):
     """Also an AttributeError, so that `hasattr` works on `builder.op`."""
 
 
-def canonical_domain(domain: str) -> str:
-    return "" if domain == "ai.onnx" else domain
-
-
 def find(op_type: str, version: int, domain: str = "") -> OpSchema | None:
-    known = onnx.defs.has(op_type, version, canonical_domain(domain))
-    return onnx.defs.get_schema(op_type, version, canonical_domain(domain)) if known else None
+    known = onnx.defs.has(op_type, version, domain_of(domain))
+    return onnx.defs.get_schema(op_type, version, domain_of(domain)) if known else None
 
 
 def names(opset: int) -> list[str]:

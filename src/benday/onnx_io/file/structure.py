@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from benday.errors import ModelError
 from benday.ir.constants import digest
+from benday.onnx_io.file import protos
 
 if TYPE_CHECKING:
     import onnx
@@ -39,7 +40,7 @@ class ModelNode:
     chunk_of: ModelNode | None = None
     """The Loop of which this node runs some trips; see `control.loop_chunk`."""
     rows_along: int | None = None
-    """Its first input is a tensor whose rows on this axis stand for a sequence; see `stacks`."""
+    """Its first input's rows on this axis stand for a sequence; see `eliminate_sequences`."""
     lowered_by: Callable[..., Any] | None = None
     """A lowering for other inputs than the operator's own; see `masked_writes`."""
     place: Place = ()
@@ -56,6 +57,19 @@ class ModelNode:
     @property
     def qualified_operator(self) -> str:
         return f"{self.domain}.{self.operator}" if self.domain else self.operator
+
+    def integer(self, attribute: str, default: int = 0) -> int:
+        return self.attributes[attribute].i if attribute in self.attributes else default
+
+    def string(self, attribute: str, default: str) -> str:
+        given = self.attributes.get(attribute)
+        return default if given is None else given.s.decode(errors="replace")
+
+    def changed(self, **fields: Any) -> ModelNode:
+        """A copy with these fields, and the `reads` that follow from them."""
+        node = replace(self, **fields)
+        node.reads = _reads_of(node)
+        return node
 
     def describe(self) -> str:
         return f"node {self.name!r} ({repr(self.qualified_operator)[1:-1]}, opset {self.opset})"
@@ -99,6 +113,33 @@ class ModelGraph:
         read = dict.fromkeys([*(name for node in nodes for name in node.reads), *self.outputs])
         self.free = tuple(name for name in read if name not in given and name not in self.producers)
         """The names that belong to enclosing graphs."""
+
+    def with_nodes(
+        self, nodes: Sequence[ModelNode], outputs: Sequence[str] | None = None
+    ) -> ModelGraph:
+        """The graph itself if nothing differs."""
+        if nodes == self.nodes and outputs is None:
+            return self
+        outputs = self.outputs if outputs is None else outputs
+        return ModelGraph(self.name, self.inputs, outputs, nodes, self.initializers, self.declared)
+
+    def producer(self, name: str, *operators: str) -> ModelNode | None:
+        """The node that makes this tensor, if it is one of these standard operators."""
+        node = self.producers.get(name)
+        return node if node and not node.domain and node.operator in operators else None
+
+    def original(self, name: str, *operators: str) -> str:
+        """A tensor's name before any chain of Identity nodes, or else of these operators."""
+        while (node := self.producer(name, *operators or ["Identity"])) and node.inputs:
+            name = node.inputs[0]
+        return name
+
+    def constant(self, name: str) -> onnx.TensorProto | None:
+        """A dense initializer that cannot be fed, or the `value` of a Constant node."""
+        if (node := self.producer(name, "Constant")) and "value" in node.attributes:
+            return node.attributes["value"].t
+        stored = None if name in self.inputs else self.initializers.get(name)
+        return stored if isinstance(stored, protos.TensorProto) else None
 
     def needed(self, names: Iterable[str]) -> list[ModelNode]:
         """The nodes that these tensors depend on, in order."""
@@ -160,6 +201,12 @@ def _in_order(nodes: Sequence[ModelNode], producers: Mapping[str, ModelNode]) ->
     return ordered
 
 
+def unused_name(name: str, *taken: Container[str]) -> str:
+    while any(name in each for each in taken):
+        name += "_"
+    return name
+
+
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [each.g for each in node.attribute if each.HasField("g")]
 
@@ -212,7 +259,7 @@ def read_node(
             node.bodies[listed.name] = read_graph(attribute.g, opsets, arguments, depth + 1, inner)
         if attribute is not None:
             node.attributes[listed.name] = attribute
-    node.reads = reads_of(node)
+    node.reads = _reads_of(node)
     return node
 
 
@@ -226,7 +273,7 @@ def _referred(reference: onnx.AttributeProto, arguments: Attributes) -> onnx.Att
     return renamed
 
 
-def reads_of(node: ModelNode) -> tuple[str, ...]:
+def _reads_of(node: ModelNode) -> tuple[str, ...]:
     captured = [name for body in node.bodies.values() for name in body.free]
     return tuple(dict.fromkeys([*filter(None, node.inputs), *captured]))
 

@@ -271,7 +271,7 @@ class _Evaluator:
         return [result]
 
     def _gather(self, node: ModelNode) -> Sequence[_Value]:
-        _expect("axis" not in node.attributes or node.attributes["axis"].i == 0)
+        _expect(node.integer("axis") == 0)
         data, indices = self._operands(node, 2)
         table = _as(Tensor, data)
         if isinstance(indices, _Rows):
@@ -320,8 +320,7 @@ class _Evaluator:
         x = _as(_Rows, *self._operands(node, 1))
         _expect(is_float(x.tensor.dtype) and self._axes(node, x.tensor.rank) == (0,))
         result = x.bags.reduce(node.operator, x.tensor)
-        keeps = "keepdims" not in node.attributes or node.attributes["keepdims"].i
-        return [_Each(ops.unsqueeze(result, 1) if keeps else result)]
+        return [_Each(ops.unsqueeze(result, 1) if node.integer("keepdims", 1) else result)]
 
     def _if(self, node: ModelNode) -> Sequence[_Value]:
         def results(name: str, active: Tensor | None) -> list[_Value]:

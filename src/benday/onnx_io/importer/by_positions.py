@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from benday.ir.types import INT64, Array
-from benday.onnx_io.file.structure import ModelGraph, ModelNode, reads_of
+from benday.onnx_io.file.structure import ModelGraph, ModelNode
 from benday.onnx_io.importer.registry import runs_on_text
 from benday.onnx_io.objects import is_text, strings, strings_at
 
@@ -23,11 +22,11 @@ _MOVE = (
 )
 # Attributes under which an operator computes with the elements, and their defaults.
 _ONLY_WITH = {
-    "GridSample": ("mode", b"nearest", b"linear"),
-    "Resize": ("mode", b"nearest", b"nearest"),
-    "ScatterElements": ("reduction", b"none", b"none"),
-    "ScatterND": ("reduction", b"none", b"none"),
-    "Upsample": ("mode", b"nearest", b"nearest"),
+    "GridSample": ("mode", "nearest", "linear"),
+    "Resize": ("mode", "nearest", "nearest"),
+    "ScatterElements": ("reduction", "none", "none"),
+    "ScatterND": ("reduction", "none", "none"),
+    "Upsample": ("mode", "nearest", "nearest"),
 }
 
 
@@ -37,7 +36,7 @@ def applies_to(node: ModelNode) -> bool:
     if node.operator not in _ONLY_WITH:
         return True
     name, needed, default = _ONLY_WITH[node.operator]
-    return (node.attributes[name].s if name in node.attributes else default) == needed
+    return node.string(name, default) == needed
 
 
 def body(node: ModelNode, operands: Sequence[Any]) -> ModelGraph:
@@ -48,10 +47,9 @@ def body(node: ModelNode, operands: Sequence[Any]) -> ModelGraph:
     moved = [f"moved {n}" for n in range(len(node.outputs))]
 
     def part(given: Sequence[str], results: Sequence[str], operator: str = "") -> ModelNode:
-        made = dataclasses.replace(node, inputs=tuple(given), outputs=tuple(results))
+        made = node.changed(inputs=tuple(given), outputs=tuple(results))
         if operator:
             made.domain, made.operator, made.attributes = DOMAIN, operator, {}
-        made.reads = reads_of(made)
         return made
 
     numbers = [places.get(name, name) if own else "" for name, own in zip(inputs, node.inputs)]

@@ -310,10 +310,7 @@ def _loop(scope: Scope, node: ModelNode) -> Sequence[Operand]:
 def _at_once(scope: Scope, node: ModelNode, stacked: Sequence[int]) -> list[Tensor] | None:
     """The results of a Loop that only counts, and whose rows can be found for all trips at once."""
     body, carried = node.bodies["body"], len(node.inputs[2:])
-    outputs = body.outputs[: 1 + carried]
-    counting = ModelGraph(
-        body.name, body.inputs, outputs, body.nodes, body.initializers, body.declared
-    )
+    counting = body.with_nodes(body.nodes, body.outputs[: 1 + carried])
     loop = _Loop(
         scope, dataclasses.replace(node, outputs=node.outputs[:carried], bodies={"body": counting})
     )
@@ -389,7 +386,7 @@ class ScanForm(NamedTuple):
 
 def scan_form(node: ModelNode) -> ScanForm:
     given = len(node.inputs) - (node.opset <= 8)
-    scanned = node.attributes["num_scan_inputs"].i if "num_scan_inputs" in node.attributes else 0
+    scanned = node.integer("num_scan_inputs")
     if not 0 < scanned <= given:
         raise ModelError(f"num_scan_inputs is {scanned}, but must be from 1 to {given}")
     states = given - scanned

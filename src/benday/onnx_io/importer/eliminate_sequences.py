@@ -15,7 +15,7 @@ from benday import ops
 from benday.ir.graph import Tensor
 from benday.ir.types import INT64, Array
 from benday.onnx_io.file import protos
-from benday.onnx_io.file.structure import ModelGraph, ModelNode, reads_of
+from benday.onnx_io.file.structure import ModelGraph, ModelNode, unused_name
 from benday.onnx_io.importer import loop_forms
 from benday.onnx_io.lowerings.sequences import split_to_sequence, split_to_sequence_on_host
 from benday.ops.apply import normalize_axis
@@ -81,33 +81,19 @@ def with_stacks(graph: ModelGraph, outer: _Rows | None = None) -> ModelGraph:
     nodes = []
     for original in graph.nodes:
         bodies = {key: with_stacks(body, rows) for key, body in original.bodies.items()}
-        node = original if bodies == original.bodies else _changed(original, bodies=bodies)
+        node = original if bodies == original.bodies else original.changed(bodies=bodies)
         if _reads_rows(node) and node.inputs[0] in rows:
             tensor, axis = rows[node.inputs[0]]
-            node = _changed(node, inputs=(tensor, *node.inputs[1:]), rows_along=axis)
+            node = node.changed(inputs=(tensor, *node.inputs[1:]), rows_along=axis)
         for each in _with_stacked_lists(node, graph):
             nodes.append(each)
             if _unbinds(each, graph):
-                rows[each.outputs[0]] = each.inputs[0], _number(each, "axis", 0)
-    if nodes == graph.nodes:
-        return graph
-    return ModelGraph(
-        graph.name, graph.inputs, graph.outputs, nodes, graph.initializers, graph.declared
-    )
-
-
-def _changed(node: ModelNode, **fields: Any) -> ModelNode:
-    node = dataclasses.replace(node, **fields)
-    node.reads = reads_of(node)
-    return node
-
-
-def _number(node: ModelNode, attribute: str, default: int) -> int:
-    return node.attributes[attribute].i if attribute in node.attributes else default
+                rows[each.outputs[0]] = each.inputs[0], each.integer("axis")
+    return graph.with_nodes(nodes)
 
 
 def _stacks(node: ModelNode) -> bool:
-    return node.kind == ("", "ConcatFromSequence") and _number(node, "new_axis", 0) == 1
+    return node.kind == ("", "ConcatFromSequence") and node.integer("new_axis") == 1
 
 
 def _reads_rows(node: ModelNode) -> bool:
@@ -118,18 +104,14 @@ def _reads_rows(node: ModelNode) -> bool:
 def _unbinds(node: ModelNode, graph: ModelGraph) -> bool:
     if node.kind == ("", "SplitToSequence") and node.rows_along is not None:
         return True
-    if node.kind != ("", "SplitToSequence") or _number(node, "keepdims", 1):
+    if node.kind != ("", "SplitToSequence") or node.integer("keepdims", 1):
         return False
     x, split = (*node.inputs, "", "")[:2]
     return bool(x and any(node.outputs[:1])) and (not split or _is_one(split, graph))
 
 
 def _is_one(name: str, graph: ModelGraph) -> bool:
-    stored = None if name in graph.inputs else graph.initializers.get(name)
-    source = graph.producers.get(name)
-    if source and source.kind == ("", "Constant") and "value" in source.attributes:
-        stored = source.attributes["value"].t
-    if not isinstance(stored, protos.TensorProto) or stored.dims:
+    if (stored := graph.constant(name)) is None or stored.dims:
         return False
     is_one = stored.raw_data == (1).to_bytes(8, "little") or stored.int64_data == [1]
     return is_one and stored.data_type == protos.TensorProto.INT64
@@ -141,31 +123,25 @@ def _with_stacked_lists(loop: ModelNode, graph: ModelGraph) -> list[ModelNode]:
     if not elements:
         return [loop]
     outputs = [*loop.outputs, *[""] * (len(loop.inputs) - 2 - len(loop.outputs))]
+    taken = graph.producers, graph.inputs, graph.initializers, graph.free
     splits, starts, have_one_shape = [], {}, True
     for position in elements:
         if sequence := outputs[position]:
-            stack = outputs[position] = _fresh(f"{sequence}:stacked", graph)
+            stack = outputs[position] = unused_name(f"{sequence}:stacked", *taken)
             split = ModelNode(loop.name, "", "SplitToSequence", (stack,), (sequence,), loop.opsets)
-            splits.append(_changed(split, rows_along=0))
+            splits.append(split.changed(rows_along=0))
             if not _is_empty(start := loop.inputs[2 + position], graph):
                 starts[stack] = start
             have_one_shape &= _is_only_stacked(sequence, graph)
-    loop = _changed(loop, outputs=tuple(outputs))
+    loop = loop.changed(outputs=tuple(outputs))
     stacking = _stacking(loop, elements)
     if have_one_shape and not starts:
         return [stacking, *splits]
     return [ListingLoop(**vars(loop), stacking=stacking, starts=starts), *splits]
 
 
-def _fresh(name: str, graph: ModelGraph) -> str:
-    while any(name in x for x in (graph.producers, graph.inputs, graph.initializers, graph.free)):
-        name += "_"
-    return name
-
-
 def _is_empty(name: str, graph: ModelGraph) -> bool:
-    source = graph.producers.get(loop_forms.original(graph, name))
-    return source is not None and source.kind == ("", "SequenceEmpty")
+    return graph.producer(graph.original(name), "SequenceEmpty") is not None
 
 
 def _is_only_stacked(name: str, graph: ModelGraph) -> bool:
@@ -195,4 +171,4 @@ def _stacking(loop: ModelNode, elements: Mapping[int, str]) -> ModelNode:
         declared,
     )
     inputs = tuple(without(loop.inputs, 2))
-    return _changed(loop, inputs=inputs, outputs=tuple(outputs), bodies={"body": body})
+    return loop.changed(inputs=inputs, outputs=tuple(outputs), bodies={"body": body})

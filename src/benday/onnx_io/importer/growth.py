@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from benday.onnx_io import INT8_ACCURACY
 from benday.onnx_io.file.model import Model
-from benday.onnx_io.file.structure import ModelGraph, ModelNode
+from benday.onnx_io.file.structure import ModelGraph
 from benday.onnx_io.file.tensors import declared_shape
 from benday.onnx_io.pairs import Pair
 
@@ -29,15 +29,7 @@ def growing_pairs(graph: ModelGraph) -> dict[tuple[str, str], Pair]:
 
 
 def _unchanged(graph: ModelGraph, name: str) -> str:
-    while (node := graph.producers.get(name)) and node.operator in ("Identity", "Cast"):
-        if not node.inputs:
-            break
-        name = node.inputs[0]
-    return name
-
-
-def _number(node: ModelNode, attribute: str, default: int = 0) -> int:
-    return node.attributes[attribute].i if attribute in node.attributes else default
+    return graph.original(name, "Identity", "Cast")
 
 
 def _extended(graph: ModelGraph, name: str) -> Iterator[tuple[str, int, bool, bool]]:
@@ -48,17 +40,13 @@ def _extended(graph: ModelGraph, name: str) -> Iterator[tuple[str, int, bool, bo
     position, first = node.outputs.index(name), _unchanged(graph, node.inputs[0])
     past = _PASTS.get(node.kind, {}).get(position, len(node.inputs))
     if past < len(node.inputs):
-        yield (
-            _unchanged(graph, node.inputs[past]),
-            2,
-            False,
-            not _number(node, "sliding_window_cache"),
-        )
+        slides = node.integer("sliding_window_cache")
+        yield _unchanged(graph, node.inputs[past]), 2, False, not slides
     elif node.kind == ("", "Concat"):
-        yield first, _number(node, "axis"), False, True
+        yield first, node.integer("axis"), False, True
     elif node.kind == ("", "TensorScatter"):
-        if "mode" not in node.attributes or node.attributes["mode"].s == b"linear":
-            yield first, _number(node, "axis", -2), True, False
+        if node.string("mode", "linear") == "linear":
+            yield first, node.integer("axis", -2), True, False
     elif node.kind == ("", "If"):
         for branch in node.bodies.values():
             if position < len(branch.outputs):
@@ -72,8 +60,8 @@ def head_sizes(model: Model) -> dict[str, int]:
         if node.operator != "GroupQueryAttention" or len(node.inputs) < 5:
             continue
         shape = declared_shape(types[node.inputs[0]].tensor_type) if node.inputs[0] in types else ()
-        packed = 0 if node.inputs[1] else 2 * _number(node, "kv_num_heads")
-        heads = _number(node, "num_heads") + packed
+        packed = 0 if node.inputs[1] else 2 * node.integer("kv_num_heads")
+        heads = node.integer("num_heads") + packed
         if shape and isinstance(shape[-1], int) and heads > 0:
             sizes.update(dict.fromkeys(node.inputs[3:5], shape[-1] // heads))
     return sizes
@@ -82,7 +70,7 @@ def head_sizes(model: Model) -> dict[str, int]:
 def rounds_to_int8(graph: ModelGraph) -> bool:
     """Whether the file lets some product round its activations to eight bits."""
     return any(
-        _number(node, "accuracy_level") == INT8_ACCURACY
+        node.integer("accuracy_level") == INT8_ACCURACY
         or any(map(rounds_to_int8, node.bodies.values()))
         for node in graph.nodes
     )

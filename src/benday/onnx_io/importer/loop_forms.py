@@ -8,17 +8,9 @@ from typing import NamedTuple
 from benday.onnx_io.file.structure import ModelGraph, ModelNode
 
 
-def original(graph: ModelGraph, name: str) -> str:
-    """The name of a value before the graph's Identity nodes."""
-    while (node := graph.producers.get(name)) and node.kind == ("", "Identity") and node.inputs:
-        name = node.inputs[0]
-    return name
-
-
 def _made_by(graph: ModelGraph, name: str, operator: str, inputs: int) -> ModelNode | None:
-    node = graph.producers.get(original(graph, name))
-    fits = node and node.kind == ("", operator) and len(node.inputs) == inputs
-    return node if fits else None
+    node = graph.producer(graph.original(name), operator)
+    return node if node and len(node.inputs) == inputs else None
 
 
 def _reads(graph: ModelGraph, names: Sequence[str]) -> set[str]:
@@ -38,7 +30,7 @@ def _carried(loop: ModelNode) -> list[tuple[str, str]]:
 def unchanged(loop: ModelNode) -> list[int]:
     """The carried values that each trip hands on as they are, as TensorFlow's weights."""
     pairs = enumerate(_carried(loop))
-    return [n for n, (before, after) in pairs if original(loop.bodies["body"], after) == before]
+    return [n for n, (before, after) in pairs if loop.bodies["body"].original(after) == before]
 
 
 def appended(loop: ModelNode) -> dict[int, str]:
@@ -46,15 +38,14 @@ def appended(loop: ModelNode) -> dict[int, str]:
     found = {}
     for position, (before, after) in enumerate(_carried(loop)):
         body = loop.bodies["body"]
-        append = body.producers.get(original(body, after))
-        if append is None or append.kind != ("", "SequenceInsert"):
+        if (append := body.producer(body.original(after), "SequenceInsert")) is None:
             continue
         sequence, element, at = (*append.inputs, "", "", "")[:3]
         rest = [element, *body.outputs[: 1 + position], *body.outputs[2 + position :]]
         if (
             element
             and not at
-            and original(body, sequence) == before
+            and body.original(sequence) == before
             and before not in _reads(body, rest)
         ):
             found[position] = element
@@ -101,7 +92,7 @@ def filter_form(loop: ModelNode, graph: ModelGraph) -> FilterForm | None:
     start, end = entry.inputs
     counter = loop.inputs[2:].index(start)
     (position, following), (chosen, longer) = pairs[counter], pairs[1 - counter]
-    counts = original(body, test.inputs[0]) == original(body, following)
+    counts = body.original(test.inputs[0]) == body.original(following)
     if not counts or test.inputs[1] != end or end not in body.free:
         return None
     choice = _made_by(body, longer, "If", 1)
@@ -111,7 +102,7 @@ def filter_form(loop: ModelNode, graph: ModelGraph) -> FilterForm | None:
     if any(len(x.outputs) != 1 or chosen not in x.free for x in (adding, leaving)):
         return None
     join = _made_by(adding, adding.outputs[0], "Concat", 2)
-    if not join or join.inputs[0] != chosen or original(leaving, leaving.outputs[0]) != chosen:
+    if not join or join.inputs[0] != chosen or leaving.original(leaving.outputs[0]) != chosen:
         return None
     reads = [
         node.inputs[0]

@@ -114,7 +114,7 @@ class _Attempt:
     """The state of an `Ir` before a node is lowered."""
 
     def __init__(self, importer: Importer) -> None:
-        self._importer, self._ir = importer, importer.ir
+        self._ir = importer.ir
         self._roll_back_symbols = self._ir.symbols.checkpoint()
         self._growing: list[dict[Any, Any]] = [self._ir.graphs, importer.called, importer.shared]
         self._lengths = [len(each) for each in self._growing]

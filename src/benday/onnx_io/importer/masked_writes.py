@@ -7,7 +7,6 @@ the mask instead. The other nodes stay, and run only if something still asks for
 
 from __future__ import annotations
 
-import dataclasses
 import math
 
 from benday import ops
@@ -15,56 +14,41 @@ from benday.errors import ShapeError
 from benday.ir.dimensions import guard
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL
-from benday.onnx_io.file import protos
-from benday.onnx_io.file.structure import ModelGraph, ModelNode, reads_of
+from benday.onnx_io.file.structure import ModelGraph, ModelNode
 
 
 def with_masked_writes(graph: ModelGraph) -> ModelGraph:
     """A graph of the same meaning."""
-    nodes = [_masked(node, graph) or node for node in graph.nodes]
-    if nodes == graph.nodes:
-        return graph
-    return ModelGraph(
-        graph.name, graph.inputs, graph.outputs, nodes, graph.initializers, graph.declared
-    )
+    return graph.with_nodes([_masked(node, graph) or node for node in graph.nodes])
 
 
 def _masked(node: ModelNode, graph: ModelGraph) -> ModelNode | None:
     if node.kind != ("", "ScatterND") or len(node.inputs) != 3:
         return None
-    if "reduction" in node.attributes and node.attributes["reduction"].s != b"none":
+    if node.string("reduction", "none") != "none":
         return None
     x, indices, updates = node.inputs
     mask, number = _mask_of(indices, graph), _repeated_in(updates, graph)
     if not mask or not number:
         return None
-    node = dataclasses.replace(node, inputs=(x, mask, number), attributes={}, lowered_by=_fill)
-    node.reads = reads_of(node)
-    return node
-
-
-def _producer(name: str, graph: ModelGraph, *operators: str) -> ModelNode | None:
-    node = graph.producers.get(name)
-    return node if node and not node.domain and node.operator in operators and node.inputs else None
+    return node.changed(inputs=(x, mask, number), attributes={}, lowered_by=_fill)
 
 
 def _mask_of(indices: str, graph: ModelGraph) -> str | None:
-    transpose = _producer(indices, graph, "Transpose")
-    if not transpose or any(x.ints != [1, 0] for x in transpose.attributes.values()):
+    transpose = graph.producer(indices, "Transpose")
+    if not (transpose and transpose.inputs):
         return None
-    non_zero = _producer(transpose.inputs[0], graph, "NonZero")
-    return non_zero.inputs[0] if non_zero else None
+    if any(x.ints != [1, 0] for x in transpose.attributes.values()):
+        return None
+    non_zero = graph.producer(transpose.inputs[0], "NonZero")
+    return non_zero.inputs[0] if non_zero and non_zero.inputs else None
 
 
 def _repeated_in(name: str, graph: ModelGraph) -> str | None:
     """The constant of one element that a tensor repeats."""
-    while view := _producer(name, graph, "Expand", "Reshape"):
-        name = view.inputs[0]
-    stored = None if name in graph.inputs else graph.initializers.get(name)
-    source = graph.producers.get(name)
-    if source and source.kind == ("", "Constant") and "value" in source.attributes:
-        stored = source.attributes["value"].t
-    return name if isinstance(stored, protos.TensorProto) and math.prod(stored.dims) == 1 else None
+    name = graph.original(name, "Expand", "Reshape")
+    stored = graph.constant(name)
+    return name if stored is not None and math.prod(stored.dims) == 1 else None
 
 
 def _fill(x: Tensor, mask: Tensor, number: Tensor) -> Tensor:

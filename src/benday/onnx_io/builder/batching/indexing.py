@@ -9,10 +9,9 @@ import onnx
 
 from benday.ir.dimensions import example
 from benday.ir.types import INT64, Array
-from benday.onnx_io.builder.batching.parallel_axes import qualified
 from benday.onnx_io.builder.batching.propagation import mixes_rows, propagate
 from benday.onnx_io.builder.batching.rows import Batch, PerRow, Rows, quotient
-from benday.onnx_io.builder.editing import attribute
+from benday.onnx_io.builder.editing import attribute, qualified
 
 _INDEXED = ("Gather", "GatherND", "ScatterND")
 _KEEPING_STEPS = ("Identity", "Reshape", "Unsqueeze", "Expand")

@@ -8,13 +8,12 @@ from benday.onnx_io.builder.batching.parallel_axes import (
     ELEMENTWISE,
     REDUCTIONS,
     listed,
-    qualified,
     sliced_axes,
 )
 from benday.onnx_io.builder.batching.propagation import mixes_rows
 from benday.onnx_io.builder.batching.rows import Batch, Rows
 from benday.onnx_io.builder.batching.sizes import set_axes
-from benday.onnx_io.builder.editing import attribute, operand, set_attribute, set_operand
+from benday.onnx_io.builder.editing import attribute, operand, qualified, set_attribute, set_operand
 
 _UNCHANGED = {"Reshape", "Flatten", "Shape", "Size"}
 _DEFAULT_AXIS = {

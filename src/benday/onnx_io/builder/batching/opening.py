@@ -10,14 +10,14 @@ import onnx
 from benday.errors import Error, InputError, ShapeError, UnsupportedError
 from benday.onnx_io.builder import editing, inlining
 from benday.onnx_io.builder.batching import indexing, lifting
-from benday.onnx_io.builder.batching.parallel_axes import RULES, qualified
+from benday.onnx_io.builder.batching.parallel_axes import RULES
 from benday.onnx_io.builder.batching.propagation import propagate
 from benday.onnx_io.builder.batching.rows import EXPORT_AGAIN, Batch, Rows
 from benday.onnx_io.builder.batching.sizes import REWRITES
-from benday.onnx_io.builder.editing import Emitter, attribute, describe
+from benday.onnx_io.builder.editing import Emitter, attribute, describe, qualified
 from benday.onnx_io.builder.lowered import Lowered
 from benday.onnx_io.file.declarations import Declared
-from benday.onnx_io.file.structure import opsets_of, read_graph
+from benday.onnx_io.file.structure import opsets_of, read_graph, unused_name
 from benday.onnx_io.file.tensors import declared_shape
 from benday.onnx_io.importer.masked_writes import with_masked_writes
 
@@ -249,17 +249,13 @@ def _settle_output(name: str, batch: Batch) -> None:
 
 def _declare(graph: onnx.GraphProto, batch: Batch) -> None:
     infos = [*graph.input, *graph.output]
-    label, taken = (
-        "batch",
-        {
-            dim.dim_param
-            for info in infos
-            for axis, dim in enumerate(info.type.tensor_type.shape.dim)
-            if info.name not in batch.rows or axis != batch.rows[info.name].axis
-        },
-    )
-    while label in taken:
-        label += "_"
+    taken = {
+        dim.dim_param
+        for info in infos
+        for axis, dim in enumerate(info.type.tensor_type.shape.dim)
+        if info.name not in batch.rows or axis != batch.rows[info.name].axis
+    }
+    label = unused_name("batch", taken)
     for info in infos:
         if info.name in batch.rows:
             _redeclare(info, batch, label)

@@ -9,8 +9,7 @@ import numpy as np
 import onnx
 
 from benday.onnx_io.builder.batching.rows import Batch
-from benday.onnx_io.builder.editing import attribute, operand
-from benday.onnx_io.file.structure import domain_of
+from benday.onnx_io.builder.editing import attribute, operand, qualified
 
 
 class Parallel(NamedTuple):
@@ -24,10 +23,6 @@ class Parallel(NamedTuple):
 Rule: TypeAlias = Callable[[onnx.NodeProto, Batch], Iterable[Parallel]]
 RULES: dict[str, Rule] = {}
 """By qualified name."""
-
-
-def qualified(node: onnx.NodeProto) -> str:
-    return ".".join(filter(None, (domain_of(node.domain), node.op_type)))
 
 
 def names(standard: str = "", microsoft: str = "", ml: str = "") -> list[str]:

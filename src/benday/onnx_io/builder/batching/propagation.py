@@ -9,9 +9,9 @@ import onnx
 
 from benday.errors import UnsupportedError
 from benday.ir.dimensions import Dim
-from benday.onnx_io.builder.batching.parallel_axes import RULES, Parallel, qualified
+from benday.onnx_io.builder.batching.parallel_axes import RULES, Parallel
 from benday.onnx_io.builder.batching.rows import EXPORT_AGAIN, Batch, Rows
-from benday.onnx_io.builder.editing import operand
+from benday.onnx_io.builder.editing import operand, qualified
 
 
 def mixes_rows(node: onnx.NodeProto, batch: Batch) -> UnsupportedError:
