@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ from onnx.defs import OpSchema
 from benday.errors import ModelError
 from benday.ir.types import Array, DType, as_dtype, is_float
 from benday.onnx_io.file import tensors
-from benday.onnx_io.file.structure import domain_of, is_annotation
+from benday.onnx_io.file.structure import domain_of
+from benday.onnx_io.importer.checks import check_schema
 
 _NAMING_A_TYPE = ("to", "dtype", "output_dtype", "output_datatype", "stash_type")
 
@@ -104,31 +105,7 @@ def attribute(schema: OpSchema | None, name: str, value: Any) -> AttributeProto:
 
 
 def check(schema: OpSchema, node: onnx.NodeProto) -> None:
-    """Raise unless the node has the attributes and the numbers of tensors that its schema wants."""
-    for what, count, low, high in (
-        ("inputs", len(node.input), schema.min_input, schema.max_input),
-        ("outputs", len(node.output), schema.min_output, schema.max_output),
-    ):
-        if not low <= count <= high:
-            bound = low if low == high else f"at least {low}" if count < low else f"at most {high}"
-            raise ModelError(f"it has {count} {what} and needs {bound}")
-    for formal, actual in zip(schema.inputs, node.input):
-        if not actual and formal.option == OpSchema.FormalParameterOption.Single:
-            raise ModelError(f"input {formal.name!r} cannot be left out")
-    check_attributes(schema, [each.name for each in node.attribute])
-
-
-def check_attributes(schema: OpSchema, given: Collection[str]) -> None:
-    for name in given:
-        if name not in schema.attributes and not is_annotation(name):
-            raise ModelError(
-                f"it has no attribute {name!r}",
-                hint=f"its inputs are {[formal.name for formal in schema.inputs]} "
-                f"and its attributes {sorted(schema.attributes)}",
-            )
-    for name, stated in schema.attributes.items():
-        if stated.required and name not in given:
-            raise ModelError(f"it needs the attribute {name!r}")
+    check_schema(schema, node.input, node.output, [each.name for each in node.attribute])
 
 
 def bind(

@@ -17,6 +17,7 @@ from benday.ir.types import STRING, Array, TensorType, is_float
 from benday.onnx_io import RANDOM_COUNTER, RANDOM_SEED
 from benday.onnx_io.file.structure import ModelGraph, ModelNode
 from benday.onnx_io.importer import measuring, unrounded
+from benday.onnx_io.importer.checks import check_signature
 from benday.onnx_io.importer.registry import (
     Deferred,
     Lowering,
@@ -26,7 +27,7 @@ from benday.onnx_io.importer.registry import (
     Node,
     without_rounding,
 )
-from benday.onnx_io.importer.resolver import Resolver, blamed, check_signature
+from benday.onnx_io.importer.resolver import Resolver, blamed
 
 _ODD_MULTIPLIER = 0x2545F4914F6CDD1D
 

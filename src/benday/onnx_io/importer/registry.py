@@ -71,6 +71,11 @@ LOWERINGS: dict[tuple[str, str], list[Lowering]] = {}
 """By (domain, operator), oldest first. The standard domain is the empty string."""
 
 
+def lowering_of(domain: str, operator: str, opset: int) -> Lowering | None:
+    versions = reversed(LOWERINGS.get((domain, operator), ()))
+    return next((each for each in versions if each.since <= opset), None)
+
+
 _ROUNDING = ("Cast", "CastLike", "QuantizeLinear")
 """Operators whose specification says where they round to half precision."""
 

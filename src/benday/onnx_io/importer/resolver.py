@@ -18,7 +18,7 @@ from benday.onnx_io.file.structure import (
     read_function,
     too_deep,
 )
-from benday.onnx_io.importer import by_positions, eliminate_sequences, parameters
+from benday.onnx_io.importer import by_positions, checks, eliminate_sequences
 from benday.onnx_io.importer.registry import (
     HOST_OPS,
     LOWERINGS,
@@ -31,8 +31,13 @@ from benday.onnx_io.importer.registry import (
     NeedsValue,
     TextOp,
     Unmeasured,
+    lowering_of,
 )
-from benday.onnx_io.importer.schemas import is_from_the_future, schema_of, signature_of
+from benday.onnx_io.importer.schemas import (
+    definition,
+    definition_versions,
+    schema_of,
+)
 from benday.onnx_io.lowerings import probed
 from benday.onnx_io.objects import is_text
 from benday.ops.host import NumpyOperator
@@ -63,35 +68,11 @@ def blamed(node: ModelNode) -> Iterator[None]:
         if isinstance(error, InferenceError):
             reason = str(error).partition("] ")[2] or error
             raise ModelError(f"{node.describe()}: {reason}") from error
-        cause = _breach(node, error) or ModelError(
+        cause = checks.breach(node, error) or ModelError(
             f"{type(error).__name__}: {error}",
             hint="check its inputs and attributes against the operator's specification",
         )
         raise ModelError(f"{node.describe()}: {cause.message}", cause.hint) from error
-
-
-def _breach(node: ModelNode, failure: Exception) -> ModelError | None:
-    """Asked only once a lowering has failed: exporters break schemas in ways that do no harm."""
-    from onnx import helper
-
-    from benday.onnx_io.builder import signatures
-
-    try:
-        if schema := schema_of(*node.kind, node.opset):
-            proto = helper.make_node(node.operator, node.inputs, node.outputs)
-            proto.attribute.extend(protos.AttributeProto(name=name) for name in node.attributes)
-            signatures.check(schema, proto)
-        if own := _own_lowering(*node.kind, node.opset) or HOST_OPS.get(node.kind):
-            parameters.check(own.function, node)
-        parameters.check_refused_keyword(failure, node)
-    except ModelError as error:
-        return error
-    return None
-
-
-def _own_lowering(domain: str, operator: str, opset: int) -> Lowering | None:
-    versions = reversed(LOWERINGS.get((domain, operator), ()))
-    return next((each for each in versions if each.since <= opset), None)
 
 
 class Resolver:
@@ -155,7 +136,7 @@ class Resolver:
         if self.is_replaced(node):
             custom = self._custom.get(node.qualified_operator) or self._custom.get(node.operator)
             return custom if isinstance(custom, Lowering) else None
-        return _own_lowering(*node.kind, node.opset)
+        return lowering_of(*node.kind, node.opset)
 
     def function(self, node: ModelNode) -> ModelGraph | None:
         """The body of the model's own function that the node calls."""
@@ -178,19 +159,13 @@ class Resolver:
         from onnx import helper
 
         schema = schema_of(*node.kind, node.opset)
-        versions = _body_versions(node)
+        versions = definition_versions(schema)
         if not versions:
             raise unsupported([(node, _reason(node))])
         version = max([n for n in versions if n <= node.opset] or [min(versions)])
-        if schema.has_function:
-            body = schema.get_function_with_opset_version(version)
-        else:
-            call = helper.make_node(node.operator, node.inputs, node.outputs, domain=node.domain)
-            call.attribute.extend(node.attributes.values())
-            types = [_type_proto(operand).SerializeToString() for operand in operands]
-            body = schema.get_context_dependent_function_with_opset_version(
-                version, call.SerializeToString(), types
-            )
+        call = helper.make_node(node.operator, node.inputs, node.outputs, domain=node.domain)
+        call.attribute.extend(node.attributes.values())
+        body = definition(schema, version, call, map(_type_proto, operands))
         defaults = [each.default_value for each in schema.attributes.values()]
         return read_function(protos.FunctionProto.FromString(body), node, defaults)
 
@@ -207,12 +182,12 @@ class Resolver:
                     function = self.function(node)
                 if function:
                     bodies = [function]
-                elif not (self.is_control_flow(node) or _body_versions(node)):
+                elif not (self.is_control_flow(node) or _has_definition(node)):
                     refused.append((node, _reason(node)))
                 else:
                     # No lowering takes these attributes, so a misspelt one would be passed over.
                     with blamed(node):
-                        _check_attribute_names(node)
+                        checks.check_attribute_names(node)
             for body in bodies:
                 if depth == DEEPEST_NESTING:
                     raise too_deep(node.describe())
@@ -233,44 +208,8 @@ class Resolver:
             raise unsupported(list(dict.fromkeys(refused)))
 
 
-def check_signature(node: ModelNode) -> None:
-    """Refuse what the schema forbids and a lowering might misread."""
-    if (signature := _signature(*node.kind, node.opset)) is None:
-        return
-    required, types = signature
-    parameters.check_inputs(required, node)
-    for name, attribute in node.attributes.items():
-        if types.get(name, attribute.type) != attribute.type:
-            wanted, given = map(
-                protos.AttributeProto.AttributeType.Name, (types[name], attribute.type)
-            )
-            raise ModelError(f"its attribute {name!r} must be of type {wanted}, not {given}")
-
-
-@functools.lru_cache(1024)
-def _signature(
-    domain: str, operator: str, opset: int
-) -> tuple[list[tuple[int, str]], dict[str, int]] | None:
-    signature = signature_of(domain, operator, opset)
-    if signature is None:
-        lowering = _own_lowering(domain, operator, opset)
-        return None if lowering is None else (parameters.required_inputs(lowering.function), {})
-    return None if is_from_the_future(opset) else signature[:2]
-
-
-def _check_attribute_names(node: ModelNode) -> None:
-    known, given = signature_of(*node.kind, node.opset), node.attributes.keys()
-    if known and not set(known.required_attributes) <= given <= known.attributes.keys():
-        from benday.onnx_io.builder import signatures
-
-        signatures.check_attributes(schema_of(*node.kind, node.opset), given)
-
-
-def _body_versions(node: ModelNode) -> list[int]:
-    schema = schema_of(*node.kind, node.opset)
-    if schema is None:
-        return []
-    return [*(schema.function_opset_versions or schema.context_dependent_function_opset_versions)]
+def _has_definition(node: ModelNode) -> bool:
+    return bool(definition_versions(schema_of(*node.kind, node.opset)))
 
 
 def _type_proto(tensor: Any) -> protos.TypeProto:

@@ -10,7 +10,11 @@ from __future__ import annotations
 import functools
 import json
 import pkgutil
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from onnx import NodeProto, TypeProto
 
 _WITHOUT_SCHEMAS = ("com.microsoft",)
 
@@ -40,6 +44,25 @@ def schema_of(domain: str, operator: str, opset: int) -> Any:
         return defs.get_schema(operator, min(max(opset, 0), 2**31 - 1), domain)
     except defs.SchemaError:
         return None
+
+
+def definition_versions(schema: Any) -> list[int]:
+    """The opsets in whose other operators the schema, if there is one, defines its own."""
+    if schema is None:
+        return []
+    return [*(schema.function_opset_versions or schema.context_dependent_function_opset_versions)]
+
+
+def definition(schema: Any, version: int, node: NodeProto, types: Iterable[TypeProto]) -> bytes:
+    """A serialized function. The `types` of the node's inputs are read only if it needs them."""
+    if schema.has_function:
+        return bytes(schema.get_function_with_opset_version(version))
+    serialized = [type.SerializeToString() for type in types]
+    return bytes(
+        schema.get_context_dependent_function_with_opset_version(
+            version, node.SerializeToString(), serialized
+        )
+    )
 
 
 def newest_opset() -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import benday.onnx_io.lowerings  # noqa: F401  Fills the table.
 from benday.errors import UnsupportedError
 from benday.ir.graph import Tensor
-from benday.onnx_io.importer.registry import LOWERINGS, Deferred, Node
+from benday.onnx_io.importer.registry import Deferred, Node, lowering_of
 
 
 def lower(
@@ -24,11 +24,10 @@ def lower(
     The operator has the meaning of `opset`, by default the node's own.
     """
     opset = node.opset if opset is None else opset
-    versions = [each for each in LOWERINGS.get(("", operator), ()) if each.since <= opset]
-    if not versions:
+    if (lowering := lowering_of("", operator, opset)) is None:
         raise UnsupportedError(f"Benday has no lowering of {operator!r} for opset {opset}")
-    extra = {"node": dataclasses.replace(node, opset=opset)} if versions[-1].takes_node else {}
-    results = versions[-1].function(*inputs, **attributes, **extra)
+    extra = {"node": dataclasses.replace(node, opset=opset)} if lowering.takes_node else {}
+    results = lowering.function(*inputs, **attributes, **extra)
     if isinstance(results, Deferred):
         raise UnsupportedError(f"{operator} makes strings here, which no tensor can hold")
     return [results] if isinstance(results, Tensor) else list(results)

@@ -1,14 +1,15 @@
 """Converting each node of a model.
 
-`onnx.version_converter` refuses the operators that ONNX Runtime adds, takes no model over 2 GiB,
-and drops the exporter's metadata, by which training tells weights from other constants.
+`onnx.version_converter` cannot serve. It refuses the operators that ONNX Runtime adds to the
+standard domain. Downward, it refuses an operator that the older opset lacks, such as Gelu, and the
+Split of opset 18. It takes no model over 2 GiB. And it drops the metadata of `value_info`, by which
+training tells weights from other constants.
 """
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any
 
 import onnx
 from onnx import helper
@@ -26,6 +27,7 @@ from benday.onnx_io.file.structure import (
     opsets_of,
     subgraphs,
 )
+from benday.onnx_io.importer.schemas import definition, definition_versions
 
 _OLDEST_SOURCE = 6
 _OLDEST_TARGET = 11
@@ -166,18 +168,10 @@ def _expand(conversion: Conversion, source: int, target: int) -> None:
     emitter.nodes += body.node
 
 
-def _definition(node: onnx.NodeProto, schema: Any, opset: int, facts: Facts) -> bytes:
-    versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
-    version = max((each for each in versions if each <= opset), default=None)
-    if version is None:
-        return b""
-    if schema.has_function:
-        return bytes(schema.get_function_with_opset_version(version))
-    types = [
+def _definition(node: onnx.NodeProto, schema: OpSchema, opset: int, facts: Facts) -> bytes:
+    version = max((each for each in definition_versions(schema) if each <= opset), default=None)
+    types = (
         signatures.tensor_type(facts.dtype(name), facts.shape(name)) if name else onnx.TypeProto()
         for name in node.input
-    ]
-    text = schema.get_context_dependent_function_with_opset_version(
-        version, node.SerializeToString(), [type.SerializeToString() for type in types]
     )
-    return bytes(text)
+    return b"" if version is None else definition(schema, version, node, types)
