@@ -40,23 +40,25 @@ _NATIVE = {
 }
 
 
-def native_type(code: int) -> DType | None:
-    """The type of a `TensorProto.DataType`, if NumPy itself has it."""
-    return np.dtype(_NATIVE[code][0]) if code in _NATIVE else None
-
-
 def element_type(code: int) -> DType:
     """The NumPy type of a `TensorProto.DataType`."""
     if code == protos.TensorProto.STRING:
         return STRING
-    if (dtype := native_type(code)) is not None:
-        return dtype
+    if code in _NATIVE:
+        return np.dtype(_NATIVE[code][0])
     from onnx import helper
 
     try:
         return as_dtype(helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
-        raise ModelError(f"{code} is no ONNX element type") from None
+        raise ModelError(
+            f"{code} is no ONNX element type", "use one of onnx.TensorProto.DataType"
+        ) from None
+
+
+def number_type(code: int) -> DType:
+    """As `element_type`, for a tensor of a graph, which cannot hold strings."""
+    return as_dtype(element_type(code))
 
 
 def code_of(dtype: DType) -> int:
@@ -97,7 +99,7 @@ def _values_field(code: int) -> str:
 
 
 @functools.cache
-def _packed_bits(dtype: DType) -> int:
+def bit_width(dtype: DType) -> int:
     """The bits of an element in a file, which packs the types that are narrower than a byte."""
     narrow = re.match(r"(?:u?int|float)([246])(?!\d)", dtype.name)
     return int(narrow[1]) if narrow and dtype.itemsize == 1 else 8 * dtype.itemsize
@@ -106,7 +108,7 @@ def _packed_bits(dtype: DType) -> int:
 def check_length(proto: protos.TensorProto, place: tuple[int, int] | None) -> None:
     """Refuse a tensor whose data does not fit its shape. `place` is that of data set aside."""
     type = type_of(proto)
-    size, bits = math.prod(proto.dims), _packed_bits(type.dtype)
+    size, bits = math.prod(proto.dims), bit_width(type.dtype)
     if type.dtype != STRING and (place is not None or proto.HasField("raw_data")):
         given = len(proto.raw_data) if place is None else place[1]
         needed, unit = (size * bits + 7) // 8, "bytes"
@@ -125,7 +127,7 @@ def decode(proto: protos.TensorProto, raw: Array | None) -> Array:
     dtype = type_of(proto).dtype
     if dtype == STRING:
         return decoded(proto.string_data, f"tensor {proto.name!r}").reshape(tuple(proto.dims))
-    if raw is not None and _packed_bits(dtype) >= 8:
+    if raw is not None and bit_width(dtype) >= 8:
         array = raw.view(dtype).reshape(tuple(proto.dims))
     elif proto.data_type in _NATIVE and not proto.HasField("segment"):
         array = _listed(proto, dtype).reshape(tuple(proto.dims))

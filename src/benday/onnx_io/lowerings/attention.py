@@ -15,6 +15,7 @@ from benday.errors import ModelError, ShapeError
 from benday.ir.dimensions import Dim, guard, pin
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, FLOAT32, FLOAT64, INT32, DType
+from benday.onnx_io.file.tensors import number_type
 from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.common import (
     as_float,
@@ -22,7 +23,6 @@ from benday.onnx_io.lowerings.common import (
     check_choice,
     check_rank,
     check_shape,
-    element_type,
 )
 from benday.ops.apply import as_tensor
 from benday.ops.attention import attend_in_blocks, attend_in_place, pays_in_blocks, visible_span
@@ -231,7 +231,7 @@ def attention(
         offset = per_batch(lengths) - query.shape[2] if past_key is None else offset
     masks += band(query, offset, left_window_size, 0 if is_causal else right_window_size)
     operands = [query, key]
-    if element_type(softmax_precision) == FLOAT64:
+    if number_type(softmax_precision) == FLOAT64:
         operands = [ops.cast(operand, FLOAT64) for operand in operands]
     stages = attend(operands[0], operands[1], value, masks, scale, softcap)
     result = ops.cast(merge_heads(stages.result) if merged else stages.result, dtype)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from benday import ops
 from benday.errors import ModelError
 from benday.ir.graph import Tensor
@@ -18,8 +16,9 @@ from benday.ir.types import (
     largest_finite,
 )
 from benday.onnx_io.file import protos
+from benday.onnx_io.file.tensors import bit_width, number_type
 from benday.onnx_io.importer.registry import Deferred, lowers
-from benday.onnx_io.lowerings.common import as_float, check_choice, clamp, element_type
+from benday.onnx_io.lowerings.common import as_float, check_choice, clamp
 from benday.onnx_io.objects import spelled
 
 _MANTISSA_BITS = 23
@@ -42,7 +41,7 @@ def convert(x: Tensor, dtype: DType, saturate: int = 1, round_mode: str = "up") 
         # Out of range is undefined. Other runtimes keep a byte's low bits, and the standard's own
         # cases give 0 for the types below a byte.
         x = ops.cast(x, INT32)
-        if _bit_width(dtype) < 8:
+        if bit_width(dtype) < 8:
             low, high = extreme(dtype, highest=False), extreme(dtype, highest=True)
             x = ops.where((x >= low) & (x <= high), x, 0)
     return ops.cast(x, dtype)
@@ -67,7 +66,7 @@ def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Te
     if to == protos.TensorProto.STRING:
         wide = as_float(x) if is_float(x.dtype) else x
         return Deferred(wide if wide.dtype.kind in "biuf" else ops.cast(x, INT32), spelled)
-    return convert(x, element_type(to), saturate, round_mode)
+    return convert(x, number_type(to), saturate, round_mode)
 
 
 @lowers("CastLike", since=15)
@@ -75,15 +74,10 @@ def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "
     return convert(x, like.dtype, saturate, round_mode)
 
 
-def _bit_width(dtype: DType) -> int:
-    """Types below a byte take a whole one, so only the name tells."""
-    return 8 if dtype == BOOL else int(re.findall(r"\d+", dtype.name)[0])
-
-
 @lowers("BitCast", since=26)
 def bit_cast(x: Tensor, *, to: int) -> Tensor:
-    dtype = element_type(to)
-    if _bit_width(dtype) != _bit_width(x.dtype):
+    dtype = number_type(to)
+    if bit_width(dtype) != bit_width(x.dtype):
         raise ModelError(f"cannot read the bits of {x.describe()} as {dtype.name}: widths differ")
     if BOOL in (dtype, x.dtype):
         # Kernels rely on a boolean's byte being 0 or 1.

@@ -10,23 +10,11 @@ from benday import ops
 from benday.errors import ModelError, ShapeError
 from benday.ir.dimensions import Dim, guard
 from benday.ir.graph import Tensor
-from benday.ir.types import FLOAT64, DType, as_dtype, is_float, is_integer
-from benday.onnx_io.file.tensors import native_type
+from benday.ir.types import FLOAT64, is_float, is_integer
 from benday.onnx_io.importer.registry import fixed, sizes
 from benday.ops.elementwise import to_compute_type
 
 Rest = ParamSpec("Rest")
-
-
-def element_type(code: int) -> DType:
-    """The type that a number of `onnx.TensorProto.DataType` names."""
-    if (dtype := native_type(code)) is not None:
-        return dtype
-    from onnx import helper
-
-    if code not in helper.get_all_tensor_dtypes():
-        raise ModelError(f"{code} is no element type", hint="use one of onnx.TensorProto.DataType")
-    return as_dtype(helper.tensor_dtype_to_np_dtype(code))
 
 
 def as_float(x: Tensor) -> Tensor:

@@ -41,6 +41,15 @@ class Geometry(NamedTuple):
     def spans(self) -> list[int]:
         return [(size - 1) * dilation + 1 for size, dilation in zip(self.sizes, self.dilations)]
 
+    def padded(self, extents: Sequence[Dim]) -> tuple[Dim, ...]:
+        return tuple(extent + low + high for extent, (low, high) in zip(extents, self.pads))
+
+    def counts(self, extents: Sequence[Dim]) -> list[Dim]:
+        """How many windows lie along each axis of an image."""
+        return list(
+            map(window_count, self.padded(extents), self.sizes, self.strides, self.dilations)
+        )
+
 
 def geometry(
     extents: Sequence[Dim],
@@ -176,8 +185,7 @@ def columns_to_image(
     check_rank(x, 3, 3)
     extents = sizes(image_shape)
     window, rank = geometry(extents, integers(block_shape), strides, dilations, pads), len(extents)
-    padded = tuple(extent + low + high for extent, (low, high) in zip(extents, window.pads))
-    counts = list(map(window_count, padded, window.sizes, window.strides, window.dilations))
+    padded, counts = window.padded(extents), window.counts(extents)
     batch, channels = x.shape[0], x.shape[1] // product(window.sizes)
     check_shape("the columns", x, [batch, channels * product(window.sizes), product(counts)])
     blocks = ops.reshape(x, [batch, channels, *window.sizes, *counts])

@@ -13,12 +13,12 @@ from benday.ir.constants import Constant
 from benday.ir.dimensions import Dim, ceiling_divide, guard, maximum
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, INT64, Array, TensorType, as_dtype, compute_dtype, is_float
+from benday.onnx_io.file.tensors import number_type
 from benday.onnx_io.importer.registry import NeedsText, Node, fixed, lowers, sizes
 from benday.onnx_io.lowerings.common import (
     along,
     check_rank,
     check_shape,
-    element_type,
     one_size,
     positions,
     scalar,
@@ -107,7 +107,7 @@ def _count_of_floats(*bounds: Array) -> Array:
 def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
     check_rank(x, 2, 2)
     diagonal = ops.equal(positions(x, 1) - positions(x, 0), k)
-    return ops.cast(diagonal, x.dtype if dtype is None else element_type(dtype))
+    return ops.cast(diagonal, x.dtype if dtype is None else number_type(dtype))
 
 
 @lowers("OneHot", since=9)

@@ -13,9 +13,10 @@ from benday import ops
 from benday.errors import ModelError, ShapeError, UnsupportedError
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32
+from benday.onnx_io.file.tensors import number_type
 from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings.blocks import unpacked
-from benday.onnx_io.lowerings.common import check_shape, element_type
+from benday.onnx_io.lowerings.common import check_shape
 from benday.onnx_io.lowerings.weight_formats import are_constants, factor_of
 from benday.ops.quantized import Factor, WeightFormat, small_constant
 
@@ -201,4 +202,4 @@ def dequantize_packed(
         result = _kept_small(parts, shape)
     else:
         result = ops.reshape(_expanded(parts), shape)
-    return ops.cast(result, element_type(output_dtype))
+    return ops.cast(result, number_type(output_dtype))

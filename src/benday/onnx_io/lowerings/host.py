@@ -81,10 +81,14 @@ def unique(x: Array, *, axis: int | None = None, sorted: int = 1) -> tuple[Array
     )
 
 
-@runs_on_host("Det")
-def determinant(x: Array) -> Array:
+def check_square(x: Array) -> None:
     if x.ndim < 2 or x.shape[-1] != x.shape[-2] or not is_float(x.dtype):
         raise ShapeError(f"it takes square matrices of floats, not {x.dtype.name}{list(x.shape)}")
+
+
+@runs_on_host("Det")
+def determinant(x: Array) -> Array:
+    check_square(x)
     return np.asarray(np.linalg.det(x.astype(FLOAT64))).astype(x.dtype)
 
 

@@ -14,7 +14,7 @@ from benday.ir.types import INT32
 from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings import activations, arithmetic, convolutions, products, withdrawn
 from benday.onnx_io.lowerings.common import check_rank, check_shape, in_floats
-from benday.ops.apply import normalize_axis
+from benday.onnx_io.lowerings.normalizations import rms_normalized
 from benday.ops.elementwise import to_compute_type
 from benday.ops.products import swap_last
 
@@ -50,9 +50,8 @@ def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
 def simplified_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Tensor, Tensor]:
-    wide, axes = to_compute_type(x), range(normalize_axis(axis, x.rank), x.rank)
-    inverse = 1 / ops.sqrt(ops.reduce_mean(wide * wide, axes, keepdims=True) + epsilon)
-    return ops.cast(wide * inverse * ops.cast(scale, wide.dtype), scale.dtype), inverse
+    normal, inverse = rms_normalized(x, axis, epsilon)
+    return ops.cast(normal * ops.cast(scale, normal.dtype), scale.dtype), inverse
 
 
 @microsoft("SkipLayerNormalization")

@@ -11,7 +11,7 @@ from benday import ops
 from benday.errors import ShapeError
 from benday.ir.dimensions import guard
 from benday.ir.graph import Tensor
-from benday.ir.types import FLOAT64, Array, is_float
+from benday.ir.types import FLOAT64, Array
 from benday.onnx_io.importer.registry import HOST_OPS, HostOp, Node
 from benday.onnx_io.lowerings import convolutions, generators, host, indexing, padding, pooling
 from benday.onnx_io.lowerings.common import (
@@ -79,8 +79,7 @@ def max_pool_channels_last(x: Tensor, *, node: Node, **geometry: Any) -> Tensor:
 
 def inverse(x: Array) -> Array:
     """A singular matrix gives NaN, and leaves the others of its batch alone."""
-    if x.ndim < 2 or x.shape[-1] != x.shape[-2] or not is_float(x.dtype):
-        raise ShapeError(f"it takes square matrices of floats, not {x.dtype.name}{list(x.shape)}")
+    host.check_square(x)
     wide = x.astype(FLOAT64)
     with contextlib.suppress(np.linalg.LinAlgError):
         return np.linalg.inv(wide).astype(x.dtype)

@@ -9,13 +9,13 @@ from benday.errors import ShapeError
 from benday.ir.dimensions import Dim, guard
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32
+from benday.onnx_io.file.tensors import number_type
 from benday.onnx_io.importer.registry import Node, lowers
 from benday.onnx_io.lowerings.common import (
     check_broadcast,
     check_choice,
     check_rank,
     check_shape,
-    element_type,
     in_floats,
     magnitude_power,
     root,
@@ -133,17 +133,23 @@ def layer_normalization(
     normal, *statistics = ops.standardize(x, range(normalize_axis(axis, x.rank), x.rank), epsilon)
     result = ops.cast(_affine(normal, scale, bias), x.dtype)
     # 0 names no type. ONNX Runtime accepts it, and takes its statistics in float32.
-    stashed = element_type(stash_type) if stash_type else FLOAT32
+    stashed = number_type(stash_type) if stash_type else FLOAT32
     return [result, *(ops.cast(each, stashed) for each in statistics)]
+
+
+def rms_normalized(x: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
+    """Over the axes from `axis` on; and the factor that does it. Both in the type of arithmetic."""
+    wide, axes = to_compute_type(x), range(normalize_axis(axis, x.rank), x.rank)
+    inverse = 1 / ops.sqrt(ops.reduce_mean(wide * wide, axes, keepdims=True) + epsilon)
+    return wide * inverse, inverse
 
 
 @lowers("RMSNormalization", since=23)
 def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    wide, axes = to_compute_type(x), range(normalize_axis(axis, x.rank), x.rank)
-    inverse = 1 / ops.sqrt(ops.reduce_mean(wide * wide, axes, keepdims=True) + epsilon)
-    return ops.cast(_affine(wide * inverse, scale, None), scale.dtype)
+    normal, _ = rms_normalized(x, axis, epsilon)
+    return ops.cast(_affine(normal, scale, None), scale.dtype)
 
 
 @lowers("MeanVarianceNormalization", since=9)

@@ -25,6 +25,7 @@ from benday.ir.types import (
     is_integer,
     largest_finite,
 )
+from benday.onnx_io.file.tensors import number_type
 from benday.onnx_io.importer.registry import lowers
 from benday.onnx_io.lowerings import convolutions, qdq
 from benday.onnx_io.lowerings.casts import convert
@@ -33,7 +34,6 @@ from benday.onnx_io.lowerings.common import (
     check_broadcast,
     check_rank,
     check_shape,
-    element_type,
     scalar,
 )
 from benday.onnx_io.lowerings.weight_formats import dequantized_matrix
@@ -117,10 +117,10 @@ def quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    dtype = element_type(output_dtype) if output_dtype else _UINT8 if zero is None else zero.dtype
+    dtype = number_type(output_dtype) if output_dtype else _UINT8 if zero is None else zero.dtype
     if zero is not None and zero.dtype != dtype:
         raise ModelError(f"output_dtype is {dtype.name}, but the zero point is {zero.describe()}")
-    stated = element_type(precision) if precision else scale.dtype
+    stated = number_type(precision) if precision else scale.dtype
     exactness = stated if is_float(stated) and stated.itemsize > 1 else FLOAT32
 
     def formula(x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
@@ -162,7 +162,7 @@ def dequantize_linear(
     parameters = [scale] if zero is None else [scale, zero]
     result = with_parameters(dequantized, x, parameters, axis, block_size)
     result = dequantized_matrix(x, scale, zero, axis, block_size) or result
-    usual = ops.cast(result, element_type(output_dtype) if output_dtype else scale.dtype)
+    usual = ops.cast(result, number_type(output_dtype) if output_dtype else scale.dtype)
     return usual if block_size else qdq.after_dequantizing(usual, x, scale, zero, axis)
 
 
@@ -302,8 +302,20 @@ def conv_integer(
     if group != 1:
         return convolve(_centred(x, zero), _centred(filters, filter_zero))
     check_rank(x, 3)
-    outputs, spatial = filters.shape[0], range(2, x.rank)
     window = convolutions.geometry(x.shape[2:], kernel_shape or filters.shape[2:], **geometry)
+    total = _conv_by_patches(x, filters, zero, filter_zero, window)
+    return straight_through(total, convolve(_steps(x, zero), _steps(filters, filter_zero)))
+
+
+def _conv_by_patches(
+    x: Tensor,
+    filters: Tensor,
+    zero: Tensor,
+    filter_zero: Tensor | None,
+    window: convolutions.Geometry,
+) -> Tensor:
+    """As a matrix product, which takes any zero points."""
+    outputs, spatial = filters.shape[0], range(2, x.rank)
     check_shape("the filters", filters, [outputs, x.shape[1], *window.sizes])
     # Padding stands for the zero point, which need not be a constant.
     is_padded = any(pair != (0, 0) for pair in window.pads)
@@ -315,8 +327,7 @@ def conv_integer(
     )
     matrix = ops.reshape(ops.transpose(filters, [*spatial, 1, 0]), [depth, outputs])
     column_zero = None if filter_zero is None else ops.reshape(filter_zero, [-1])
-    total = ops.move_axis(_centred_product(patches, matrix, zero, column_zero), -1, 1)
-    return straight_through(total, convolve(_steps(x, zero), _steps(filters, filter_zero)))
+    return ops.move_axis(_centred_product(patches, matrix, zero, column_zero), -1, 1)
 
 
 @lowers("QLinearConv", since=10)

@@ -10,8 +10,9 @@ from benday import ops
 from benday.ir.dimensions import Dim
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, FLOAT32, FLOAT64, INT32, DType, compute_dtype
+from benday.onnx_io.file.tensors import number_type
 from benday.onnx_io.importer.registry import Node, lowers
-from benday.onnx_io.lowerings.common import check_rank, element_type, scalar
+from benday.onnx_io.lowerings.common import check_rank, scalar
 from benday.ops.elementwise import to_compute_type
 from benday.ops.folding import constant_value
 
@@ -45,7 +46,7 @@ def random_uniform(
     seed: float | None = None,
     node: Node,
 ) -> Tensor:
-    wanted = element_type(dtype) if isinstance(dtype, int) else dtype
+    wanted = number_type(dtype) if isinstance(dtype, int) else dtype
     return ops.cast(_draw(_key(node), shape, _stream(seed), wanted) * (high - low) + low, wanted)
 
 
@@ -59,7 +60,7 @@ def random_normal(
     seed: float | None = None,
     node: Node,
 ) -> Tensor:
-    wanted, key = element_type(dtype) if isinstance(dtype, int) else dtype, _key(node)
+    wanted, key = number_type(dtype) if isinstance(dtype, int) else dtype, _key(node)
     size, turn = (_draw(key, shape, _stream(seed) + offset, wanted) for offset in (0, 2))
     # The Box-Muller transform.
     normal = ops.sqrt(ops.log(1 - size) * -2) * ops.cos(turn * (2 * math.pi))
@@ -79,7 +80,7 @@ def random_normal_like(x: Tensor, *, dtype: int = 0, node: Node, **attributes: f
 @lowers("Bernoulli", since=15)
 def bernoulli(x: Tensor, *, dtype: int = 0, seed: float | None = None, node: Node) -> Tensor:
     drawn = _draw(_key(node), x.shape, _stream(seed), x.dtype) < to_compute_type(x)
-    return ops.cast(drawn, element_type(dtype) if dtype else x.dtype)
+    return ops.cast(drawn, number_type(dtype) if dtype else x.dtype)
 
 
 @lowers("Multinomial", since=7)
@@ -94,7 +95,7 @@ def multinomial(
     # A point in (0, total] lies beyond every bound before its class, and in no empty class.
     point = (1 - drawn) * ops.reduce_max(bounds, 2, keepdims=True)
     chosen = ops.reduce_sum(ops.cast(bounds < point, INT32), 2)
-    return ops.cast(chosen, element_type(dtype) if dtype else INT32)
+    return ops.cast(chosen, number_type(dtype) if dtype else INT32)
 
 
 @lowers("Dropout", since=1)

@@ -25,7 +25,6 @@ from benday.onnx_io.lowerings.common import (
     in_floats,
 )
 from benday.onnx_io.lowerings.convolutions import Ints, geometry
-from benday.ops.sliding import window_count
 
 _MOST_SAMPLES_IN_A_BIN = 2**20
 
@@ -275,9 +274,7 @@ def deformable_conv(
     if not all(parts > 0 and guard(whole % parts, "==", 0) for whole, parts in shares):
         raise ShapeError(f"the groups do not divide {x.describe()} and {filters.describe()}")
     check_shape("the filters", filters, [outputs, channels // group, *window.sizes])
-    padded = [extent + low + high for extent, (low, high) in zip(extents, window.pads)]
-    counts = list(map(window_count, padded, window.sizes, window.strides, window.dilations))
-    area = product(window.sizes)
+    counts, area = window.counts(extents), product(window.sizes)
     check_shape("the offsets", offsets, [batch, offset_group * area * rank, *counts])
     # Samples are [batch, offset group, channel, *window, *positions].
     shape = [batch, offset_group, channels // offset_group, *window.sizes, *counts]

@@ -12,11 +12,11 @@ from benday.errors import ModelError, ShapeError
 from benday.ir.dimensions import Dim, pin, product
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT64, Array
+from benday.onnx_io.file.tensors import number_type
 from benday.onnx_io.importer.registry import fixed, lowers
 from benday.onnx_io.lowerings.common import (
     check_rank,
     check_shape,
-    element_type,
     in_floats,
     integers,
     one_size,
@@ -164,7 +164,7 @@ def _cosine_window(size: Tensor, terms: Sequence[float], periodic: int, dtype: i
     total = ops.cos(turns) * terms[1] + terms[0]
     if len(terms) > 2:
         total = total + ops.cos(turns * 2) * terms[2]
-    return ops.cast(total, element_type(dtype))
+    return ops.cast(total, number_type(dtype))
 
 
 @lowers("HannWindow", since=17)
@@ -208,4 +208,4 @@ def mel_weights(*inputs: Tensor, output_datatype: int = 1) -> Tensor:
     distance = np.arange(bins)[:, None] - edges[1:-1]
     width = np.where(distance < 0, np.diff(edges)[:-1], np.diff(edges)[1:])
     weights = np.maximum(1 - np.abs(distance) / np.maximum(width, 1), 0)
-    return inputs[0].graph.constant(weights.astype(element_type(output_datatype)))
+    return inputs[0].graph.constant(weights.astype(number_type(output_datatype)))

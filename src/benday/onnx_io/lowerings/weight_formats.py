@@ -10,6 +10,7 @@ from benday import ops
 from benday.ir.constants import SMALL
 from benday.ir.graph import Tensor
 from benday.ir.types import FLOAT32, DType, is_integer, is_signed
+from benday.onnx_io.file.tensors import bit_width
 from benday.ops.folding import constant_value
 from benday.ops.products import swap_last
 from benday.ops.quantized import UPPER_HALF, Factor, WeightFormat, small_constant
@@ -86,7 +87,7 @@ def dequantized_matrix(
         or (zero and zero.dtype != x.dtype)
     ):
         return None
-    bits, whole = int(x.dtype.name.lstrip("uint")), scale.size == 1 and not (block and scale.rank)
+    bits, whole = bit_width(x.dtype), scale.size == 1 and not (block and scale.rank)
     # Blocks run along a product's sum, and channels across it. With neither, it is MatMul's right.
     summed = 0 if whole else axis % 2 if block else 1 - axis % 2
     middle = is_signed(x.dtype) << bits - 1
