@@ -19,7 +19,7 @@ from benday.ir.editing import prune_tail
 from benday.ir.graph import Tensor
 from benday.ir.types import BOOL, INT64, is_float
 from benday.onnx_io.file.structure import ModelGraph, ModelNode
-from benday.onnx_io.importer.bags import REDUCTIONS, Bags, leading
+from benday.onnx_io.importer.control.bags import REDUCTIONS, Bags, leading
 from benday.onnx_io.importer.importer import Scope, only_tensors
 from benday.onnx_io.importer.loop_forms import filter_form
 from benday.onnx_io.importer.registry import NeedsPython, NeedsValue, fixed
