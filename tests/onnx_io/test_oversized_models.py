@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import benday
-from benday.onnx_io.file import snapshot
+from benday.onnx_io.file import serialized
 from counting import calls, peak_bytes
 from onnx_text import parse, run, session_of
 
@@ -47,7 +47,7 @@ def chain(count):
 
 
 def test_a_long_file_is_refused_without_a_call_for_each_node(monkeypatch, tmp_path):
-    monkeypatch.setattr(snapshot, "MOST_NODES", 2000)
+    monkeypatch.setattr(serialized, "MOST_NODES", 2000)
     for count in (2000, 2001):
         model = parse(f"g (float h0) => (float h{count}) {{ {chain(count)} }}")
         onnx.save(model, tmp_path / f"{count}.onnx")
@@ -61,7 +61,7 @@ def test_a_long_file_is_refused_without_a_call_for_each_node(monkeypatch, tmp_pa
 
 
 def test_the_nodes_of_subgraphs_count(monkeypatch):
-    monkeypatch.setattr(snapshot, "MOST_NODES", 10)
+    monkeypatch.setattr(serialized, "MOST_NODES", 10)
     branch = f"b () => (float h5) {{ {chain(5)} }}"
     with pytest.raises(benday.ModelError, match="more than 10 nodes"):
         session_of(f"""g (bool c, float h0) => (float y) {{

@@ -17,6 +17,8 @@ from benday.ir.types import Bytes
 from benday.onnx_io.file import wire
 
 LARGEST_IN_MEMORY = 4 << 20
+PIECE = 1 << 20
+"""How much of a user's file is read at a time."""
 
 
 class Copy:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benday import files
 from benday.onnx_io.file import text, wire
-from benday.onnx_io.file.snapshot import locations_in
+from benday.onnx_io.file.serialized import locations_in
 
 
 def named_by(model: Path) -> list[Path]:

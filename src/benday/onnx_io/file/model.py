@@ -14,6 +14,7 @@ from benday.errors import ModelError
 from benday.ir.constants import SMALL, Constant, digest
 from benday.ir.types import FLOAT32, INT64, STRING, Array, TensorType
 from benday.onnx_io.file import protos, tensors
+from benday.onnx_io.file.serialized import check_node_count
 from benday.onnx_io.file.snapshot import Snapshot
 from benday.onnx_io.file.structure import (
     ModelNode,
@@ -156,7 +157,7 @@ def _count_nodes(snapshot: Snapshot, proto: protos.ModelProto) -> None:
     """Refuse too many before any is read, which costs far more than parsing it."""
     count, lists = 0, [proto.graph.node, *(function.node for function in proto.functions)]
     for nodes in lists:
-        snapshot.check_node_count(count := count + len(nodes))
+        check_node_count(snapshot.label, count := count + len(nodes))
         lists += [body.node for node in nodes for body in subgraphs(node)]
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from benday.errors import ModelError
 from benday.ir.types import BOOL, LARGEST_RANK, STRING, Array, DType, TensorType, as_dtype
 from benday.onnx_io.file import protos
+from benday.onnx_io.file.wrong_files import DAMAGED
 
-_DAMAGED = "the file is damaged; export or download it again"
 _LEADS_TO_TENSORS = {
     "AttributeProto",
     "GraphProto",
@@ -118,7 +118,7 @@ def check_length(proto: protos.TensorProto, place: tuple[int, int] | None) -> No
     if given != needed:
         raise ModelError(
             f"tensor {proto.name!r} has {given} {unit} of data, but {type} needs {needed}",
-            hint=_DAMAGED,
+            hint=DAMAGED,
         )
 
 
@@ -201,6 +201,6 @@ def densify(proto: protos.SparseTensorProto, read: Callable[[protos.TensorProto]
             dense[tuple(indices.T)] = values
     except (ValueError, IndexError, MemoryError) as error:
         raise ModelError(
-            f"sparse tensor {proto.values.name!r} is malformed: {error}", _DAMAGED
+            f"sparse tensor {proto.values.name!r} is malformed: {error}", DAMAGED
         ) from None
     return dense

@@ -10,7 +10,7 @@ from typing import Any
 from benday.errors import Error, InputError, ModelError, UnsupportedError
 from benday.onnx_io.file import protos
 from benday.onnx_io.file.model import Model
-from benday.onnx_io.file.snapshot import MOST_NODES
+from benday.onnx_io.file.serialized import MOST_NODES
 from benday.onnx_io.file.structure import (
     DEEPEST_NESTING,
     ModelGraph,
