@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import difflib
 import itertools
@@ -13,54 +12,16 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from benday.errors import InputError, ModelError, ShapeError
 from benday.ir.types import DType, as_dtype, is_whole
-from benday.onnx_io.builder import editing, fixed_inputs, heads, shapes, signatures
+from benday.onnx_io.builder import editing, fixed_inputs, heads, reading, shapes, signatures
 from benday.onnx_io.builder.batching import opening
 from benday.onnx_io.builder.opsets import conversion
-from benday.onnx_io.file.declarations import open_negative_sizes
-from benday.onnx_io.file.model import whole_proto
-from benday.onnx_io.file.snapshot import Snapshot
-from benday.onnx_io.file.structure import all_graphs, domain_of, opsets_of, unused_name
+from benday.onnx_io.file.structure import domain_of, opsets_of, unused_name
 
 _DEFAULT_OPSET = 21
-# Before this version, every initializer had to be an input too.
-_OLDEST_IR_VERSION = 4
-
-
-def _read(model: str | os.PathLike[str] | bytes | onnx.ModelProto) -> onnx.ModelProto:
-    if isinstance(model, onnx.ModelProto):
-        return copy.deepcopy(model)
-    if isinstance(model, bytes):
-        # Bytes may name external data, which stays where it is.
-        with contextlib.suppress(DecodeError):
-            if (parsed := onnx.load_from_string(model)).HasField("graph"):
-                return parsed
-    if isinstance(model, bytes | str | os.PathLike):
-        return whole_proto(Snapshot(model))
-    raise ModelError(
-        f"cannot read a model from {model!r:.200}",
-        hint="give the path or the bytes of a whole ONNX file, or an onnx.ModelProto",
-    )
-
-
-def _import_each_domain_once(model: onnx.ModelProto) -> None:
-    """The highest import of a domain counts, but many readers take the first or the last."""
-    versions = opsets_of(model.opset_import)
-    if len(versions) < len(model.opset_import):
-        del model.opset_import[:]
-        model.opset_import.extend(helper.make_opsetid(*pair) for pair in versions.items())
-
-
-def _unlist_initializers(graph: onnx.GraphProto) -> None:
-    """Take the initializers off the inputs, where a newer IR version would let them be fed."""
-    constants = {tensor.name for tensor in graph.initializer}
-    for position in reversed(range(len(graph.input))):
-        if graph.input[position].name in constants:
-            del graph.input[position]
 
 
 class Builder:
@@ -72,12 +33,9 @@ class Builder:
         *,
         opset: int | None = None,
     ) -> None:
-        self._model = onnx.ModelProto(producer_name="benday") if model is None else _read(model)
-        _import_each_domain_once(self._model)
-        open_negative_sizes(self._model.graph)
-        if 0 < self._model.ir_version < _OLDEST_IR_VERSION:
-            for graph in all_graphs(self._model.graph):
-                _unlist_initializers(graph)
+        self._model = (
+            onnx.ModelProto(producer_name="benday") if model is None else reading.read(model)
+        )
         self._root, self._graph = self, self._model.graph
         self._graph.name = self._graph.name or "main"
         self._types: ChainMap[str, onnx.TypeProto] = ChainMap()
@@ -93,7 +51,7 @@ class Builder:
         elif opset is not None and opset != self.opset:
             conversion.convert(self._model, opset)
         needed = helper.find_min_ir_version_for(self._model.opset_import, ignore_unknown=True)
-        self._model.ir_version = max(self._model.ir_version or needed, _OLDEST_IR_VERSION)
+        self._model.ir_version = max(self._model.ir_version or needed, reading.OLDEST_IR_VERSION)
         self._adopt()
 
     def _adopt(self) -> None:
