@@ -236,7 +236,7 @@ IMAGE, NO_LENGTH = (1, 2, 4, 4), Fed((1,), lambda *_: [9], "int32")
         (Case("Einsum", 12, [(2, 3)], {"equation": "ij->k"}), "no input has"),
         (Case("Einsum", 12, [(2, 3)], {"equation": "i"}), "does not name the axes"),
         (Case("Gemm", 13, [(1, 3), (3, 2), (4, 2)]), "does not broadcast"),
-        (Case("Cast", 13, [(2,)], {"to": 99}), "no element type"),
+        (Case("Cast", 13, [(2,)], {"to": 99}), "no ONNX element type"),
         (Case("Split", 13, [(5,)], outputs=2), "cannot split"),
         (Case("RNN", 14, [(2, 1, 3), (1, 2, 3), (1, 2, 2), None, NO_LENGTH]), "sequence length"),
         (Case("SoftmaxCrossEntropyLoss", 13, [(2, 3), whole(-1, 0, 2)]), "label is negative"),
