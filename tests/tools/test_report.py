@@ -1,9 +1,12 @@
+"""`benday report`: its options and its facts. `test_report_page.py` has the page."""
+
 import numpy as np
 import pytest
 
-from benday.tools.report import render
-from browser import CHROMIUM, open_browser
-from commands import HOSTILE, benday_command, save_model
+import benday
+from benday.cpu.limits import Limits
+from commands import benday_command, save_model, save_network
+from text_folders import write_folder
 
 MODEL = """g (float[64, 32] x) => (float[64, 32] y, float[64, 32] same) {
     product = MatMul(x, w)
@@ -14,49 +17,27 @@ MODEL = """g (float[64, 32] x) => (float[64, 32] y, float[64, 32] same) {
 }"""
 
 
-@pytest.fixture(scope="module")
-def report(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("report")
-    weights = {"w": np.eye(32, dtype=np.float32)}
-    model = save_model(folder / "<b>.onnx", MODEL, weights, rename={"hidden": HOSTILE})
-    page = folder / "report.html"
-    return page, benday_command("report", model, "-o", page, "--threads", 1, "--json").json
+@pytest.fixture
+def report(tmp_path):
+    def run(model, *options):
+        page = tmp_path / "report.html"
+        return benday_command("report", model, "-o", page, "--threads", 1, "--json", *options).json
 
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    if CHROMIUM is None:
-        pytest.skip("Chromium is not installed")
-    with open_browser(tmp_path_factory.mktemp("profile")) as tab:
-        yield tab
+    return run
 
 
 @pytest.fixture
-def tab(browser):
-    yield browser
-    faults = ("Runtime.exceptionThrown", "Log.entryAdded", "Page.javascriptDialogOpening")
-    assert browser.seen(*faults) == []
-    assert len(browser.seen("Network.requestWillBeSent")) == 1
+def busy_machine(monkeypatch):
+    """Measuring takes a second, and one test of it is enough."""
+    limits = iter([(4e10, 1e10), (1e10, 2e10)] * 2)
+    monkeypatch.setattr(benday, "measure_limits", lambda *_: Limits(*next(limits)))
 
 
-def text(tab, element):
-    return tab.evaluate(f"document.getElementById('{element}').textContent")
-
-
-def choose(tab, control, value):
-    field = f"document.getElementById('{control}')"
-    tab.evaluate(f"{field}.value = '{value}'; {field}.dispatchEvent(new Event('input'))")
-
-
-def on_arena(tab, across, up):
-    box = tab.evaluate("document.getElementById('arena').getBoundingClientRect().toJSON()")
-    return box["left"] + across * box["width"], box["bottom"] - up * box["height"]
-
-
-def test_the_facts_are_the_programs(report):
-    _, facts = report
+def test_the_facts_are_the_programs(report, tmp_path):
+    facts = report(save_model(tmp_path / "m.onnx", MODEL, {"w": np.eye(32, dtype=np.float32)}))
+    assert facts.keys() >= {"file", "model", "setting", "seconds", "segments"}
     fused = next(kernel for kernel in facts["kernels"] if "make_product" in kernel["nodes"])
-    assert (fused["flops"], fused["nodes"][-1]) == (2 * 64 * 32 * 32, f"make_{HOSTILE}")
+    assert (fused["flops"], fused["nodes"][-1]) == (2 * 64 * 32 * 32, "make_hidden")
     assert fused["why"].startswith("Fused: ")
     (copy,) = (kernel for kernel in facts["kernels"] if kernel["copy"])
     assert "output" in copy["why"]
@@ -65,7 +46,7 @@ def test_the_facts_are_the_programs(report):
     assert min(facts["limits"].values()) > 0
 
 
-def test_segments_follow_each_other(tmp_path):
+def test_segments_follow_each_other(report, tmp_path, busy_machine):
     text = """g (float[8, 8] x) => (float y) {
         square = MatMul(x, x)
         cube = MatMul(square, x)
@@ -74,52 +55,48 @@ def test_segments_follow_each_other(tmp_path):
         later = MatMul(scaled, x)
         y = ReduceSum<keepdims = 0>(later)
     }"""
-    model, page = save_model(tmp_path / "cut.onnx", text), tmp_path / "report.html"
-    facts = benday_command("report", model, "-o", page, "--threads", 1, "--json").json
+    facts = report(save_model(tmp_path / "cut.onnx", text))
     host = [kernel["kind"] for kernel in facts["kernels"]].index("host")
     lives = {name: buffer for buffer in facts["buffers"] for name, _ in buffer["tensors"]}
     assert facts["segments"] == 2
     assert lives["square"]["last"] < host < lives["later"]["first"]
+    (later,) = (tensor for tensor in facts["tensors"] if tensor["name"] == "later")
+    assert facts["buffers"][later["buffer"]] == lives["later"]
+    assert (facts["limits"], facts["limits_spread"]) == ({"flops": 4e10, "bandwidth": 2e10}, 0.75)
 
 
-def test_names_stay_text_in_the_browser(report, tab):
-    page, facts = report
-    tab.open(page)
-    assert text(tab, "model") == "<b>.onnx"
-    assert HOSTILE in text(tab, "kernels")
-    assert tab.evaluate("[document.images.length, document.scripts.length]") == [0, 2]
-
-    buffer = next(each for each in facts["buffers"] if HOSTILE in dict(each["tensors"]))
-    across = (buffer["first"] + 0.8) / len(facts["kernels"])
-    up = (buffer["offset"] + buffer["size"] / 2) / facts["memory"]["arena_bytes"]
-    tab.mouse("Moved", *on_arena(tab, across, up))
-    assert HOSTILE in text(tab, "tip")
-
-    choose(tab, "filter", "copies")
-    assert text(tab, "count") == "1 of 1"
-    assert "Copied: " in text(tab, "kernels")
+@pytest.mark.parametrize(
+    ("options", "trained"),
+    [
+        ("--loss cross-entropy --optimizer sgd --momentum 0.9", {"first", "second"}),
+        ("--loss mse --frozen first", {"second"}),
+        ("--loss logits --lora first --lora-rank 2", {"first.lora_A", "first.lora_B"}),
+    ],
+)
+def test_a_training_step(report, tmp_path, busy_machine, options, trained):
+    save_network(model := tmp_path / "m.onnx")
+    facts = report(model, "--shape", "batch=16", *options.split())
+    assert facts["subject"] == "step"
+    assert {x["phases"][0] for x in facts["kernels"]} == {"forward", "backward", "update"}
+    assert {x["name"] for x in facts["tensors"] if x["fate"] == "variable"} == trained
 
 
-def test_a_page_of_6000_kernels_can_be_searched_and_zoomed(report, tab, tmp_path):
-    _, facts = report
-    size = facts["memory"]["arena_bytes"] // 2
-    kernels = [facts["kernels"][0] | {"nodes": [f"node-{n}."]} for n in range(6000)]
-    buffers = [
-        {"offset": n % 2 * size, "size": size, "first": n, "last": n + 1}
-        | {"tensors": [[f"tensor-{n}.", "owner"]]}
-        for n in range(5999)
-    ]
-    page = tmp_path / "large.html"
-    page.write_text(render(facts | {"kernels": kernels, "buffers": buffers}), "utf-8")
-    tab.open(page)
-    assert text(tab, "count") == "100 of 6000"
-    choose(tab, "search", "NODE-5432.")
-    assert text(tab, "count") == "1 of 1"
-    choose(tab, "search", "")
+@pytest.mark.parametrize(("options", "context"), [([], 128), (["--context", 5], 5)])
+def test_a_token(report, tmp_path, busy_machine, options, context):
+    facts = report(write_folder(tmp_path / "model"), *options)
+    types = {tensor["name"]: tensor["type"] for tensor in facts["tensors"]}
+    assert (facts["subject"], types["input_ids"]) == ("token", "int64[1, 1]")
+    assert types["attention_mask"] == f"int64[1, {context + 1}]"
 
-    tab.mouse("Pressed", *on_arena(tab, 0.9, 0.5))
-    tab.mouse("Released", *on_arena(tab, 0.91, 0.5))
-    assert not tab.evaluate("document.getElementById('unzoom').hidden")
-    for action in ("Moved", "Pressed", "Released"):
-        tab.mouse(action, *on_arena(tab, 0.3, 0.3))
-    assert text(tab, "count").startswith("2 of 2 while tensor-54")
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--optimizer sgd", "a training step needs a loss"),
+        ("--context 4 --loss mse", "--context asks for a generated token"),
+        ("--loss nothing", "'nothing'"),
+    ],
+)
+def test_options_that_do_not_fit(report, tmp_path, options, message):
+    save_network(model := tmp_path / "m.onnx")
+    assert message in report(model, *options.split())["error"]["message"]

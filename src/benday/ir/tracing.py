@@ -80,7 +80,8 @@ class Trace:
         """A tensor's copies, and what has replaced it."""
         self.removals: dict[Op, Removal] = {}
         self.ingredients: defaultdict[Constant, set[Constant]] = defaultdict(set)
-        self.is_training = False
+        self.gradients: Mapping[Tensor, Tensor] = {}
+        """In a training step, by their weights."""
 
     @contextlib.contextmanager
     def lowering(
@@ -129,9 +130,11 @@ class Trace:
         if not made:
             op.nodes = tuple(Credit(name, is_gone=True) for name in op.nodes)
 
-    def differentiated(self, loss: Tensor, gradients: Iterable[Tensor]) -> None:
-        """Tell the two passes apart. Whatever is added later is part of the update."""
-        self.is_training, main = True, loss.graph
+    def differentiated(
+        self, loss: Tensor, gradients: Mapping[Tensor, Tensor], results: Iterable[Tensor]
+    ) -> None:
+        """The backward pass gives `results`. Whatever is added later is part of the update."""
+        self.gradients, main = gradients, loss.graph
         marked: set[Op] = set()
 
         def mark(ops: Iterable[Op], phase: str) -> None:
@@ -143,7 +146,7 @@ class Trace:
                         mark(graph.ops, phase)
 
         mark(main.needed_ops([loss]), "forward")
-        mark(main.needed_ops(gradients), "backward")
+        mark(main.needed_ops(results), "backward")
         mark((op for op in main.ops if op.nodes), "forward")
 
 

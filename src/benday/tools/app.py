@@ -13,7 +13,7 @@ from benday.tools.cache import cache
 from benday.tools.check import check
 from benday.tools.export import export
 from benday.tools.generate import generate
-from benday.tools.report import report
+from benday.tools.report.command import report
 from benday.tools.run import run
 from benday.tools.train import train
 

@@ -134,5 +134,5 @@ def backward(
     if segment_bytes is not None:
         recompute_segments(main, first, loss, segment_bytes)
     if main.ir.trace:
-        main.ir.trace.differentiated(loss, results)
+        main.ir.trace.differentiated(loss, dict(zip(sources, gradients)), results)
     return Backward(gradients, lookups, stored)

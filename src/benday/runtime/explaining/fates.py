@@ -65,6 +65,7 @@ class Fates:
         self._stories: defaultdict[int, _Story] = defaultdict(_Story)
         self._values: defaultdict[int, dict[int, Any]] = defaultdict(dict)
         """By identity: what each tensor of the model stood for while it was imported."""
+        self._gradients = {original(x): gradient for x, gradient in trace.gradients.items()}
         self._descendants: dict[Tensor, list[Tensor]] = {}
         self._owners: dict[Tensor | Constant, int] = {}
         """For a tensor of the plan, the first of the model's that it stands for."""
@@ -207,6 +208,9 @@ class Fates:
             learn(info, fate="constant", place=place, readers=readers, packed=packed)
         for final in self._finals(tensor):
             learn(info, **self._storage(number, final))
+        if gradient := self._gradients.get(tensor):
+            buffers = map(flow.buffer_of, self._finals(gradient))
+            info.gradient_buffer = next((flow.arena.get(x) for x in buffers if x), None)
         if self._known(tensor) == "shape":
             learn(info, fate="shape")
         elif tensor.role == "variable":

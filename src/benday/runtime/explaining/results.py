@@ -65,6 +65,8 @@ class TensorInfo:
     view_of: int | None = None
     overwrites: int | None = None
     """The tensor whose storage it takes over in place."""
+    gradient_buffer: int | None = None
+    """For a trained weight: the part of the arena where its gradient is stored."""
 
 
 @dataclass

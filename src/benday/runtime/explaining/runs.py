@@ -95,7 +95,7 @@ class _Run:
                 "planning the program again gave other kernels, so it cannot be explained",
                 hint="a lowering or a loss must make the same ops each time that it is called",
             )
-        for number, group in flow.groups.items() if trace.is_training else ():
+        for number, group in flow.groups.items() if trace.gradients else ():
             kernels[number].phases = phases_of(group)
         if trace.model and not self._catalog.graphs:
             self._catalog = Catalog(trace.model)

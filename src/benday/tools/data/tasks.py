@@ -77,7 +77,7 @@ def read_task(
             f"the data is {kinds[0]}, but {str(paths[-1])!r} is {kinds[-1]}",
             hint="validate with data of the same kind",
         )
-    loss = loss and _loss_class(loss)
+    loss = loss and loss_class(loss)
     if kinds[0] == "arrays":
         return _of_arrays(paths, loss, model, reading)
     if kinds[0] == "images":
@@ -93,7 +93,7 @@ def read_task(
     return _of_features(tables, loss, model, new_head, reading)
 
 
-def _loss_class(name: str) -> str:
+def loss_class(name: str) -> str:
     """Any other name is a tensor's."""
 
     def plain(spelling: str) -> str:

@@ -1,0 +1,1 @@
+"""`benday report`: one run of a model, as a web page."""
