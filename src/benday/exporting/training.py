@@ -52,7 +52,7 @@ def training_contents(session: TrainingSession, target: CpuTarget) -> Contents:
         _require_exportable(session)
         recorder = Recorder(session._program_cache, target)
         recorder.changing = recorder.variables
-        hidden = session._numbers(session._own_numbers()) | session._scales()[0]
+        hidden = session._numbers_for_step()
     programs = Programs(builder, recorder, session._programs.memory_limit)
     entry = functools.partial(_entry, session, programs, recorder)
     names = tuple(port.name for port in session._interface.outputs)
@@ -162,7 +162,7 @@ def _resized(example: Array, changes: Collection[tuple[int, int]]) -> list[Array
 def _paddings(session: TrainingSession, positions: Mapping[str, int]) -> list[dict[str, Any]]:
     """What `decoders.require_right_padding` checks before a step."""
     source, mask = session._builder.source, session._interface.ports.get(decoders.MASK)
-    tokens = next((name for name in decoders.TOKENS if name in positions), None)
+    tokens = decoders.tokens_among(positions)
     if not (isinstance(source, OnnxSource) and tokens and mask and mask.dtype is not None):
         return []
     return [
