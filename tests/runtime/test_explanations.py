@@ -159,6 +159,13 @@ def test_segments_and_the_nodes_between_them(tmp_path):
     assert facts.nodes["z"].kernels == facts.nodes["unique"].kernels != ()
 
 
+def test_a_half_precision_output_is_stored(tmp_path):
+    text = "g (float16[64, 32] x) => (float16[64, 32] y) { h = Exp(x) y = Sin(h) }"
+    facts = explained(save_model(tmp_path / "m.onnx", text), {"x": ONES.astype(np.float16)})
+    h, y = facts.tensors["h"], facts.tensors["y"]
+    assert (h.fate, y.fate, y.place, y.type) == ("fused", "stored", "output", "float16[64, 32]")
+
+
 def test_a_step_has_three_phases(tmp_path):
     save_network(path := tmp_path / "m.onnx")
     loss, optimizer = benday.MeanSquaredError("logits", "wanted"), benday.Adam()

@@ -78,6 +78,8 @@ class Trace:
         self.lowerings: list[Lowering] = []
         self.successors: defaultdict[Tensor, dict[Tensor, None]] = defaultdict(dict)
         """A tensor's copies, and what has replaced it."""
+        self.roundings: dict[Tensor, Tensor] = {}
+        """For a small float that is computed as float32: the tensor that stores it as declared."""
         self.removals: dict[Op, Removal] = {}
         self.ingredients: defaultdict[Constant, set[Constant]] = defaultdict(set)
         self.gradients: Mapping[Tensor, Tensor] = {}

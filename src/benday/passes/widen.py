@@ -108,6 +108,8 @@ class _Widener:
         """The tensor in its declared type, which also takes its name."""
         with tensor.graph.ir.origin(*(tensor.producer.nodes if tensor.producer else ())):
             result = self._as(tensor, self._declared.get(tensor, tensor.dtype))
+        if result is not tensor and tensor.graph.ir.trace:
+            tensor.graph.ir.trace.roundings[tensor] = result
         if result is not tensor and tensor.graph.names.get(tensor.name) is tensor:
             tensor.graph.names[tensor.name] = result
             tensor.name, result.name = result.name, tensor.name

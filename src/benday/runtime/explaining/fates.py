@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from benday.ir.constants import Constant
 from benday.ir.dimensions import Dim
@@ -21,17 +21,15 @@ from benday.runtime.explaining.catalog import Catalog
 from benday.runtime.explaining.plans import Dataflow
 from benday.runtime.explaining.results import NodeFate, NodeInfo, TensorFate, TensorInfo
 
-Info = TypeVar("Info", NodeInfo, TensorInfo)
-
 _UNITED = ("kernels", "readers", "writers")
 
 
-def learn(known: Info, **found: Any) -> None:
+def learn(known: NodeInfo | TensorInfo, **found: Any) -> None:
     """Add what one call or segment shows. The fate that comes first decides the details."""
     order = get_args(NodeFate if isinstance(known, NodeInfo) else TensorFate)
     decides = order.index(found["fate"]) < order.index(known.fate)
     for name, value in found.items():
-        held = getattr(known, name)
+        held: Any = getattr(known, name)
         if name in _UNITED:
             value = tuple(sorted({*held, *value}))
         elif name == "rewrites":
@@ -128,10 +126,12 @@ class Fates:
         if tensor not in self._descendants:
             found, seen = [tensor], {tensor}
             for each in found:
-                if each not in self._flow.tensors:
-                    fresh = [x for x in self._trace.successors.get(each, ()) if x not in seen]
-                    seen.update(fresh)
-                    found += fresh
+                later = () if each in self._flow.tensors else self._trace.successors.get(each, ())
+                fresh = [
+                    x for x in (*later, self._trace.roundings.get(each)) if x and x not in seen
+                ]
+                seen.update(fresh)
+                found += fresh
             self._descendants[tensor] = found
         return self._descendants[tensor]
 
@@ -159,7 +159,7 @@ class Fates:
             fate, causes = "removed", causes or [IMPORT]
             if any(map(self._finals, _tensors(story.results))):
                 heir = None
-            elif heir in self._stories:
+            elif heir is not None and heir in self._stories:
                 kernels |= self._kernels(self._stories[heir])
         elif fate != "merged":
             heir = None

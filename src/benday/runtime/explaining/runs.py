@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from benday.errors import Error
 from benday.ir import tracing
@@ -48,8 +48,8 @@ class _Run:
         first_kernel, first_buffer = len(explanation.kernels), len(explanation.buffers)
         for timings in zip(*(each.timings for each in repeats), strict=True):
             fields = ("launches", "seconds", "flops", "bytes")
-            totals = (sum(getattr(timing, name) for timing in timings) for name in fields)
-            explanation.kernels.append(KernelWork(timings[0].kernel, *totals))
+            totals: dict[str, Any] = {x: sum(getattr(each, x) for each in timings) for x in fields}
+            explanation.kernels.append(KernelWork(timings[0].kernel, **totals))
         self._add_memory(visit, first_kernel)
         if visit.host_node:
             self._add_host_node(visit.host_node(), range(first_kernel, len(explanation.kernels)))
