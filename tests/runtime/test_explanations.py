@@ -159,6 +159,17 @@ def test_segments_and_the_nodes_between_them(tmp_path):
     assert facts.nodes["z"].kernels == facts.nodes["unique"].kernels != ()
 
 
+def test_a_segment_that_needs_no_program(tmp_path):
+    text = """g (float[8, 8] x) => (float[a] y, int64[b] z) <int64 one = {1}> {
+        volume = Det(x)
+        two = Add(one, one)
+        y = Unique(volume)
+        z = Unique(two)
+    }"""
+    facts = explained(save_model(tmp_path / "m.onnx", text), {"x": ONES[:8, :8]})
+    assert facts.fates == {"volume": "host", "two": "folded", "y": "host", "z": "folded"}
+
+
 def test_a_half_precision_output_is_stored(tmp_path):
     text = "g (float16[64, 32] x) => (float16[64, 32] y) { h = Exp(x) y = Sin(h) }"
     facts = explained(save_model(tmp_path / "m.onnx", text), {"x": ONES.astype(np.float16)})

@@ -81,9 +81,11 @@ def test_a_training_step(report, tmp_path, busy_machine, options, trained):
     assert {x["name"] for x in facts["tensors"] if x["fate"] == "variable"} == trained
 
 
-@pytest.mark.parametrize(("options", "context"), [([], 128), (["--context", 5], 5)])
-def test_a_token(report, tmp_path, busy_machine, options, context):
-    facts = report(write_folder(tmp_path / "model"), *options)
+@pytest.mark.parametrize(
+    ("layout", "options", "context"), [("halves", [], 128), ("with past", ["--context", 5], 5)]
+)
+def test_a_token(report, tmp_path, busy_machine, layout, options, context):
+    facts = report(write_folder(tmp_path / "model", layout), *options)
     types = {tensor["name"]: tensor["type"] for tensor in facts["tensors"]}
     assert (facts["subject"], types["input_ids"]) == ("token", "int64[1, 1]")
     assert types["attention_mask"] == f"int64[1, {context + 1}]"

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from benday.onnx_io.file.model import Model
     from benday.onnx_io.pairs import Pair
 
-_CONTIGUOUS_AND_ALIGNED = 0x101
+_DENSE = 0x101
+"""NumPy's flags for an array that is C-contiguous and aligned."""
 _ONNX_NAMES = {
     "float32": "float",
     "float64": "double",
@@ -173,7 +174,7 @@ class Port(NamedTuple):
 
 
 def dense(array: Any) -> Array:
-    if type(array) is np.ndarray and array.flags.num & 0x101 == _CONTIGUOUS_AND_ALIGNED:
+    if type(array) is np.ndarray and array.flags.num & _DENSE == _DENSE:
         return array
     return np.array(array, STRING if isinstance(array, str) else None, order="C")
 
@@ -226,7 +227,7 @@ class Interface:
             if (
                 type(value) is not np.ndarray
                 or accepted.get(name) != (value.dtype, value.shape)
-                or value.flags.num & 0x101 != _CONTIGUOUS_AND_ALIGNED
+                or value.flags.num & _DENSE != _DENSE
             ):
                 values[name] = value = self.port(name).converted(value)
                 if type(value) is np.ndarray and value.dtype != STRING:

@@ -21,7 +21,7 @@ class _Type(NamedTuple):
     shape: tuple[int, ...]
 
 
-def examples_of(values: Mapping[str, Any], telling: Collection[str] = ()) -> dict[str, Any]:
+def examples_of(values: Mapping[str, Any], telling: Collection[str]) -> dict[str, Any]:
     """The types of `values`, and copies of those that are `telling`."""
     return {name: x.copy() if name in telling else _type_of(x) for name, x in values.items()}
 

@@ -16,7 +16,6 @@ from benday.runtime.inspection import Timing
 from benday.runtime.profiles import Profile, Visit
 from benday.runtime.program_cache import Specializations
 from benday.runtime.random_stream import Draws
-from benday.runtime.replanning import examples_of, planner
 from benday.segments.segment_cache import Boundary, Junction, Route, SegmentCache, Selected
 from benday.segments.supply import SegmentSupply, Start
 
@@ -129,11 +128,8 @@ class SegmentExecutor:
         )
 
     def _select(self, start: Start, values: Mapping[str, Any]) -> Selected:
-        later, place, known = (
-            self._segments.later,
-            (start.route.name, start.position),
-            start.boundary,
-        )
+        route, position, known = start
+        later, place = self._segments.later, (route.name, position)
         # Threads that race here must all get the same one.
         kept = later.get(place) or later.setdefault(place, Specializations())
         selected = self._supply.program_cache.select(
@@ -141,10 +137,11 @@ class SegmentExecutor:
             lambda segment: segment.fit(values) if segment.known_before == known.key else None,
             lambda: self._supply.add(kept, start, values),
         )
-        if self._timed_runs and selected[1] is None:
+        segment, call = selected
+        if self._timed_runs and not call and segment.cut and segment.cut.handover.end > position:
             # Its nodes leave nothing to compute, which is a fate too.
-            replan = planner(self._supply.replan(start), examples_of(values), None)
-            self.profile._add(Visit(selected[0].cut, replan=replan))
+            replan = functools.partial(self._supply.replan(start), dict(values), None)
+            self.profile._add(Visit(segment.cut, replan=replan))
         return selected
 
 

@@ -121,4 +121,4 @@ def report(
 
 def _generates(file: Path) -> bool:
     model = Model(file, None)
-    return model.predicts_tokens and any(name.startswith("past") for name in model.inputs)
+    return model.predicts_tokens and any(name.startswith("present") for name in model.outputs)
