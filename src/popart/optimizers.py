@@ -85,11 +85,11 @@ class Optimizer:
             for key in self._DEFAULTS
         }
         defaults = {key: OptimizerValue(value) for key, value in self._DEFAULTS.items()}
+        self._form = form
+        """What shapes the program, and so cannot be changed in a session."""
         self._values = self._merged(defaults, given or {}, keys)
         self._specifics: dict[str, dict[str, OptimizerValue]] = {}
         self._clipping = list(clipping)
-        self._form = form
-        """What shapes the program, and so cannot be changed in a session."""
         if len(self._clipping) > 1 and any(each.weightIds is None for each in self._clipping):
             raise popart_exception("clipAllWeights must be the only group of clip_norm_settings")
         if any(not each.maxNorm > 0 for each in self._clipping):
@@ -231,6 +231,15 @@ class Adam(Optimizer):
             accl2_type=accl2_type,
             scaled_optimizer_state=scaled_optimizer_state,
         )
+
+    def _merged(
+        self, base: Mapping[str, OptimizerValue], given: Given, keys: Mapping[str, str]
+    ) -> dict[str, OptimizerValue]:
+        values, mode = super()._merged(base, given, keys), self._form["mode"]
+        for key in ("beta1",) if mode is AdamMode.AdaMax else ("beta1", "beta2"):
+            if values[key].value == 1 and "NoBias" not in mode.name:
+                raise popart_exception(f"{key} must be below 1, or its bias correction is infinite")
+        return values
 
 
 class Adaptive(Optimizer):

@@ -321,6 +321,8 @@ def insert_twice():
         lambda: popart.ConstSGD(0),
         lambda: popart.ConstSGD(0.1, loss_scaling=0),
         lambda: popart.Adam({"defaultEps": (0, True)}),
+        lambda: popart.Adam({"defaultBeta1": (1, True)}),
+        lambda: popart.Adam({}).insertSpecific("a", {"beta2": (1, False)}),
         lambda: popart.Adam({}).insertSpecific("a", {"lossScaling": (2, True)}),
         lambda: popart.Adaptive({}, AdaptiveMode.AdaGrad, rmsprop_tf_variant=True),
         lambda: popart.SGD(
