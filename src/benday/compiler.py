@@ -36,7 +36,7 @@ def prepare(
     """
     _check_rewrites(options)
     if source.trace:
-        source.trace.source = source
+        source.trace.planning(source)
     fed = RANDOM_VARIABLES if feed_random and RANDOM_COUNTER in source.main.variables else ()
     state = Compilation(source, simplify(source, options, outputs, fed), options)
     _report("simplify", state)

@@ -193,6 +193,25 @@ def test_a_step_has_three_phases(tmp_path):
     assert facts.nodes["product"].kernels[0] in facts.tensors["first"].readers
 
 
+def test_a_step_with_a_loop_and_a_probe(tmp_path):
+    text = """g (float[b, 32] x) => (float y) <float zero = {0}, int64 n = {3}, bool yes = {1}> {
+        a = Loop(n, yes, x) <body = g (int64 i, bool go, float[b, 32] v)
+            => (bool on, float[b, 32] u) { on = Identity(go) p = MatMul(v, w) u = Tanh(p) }>
+        mask = Greater(a, zero)
+        found = NonZero(mask)
+        pairs = Transpose(found)
+        some = GatherND(a, pairs)
+        y = ReduceSum<keepdims = 0>(some)
+    }"""
+    model = save_model(tmp_path / "m.onnx", text, {"w": WEIGHT[:, :32]})
+    facts = Facts(benday.TrainingSession(model, "y", benday.SGD(0.1)).profile({"x": ONES}, 1))
+    assert (facts.fates["mask"], facts.fates["found"]) == ("probed", "host")
+    assert (facts.tensors["mask"].fate, facts.tensors["found"].fate) == ("probed", "host")
+    forward, *_, backward = facts.nodes["u"].kernels
+    phases = [work.phases[0] for work in facts.whole.kernels]
+    assert {*phases[: forward + 1]} == {"forward"} and phases[backward] == "backward"
+
+
 @pytest.mark.parametrize("layout", ["with past", "merged", "halves", "no past"])
 def test_a_generators_token_is_one_row(tmp_path, layout):
     generator = benday.TextGenerator(write_folder(tmp_path, layout), threads=1)

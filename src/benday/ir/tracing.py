@@ -28,7 +28,7 @@ active: ContextVar[Trace | None] = ContextVar("trace", default=None)
 class Mark(NamedTuple):
     place: Place = ()
     phase: str = ""
-    """In a training step: "forward" or "backward". The update's ops have no mark."""
+    """In a training step: "forward", "backward" or "update"."""
     is_gone: bool = False
     """Whether the op only gives a value that the node's own op would have given again."""
 
@@ -82,6 +82,10 @@ class Trace:
         """For a small float that is computed as float32: the tensor that stores it as declared."""
         self.removals: dict[Op, Removal] = {}
         self.ingredients: defaultdict[Constant, set[Constant]] = defaultdict(set)
+        self.probing: set[str] = set()
+        """In a training step: the nodes that ask a probe for something."""
+        self.on_host: set[Place] = set()
+        """Those of them that Python computes."""
         self.gradients: Mapping[Tensor, Tensor] = {}
         """In a training step, by their weights."""
 
@@ -137,19 +141,28 @@ class Trace:
     ) -> None:
         """The backward pass gives `results`. Whatever is added later is part of the update."""
         self.gradients, main = gradients, loss.graph
-        marked: set[Op] = set()
+        _give_phase(main.needed_ops([loss]), "forward")
+        _give_phase(main.needed_ops(results), "backward")
+        _give_phase((op for op in main.ops if op.nodes), "forward")
 
-        def mark(ops: Iterable[Op], phase: str) -> None:
-            for op in ops:
-                if op not in marked:
-                    marked.add(op)
-                    op.nodes = tuple(Credit(name, phase=phase) for name in op.nodes or ("",))
-                    for graph, _ in op.calls:
-                        mark(graph.ops, phase)
+    def planning(self, source: Ir) -> None:
+        """The graph is complete, and the compiler starts on it."""
+        self.source = source
+        if self.gradients:
+            _give_phase(source.main.ops, "update")
 
-        mark(main.needed_ops([loss]), "forward")
-        mark(main.needed_ops(results), "backward")
-        mark((op for op in main.ops if op.nodes), "forward")
+
+def phase_of(op: Op) -> str:
+    """Empty for an op that the compiler has added on no node's behalf."""
+    return mark_of(op.nodes[0]).phase if op.nodes else ""
+
+
+def _give_phase(ops: Iterable[Op], phase: str) -> None:
+    for op in ops:
+        if not phase_of(op):
+            op.nodes = tuple(Credit(name, phase=phase) for name in op.nodes or ("",))
+            for graph, _ in op.calls:
+                _give_phase(graph.ops, phase)
 
 
 def _share(ops: Iterable[Op], nodes: tuple[str, ...]) -> None:

@@ -126,6 +126,8 @@ class Measurements:
     ) -> list[Tensor | Text]:
         """What Python's `function` gives for a node. No gradient passes, and all sizes are open."""
         names = self._names(node.outputs, lambda: operands, function, node.describe())
+        if trace := self.main.ir.trace:
+            trace.on_host.add(node.place)
         return [Text(x) if self.values[x].dtype == STRING else self._open(x, node) for x in names]
 
     def _open(self, name: str, node: ModelNode) -> Tensor:
@@ -160,6 +162,8 @@ class Measurements:
         stem = f"{_PREFIX}{[*self.callers, place]}"
         numbered = (f"{stem}{position}" for position in itertools.count())
         if names := list(itertools.takewhile(self.values.__contains__, numbered)):
+            if trace := self.main.ir.trace:
+                trace.probing.update(self.main.ir.origin_nodes)
             return names
         given, positions = operands(), itertools.count()
         arguments = tuple(next(positions) if isinstance(x, Tensor) else x for x in given)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from benday.ir.constants import Constant
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
-from benday.ir.tracing import Trace, mark_of
+from benday.ir.tracing import Trace, phase_of
 from benday.memory.placement import Placement
 from benday.memory.plan import Buffer, Launch, Plan
 from benday.ops.groups import Group, roots_read
@@ -118,7 +118,7 @@ class Dataflow:
 
 def phases_of(group: Group) -> tuple[str, ...]:
     """That of its product comes first, as the product takes the time; else the latest."""
-    phases = {op: (op.nodes and mark_of(op.nodes[0]).phase) or "update" for op in group.ops}
+    phases = {op: phase for op in group.ops if (phase := phase_of(op))}
     products = [phase for op, phase in phases.items() if op.kind is Kind.PRODUCT]
     others = sorted(phases.values(), key=_PHASES.index, reverse=True)
     return tuple(dict.fromkeys([*products[:1], *others]))

@@ -9,7 +9,11 @@ from benday.runtime.explaining.catalog import Catalog
 from benday.runtime.explaining.fates import learn
 from benday.runtime.explaining.results import NodeFate, TensorFate
 
-_OF_RESULTS: dict[NodeFate, TensorFate] = {"skipped": "skipped", "unused": "unused"}
+_OF_RESULTS: dict[NodeFate, TensorFate] = {
+    "probed": "probed",
+    "skipped": "skipped",
+    "unused": "unused",
+}
 
 
 def tell_the_rest(catalog: Catalog, reached: Collection[int]) -> None:
@@ -28,6 +32,19 @@ def tell_the_rest(catalog: Catalog, reached: Collection[int]) -> None:
             # No tensor holds a value that something needs, so a rewrite has done without it.
             usual: TensorFate = "removed" if number in read else "unused"
             learn(catalog.tensors[number], fate=_OF_RESULTS.get(node.fate, usual))
+
+
+def tell_probed(catalog: Catalog, askers: Collection[Place]) -> None:
+    """The nodes that lead only to those which ask a probe: the step leaves them to that."""
+    wanted: set[int] = set()
+    for node, source in zip(catalog.nodes[::-1], catalog.model_nodes[::-1]):
+        if node.fate == "unused" and not wanted.isdisjoint(node.outputs):
+            learn(node, fate="probed")
+        if node.fate == "probed" or source.place in askers:
+            wanted.update(node.inputs)
+    for tensor in (catalog.tensors[number] for number in wanted):
+        if tensor.fate == "unused":
+            learn(tensor, fate="probed")
 
 
 def _tell_body(catalog: Catalog, reached: Collection[int], caller: int, body: Place) -> None:

@@ -8,7 +8,16 @@ from typing import Literal, TypeAlias
 from benday.runtime.inspection import BufferInfo, KernelInfo, MemoryInfo
 
 NodeFate: TypeAlias = Literal[
-    "host", "computed", "view", "shape", "folded", "merged", "removed", "skipped", "unused"
+    "host",
+    "computed",
+    "view",
+    "shape",
+    "folded",
+    "merged",
+    "removed",
+    "probed",
+    "skipped",
+    "unused",
 ]
 TensorFate: TypeAlias = Literal[
     "stored",
@@ -20,6 +29,7 @@ TensorFate: TypeAlias = Literal[
     "constant",
     "shape",
     "removed",
+    "probed",
     "skipped",
     "unused",
 ]

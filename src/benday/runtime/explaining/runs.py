@@ -16,7 +16,7 @@ from benday.memory.plan import Plan
 from benday.runtime.explaining.catalog import Catalog
 from benday.runtime.explaining.fates import Fates, learn
 from benday.runtime.explaining.plans import Dataflow, phases_of
-from benday.runtime.explaining.rest import tell_the_rest
+from benday.runtime.explaining.rest import tell_probed, tell_the_rest
 from benday.runtime.explaining.results import Explanation, KernelWork
 from benday.runtime.inspection import MemoryInfo
 
@@ -82,7 +82,8 @@ class _Run:
         for tensor in (catalog.tensors[each] for each in node.inputs):
             learn(tensor, fate=tensor.fate, readers=kernels)
         for tensor in (catalog.tensors[each] for each in node.outputs):
-            learn(tensor, fate="host", writers=kernels, place="")
+            learn(tensor, fate="host", writers=kernels)
+            tensor.fate, tensor.place, tensor.view_of = "host", "", None
 
     def _add_plan(
         self, visit: Visit, plan: Plan, trace: tracing.Trace, first_kernel: int, first_buffer: int
@@ -95,11 +96,17 @@ class _Run:
                 "planning the program again gave other kernels, so it cannot be explained",
                 hint="a lowering or a loss must make the same ops each time that it is called",
             )
-        for number, group in flow.groups.items() if trace.gradients else ():
-            kernels[number].phases = phases_of(group)
+        following = "update"
+        for number, group in reversed(flow.groups.items()) if trace.gradients else ():
+            # A copy that no node has asked for prepares what comes next.
+            kernels[number].phases = phases_of(group) or (following,)
+            following = kernels[number].phases[0]
         if trace.model and not self._catalog.graphs:
             self._catalog = Catalog(trace.model)
         self._reached |= Fates(self._catalog, trace, flow, _sizes(trace.source, visit)).tell()
+        for place in trace.on_host:
+            self._add_host_node(place, range(0))
+        tell_probed(self._catalog, {tracing.mark_of(name).place for name in trace.probing})
 
     def finish(self) -> Explanation:
         tell_the_rest(self._catalog, self._reached)

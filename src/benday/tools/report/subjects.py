@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import benday
-from benday.tools.data.tasks import CROSS_ENTROPY, LOSSES, Task, loss_class
+from benday.tools.data.targets import CROSS_ENTROPY
+from benday.tools.data.tasks import LOSSES, Task, loss_class
 from benday.tools.feeds import Array, describe, make_feeds
 from benday.tools.models import Model
 

@@ -3,8 +3,11 @@
 const ANSWERS_AT_ONCE = 6;
 const NODE_FATES = {
   computed: "in kernels", view: "made a view", folded: "folded", shape: "known from shapes",
-  merged: "merged", removed: "removed", host: "on the host", skipped: "not reached", unused: "unused",
+  merged: "merged", removed: "removed", host: "on the host", probed: "in a probe",
+  skipped: "not reached", unused: "unused",
 };
+const PROBED = "Computed only by a probe: a program that runs before the step, to find sizes that depend on data.";
+const SKIPPED = "Not reached: it lies in a branch or a body that these inputs do not enter.";
 const PLACES = {
   arena: "the arena", input: "an input's storage", output: "an output's storage",
   variable: "a weight's storage", weight: "a weight",
@@ -54,10 +57,12 @@ function nodeAnswer(node) {
         heir && [" Its work has gone into ", nameLink(heir), "."],
         where && [" That work is done in ", where, "."],
         result?.same_as != null && [" Its result is ", tensorLinks([result.same_as]), "."]];
+    case "probed":
+      return PROBED;
     case "host":
       return ["Run by Python on the host, between native programs", where && [": see ", where], "."];
     case "skipped":
-      return "Not reached: it lies in a branch or a body that these inputs do not enter.";
+      return SKIPPED;
     default:
       return "Removed as unused: nothing that this run computes needs its values.";
   }
@@ -84,6 +89,8 @@ function tensorAnswer(tensor) {
       return [same, "Fused and never stored: it exists only inside ", kernelLinks(writers), "."];
     case "host":
       return ["Made by Python on the host", writers.length > 0 && [", in ", kernelLinks(writers)], ".", readBy(tensor)];
+    case "probed":
+      return PROBED;
     case "input":
       return [same, "An input.", readBy(tensor) || " No kernel reads its values."];
     case "variable":
@@ -96,7 +103,7 @@ function tensorAnswer(tensor) {
       return ["Never made in this form", producer?.rewrites.length > 0 && [", because of ", causes(producer.rewrites)], ".",
         producer?.kernels.length > 0 && [" Its node's work is done in ", kernelsByPhase(producer.kernels), "."]];
     case "skipped":
-      return "Not reached: it lies in a branch or a body that these inputs do not enter.";
+      return SKIPPED;
     default:
       return "Unused: nothing that this run computes needs its values.";
   }
