@@ -24,7 +24,7 @@ from sampling import sampled
 from training_models import mpiexec
 
 BASE = "train net.onnx --data data.npz --loss cross-entropy --threads 1 -o tuned.onnx"
-USUAL_LOG = "tuned.checkpoint.safetensors.csv"
+USUAL_LOG = "tuned.checkpoint.safetensors.plot-log"
 DIVERGING = "--optimizer sgd --lr 30 --weight-decay 1 --epochs 50"
 X = np.random.default_rng(1).standard_normal((80, 8), np.float32)
 LABELS = X[:, :3].argmax(1)
@@ -148,6 +148,24 @@ def test_another_runs_steps_are_never_drawn(figures):
     assert drawn == [[4, 5, 6], [7, 8, 9], [7, 8, 9, 10, 11, 12]]
 
 
+@pytest.mark.parametrize("flags", ["--plot run.png", "--log other.csv", ""])
+def test_an_earlier_log_with_the_checkpoints_name_is_kept(flags, figures):
+    train("--checkpoint run --log run.csv")
+    earlier = Path("run.csv").read_bytes()
+    assert train(f"--checkpoint run --lr 0.1 {flags}").status == 0
+    assert Path("run.csv").read_bytes() == earlier
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_a_users_file_in_the_place_of_the_own_log_is_kept(is_link, figures):
+    text = "step,epoch,loss,rate\n1,1,2,3\n" if is_link else "text,label\nfine,1\n"
+    Path("mine.csv").write_text(text)
+    (os.symlink if is_link else os.rename)("mine.csv", USUAL_LOG)
+    assert "would be overwritten" in train("--plot run.png").err
+    assert (train("").status, train("--log other.csv --plot run.png").status) == (0, 0)
+    assert Path(USUAL_LOG).read_text() == text
+
+
 def test_a_run_that_diverges_is_drawn_to_its_last_step(figures):
     outcome = train(f"{DIVERGING} --plot run.png")
     assert (outcome.status, "not finite" in outcome.err) == (1, True)
@@ -209,6 +227,7 @@ def test_names_stay_text_whatever_matplotlib_is_set_to():
         ("--plot net.png", "would be overwritten"),
         ("--plot run.png --log run.png", "would be overwritten"),
         ("--plot run.png --checkpoint run.png", "would be overwritten"),
+        (f"--log {USUAL_LOG}", "the log that is kept for --plot"),
         ("--plot old.png --metric f2", "no metric"),
     ],
 )
@@ -232,6 +251,7 @@ def test_a_plot_does_not_go_among_the_images(figures):
         assert "whose images are read" in benday_command(*command, f"pets/cats/{name}").err
     assert benday_command(*command, "tuned/run.png").status == 0
     assert os.path.exists("tuned/run.png")
+    assert figures[0].get_suptitle().startswith("tuned: finished")
 
 
 def test_only_a_plot_needs_the_extra(monkeypatch):

@@ -13,7 +13,11 @@ from benday.destinations import check_destination
 from benday.files import make_folder, sibling
 from benday.tools.data.reading import beside
 from benday.tools.models import CONFIGURATIONS
+from benday.tools.plot.curves import is_log
 from benday.tools.plot.picture import require_drawable
+
+_OWN_ENDING = ".plot-log"
+"""That of the log which is kept for --plot. No option may have it, so no log of the user's does."""
 
 
 class Outputs(NamedTuple):
@@ -38,8 +42,14 @@ class Outputs(NamedTuple):
         if location.is_dir() and model.suffix != ".onnx":
             model /= source.name
         checkpoint = checkpoint or sibling(model.parent / model.stem, ".checkpoint.safetensors")
+        for path in filter(None, [model, checkpoint, log]):
+            if path.name.lower().endswith(_OWN_ENDING):
+                raise benday.InputError(
+                    f"{str(path)!r} ends in {_OWN_ENDING}, like the log that is kept for --plot",
+                    hint="choose another name",
+                )
         # Once begun it is kept up, or a later plot would have a gap, or an earlier run's steps.
-        if log is None and (plot or os.path.isfile(_usual_log(checkpoint))):
+        if log is None and (plot or _is_own(_usual_log(checkpoint))):
             log = _usual_log(checkpoint)
         has_settings = any(beside(source, x) for x in CONFIGURATIONS)
         return cls(model, checkpoint, log, plot, location.is_dir() or has_settings)
@@ -55,6 +65,12 @@ class Outputs(NamedTuple):
             for path in filter(None, [self.log, self.plot]):
                 check_destination(path, *taken, model=source)
                 taken.append(path)
+        usual = _usual_log(self.checkpoint)
+        if self.log == usual and os.path.lexists(usual) and not _is_own(usual):
+            raise benday.InputError(
+                f"{str(usual)!r} is not the log of an earlier --plot, and would be overwritten",
+                hint="move it, or give --log",
+            )
         if self.plot:
             _require_outside_classes(self.plot, data)
             require_drawable(self.plot)
@@ -64,14 +80,20 @@ class Outputs(NamedTuple):
         if self.makes_folder:
             make_folder(self.model.parent)
         usual = _usual_log(self.checkpoint)
-        if not resume and self.log and os.path.realpath(self.log) != os.path.realpath(usual):
+        is_unused = self.log and os.path.realpath(self.log) != os.path.realpath(usual)
+        if not resume and is_unused and _is_own(usual):
             # It is that of the run whose checkpoint will be replaced.
             with contextlib.suppress(OSError):
                 usual.unlink()
 
 
 def _usual_log(checkpoint: Path) -> Path:
-    return sibling(checkpoint, ".csv")
+    return sibling(checkpoint, _OWN_ENDING)
+
+
+def _is_own(log: Path) -> bool:
+    """A link leads to a file of the user's, even if that is a log."""
+    return os.path.isfile(log) and not log.is_symlink() and is_log(log)
 
 
 def _require_outside_classes(plot: Path, data: Sequence[Path]) -> None:

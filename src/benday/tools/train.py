@@ -210,6 +210,7 @@ def train(
     leads, ranks = (True, 1) if world is None else (world.rank == 0, world.size)
     file = model_file(model)
     outputs = Outputs.named(model, file, output, checkpoint, log, plot)
+    title = output.name or outputs.model.name
     output, checkpoint = outputs.model, outputs.checkpoint
     origin, share = checkpoint if resume else start_from, _share(validation)
     paths = [data, Path(validation)] if validation and share is None else [data]
@@ -310,7 +311,7 @@ def train(
     checkpoints = Checkpoints(session, checkpoint, checkpoint_every, world, resume)
     picture = None
     if plot and outputs.log:
-        picture = Picture(plot, outputs.log, output.name, session, run, length, leads)
+        picture = Picture(plot, outputs.log, title, session, run, length, leads)
 
     def after_step() -> None:
         checkpoints.after_step()

@@ -16,10 +16,18 @@ from benday.tools.data.reading import unreadable
 
 Numbers = NDArray[np.float64]
 
+_HEADER = b"step,epoch,loss,rate"
+
 
 class Curve(NamedTuple):
     steps: Numbers
     values: Numbers
+
+
+def is_log(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(len(_HEADER)) == _HEADER
+    return False
 
 
 def read_curves(log: Path, steps: Container[int]) -> dict[str, Curve]:
