@@ -14,6 +14,8 @@ REFUSED = {
     "complex": (lambda x: x * 1j, "1j is no operand"),
     "huge": (lambda x: ops.cast(x, "int64") + 2**70, "does not fit"),
     "fractional axis": (lambda x: ops.reduce_sum(x, 1.5), "axis 1.5"),
+    "fractional step": (lambda x: ops.slice(x, [0], [3], [0], [1.5]), "step cannot be 1.5"),
+    "fractional groups": (lambda x: ops.conv(x, x, groups=1.5), "groups cannot be 1.5"),
     "tensor as padding": (lambda x: ops.pad(x, [1] * 3, [1] * 3, x), "with the tensor 'x'"),
     "flat pads": (lambda x: ops.conv(x, x, pads=[1, 1]), r"\(low, high\) pair"),
     "no crops": (lambda x: ops.conv_transpose(x, x, [5], crops=[], **TRANSPOSED), "do not fit"),
@@ -30,6 +32,13 @@ def test_a_wrong_argument_is_refused_and_not_misread(name):
 def test_numbers_of_any_type_are_taken():
     x = benday.Ir().main.input("x", "float32", [3])
     assert ops.unsqueeze(x * 2**70, np.int64(0)).shape == (1, 3)
+    assert ops.slice(x, [0], [3], [0], [2.0]).shape == (2,)
+
+
+def test_axes_and_pads_need_not_be_lists():
+    x = benday.Ir().main.input("x", "float32", [3, 3, 3])
+    assert ops.unsqueeze(x, {0, 2}).shape == (1, 3, 1, 3, 3)
+    assert ops.conv(x, x, pads=zip([1], [2]), groups=1.0).shape == (3, 3, 4)
 
 
 @pytest.mark.parametrize("given", [{"rewrites": False}, {"out_of_place": None}, {"rewrites": "a"}])

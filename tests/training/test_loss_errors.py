@@ -1,5 +1,6 @@
 """What `Loss`, `CTC` and the keywords of `CrossEntropy` refuse, and what they say."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -105,3 +106,9 @@ def test_ctc(settings, feeds, message):
 def test_keywords_that_are_no_fitting_numbers(keyword, value):
     with pytest.raises(benday.InputError, match=keyword):
         benday.CrossEntropy("logits", "labels", **{keyword: value})
+
+
+@pytest.mark.parametrize("wrap", [np.array, ml_dtypes.bfloat16])
+def test_keywords_may_be_numbers_of_numpy(wrap):
+    given = benday.CrossEntropy("y", "labels", ignore_index=wrap(-1), label_smoothing=wrap(0.25))
+    assert given == benday.CrossEntropy("y", "labels", ignore_index=-1, label_smoothing=0.25)

@@ -104,6 +104,13 @@ def as_dims(values: Iterable[Any]) -> Shape:
     return tuple(n if isinstance(n, Symbolic) else operator.index(n) for n in values)
 
 
+def as_whole(what: str, value: Any) -> int:
+    """`int` alone would take 1.5 for 1."""
+    if int(value) != value:
+        raise ShapeError(f"{what} cannot be {value!r}", hint="give a whole number")
+    return int(value)
+
+
 def normalize_axis(axis: int, rank: int) -> int:
     if axis not in range(-rank, rank):
         raise ShapeError(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 from collections.abc import Sequence, Sized
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from benday.ir.primitive import Kind, primitive
 from benday.ir.types import BOOL, Array, DType, TensorType, as_dtype, is_float
 from benday.ops import views
 from benday.ops.aliases import written
-from benday.ops.apply import apply, as_dims, as_tensors, broadcast_shapes, common_dtype
+from benday.ops.apply import apply, as_dims, as_tensors, as_whole, broadcast_shapes, common_dtype
 from benday.ops.elementwise import widened
 from benday.ops.reductions import sum_to
 from benday.ops.sliding import Steps, window_array, window_count
@@ -200,7 +199,8 @@ def conv(
 ) -> Tensor:
     """Convolve [N, C, ...] with [O, C / groups, ...]. `pads` has a (low, high) pair an axis."""
     rank = x.rank - 2
-    if not all(isinstance(pair, Sized) and len(pair) == 2 for pair in pads or ()):
+    pads = list(pads or [(0, 0)] * rank)
+    if not all(isinstance(pair, Sized) and len(pair) == 2 for pair in pads):
         raise ShapeError(
             f"cannot convolve {x.describe()} with the pads {pads}",
             hint="give a (low, high) pair for each spatial axis",
@@ -215,8 +215,8 @@ def conv(
         filters,
         strides=as_dims(strides or [1] * rank),
         dilations=as_dims(dilations or [1] * rank),
-        pads=tuple(as_dims(pair) for pair in pads or [(0, 0)] * rank),
-        groups=operator.index(groups),
+        pads=tuple(as_dims(pair) for pair in pads),
+        groups=as_whole("groups", groups),
     )
 
 

@@ -10,6 +10,11 @@ from typing import Any
 from benday.errors import InputError
 
 
+def unwrapped(value: Any) -> Any:
+    """The number in an array without axes, or in a scalar that `numbers` does not know."""
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
 def _is_whole(value: Any) -> bool:
     # Not by math.floor, which takes a NumPy integer through a float and so rounds a large one.
     if isinstance(value, numbers.Integral):
@@ -18,6 +23,7 @@ def _is_whole(value: Any) -> bool:
 
 
 def integer(name: str, value: Any) -> int:
+    value = unwrapped(value)
     if not (_is_whole(value) and -(2**63) <= int(value) < 2**63):
         raise InputError(f"{name} cannot be {value!r}", "give a whole number that fits int64")
     return int(value)

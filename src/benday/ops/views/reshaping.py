@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 
 import numpy as np
 
@@ -93,7 +93,7 @@ def reshape(x: Tensor, shape: Iterable[Dim], *, inplace: bool = False) -> Tensor
 
 def unsqueeze(x: Tensor, axes: int | Sequence[int]) -> Tensor:
     """`x` with axes of extent 1 at these positions of the result."""
-    rank = x.rank + int(np.size(axes))
+    rank = x.rank + (len(axes) if isinstance(axes, Sized) else 1)
     added, extents = normalize_axes(axes, rank), iter(x.shape)
     return reshape(x, [1 if axis in added else next(extents) for axis in range(rank)])
 

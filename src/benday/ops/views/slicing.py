@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +25,7 @@ from benday.ops.aliases import view
 from benday.ops.apply import (
     apply,
     as_dims,
+    as_whole,
     common_dtype,
     normalize_axes,
     normalize_axis,
@@ -78,7 +78,7 @@ def slice(
 ) -> Tensor:
     """A range on each of `axes`. Negative bounds count from the end, and all are clamped."""
     axes = normalize_axes(range(len(starts)) if axes is None else axes, x.rank)
-    steps = [1] * len(axes) if steps is None else [operator.index(step) for step in steps]
+    steps = [1] * len(axes) if steps is None else [as_whole("a step", step) for step in steps]
     if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
         raise ShapeError(
             f"cannot slice {x.describe()}: starts, ends, axes and steps must have one length, "

@@ -19,7 +19,7 @@ from benday.ops.composed import below
 from benday.ops.elementwise import to_compute_type
 from benday.ops.reductions import first_position, positions
 from benday.runtime.dlpack import as_array
-from benday.training.arguments import integer, whole
+from benday.training.arguments import integer, unwrapped, whole
 from benday.training.graphs import row_mask
 from benday.training.losses import pieces
 from benday.training.losses.comparisons import Comparison, Given, sizes_of
@@ -44,12 +44,13 @@ class CrossEntropy(Comparison):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        smoothing: Any = self.label_smoothing
+        smoothing: Any = unwrapped(self.label_smoothing)
         if not (isinstance(smoothing, numbers.Real) and 0 <= float(smoothing) <= 1):
             raise InputError(f"label_smoothing must be from 0 to 1, not {smoothing!r}")
         vars(self).update(
             axis=integer("axis", self.axis),
             ignore_index=integer("ignore_index", self.ignore_index),
+            label_smoothing=smoothing,
             shift=whole("shift", self.shift, 0),
             weight=None if self.weight is None else _class_weights(self.weight),
             soft=bool(self.soft),
