@@ -177,6 +177,51 @@ def test_a_half_precision_output_is_stored(tmp_path):
     assert (h.fate, y.fate, y.place, y.type) == ("fused", "stored", "output", "float16[64, 32]")
 
 
+def test_a_product_of_bytes_takes_over_the_nodes_before_it(tmp_path):
+    text = """g (float[64, 32] x) => (float[64, 48] y, int64[2] size)
+    <float scale = {0.1}, int8 zero = {0}> {
+        small = QuantizeLinear(x, scale, zero)
+        left = DequantizeLinear(small, scale, zero)
+        right = DequantizeLinear(w, scale, zero)
+        product = MatMul(left, right)
+        result = QuantizeLinear(product, scale, zero)
+        y = DequantizeLinear(result, scale, zero)
+        measured = Exp(x)
+        size = Shape(measured)
+    }"""
+    model = save_model(tmp_path / "m.onnx", text, {"w": (WEIGHT * 20).astype(np.int8)})
+    facts = explained(model, {"x": ONES})
+    for name in ("left", "right"):
+        node = facts.nodes[name]
+        assert (node.fate, facts.tensors[name].fate) == ("removed", "removed")
+        assert facts.whole.nodes[node.heir] is facts.nodes["product"]
+        assert node.kernels == facts.nodes["product"].kernels
+    assert facts.tensors["small"].fate != "unused" and facts.fates["measured"] == "unused"
+
+
+def test_a_reshape_is_not_in_the_kernel_that_it_was_moved_across(tmp_path):
+    text = """g (float[64, 32] x) => (float[2, 32, 48] y) <int64[3] shape = {2, 32, 48}> {
+        product = MatMul(x, w)
+        doubled = Add(product, product)
+        shaped = Reshape(doubled, shape)
+        y = Tanh(shaped)
+    }"""
+    facts = explained(save_model(tmp_path / "m.onnx", text, {"w": WEIGHT}), {"x": ONES})
+    assert facts.ops(facts.nodes["product"].kernels) == [["MatMul", "Add", "Tanh"]]
+    assert facts.fates["shaped"] in ("view", "removed") and not facts.nodes["shaped"].kernels
+
+
+def test_python_makes_the_maps():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 3]>
+    g (float[64, 2] x) => (seq(map(int64, float)) y) {
+        [scores] p = Softmax(x)
+        [maps] z = ai.onnx.ml.ZipMap<classlabels_int64s = [3, 4]>(p)
+        [same] y = Identity(z)
+    }""")
+    fates = explained(model, {"x": ONES[:, :2]}).fates
+    assert fates == {"scores": "computed", "maps": "host", "same": "removed"}
+
+
 def test_a_step_has_three_phases(tmp_path):
     save_network(path := tmp_path / "m.onnx")
     loss, optimizer = benday.MeanSquaredError("logits", "wanted"), benday.Adam()

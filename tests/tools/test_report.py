@@ -102,3 +102,27 @@ def test_a_token(report, tmp_path, busy_machine, layout, options, context):
 def test_options_that_do_not_fit(report, tmp_path, options, message):
     save_network(model := tmp_path / "m.onnx")
     assert message in report(model, *options.split())["error"]["message"]
+
+
+@pytest.mark.parametrize(("options", "past"), [([], 0), (["--shape", "PAST=3"], 3)])
+def test_a_decoder_without_its_configuration_is_run(report, tmp_path, busy_machine, options, past):
+    folder = write_folder(tmp_path / "model", "with past")
+    (folder / "config.json").unlink()
+    ports = benday.InferenceSession(next(folder.rglob("*.onnx"))).get_inputs()
+    rows = next(port.shape[2] for port in ports if port.name.startswith("past"))
+    facts = report(folder, *(option.replace("PAST", rows) for option in options))
+    assert facts["subject"] == "run" and f"attention_mask [1, {32 + past}]" in facts["setting"]
+
+
+def test_the_longest_context_is_named(report, tmp_path, busy_machine):
+    folder = write_folder(tmp_path / "model", "with past")
+    most = int(report(folder, "--context", 10**12)["error"]["hint"].split()[-1])
+    assert report(folder, "--context", most)["subject"] == "token"
+    assert report(folder, "--context", most + 1)["error"]["hint"].endswith(f"at most {most}")
+
+
+def test_inputs_that_were_made_up_get_the_blame(report, tmp_path):
+    text = "g (float[1] x, int64 i) => (float y) { y = Gather(x, i) }"
+    np.save(x := tmp_path / "x.npy", np.ones(1, np.float32))
+    error = report(save_model(tmp_path / "m.onnx", text), "--input", f"x={x}")["error"]
+    assert "make_y" in error["message"] and error["hint"].endswith("--input for them: i [] = 1")

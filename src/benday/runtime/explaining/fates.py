@@ -13,7 +13,9 @@ from benday.ir.dimensions import Dim
 from benday.ir.graph import Op, Tensor
 from benday.ir.primitive import Kind
 from benday.ir.tracing import FOLDING, IMPORT, Removal, Trace, mark_of
+from benday.onnx_io.importer.registry import Deferred
 from benday.ops.aliases import original
+from benday.ops.elementwise import COPY
 from benday.ops.prepared import PACKINGS
 from benday.ops.views import sources
 from benday.passes.rewrites.table import COMMON_SUBEXPRESSIONS
@@ -45,12 +47,19 @@ def learn(known: NodeInfo | TensorInfo, **found: Any) -> None:
 class _Story:
     """Of one node in one program."""
 
-    made_ops: bool = False
+    kinds: set[Kind] = dataclasses.field(default_factory=set)
+    """Those of the ops that it was lowered to."""
+    leaves_text: bool = False
+    """Whether Python makes its strings or maps, from what the program returns."""
     results: list[Any] = dataclasses.field(default_factory=list)
     ops: list[Op] = dataclasses.field(default_factory=list)
     """Those of the plan that do its work."""
     gradient_ops: list[Op] = dataclasses.field(default_factory=list)
     removals: list[Removal] = dataclasses.field(default_factory=list)
+
+    @property
+    def is_view(self) -> bool:
+        return self.kinds == {Kind.VIEW}
 
 
 class Fates:
@@ -92,7 +101,10 @@ class Fates:
                 continue
             lowered.add(node)
             story, outputs = self._stories[node], catalog.nodes[node].outputs
+            made = catalog.model_nodes[node].outputs
+            taken = {id(value) for name, value in values.items() if name not in made}
             for name, value in values.items():
+                story.leaves_text |= isinstance(value, Deferred) and id(value) not in taken
                 # A trained weight has been assigned to since the node read it.
                 value = original(value) if isinstance(value, Tensor) else value
                 for number in catalog.find(place[:-1], name) if value is not None else ():
@@ -111,11 +123,17 @@ class Fates:
         for op in (op for graph in self._trace.source.graphs.values() for op in graph.ops):
             for number, _ in self._credited(op.nodes):
                 if number in self._stories:
-                    self._stories[number].made_ops = True
+                    self._stories[number].kinds.add(op.kind)
         for op in self._flow.ops:
-            for number, is_gradient in self._credited(op.nodes):
-                story = self._stories[number]
-                (story.gradient_ops if is_gradient else story.ops).append(op)
+            credits = [(self._stories[x], back) for x, back in self._credited(op.nodes)]
+            # Arithmetic that a view has been moved across is still only its own node's.
+            is_arithmetic = op.kind is not Kind.VIEW and op.primitive is not COPY
+            has_owner = is_arithmetic and not all(story.is_view for story, _ in credits)
+            for story, is_gradient in credits:
+                if is_gradient:
+                    story.gradient_ops.append(op)
+                elif not (has_owner and story.is_view):
+                    story.ops.append(op)
         for removal in self._trace.removals.values():
             for number, is_gradient in self._credited(removal.nodes):
                 if not is_gradient and number in self._stories:
@@ -176,6 +194,8 @@ class Fates:
             return "folded"
         if any(op.calls or op in flow.kernel_of for op in working):
             return "computed"
+        if story.leaves_text:
+            return "host"
         if known and None not in known:
             return "shape"
         if working:
@@ -183,7 +203,7 @@ class Fates:
         if story.removals:
             return "merged" if story.removals[-1].cause == COMMON_SUBEXPRESSIONS else "removed"
         is_alive = any(map(self._finals, results))
-        return "removed" if is_alive or not story.made_ops else "unused"
+        return "removed" if is_alive or not story.kinds else "unused"
 
     def _tell_value(self, number: int, value: Any) -> None:
         info = self._catalog.tensors[number]

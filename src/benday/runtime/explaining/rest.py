@@ -7,13 +7,18 @@ from collections.abc import Collection
 from benday.ir.tracing import IMPORT, Place
 from benday.runtime.explaining.catalog import Catalog
 from benday.runtime.explaining.fates import learn
-from benday.runtime.explaining.results import NodeFate, TensorFate
+from benday.runtime.explaining.results import NodeFate, NodeInfo, TensorFate
 
 _OF_RESULTS: dict[NodeFate, TensorFate] = {
     "probed": "probed",
     "skipped": "skipped",
     "unused": "unused",
 }
+_OPERANDS_READ = {
+    **dict.fromkeys(["Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"], 0),
+    "CastLike": 1,
+}
+"""Of the later operands, these operators need only the type or the shape."""
 
 
 def tell_the_rest(catalog: Catalog, reached: Collection[int]) -> None:
@@ -22,6 +27,7 @@ def tell_the_rest(catalog: Catalog, reached: Collection[int]) -> None:
         for body in catalog.bodies(number):
             _tell_body(catalog, reached, number, body)
     _tell_restated(catalog, reached)
+    _tell_bypassed(catalog)
     handled = (x for x in catalog.nodes if x.fate not in _OF_RESULTS)
     read = {tensor for node in handled for tensor in node.inputs}
     for place, graph in catalog.graphs.items():
@@ -83,6 +89,29 @@ def _tell_restated(catalog: Catalog, reached: Collection[int]) -> None:
             learn(node, fate="removed", rewrites=[IMPORT])
         if node.fate not in _OF_RESULTS and not catalog.model_nodes[number].bodies:
             wanted.update(node.inputs)
+
+
+def _tell_bypassed(catalog: Catalog) -> None:
+    """A node whose reader works on what lies before it, as Conv does behind DequantizeLinear."""
+    reader_of: dict[int, int] = {}
+    for number, node in reversed(list(enumerate(catalog.nodes))):
+        heir = next((reader_of[x] for x in node.outputs if x in reader_of), None)
+        if heir is not None and _is_bypassed(catalog, node, kernels := catalog.nodes[heir].kernels):
+            node.fate, node.heir = "removed", heir
+            learn(node, fate="removed", kernels=kernels)
+            for tensor in node.outputs:
+                catalog.tensors[tensor].fate = "unused"
+        if node.kernels and node.fate in ("computed", "removed") and not catalog.bodies(number):
+            reader_of |= dict.fromkeys(node.inputs[: _OPERANDS_READ.get(node.operator)], number)
+
+
+def _is_bypassed(catalog: Catalog, node: NodeInfo, kernels: Collection[int]) -> bool:
+    """`kernels` are those of a node that needs its result."""
+    if node.fate != "folded":
+        return node.fate == "unused"
+    operands = (catalog.tensors[x] for x in node.inputs[: _OPERANDS_READ.get(node.operator)])
+    is_read = any(catalog.tensors[x].readers for x in node.outputs)
+    return not is_read and any(x in kernels for operand in operands for x in operand.readers)
 
 
 def _tell_ports(catalog: Catalog, place: Place, read: Collection[int]) -> None:

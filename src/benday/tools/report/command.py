@@ -12,7 +12,7 @@ from benday.destinations import check_destination
 from benday.files import replaced
 from benday.tools import optimizing, terminal
 from benday.tools.data.tasks import LOSSES
-from benday.tools.models import Model, model_file
+from benday.tools.models import CONFIGURATIONS, Model, model_file
 from benday.tools.optimizing import OptimizerName, given
 from benday.tools.parameters import Inputs, Json, Shapes, Threads, input_paths
 from benday.tools.report import subjects
@@ -106,7 +106,7 @@ def report(
             rule = optimizing.optimizer_class(optimizer, {}, numbers)(**numbers)
             start = Model(file, prediction)
             subject = subjects.step(start, loss, inputs, shapes, optimizer=rule, **settings, **how)
-        elif context or (model.is_dir() and not (shapes or inputs) and _generates(file)):
+        elif context or (not (shapes or inputs) and _generates(model, file)):
             subject = subjects.token(model, context or _USUAL_CONTEXT, **how)
         else:
             subject = subjects.run(file, inputs, shapes, **how)
@@ -119,6 +119,8 @@ def report(
         terminal.say(f"Saved {output}")
 
 
-def _generates(file: Path) -> bool:
+def _generates(folder: Path, file: Path) -> bool:
+    if not any((folder / name).exists() for name in CONFIGURATIONS):
+        return False
     model = Model(file, None)
     return model.predicts_tokens and any(name.startswith("present") for name in model.outputs)

@@ -7,7 +7,7 @@ import timeit
 from typing import Any
 
 import benday
-from benday.tools.report.subjects import Subject
+from benday.tools.report.subjects import TIMED_RUNS, Subject
 
 _EPILOGUE = "the other ops work on each tile of the result before it leaves the registers"
 _WHY_FUSED = {
@@ -18,7 +18,7 @@ _WHY_FUSED = {
 
 
 def facts_of(subject: Subject) -> dict[str, Any]:
-    runs = timeit.repeat(subject.once, number=1, repeat=5)
+    runs = timeit.repeat(subject.once, number=1, repeat=TIMED_RUNS)
     explanation = subject.profile().explain()
     memory = explanation.memory
     working_set = memory.arena_bytes + memory.weight_bytes

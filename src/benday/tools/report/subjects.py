@@ -12,11 +12,13 @@ import numpy as np
 import benday
 from benday.tools.data.targets import CROSS_ENTROPY
 from benday.tools.data.tasks import LOSSES, Task, loss_class
-from benday.tools.feeds import Array, describe, make_feeds
+from benday.tools.feeds import Array, describe, make_feeds, read_feeds
 from benday.tools.models import Model
 
 Options = Sequence[str] | None
 
+TIMED_RUNS = 5
+_TOKENS_GENERATED = 2 + TIMED_RUNS
 _TOKENS, _MASK = "input_ids", "attention_mask"
 
 
@@ -32,25 +34,45 @@ class Subject(NamedTuple):
 
 def run(file: Path, inputs: Options, shapes: Options, **settings: Any) -> Subject:
     session = benday.InferenceSession(file, **settings)
-    feeds = make_feeds(session.get_inputs(), inputs, shapes)
-    session.run(None, feeds)
+    ports = session.get_inputs()
+    feeds = make_feeds(ports, inputs, _with_decoder_sizes(ports, inputs, shapes or ()))
+    try:
+        session.run(None, feeds)
+    except benday.InputError as error:
+        if not (made_up := feeds.keys() - read_feeds(ports, inputs).keys()):
+            raise
+        guesses = describe({name: x for name, x in feeds.items() if name in made_up})
+        hint = f"these inputs were made up, so give --shape or --input for them: {guesses}"
+        raise benday.InputError(error.message, hint) from error
     once = functools.partial(session.run, None, feeds)
     return Subject("run", describe(feeds), session.threads, once, lambda: session.profile(feeds))
 
 
+def _with_decoder_sizes(ports: Sequence[Any], inputs: Options, shapes: Sequence[str]) -> list[str]:
+    """Unless `shapes` say otherwise, the past is empty, and the mask covers it and the tokens."""
+    declared = {port.name: port.shape for port in ports}
+    past = next((x for x in declared if x.startswith("past") and len(declared[x]) == 4), None)
+    if past is None or any(len(declared.get(name, ())) != 2 for name in (_TOKENS, _MASK)):
+        return list(shapes)
+    old, new, total = declared[past][2], declared[_TOKENS][1], declared[_MASK][1]
+    sizes = [f"{old}=0"] * isinstance(old, str)
+    if isinstance(total, str) and total not in (old, new):
+        feeds = make_feeds(ports, inputs, [*sizes, *shapes])
+        sizes.append(f"{total}={feeds[past].shape[2] + feeds[_TOKENS].shape[1]}")
+    return [*sizes, *shapes]
+
+
 def token(location: Path, context: int, **settings: Any) -> Subject:
+    if context > (most := benday.TextFolder(location).context - _TOKENS_GENERATED):
+        raise benday.InputError(
+            f"after {context} tokens, the model's context has no room for those to be timed",
+            hint=f"give a --context of at most {most}",
+        )
     generator, prompt = benday.TextGenerator(location, **settings), [1] * context
     tokens = generator.tokens(prompt, None, stop_tokens=())
     # The first comes from the prompt's last run, and the second from the first run on one token.
-    next(tokens)
-
-    def once() -> None:
-        if next(tokens, None) is None:
-            raise benday.InputError(
-                f"after {context} tokens, the model's context has no room for those to be timed",
-                hint="give a --context that is smaller by 7",
-            )
-
+    once = functools.partial(next, tokens)
+    once()
     once()
     description = f"after a context of {context} token{'s' * (context > 1)}"
     return Subject("token", description, generator.threads, once, lambda: generator.profile(prompt))

@@ -53,14 +53,14 @@ function nodeAnswer(node) {
     case "merged":
       return ["Merged with the equal node ", nameLink(heir), ", whose result serves for both.", result && readBy(result)];
     case "removed":
-      return ["Removed by ", causes(node.rewrites), ".",
+      return ["Removed", node.rewrites.length > 0 && [" by ", causes(node.rewrites)], ".",
         heir && [" Its work has gone into ", nameLink(heir), "."],
         where && [" That work is done in ", where, "."],
         result?.same_as != null && [" Its result is ", tensorLinks([result.same_as]), "."]];
     case "probed":
       return PROBED;
     case "host":
-      return ["Run by Python on the host, between native programs", where && [": see ", where], "."];
+      return ["Run by Python on the host, outside the native code", where && [": see ", where], "."];
     case "skipped":
       return SKIPPED;
     default:
