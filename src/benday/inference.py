@@ -2,36 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from benday import stopping
 from benday.errors import InputError, ShapeError, UnsupportedError
 from benday.ir.types import is_whole
 from benday.onnx_io import RANDOM_VARIABLES
 from benday.onnx_io.file.declarations import ModelMetadata
-from benday.onnx_io.pairs import CannotAppend
 from benday.options import Options
 from benday.runtime import buffers, device_arrays
 from benday.runtime.feeds import Port, ValueInfo, clash, suggestion
 from benday.runtime.profiles import Profile
-from benday.runtime.program import Call, Program
+from benday.runtime.program import Program
 from benday.runtime.random_stream import RandomStream
 from benday.runtime.session import Session, checked_names, either_spelling
 from benday.segments.models import IrModel, OnnxModel
-from benday.segments.segment_cache import Fetch, Segment, SegmentCache, Selected
+from benday.segments.runner import NONE_RESIDENT, Runner
 
 if TYPE_CHECKING:
     from benday.ir.graph import Tensor
     from benday.ir.types import Array
     from benday.runtime.state import State
-    from benday.segments.executor import SegmentExecutor
+    from benday.segments.state_runner import StateRunner
 
 _PROVIDER, _GPU_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
-_NONE = range(0)
-_OUTPUTS = Fetch(None, ())
 
 
 class InferenceSession(Session):
@@ -73,8 +69,13 @@ class InferenceSession(Session):
         else:
             self._model = OnnxModel(model, lowerings or {}, self._program_cache, _sizes(sizes))
         self._interface = self._model.interface
-        self._fed_back: set[Fetch] = set()
-        """Those for which no program appends in place."""
+        self._runner = Runner(self._model, self._program_cache)
+
+    @functools.cached_property
+    def _state_runner(self) -> StateRunner:
+        from benday.segments.state_runner import StateRunner
+
+        return StateRunner(self._runner)
 
     def get_providers(self) -> list[str]:
         return [_GPU_PROVIDER, _PROVIDER] if self._program_cache.memory.accelerator else [_PROVIDER]
@@ -128,16 +129,10 @@ class InferenceSession(Session):
                 raise InputError(f"a run cannot have both {other}= and into=", "leave one out")
             return self._run_into(into, names, feeds)
         if state is not None:
-            return self._run_with(state, names, feeds, on_device=on_device)
-        values = self._checked(feeds, names is None)
-        resident = range(len(names or self._interface.outputs)) if on_device else _NONE
-        return self._run(self._fetch(names, values), values, (), resident)
-
-    def _checked(self, feeds: Mapping[str, Any], complete: bool = True) -> dict[str, Any]:
-        if (accelerator := self._program_cache.memory.accelerator) is None:
-            return self._interface.checked(feeds, complete)
-        feeds = device_arrays.adopted(accelerator, feeds)
-        return device_arrays.checked(self._interface, feeds, complete)
+            return self._state_runner.run(state, names, feeds, on_device=on_device)
+        values = self._runner.checked(feeds, names is None)
+        resident = range(len(names or self._interface.outputs)) if on_device else NONE_RESIDENT
+        return self._runner.run(self._runner.fetch(names, values), values, (), resident)
 
     def new_state(
         self, capacity: int = 4096, pairs: Mapping[str, str] | None = None, dtype: Any = None
@@ -180,127 +175,14 @@ class InferenceSession(Session):
         accelerator = self._program_cache.memory.accelerator
         adopted = device_arrays.adopted(accelerator, into) if accelerator else into
         targets = buffers.in_order(adopted, wanted)
-        values = self._checked(feeds, names is None)
-        results = self._run(self._fetch(names, values), values, targets)
+        values = self._runner.checked(feeds, names is None)
+        results = self._runner.run(self._runner.fetch(names, values), values, targets)
         results = buffers.filled(targets, results, wanted)
         return [into.get(name, x) for name, x in zip(wanted, results)] if accelerator else results
 
-    def _run(
-        self,
-        fetch: Fetch,
-        values: Mapping[str, Any],
-        targets: Sequence[Array | None] = (),
-        resident: range = _NONE,
-    ) -> list[Any]:
-        """On an accelerator, the outputs at the positions `resident` stay there."""
-        try:
-            segments, segment, call = self._first_segment(fetch, values)
-            if accelerator := self._program_cache.memory.accelerator:
-                if segment.cut is None:
-                    # Outputs are copied out after all is computed, so targets may overlap feeds.
-                    offered = device_arrays.offers(accelerator, call.binding.footprint, resident)
-                    return call.run(None, offered or dict(enumerate(targets)))
-                values = device_arrays.on_host(values)
-                results = self._executor(segments).results((segment, call), values)
-                return device_arrays.with_uploads(accelerator, results, resident)
-            if segment.cut is None:
-                offered = buffers.writable_at_once(targets, call.arrays) if targets else None
-                return call.run(None, offered)
-            if (handover := segment.cut.handover).is_whole:
-                return handover.converted(call.run())
-            return self._executor(segments).results((segment, call), values)
-        except ShapeError as error:
-            raise clash(error, values) from None
-
-    def _run_with(
-        self,
-        state: State,
-        names: tuple[str, ...] | None,
-        feeds: Mapping[str, Any],
-        last_position: bool = False,
-        on_device: bool = False,
-    ) -> list[Any]:
-        if getattr(state, "_interface", None) is not self._interface:
-            raise _foreign_state()
-        count = len(state._unpaired_outputs if names is None else names)
-        resident = range(0 if on_device else count, count + len(state._replaced))
-        if accelerator := self._program_cache.memory.accelerator:
-            feeds = device_arrays.adopted(accelerator, feeds)
-        with state._lock:
-            was_empty = not state._values
-            try:
-                results = self._run_again(state, (names, last_position), feeds, resident)
-                if results is None:
-                    results = self._run_anew(state, names, feeds, last_position, resident)
-                state._commit(results[count:], in_place=state._rerun is not None)
-            except BaseException:
-                state._roll_back(was_empty)
-                raise
-        return results[:count]
-
-    def _run_again(
-        self, state: State, key: object, feeds: Mapping[str, Any], resident: range
-    ) -> list[Any] | None:
-        if state._rerun is None or state._rerun[0] != key or type(feeds) is not dict:
-            return None
-        if not state._values.keys().isdisjoint(feeds.keys()):
-            return None
-        self._program_cache.latest.program = state._rerun[1].program
-        return state._rerun[1](state._changing(feeds), resident)
-
-    def _run_anew(
-        self,
-        state: State,
-        names: tuple[str, ...] | None,
-        feeds: Mapping[str, Any],
-        last_position: bool,
-        resident: range,
-    ) -> list[Any]:
-        """In place if a program can do that, and else with the state's tensors as plain feeds."""
-        from benday.runtime.rerun import Rerun
-
-        fetch, values, appending = self._next_run(state, names, feeds, last_position)
-        if appending is None:
-            resident = range(resident.start, resident.stop + len(state._growing))
-            return self._run(fetch, values, (), resident)
-        segment, call = appending
-        assert segment.specialization is not None and call is not None
-        changing = values.keys() - {pair.input for pair in state._growing}
-        state._rerun = (names, last_position), Rerun(call, segment.specialization.guards, changing)
-        offered = device_arrays.offers(state._accelerator, call.binding.footprint, resident)
-        return call.run(None, offered)
-
-    def _next_run(
-        self,
-        state: State,
-        names: tuple[str, ...] | None,
-        feeds: Mapping[str, Any],
-        last_position: bool,
-    ) -> tuple[Fetch, dict[str, Any], Selected | None]:
-        """What a run with the state asks for and feeds, and its segment if that appends."""
-        given = self._checked(feeds, complete=False)
-        wanted = state._unpaired_outputs if names is None else names
-        returned = (*wanted, *(pair.output for pair in state._replaced))
-        fetch, state._rerun = self._fetch(returned, given), None
-        appending = fetch._replace(appended=state._growing, last_position=last_position)
-        state._begin(given, complete=names is None)
-        is_onnx = isinstance(self._model, OnnxModel)
-        if is_onnx and state._can_append() and appending not in self._fed_back:
-            values = state._feeds(given, in_place=True)
-            try:
-                _, segment, call = self._first_segment(appending, values)
-            except ShapeError as error:
-                raise clash(error, given | state._used_rows()) from None
-            except CannotAppend:
-                self._fed_back.add(appending)
-            else:
-                return appending, values, (segment, call)
-        fetch = fetch._replace(names=(*returned, *(pair.output for pair in state._growing)))
-        return fetch, state._feeds(given, in_place=False), None
-
     def _last_logits(self, name: str, feeds: Mapping[str, Any], state: State) -> Array:
         """`run([name], feeds, state=state)[0][:, -1]`, for less work."""
-        logits: Array = self._run_with(state, (name,), feeds, last_position=True)[0]
+        logits: Array = self._state_runner.run(state, (name,), feeds, last_position=True)[0]
         return logits[:, -1]
 
     def compile(
@@ -315,7 +197,9 @@ class InferenceSession(Session):
         names = None if outputs is None else checked_names(outputs)
         values = self._interface.stand_ins(shapes or {})
         try:
-            return self._first_segment(self._fetch(names, values), values, True)[2].program
+            return self._runner.first_segment(self._runner.fetch(names, values), values, True)[
+                2
+            ].program
         except ShapeError as error:
             raise clash(error, values) from None
 
@@ -327,42 +211,9 @@ class InferenceSession(Session):
         A host op appears as a kernel of the kind "host". A `state` is left as it is.
         """
         if state is not None:
-            return self._profile_with(state, None, feeds, runs)
-        values = device_arrays.on_host(self._checked(feeds))
-        return self._profile(self._fetch(None, values), values, runs)
-
-    def _profile_with(
-        self,
-        state: State,
-        names: tuple[str, ...] | None,
-        feeds: Mapping[str, Any],
-        runs: int,
-        last_position: bool = False,
-    ) -> Profile:
-        if getattr(state, "_interface", None) is not self._interface:
-            raise _foreign_state()
-        with state._lock:
-            was_empty = not state._values
-            try:
-                fetch, values, appending = self._next_run(state, names, feeds, last_position)
-                if appending and (call := appending[1]):
-                    return call.time_kernels(runs)
-                return self._profile(fetch, device_arrays.on_host(values), runs)
-            finally:
-                state._roll_back(was_empty)
-
-    def _profile(self, fetch: Fetch, values: Mapping[str, Any], runs: int) -> Profile:
-        try:
-            segments, segment, call = self._first_segment(fetch, values)
-            if segment.cut is None:
-                return call.time_kernels(runs)
-            # A host op is timed once, so it is warmed up first.
-            self._executor(segments).results((segment, call), values)
-            executor = self._executor(segments, runs)
-            executor.results((segment, call), values)
-            return executor.profile
-        except ShapeError as error:
-            raise clash(error, values) from None
+            return self._state_runner.profile(state, None, feeds, runs)
+        values = device_arrays.on_host(self._runner.checked(feeds))
+        return self._runner.profile(self._runner.fetch(None, values), values, runs)
 
     def variables(self, names: Sequence[str] | None = None) -> dict[str, Array]:
         """Copies of these variables, by default all, by name. Only a `benday.Ir` has any."""
@@ -386,54 +237,6 @@ class InferenceSession(Session):
     def _variables(self) -> dict[str, Tensor]:
         declared = self._model.ir.main.variables if isinstance(self._model, IrModel) else {}
         return {name: x for name, x in declared.items() if name not in RANDOM_VARIABLES}
-
-    def _fetch(self, names: tuple[str, ...] | None, values: Mapping[str, Any]) -> Fetch:
-        overridable = self._interface.overridable
-        if names is None and not overridable:
-            return _OUTPUTS
-        return Fetch(names, tuple(port.name for port in overridable if port.name in values))
-
-    def _first_segment(
-        self, fetch: Fetch, values: Mapping[str, Any], shapes_only: bool = False
-    ) -> tuple[SegmentCache, Segment, Call]:
-        """The segment that takes these feeds, compiled or loaded if need be."""
-        program_cache = self._program_cache
-        segments = program_cache.keep(fetch, SegmentCache)
-        # Most calls fit the segment that was used last, and a small model's time is all overhead.
-        kept = segments.first.items
-        segment, call = (kept and kept[0].fit(values)) or program_cache.select(
-            segments.first,
-            lambda segment: segment.fit(values),
-            lambda: self._new_segment(segments, fetch, values, shapes_only),
-        )
-        assert call is not None
-        program_cache.latest.program = call.program
-        return segments, segment, call
-
-    def _new_segment(
-        self, segments: SegmentCache, fetch: Fetch, values: Mapping[str, Any], shapes_only: bool
-    ) -> Selected:
-        program_cache = self._program_cache
-        if program_cache.memory.accelerator is None:
-            return self._model.first_segment(program_cache, segments, fetch, values, shapes_only)
-        # The importer reads the feeds on the host, but for the elements of a state's rooms.
-        rooms = {pair.input: values[pair.input] for pair in fetch.appended}
-        blanks = {
-            name: np.broadcast_to(np.zeros((), x.dtype), x.shape) for name, x in rooms.items()
-        }
-        copies = device_arrays.on_host({**values, **blanks})
-        segment, _ = self._model.first_segment(program_cache, segments, fetch, copies, shapes_only)
-        selected = segment.fit(values)
-        assert selected is not None
-        return selected
-
-    def _executor(self, segments: SegmentCache, timed_runs: int = 0) -> SegmentExecutor:
-        assert isinstance(self._model, OnnxModel), "an Ir is never cut"
-        return self._model.executor(self._program_cache, segments, timed_runs)
-
-
-def _foreign_state() -> InputError:
-    return InputError("the state is not this session's", "make one with new_state()")
 
 
 def _sizes(sizes: Mapping[str, int] | None) -> dict[str, int]:

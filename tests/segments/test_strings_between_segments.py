@@ -123,7 +123,7 @@ def classifier(from_text):
 def test_labels_and_maps_cost_no_further_segment(monkeypatch):
     model, feeds = classifier(from_text=False)
     session = benday.InferenceSession(model)
-    monkeypatch.setattr(session, "_executor", None)
+    monkeypatch.setattr(session._runner, "_executor", None)
     for names in (None, ["maps", "label", "maps"]):
         assert_same(session.run(names, feeds), peer_of(model).run(names, feeds))
     assert session.compilations == 2

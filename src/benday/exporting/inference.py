@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -31,6 +30,7 @@ from benday.runtime.pairing import chosen_pairs, first_shape
 from benday.runtime.program import Program
 from benday.runtime.random_stream import seed_bits
 from benday.segments.models import OnnxModel
+from benday.segments.runner import Runner
 from benday.segments.segment_cache import Fetch, Handover, SegmentCache
 
 _CAPACITY = 4096
@@ -50,8 +50,8 @@ def inference_contents(
 ) -> Contents:
     interface, random = session._interface, session._program_cache.memory.random
     require_plain(interface)
-    twin = copy.copy(session)
-    twin._program_cache = recorder = Recorder(session._program_cache, target)
+    recorder = Recorder(session._program_cache, target)
+    runner = Runner(session._model, recorder)
     try:
         pairs = chosen_pairs(interface, given_pairs)
     except InputError:
@@ -59,12 +59,12 @@ def inference_contents(
             raise
         pairs = ()
     seed = None if random.seed is None else int(seed_bits(random.seed))
-    entries = {Purpose.RUN: _plain_entry(twin, recorder, pairs)}
+    entries = {Purpose.RUN: _plain_entry(runner, recorder, pairs)}
     contents = Contents(entries, recorder.variables, seed=seed, draw=random._position)
     if pairs:
         try:
             contents.pairs = [_described(interface, pair, pairs) for pair in pairs]
-            entries[Purpose.RUN_STATE] = _state_entry(twin, recorder, pairs)
+            entries[Purpose.RUN_STATE] = _state_entry(runner, recorder, pairs)
         except Error as error:
             if given_pairs is not None:
                 raise
@@ -72,14 +72,14 @@ def inference_contents(
     return contents
 
 
-def _plain_entry(twin: InferenceSession, recorder: Recorder, pairs: Sequence[Pair]) -> Entry:
-    interface, growing = twin._interface, [pair for pair in pairs if pair.axis is not None]
+def _plain_entry(runner: Runner, recorder: Recorder, pairs: Sequence[Pair]) -> Entry:
+    interface, growing = runner.interface, [pair for pair in pairs if pair.axis is not None]
 
     usual = functools.partial(usual_feeds, interface, interface.inputs, growing=growing)
 
     def select(feeds: Feeds) -> Program:
         require_fed([port.name for port in interface.inputs], feeds)
-        return _whole_program(twin, Fetch(None, ()), interface.stand_ins(_shapes(feeds)) | feeds)
+        return _whole_program(runner, Fetch(None, ()), interface.stand_ins(_shapes(feeds)) | feeds)
 
     variants, (positions, outputs) = Variants(recorder, select), placed(interface)
     variants.add_seen(
@@ -111,8 +111,8 @@ def _unpaired(interface: Interface, pairs: Sequence[Pair]) -> list[Port]:
     return [port for port in interface.inputs if all(port.name != x.input for x in pairs)]
 
 
-def _state_entry(twin: InferenceSession, recorder: Recorder, pairs: Sequence[Pair]) -> Entry:
-    interface, (positions, outputs) = twin._interface, placed(twin._interface)
+def _state_entry(runner: Runner, recorder: Recorder, pairs: Sequence[Pair]) -> Entry:
+    interface, (positions, outputs) = runner.interface, placed(runner.interface)
     inputs, by_name = _unpaired(interface, pairs), {tensor.name: tensor for tensor in outputs}
     growing = tuple(pair for pair in pairs if pair.axis is not None)
     returned = [x for x in outputs if all(x.name != pair.output for pair in pairs)]
@@ -129,7 +129,7 @@ def _state_entry(twin: InferenceSession, recorder: Recorder, pairs: Sequence[Pai
                 np.zeros((), interface.port(pair.input).dtype), shape
             )
         try:
-            return _whole_program(twin, fetch, values)
+            return _whole_program(runner, fetch, values)
         except CannotAppend:
             raise UnsupportedError(
                 "no program can append to the model's caches in place",
@@ -181,12 +181,12 @@ def _described(interface: Interface, pair: Pair, pairs: Sequence[Pair]) -> dict[
     }
 
 
-def _whole_program(twin: InferenceSession, fetch: Fetch, values: Feeds) -> Program:
-    segments, segment, call = twin._first_segment(fetch, values)
+def _whole_program(runner: Runner, fetch: Fetch, values: Feeds) -> Program:
+    segments, segment, call = runner.first_segment(fetch, values)
     assert segment.specialization is not None
     if segment.cut is not None:
-        assert isinstance(twin._model, OnnxModel)
-        raise needs_python(_culprits(twin._model, segments, segment.cut.handover))
+        assert isinstance(runner.model, OnnxModel)
+        raise needs_python(_culprits(runner.model, segments, segment.cut.handover))
     if exact := [name for name, _ in segment.specialization.guards.exact]:
         raise UnsupportedError(
             f"the model cannot be exported, because each new value of the inputs {exact} needs "

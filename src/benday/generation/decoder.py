@@ -138,7 +138,8 @@ class Reader:
         if not wiring.pairs:
             return session.profile(feeds, runs)
         state = self._new_state() if self._state is None else self._state
-        return session._profile_with(state, (wiring.logits,), feeds | self._pasts, runs, True)
+        feeds |= self._pasts
+        return session._state_runner.profile(state, (wiring.logits,), feeds, runs, True)
 
     def _new_state(self) -> State:
         session, dtype = self._decoder.session, "float16" if self._is_halved else None
