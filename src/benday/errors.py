@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 
 class Error(RuntimeError):
     """Something that the user can mend. `hint` says how."""
@@ -44,3 +46,14 @@ class CheckpointError(Error):
 
 class StoppedError(Error):
     """A run was asked to stop, and did."""
+
+
+def suggestion(name: object, known: Sequence[str]) -> str:
+    """The hint for a name that is none of those known."""
+    import difflib
+
+    known = list(dict.fromkeys(known))
+    if len(known) <= 8:
+        return f"use one of {known}"
+    close = difflib.get_close_matches(str(name), known)
+    return f"did you mean one of {close}?" if close else f"the names begin with {known[:8]}"

@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from benday import stopping
-from benday.errors import InputError, ShapeError, UnsupportedError
+from benday.errors import InputError, ShapeError, UnsupportedError, suggestion
 from benday.ir.types import is_whole
 from benday.onnx_io import RANDOM_VARIABLES
 from benday.onnx_io.file.declarations import ModelMetadata
 from benday.options import Options
 from benday.runtime import buffers, device_arrays
-from benday.runtime.feeds import Port, ValueInfo, clash, suggestion
+from benday.runtime.feeds import clash
+from benday.runtime.ports import Port, ValueInfo
 from benday.runtime.profiles import Profile
 from benday.runtime.program import Program
 from benday.runtime.random_stream import RandomStream

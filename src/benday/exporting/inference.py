@@ -25,8 +25,9 @@ from benday.exporting.variants import (
 from benday.inference import InferenceSession
 from benday.ir.types import INT64
 from benday.onnx_io.pairs import LENGTH, CannotAppend, Pair
-from benday.runtime.feeds import Interface, Port, require_fed
+from benday.runtime.feeds import Interface, require_fed
 from benday.runtime.pairing import chosen_pairs, first_shape
+from benday.runtime.ports import Port
 from benday.runtime.program import Program
 from benday.runtime.random_stream import seed_bits
 from benday.segments.models import OnnxModel

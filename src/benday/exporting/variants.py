@@ -16,7 +16,8 @@ from benday.errors import Error, InputError, ShapeError, UnsupportedError
 from benday.ir.graph import Ir
 from benday.ir.types import FLOAT32, INT32, INT64, STRING, Array, DType
 from benday.onnx_io.pairs import Pair
-from benday.runtime.feeds import Interface, Port
+from benday.runtime.feeds import Interface
+from benday.runtime.ports import Port
 from benday.runtime.program import Program
 from benday.runtime.program_cache import ProgramCache
 from benday.runtime.session_memory import SessionMemory

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from benday.inference import InferenceSession
-    from benday.runtime.feeds import ValueInfo
+    from benday.runtime.ports import ValueInfo
 
 
 class NodeArg:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import benday
+from benday.errors import suggestion
 from benday.onnxruntime import errors
 from benday.onnxruntime.options import RunOptions
 from benday.onnxruntime.values import OrtValue
@@ -103,8 +104,6 @@ class Runner:
 
 
 def _unknown(kind: str, name: object, known: Sequence[str]) -> errors.InvalidArgument:
-    from benday.runtime.feeds import suggestion
-
     return errors.InvalidArgument(
         f"the model has no {kind} named {name!r}", suggestion(name, known)
     )

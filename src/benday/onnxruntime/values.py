@@ -92,7 +92,7 @@ class OrtValue:
         return list(self.numpy().shape)
 
     def data_type(self) -> str:
-        from benday.runtime.feeds import Port
+        from benday.runtime.ports import Port
 
         if self._type is not None and not self.is_tensor():
             return self._type

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from benday.errors import InputError
+from benday.errors import InputError, suggestion
 from benday.ir.types import Array
 from benday.runtime.device_arrays import DeviceArray, overwrite
-from benday.runtime.feeds import suggestion
 
 _WORTH_CHECKING = 1 << 15
 """Fewer bytes are copied sooner than their place is compared with the inputs'."""

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from benday.device import Accelerator, Block
     from benday.ir.types import Array, DType
     from benday.memory.executable import Footprint
-    from benday.runtime.feeds import Interface, Port
+    from benday.runtime.feeds import Interface
+    from benday.runtime.ports import Port
 
 
 class DeviceArray:

@@ -6,9 +6,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from benday.errors import InputError
+from benday.errors import InputError, suggestion
 from benday.onnx_io.pairs import Pair
-from benday.runtime.feeds import Interface, Port, suggestion
+from benday.runtime.feeds import Interface
+from benday.runtime.ports import Port
 
 _USUAL_NAMES = (
     ("past_key_values", "present"),

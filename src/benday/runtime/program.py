@@ -13,8 +13,9 @@ from benday.errors import InputError
 from benday.memory.arena import lower_bound
 from benday.memory.checker import check_placement
 from benday.memory.executable import Executable, Footprint
-from benday.runtime.feeds import Port, require_fed
+from benday.runtime.feeds import require_fed
 from benday.runtime.inspection import BufferInfo, KernelInfo, MemoryInfo, Timing
+from benday.runtime.ports import Port
 from benday.runtime.profiles import Profile, Visit
 from benday.runtime.random_stream import Draws, Tally
 from benday.runtime.session_memory import SessionMemory, Weight

@@ -14,7 +14,7 @@ import numpy as np
 from benday.ir.dimensions import LARGEST_NUMBER
 from benday.memory.formulas import Instruction, Register, execute
 from benday.runtime.device_arrays import ARRAYS, offers
-from benday.runtime.feeds import dense
+from benday.runtime.ports import dense
 from benday.runtime.program import Call
 from benday.runtime.program_cache import Guards
 

@@ -10,7 +10,8 @@ import numpy as np
 from benday.errors import InputError
 from benday.machine import usable_cpus
 from benday.options import Options
-from benday.runtime.feeds import Interface, ValueInfo
+from benday.runtime.feeds import Interface
+from benday.runtime.ports import ValueInfo
 from benday.runtime.program import Program
 from benday.runtime.program_cache import ProgramCache
 from benday.runtime.session_memory import SessionMemory

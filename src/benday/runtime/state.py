@@ -17,8 +17,9 @@ from benday.ir.types import FLOAT32, is_whole
 from benday.onnx_io.pairs import LENGTH, Pair
 from benday.runtime import device_arrays
 from benday.runtime.device_arrays import ARRAYS, DeviceArray
-from benday.runtime.feeds import Interface, dense, require_fed
+from benday.runtime.feeds import Interface, require_fed
 from benday.runtime.pairing import chosen_pairs, first_shape
+from benday.runtime.ports import dense
 
 if TYPE_CHECKING:
     from benday.device import Accelerator

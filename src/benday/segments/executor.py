@@ -11,8 +11,8 @@ from benday.errors import ModelError
 from benday.ir.types import Array
 from benday.onnx_io.importer.unrounded import rounded
 from benday.onnx_io.ropes import Rope
-from benday.runtime.feeds import dense
 from benday.runtime.inspection import Timing
+from benday.runtime.ports import dense
 from benday.runtime.profiles import Profile, Visit
 from benday.runtime.program_cache import Specializations
 from benday.runtime.random_stream import Draws

@@ -17,7 +17,7 @@ from benday.onnx_io.importer.resolver import Resolver, blamed
 from benday.onnx_io.objects import is_text
 from benday.onnx_io.ropes import listed
 from benday.ops.apply import normalize_axis
-from benday.runtime.feeds import Port, dense
+from benday.runtime.ports import Port, dense
 from benday.segments.partition import (
     BoundaryInfo,
     BoundaryValue,

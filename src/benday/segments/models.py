@@ -6,10 +6,11 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from benday.errors import InputError, ModelError, ShapeError
+from benday.errors import InputError, ModelError, ShapeError, suggestion
 from benday.onnx_io.file.declarations import Declared, ModelMetadata, fix_sizes, inferred_shapes
 from benday.runtime.disk_cache import DiskCache
-from benday.runtime.feeds import Interface, Port, require_fed, suggestion
+from benday.runtime.feeds import Interface, require_fed
+from benday.runtime.ports import Port
 from benday.runtime.program_cache import ProgramCache, Specialization
 from benday.segments.segment_cache import Boundary, Fetch, Route, Segment, SegmentCache, Selected
 from benday.segments.supply import SegmentSupply, Start

@@ -11,7 +11,7 @@ import torch
 from benday.errors import UnsupportedError
 from benday.ir.types import Array
 from benday.runtime.dlpack import as_array, exported
-from benday.runtime.feeds import dense
+from benday.runtime.ports import dense
 from benday.torch.passes import Run
 
 

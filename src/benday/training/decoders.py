@@ -10,7 +10,8 @@ import numpy as np
 from benday.errors import InputError
 from benday.ir.types import Array
 from benday.onnx_io.file.structure import ModelGraph, ModelNode
-from benday.runtime.feeds import Interface, Port
+from benday.runtime.feeds import Interface
+from benday.runtime.ports import Port
 
 TOKENS = ("input_ids", "inputs_embeds")
 MASK = "attention_mask"

@@ -12,7 +12,8 @@ from benday.errors import InputError
 from benday.ir.types import FLOAT32, FLOAT64, Array, is_float
 from benday.runtime import device_arrays
 from benday.runtime.device_arrays import DeviceArray
-from benday.runtime.feeds import Interface, Port, require_fed
+from benday.runtime.feeds import Interface, require_fed
+from benday.runtime.ports import Port
 from benday.training import decoders, graphs
 from benday.training.batches import Batch, Feeds, rows_of
 from benday.training.forward import added_inputs

@@ -13,7 +13,8 @@ from benday.ir.editing import redirect
 from benday.ir.graph import Graph, Op, Tensor
 from benday.ir.types import INT64, Array, is_float
 from benday.ops.views import STOP_GRADIENT
-from benday.runtime.feeds import Port, require_fed
+from benday.runtime.feeds import require_fed
+from benday.runtime.ports import Port
 from benday.training import graphs
 from benday.training.losses import Comparison, CrossEntropy
 from benday.training.losses.comparisons import Given

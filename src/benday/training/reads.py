@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benday.autodiff.activity import Activity
-from benday.errors import InputError
+from benday.errors import InputError, suggestion
 from benday.ir.types import Array
-from benday.runtime.feeds import Port, suggestion
+from benday.runtime.ports import Port
 from benday.training import decoders
 from benday.training.arguments import strings
 from benday.training.forward import AnyLoss, Forward, added_inputs

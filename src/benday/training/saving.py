@@ -13,7 +13,7 @@ import numpy as np
 from benday.errors import InputError
 from benday.files import as_path
 from benday.ir.types import INT64, Array
-from benday.runtime.feeds import Port
+from benday.runtime.ports import Port
 from benday.training import resuming, state
 from benday.training.arguments import signed_seed
 from benday.training.parallel.distributed import DataParallel

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benday.errors import InputError
-from benday.runtime.feeds import Port
+from benday.runtime.ports import Port
 from benday.training import decoders, feeding
 from benday.training.batches import Feeds
 from benday.training.step_builder import StepBuilder

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from benday.errors import InputError
+from benday.errors import InputError, suggestion
 from benday.ir.types import FLOAT64, Array
 from benday.runtime.dlpack import as_array
-from benday.runtime.feeds import suggestion
 from benday.training.batches import NO_ARRAY
 
 Function: TypeAlias = Callable[[Any, Any], Any]

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from benday import ops
-from benday.errors import Error, InputError
+from benday.errors import Error, InputError, suggestion
 from benday.ir.graph import Graph, Tensor
 from benday.ir.types import DType, as_dtype, is_float, is_whole
-from benday.runtime.feeds import Port, suggestion
+from benday.runtime.ports import Port
 
 
 class MisuseError(InputError):

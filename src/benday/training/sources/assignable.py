@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from benday.errors import InputError
+from benday.errors import InputError, suggestion
 from benday.ir.types import is_float
-from benday.runtime.feeds import suggestion
 from benday.training.sources import OnnxSource, Source
 from benday.training.weights import operands
 from benday.training.weights.ties import Tie

@@ -17,7 +17,8 @@ from benday.ir.graph import Graph, Ir, Op, Tensor
 from benday.ir.types import Array, TensorType
 from benday.onnx_io import RANDOM_VARIABLES
 from benday.ops.views import IDENTITY
-from benday.runtime.feeds import Interface, Port
+from benday.runtime.feeds import Interface
+from benday.runtime.ports import Port
 from benday.training.sources.source import Source, StoredTensor
 from benday.training.weights.usage import WeightUsage
 from benday.training.weights.variables import usage_in_ir
