@@ -82,10 +82,8 @@ class OnnxModel:
     ) -> None:
         from benday.onnx_io.file.snapshot import Snapshot
 
-        # Nothing identifies the code of a user's own lowerings.
-        self._cached = program_cache.options.cache and not lowerings
-        self._snapshot, self._lowerings = Snapshot(model, cached=self._cached), dict(lowerings)
-        self._sizes = dict(sorted(sizes.items()))
+        self._lowerings, self._sizes = dict(lowerings), dict(sorted(sizes.items()))
+        self._snapshot = Snapshot(model, cached=self._may_cache(program_cache))
         self.interface = self._fact(program_cache, "interface", self._read_interface)
 
     def metadata(self, program_cache: ProgramCache) -> ModelMetadata:
@@ -111,8 +109,13 @@ class OnnxModel:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_resolver"}
 
+    def _may_cache(self, program_cache: ProgramCache) -> bool:
+        """An export brings a program cache with other options than the session's."""
+        # Nothing identifies the code of a user's own lowerings.
+        return program_cache.options.cache and not self._lowerings
+
     def _disk_cache(self, program_cache: ProgramCache) -> DiskCache | None:
-        if not (self._cached and program_cache.options.cache and self._snapshot.from_file):
+        if not (self._may_cache(program_cache) and self._snapshot.from_file):
             return None
         identity = self._snapshot.identity, self._sizes
         return DiskCache(identity, program_cache.options, program_cache.memory)
