@@ -112,6 +112,7 @@ def test_a_decoder_without_its_configuration_is_run(report, tmp_path, busy_machi
     rows = next(port.shape[2] for port in ports if port.name.startswith("past"))
     facts = report(folder, *(option.replace("PAST", rows) for option in options))
     assert facts["subject"] == "run" and f"attention_mask [1, {32 + past}]" in facts["setting"]
+    assert facts["setting"].count(f", {past}, ") == 1
 
 
 def test_the_longest_context_is_named(report, tmp_path, busy_machine):

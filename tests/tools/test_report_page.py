@@ -293,6 +293,21 @@ def test_no_share_is_above_the_limit(reader, tab, facts):
         assert max(map(int, re.findall(r"(\d+)%", tab.text("body")))) <= 100
 
 
+def test_time_outside_the_kernels_is_named(reader, tab, facts):
+    inside = sum(kernel["seconds"] for kernel in facts["kernels"])
+    reader.open(facts | {"seconds": 10 * inside}, "slow.html")
+    assert tab.text("#time-lead").startswith("Only 10% of the run's time is in kernels")
+    reader.open(facts | {"seconds": 1.1 * inside}, "quick.html")
+    assert "Python" not in tab.text("#time-lead")
+
+
+def test_a_kernel_is_named_after_its_own_node(reader, tab, facts):
+    around = facts["nodes"][0] | {"kernels": list(range(len(facts["kernels"])))}
+    others = [around | {"operator": "If", "fate": "computed"}, around | {"fate": "removed"}]
+    reader.open(facts | {"nodes": [*others, *facts["nodes"]]}, "branch.html")
+    assert tab.texts("#slowest .name")[0] == "make_state0"
+
+
 def test_phases_are_told_apart(reader, tab, facts):
     phases = ["forward"] * 20 + ["backward"] * 30 + ["update"] * len(facts["kernels"])
     kernels = [kernel | {"phases": [phase]} for kernel, phase in zip(facts["kernels"], phases)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,11 +41,19 @@ def run(file: Path, inputs: Options, shapes: Options, **settings: Any) -> Subjec
     except benday.InputError as error:
         if not (made_up := feeds.keys() - read_feeds(ports, inputs).keys()):
             raise
-        guesses = describe({name: x for name, x in feeds.items() if name in made_up})
+        guesses = _described({name: x for name, x in feeds.items() if name in made_up})
         hint = f"these inputs were made up, so give --shape or --input for them: {guesses}"
         raise benday.InputError(error.message, hint) from error
     once = functools.partial(session.run, None, feeds)
-    return Subject("run", describe(feeds), session.threads, once, lambda: session.profile(feeds))
+    return Subject("run", _described(feeds), session.threads, once, lambda: session.profile(feeds))
+
+
+def _described(feeds: Mapping[str, Array]) -> str:
+    """A decoder has two tensors of its past for each layer, and the first speaks for all."""
+    pasts = [name for name in feeds if name.startswith("past")]
+    alike = {name for name in pasts[1:] if feeds[name].shape == feeds[pasts[0]].shape}
+    text = describe({name: x for name, x in feeds.items() if name not in alike})
+    return f"{text}, and {len(alike)} more like {pasts[0]}" if alike else text
 
 
 def _with_decoder_sizes(ports: Sequence[Any], inputs: Options, shapes: Sequence[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 const ANSWERS_AT_ONCE = 6;
 const NODE_FATES = {
-  computed: "in kernels", view: "made a view", folded: "folded", shape: "known from shapes",
+  computed: "computed", view: "made a view", folded: "folded", shape: "known from shapes",
   merged: "merged", removed: "removed", host: "on the host", probed: "in a probe",
   skipped: "not reached", unused: "unused",
 };

@@ -40,6 +40,9 @@ for (const node of nodes) {
   for (const index of node.inputs) tensors[index].consumers.push(node);
   for (const index of node.outputs) tensors[index].producer = node;
 }
+// A kernel is known by its own nodes, not by the Loop around it or by one that it has absorbed.
+const isOwn = (node) => node.fate === "computed" && !["If", "Loop", "Scan"].includes(node.operator);
+for (const kernel of kernels) kernel.held.sort((a, b) => isOwn(b) - isOwn(a));
 const totalSeconds = sum(kernels, "seconds");
 
 /** The arena's live bytes during each kernel. */

@@ -24,7 +24,7 @@ function purpose(buffer, index) {
   if (buffer.gradientOf) return ["for the gradient of ", buffer.gradientOf];
   const kernel = kernels[buffer.first];
   const what = kernel.phases[0] === "backward" ? "backward intermediate" : "intermediate";
-  if (kernel.held.length) return [`${what} of `, kernel.held.at(-1)];
+  if (kernel.held.length) return [`${what} of `, kernel.held.findLast(isOwn) ?? kernel.held.at(-1)];
   return [`${what} of ${kernel.others.at(-1) ?? `kernel ${kernel.index}`}`];
 }
 

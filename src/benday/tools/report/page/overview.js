@@ -74,6 +74,10 @@ function showTime() {
     .sort((a, b) => PHASES.indexOf(a.name) - PHASES.indexOf(b.name));
   const share = (item) => element("b", "", percent(item.seconds, totalSeconds));
   fill(byId("time-lead"), !kernels.length ? "The model runs no kernel." : [
+    totalSeconds < report.seconds / 2 && [
+      "Only ", element("b", "", percent(totalSeconds, report.seconds)),
+      ` of the ${report.subject}'s time is in kernels, and the rest is Python's. Among the kernels: `,
+    ],
     phases.length > 0 && [listed(phases.map((x) => [share(x), ` ${x.name}`])), ". "],
     share(kinds[0]), ` of the time is in ${counted(kinds[0].count, "kernel")} of the kind `,
     element("b", "", kinds[0].name), ". The slowest kernel takes ", share(slowest[0]), ".",
