@@ -76,7 +76,7 @@ function showTime() {
   fill(byId("time-lead"), !kernels.length ? "The model runs no kernel." : [
     totalSeconds < report.seconds / 2 && [
       "Only ", element("b", "", percent(totalSeconds, report.seconds)),
-      ` of the ${report.subject}'s time is in kernels, and the rest is Python's. Among the kernels: `,
+      ` of the ${report.subject}'s time is in kernels: the rest is Python's, unless the machine was busy. Among the kernels: `,
     ],
     phases.length > 0 && [listed(phases.map((x) => [share(x), ` ${x.name}`])), ". "],
     share(kinds[0]), ` of the time is in ${counted(kinds[0].count, "kernel")} of the kind `,
