@@ -6,10 +6,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import benday
 from benday.tools.comparing import compare_with_plain, differs
+from benday.tools.feeds import make_feeds
 from commands import HOSTILE, benday_command, save_model, save_network
 
 X = np.linspace(-1, 1, 32, dtype=np.float32).reshape(4, 8)
@@ -180,6 +182,39 @@ def test_check_names_the_first_tensor_that_differs():
     assert (finding.tensor, finding.node, finding.operator) == ("b", "make_b", "Tanh")
 
 
+@pytest.mark.parametrize(("shift", "is_fault"), [(0.1, False), (0.3, True)])
+def test_one_step_of_a_quantizer_is_no_fault(shift, is_fault):
+    text = """g (float[4, 8] x) => (float[4, 8] y) <float scale = {{0.125}}, int8 zero = {{0}},
+    float other = {{0.125}}, float shift = {{{}}}> {{
+        moved = Add(x, shift)
+        small = QuantizeLinear({}, scale, zero)
+        y = DequantizeLinear(small, other, zero)
+    }}"""
+    right = save_model(Path("right.onnx"), text.format(shift, "x"))
+    other = benday.InferenceSession(save_model("other.onnx", text.format(shift, "moved")))
+    (finding,) = compare_with_plain(right, other, {"x": X})
+    assert (finding.tensor, finding.is_fault) == ("small", is_fault)
+
+
+def test_a_product_may_round_its_activations():
+    text = """g (float[4, 64] x) => (float[4, 32] y) {
+        y = com.microsoft.MatMulNBits<K = 64, N = 32, block_size = 32, accuracy_level = 4>(x, w, s)
+    }"""
+    random = np.random.default_rng(0)
+    codes = random.integers(256, size=(32, 2, 16), dtype=np.uint8)
+    for name, scale in ("right.onnx", 1), ("wrong.onnx", 1.1):
+        model = onnx.load(save_model(name, text, {"w": codes, "s": np.full(64, scale, np.float32)}))
+        model.opset_import.add(domain="com.microsoft", version=1)
+        onnx.save(model, name)
+    outcome = benday_command("check", "right.onnx", "--run")
+    assert outcome.status == 0 and "Note: tensor 'y'" in outcome.out and "agrees" not in outcome.out
+    feeds = {"x": random.random((4, 64), np.float32)}
+    (finding,) = compare_with_plain(
+        Path("right.onnx"), benday.InferenceSession("wrong.onnx"), feeds
+    )
+    assert finding.is_fault
+
+
 def test_differences_beyond_rounding_are_told():
     assert differs(X * np.float32(1.0001), X) is None
     assert differs([X, X], [X, X]) is differs(None, None) is None
@@ -237,3 +272,21 @@ def test_an_error_has_the_name_of_a_public_class():
     outcome = benday_command("run", "sum.onnx", "-i", "x=x.npy", "-i", "y=y.npy", "--json")
     assert (outcome.status, outcome.json["error"]["type"]) == (1, "InputError")
     assert outcome.err.startswith("InputError: ")
+
+
+@pytest.mark.parametrize(
+    ("shapes", "past", "mask"),
+    [([], 0, 32), (["input_ids=1x2", "old=5"], 5, 7), (["input_ids=1x2", "total=9"], 7, 9)],
+)
+def test_a_decoder_s_mask_covers_its_past_and_its_tokens(tmp_path, shapes, past, mask):
+    text = """g (float[1, new] input_ids, float[1, total] attention_mask, float[1, 1, old, 1] past)
+    => (float[1, total] y) {
+        flat = Flatten(past)
+        seen = Concat<axis = 1>(flat, input_ids)
+        y = Mul(seen, attention_mask)
+    }"""
+    ports = benday.InferenceSession(save_model(tmp_path / "m.onnx", text)).get_inputs()
+    feeds = make_feeds(ports, None, shapes)
+    assert (feeds["past"].shape[2], feeds["attention_mask"].shape[1]) == (past, mask)
+    options = [f"--shape={shape}" for shape in shapes]
+    assert benday_command("check", tmp_path / "m.onnx", "--run", *options).status == 0

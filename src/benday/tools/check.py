@@ -34,7 +34,7 @@ class _Verdict:
 
     @property
     def ok(self) -> bool:
-        return not self.unsupported and not any(x.reaches_output for x in self.findings or ())
+        return not self.unsupported and not any(x.is_fault for x in self.findings or ())
 
 
 def check(
@@ -166,6 +166,7 @@ def _print(verdict: _Verdict) -> None:
     else:
         terminal.say(f"Cannot train: {verdict.why_untrainable}")
     for finding in verdict.findings or ():
-        terminal.say(f"{'Problem' if finding.reaches_output else 'Note'}: {finding}")
-    if verdict.findings is not None and verdict.ok:
+        terminal.say(f"{'Problem' if finding.is_fault else 'Note'}: {finding}")
+    compared = verdict.findings is not None and not any(x.from_rounding for x in verdict.findings)
+    if compared and verdict.ok:
         terminal.say("The optimized program agrees with the plain one")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,11 @@ SEED = 0
 """For both sessions, so that their random operators draw alike."""
 
 _PLAIN = benday.Options(inplace=False, zero_copy=False, fuse=False, rewrites=[])
+_QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
+_INT8_ACCURACY = ("accuracy_level", 4)
+"""Lets a product round its activations to eight bits, which the plain program does not do."""
+_INT8_ERROR = 0.03
+"""Of a product's norm: several times what that rounding costs."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +31,18 @@ class Finding:
     operator: str | None
     problem: str
     reaches_output: bool = True
+    from_rounding: bool = False
+
+    @property
+    def is_fault(self) -> bool:
+        return self.reaches_output and not self.from_rounding
 
     def __str__(self) -> str:
         maker = f" from node {self.node!r}" if self.node else ""
         operator = f" ({self.operator})" if self.operator else ""
         harm = "" if self.reaches_output else ", but the outputs are finite"
+        if self.from_rounding:
+            harm = ". Its rounding to integers explains that, and hides any later difference"
         return f"tensor {self.tensor!r}{maker}{operator} {self.problem}{harm}"
 
 
@@ -63,6 +75,20 @@ def differs(actual: Any, expected: Any) -> str | None:
         f"in {wrong.sum()} of {wrong.size} elements, first at {shape_text(at)}: "
         f"{actual[at]:{form}} against {expected[at]:{form}}"
     )
+
+
+def _within_rounding(node: Any, actual: Any, expected: Any) -> bool:
+    """Whether the node rounds to integers, and its two results are no further apart than that."""
+    quantizes = node.op_type in _QUANTIZERS
+    if not quantizes and _INT8_ACCURACY not in ((each.name, each.i) for each in node.attribute):
+        return False
+    if actual.shape != expected.shape:
+        return False
+    wide = expected.astype(np.float64)
+    error = abs(actual.astype(np.float64) - wide)
+    if quantizes:
+        return "int" in actual.dtype.name and bool(error.max() <= 1)
+    return bool(np.linalg.norm(error) <= _INT8_ERROR * np.linalg.norm(wide))
 
 
 def _count(test: Callable[[Array], Array], value: Any) -> int:
@@ -149,8 +175,10 @@ def compare_with_plain(model: Path, session: Any, feeds: Mapping[str, Array]) ->
 
     if wrong := differences(outputs):
         # Fetching a tensor stores it, which may undo the fusion at fault: then the output stands.
-        wrong_inside = differences(dict(zip(ancestry.names, session.run(ancestry.names, feeds))))
-        problems = wrong_inside | wrong
+        inside = dict(zip(ancestry.names, session.run(ancestry.names, feeds)))
+        problems = differences(inside) | wrong
         name = ancestry.origin(next(iter(wrong)), problems, {})
-        findings.append(ancestry.finding(name, problems[name]))
+        node, actual = ancestry.producers.get(name), (outputs if name in wrong else inside)[name]
+        rounds = node is not None and _within_rounding(node, actual, expected[name])
+        findings.append(replace(ancestry.finding(name, problems[name]), from_rounding=rounds))
     return findings

@@ -19,6 +19,7 @@ Array: TypeAlias = npt.NDArray[Any]
 
 _USUAL_EXTENT = 32
 """For an open axis that nothing sizes, unless it is the first, which is taken for the batch."""
+TOKENS, MASK = "input_ids", "attention_mask"
 
 
 def read_arrays(path: str | Path, only: Collection[str] | None = None) -> Array | dict[str, Array]:
@@ -165,6 +166,7 @@ def make_feeds(
     for each in inputs:
         sizes.update(zip(each.shape, shapes.get(each.name, ())))
     sizes |= {name: shape[0] for name, shape in shapes.items() if name not in {*names, *feeds}}
+    sizes |= _decoder_sizes({each.name: each.shape for each in inputs}, sizes)
 
     random = np.random.default_rng(0)
     for each in inputs:
@@ -176,6 +178,19 @@ def make_feeds(
                 shape.append(usual if known is None else known)
             feeds[each.name] = _generate(each, shapes.get(each.name, tuple(shape)), random)
     return feeds
+
+
+def _decoder_sizes(declared: Mapping[str, Any], sizes: Mapping[Any, int]) -> dict[str, int]:
+    """A decoder's mask covers its past and its tokens. A past that nothing sizes is empty."""
+    past = next((x for name, x in declared.items() if name.startswith("past") and len(x) == 4), ())
+    if not past or any(len(declared.get(name, ())) != 2 for name in (TOKENS, MASK)):
+        return {}
+    old, new, total = past[2], declared[TOKENS][1], declared[MASK][1]
+    if not isinstance(old, str) or not isinstance(total, str) or len({old, new, total}) < 3:
+        return {}
+    tokens = new if isinstance(new, int) else sizes.get(new, _USUAL_EXTENT)
+    rows = sizes.get(old, max(sizes.get(total, 0) - tokens, 0))
+    return {old: rows, total: sizes.get(total, rows + tokens)}
 
 
 def _generate(declared: Any, shape: tuple[int, ...], random: np.random.Generator) -> Array:

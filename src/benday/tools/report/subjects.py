@@ -12,14 +12,13 @@ import numpy as np
 import benday
 from benday.tools.data.targets import CROSS_ENTROPY
 from benday.tools.data.tasks import LOSSES, Task, loss_class
-from benday.tools.feeds import Array, describe, make_feeds, read_feeds
+from benday.tools.feeds import MASK, TOKENS, Array, describe, make_feeds, read_feeds
 from benday.tools.models import Model
 
 Options = Sequence[str] | None
 
 TIMED_RUNS = 5
 _TOKENS_GENERATED = 2 + TIMED_RUNS
-_TOKENS, _MASK = "input_ids", "attention_mask"
 
 
 class Subject(NamedTuple):
@@ -35,7 +34,7 @@ class Subject(NamedTuple):
 def run(file: Path, inputs: Options, shapes: Options, **settings: Any) -> Subject:
     session = benday.InferenceSession(file, **settings)
     ports = session.get_inputs()
-    feeds = make_feeds(ports, inputs, _with_decoder_sizes(ports, inputs, shapes or ()))
+    feeds = make_feeds(ports, inputs, shapes)
     try:
         session.run(None, feeds)
     except benday.InputError as error:
@@ -54,20 +53,6 @@ def _described(feeds: Mapping[str, Array]) -> str:
     alike = {name for name in pasts[1:] if feeds[name].shape == feeds[pasts[0]].shape}
     text = describe({name: x for name, x in feeds.items() if name not in alike})
     return f"{text}, and {len(alike)} more like {pasts[0]}" if alike else text
-
-
-def _with_decoder_sizes(ports: Sequence[Any], inputs: Options, shapes: Sequence[str]) -> list[str]:
-    """Unless `shapes` say otherwise, the past is empty, and the mask covers it and the tokens."""
-    declared = {port.name: port.shape for port in ports}
-    past = next((x for x in declared if x.startswith("past") and len(declared[x]) == 4), None)
-    if past is None or any(len(declared.get(name, ())) != 2 for name in (_TOKENS, _MASK)):
-        return list(shapes)
-    old, new, total = declared[past][2], declared[_TOKENS][1], declared[_MASK][1]
-    sizes = [f"{old}=0"] * isinstance(old, str)
-    if isinstance(total, str) and total not in (old, new):
-        feeds = make_feeds(ports, inputs, [*sizes, *shapes])
-        sizes.append(f"{total}={feeds[past].shape[2] + feeds[_TOKENS].shape[1]}")
-    return [*sizes, *shapes]
 
 
 def token(location: Path, context: int, **settings: Any) -> Subject:
@@ -115,9 +100,9 @@ def step(
 def _model_feeds(model: Model, inputs: Options, shapes: Options) -> dict[str, Array]:
     """The session fills in a decoder's positions and its empty past."""
     ports = list(model.inputs.values())
-    if not any(name.startswith("past") for name in model.inputs) or _TOKENS not in model.inputs:
+    if not any(name.startswith("past") for name in model.inputs) or TOKENS not in model.inputs:
         return make_feeds(ports, inputs, shapes)
-    feeds = make_feeds([model.inputs[_TOKENS]], inputs, shapes)
-    if _MASK in model.inputs:
-        feeds.setdefault(_MASK, np.ones_like(feeds[_TOKENS]))
+    feeds = make_feeds([model.inputs[TOKENS]], inputs, shapes)
+    if MASK in model.inputs:
+        feeds.setdefault(MASK, np.ones_like(feeds[TOKENS]))
     return feeds
