@@ -130,15 +130,26 @@ def _check_parameters(lowering: Callable[..., Any], node: ModelNode) -> None:
     if inspect.Parameter.VAR_POSITIONAL not in kinds and any(node.inputs[len(inputs) :]):
         raise ModelError(f"it has {len(node.inputs)} inputs and needs at most {len(inputs)}")
     _check_inputs(_required_inputs(lowering), node)
-    for name, given in node.attributes.items():
-        if name in attributes:
-            types = _TYPES.get(attributes[name].annotation, (given.type,))
-            if given.type not in types:
-                raise _wrong_type(name, types[0], given.type)
-        elif inspect.Parameter.VAR_KEYWORD not in kinds and not is_annotation(name):
+    if error := mistyped_attribute(node):
+        raise error
+    for name in node.attributes:
+        if not (
+            name in attributes or inspect.Parameter.VAR_KEYWORD in kinds or is_annotation(name)
+        ):
             raise ModelError(
                 f"it has no attribute {name!r}", hint=f"its attributes are {sorted(attributes)}"
             )
+
+
+def mistyped_attribute(node: ModelNode) -> ModelError | None:
+    """The likely cause of any error in a lowering, if an attribute has not its parameter's type."""
+    own = lowering_of(*node.kind, node.opset) or HOST_OPS.get(node.kind)
+    for each in inspect.signature(own.function).parameters.values() if own else ():
+        if each.kind == each.KEYWORD_ONLY and (given := node.attributes.get(each.name)):
+            types = _TYPES.get(each.annotation, (given.type,))
+            if given.type not in types:
+                return _wrong_type(each.name, types[0], given.type)
+    return None
 
 
 def _check_refused_keyword(failure: Exception, node: ModelNode) -> None:

@@ -59,7 +59,8 @@ def blamed(node: ModelNode) -> Iterator[None]:
         need.culprit = need.culprit or node.describe()
         raise
     except Error as error:
-        error.message = f"{node.describe()}: {error.message}"
+        cause = checks.mistyped_attribute(node) or error
+        error.message, error.hint = f"{node.describe()}: {cause.message}", cause.hint
         error.args = (error.message,)
         raise
     except Exception as error:
