@@ -20,6 +20,7 @@ from benday.ops.products import swap_last
 from benday.runtime.compile import compile_program
 from cpu_targets import memory_for
 from reference import interpret
+from sampling import sampled
 
 BFLOAT16 = benday.Options(precision="bfloat16", poison=True)
 HOST = dataclasses.replace(jit.host_target(), bfloat16=True)
@@ -95,7 +96,7 @@ def convolutions(p):
 
 
 @on_both
-@pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "open"])
+@pytest.mark.parametrize("symbolic", sampled([False, True], 3), ids=["fixed", "open"])
 @pytest.mark.parametrize("build", [matrices, long_sums, convolutions])
 def test_products_round_their_operands_and_nothing_else(build, symbolic, target):
     ours, theirs = Problem(symbolic), Problem(symbolic, rounds=True)

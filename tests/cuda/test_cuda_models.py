@@ -6,6 +6,7 @@ import pytest
 
 import benday
 from gpus import DEVICE, TARGETS, compiled, sources_of
+from sampling import sampled
 from training_models import weight
 
 POISON = benday.Options(poison=True)
@@ -137,7 +138,7 @@ def test_results_at_changing_sizes(name):
     assert pair[0].compilations == 1
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", sampled(MODELS, 3))
 def test_three_steps_of_training(name):
     model, batch = MODELS[name]
     gpu, cpu = (trainer(model(), device) for device in (DEVICE, "cpu"))

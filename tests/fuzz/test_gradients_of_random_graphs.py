@@ -144,6 +144,7 @@ def attempt(seed):
         return check(*generate(seed))
 
 
+@pytest.mark.whole
 def test_a_graph_for_each_recipe():
     tally = collections.Counter()
     for seed in range(len(NAMES)):

@@ -12,6 +12,7 @@ import pytest
 from benday import ops
 from differences import check_gradients, natively
 from reference import interpret
+from sampling import sampled
 from small_graphs import graph, repeat
 
 LENGTH, BATCH, WIDTH, ROWS = 5, 2, 3, 40
@@ -139,7 +140,7 @@ def check(seed):
     )
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", sampled(range(8), 3))
 def test_a_random_cell(seed):
     check(seed)
 

@@ -16,6 +16,7 @@ from every_option import EVERY_OPTION
 from hunting import hunt
 from random_programs import generate, runs
 from reference import interpret
+from sampling import sampled
 
 ONCE_WRONG = [208]
 
@@ -50,7 +51,7 @@ def check_natively(seed, every=EVERY_OPTION):
             assert_equal(kept, variables.values(), f"failed run, seed {seed}, {options}")
 
 
-@pytest.mark.parametrize("seed", [*range(40), *ONCE_WRONG])
+@pytest.mark.parametrize("seed", [*sampled(range(40), 3), *ONCE_WRONG])
 def test_native_code_under_every_option(seed):
     check_natively(seed)
 

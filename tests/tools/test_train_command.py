@@ -12,6 +12,7 @@ import pytest
 
 import benday
 from commands import benday_command, save_model, save_network
+from sampling import sampled
 from training_models import mpiexec
 
 TRAIN = shlex.split("train net.onnx --data data.npz --loss cross-entropy --lr 0.03 --threads 1 -o")
@@ -85,7 +86,7 @@ def endless_training(*extra):
             job.kill()
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("stop", sampled([signal.SIGINT, signal.SIGTERM, signal.SIGHUP], 3))
 def test_a_stopped_run_resumes_to_the_same_bits(stop):
     with endless_training() as job:
         assert job.stderr.readline().startswith("epoch 1,")

@@ -16,6 +16,7 @@ import pytest
 
 import benday
 from commands import benday_command, save_network
+from sampling import sampled
 from training_models import mpiexec
 
 BASE = "train net.onnx --data data.npz --loss cross-entropy --threads 1 -o tuned.onnx"
@@ -74,7 +75,7 @@ CHANGES = [
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", sampled(range(6), 3))
 def test_any_history_ends_with_the_bits_of_an_unbroken_run(seed, tmp_path):
     choose = random.Random(seed)
     options = [
@@ -211,11 +212,14 @@ def launched(variables, prelude=""):
 
 @pytest.mark.parametrize(
     "variables",
-    [
-        "SLURM_PROCID=1 SLURM_NTASKS=4",
-        "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4",
-        "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=4",
-    ],
+    sampled(
+        [
+            "SLURM_PROCID=1 SLURM_NTASKS=4",
+            "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4",
+            "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=4",
+        ],
+        3,
+    ),
 )
 def test_a_task_that_mpi_has_not_joined_to_the_others_is_refused(variables):
     before, job = contents(), launched(variables)
@@ -225,11 +229,14 @@ def test_a_task_that_mpi_has_not_joined_to_the_others_is_refused(variables):
 
 @pytest.mark.parametrize(
     "variables",
-    [
-        "PMI_RANK=0 PMI_SIZE=1",
-        "PMIX_RANK=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1",
-        "SLURM_PROCID=0 SLURM_NTASKS=4",
-    ],
+    sampled(
+        [
+            "PMI_RANK=0 PMI_SIZE=1",
+            "PMIX_RANK=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1",
+            "SLURM_PROCID=0 SLURM_NTASKS=4",
+        ],
+        3,
+    ),
     ids=["mpiexec", "srun", "batch script"],
 )
 def test_one_task_needs_no_mpi4py(variables):

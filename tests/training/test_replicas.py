@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from sampling import sampled
 from training_models import assert_close, batch, mpiexec, trainer
 
 SCRIPT = Path(__file__).parents[1] / "support" / "ranks.py"
@@ -20,7 +21,14 @@ def test_the_scenarios_pass(name, ranks, tmp_path):
 
 @pytest.mark.parametrize(
     ("ending", "message"),
-    [("killed", "BAD TERMINATION"), ("raises", "ZeroDivisionError"), ("exits", "rank 1 has ended")],
+    sampled(
+        [
+            ("killed", "BAD TERMINATION"),
+            ("raises", "ZeroDivisionError"),
+            ("exits", "rank 1 has ended"),
+        ],
+        3,
+    ),
 )
 def test_a_lost_rank_ends_the_job_and_the_checkpoint_is_whole(ending, message, tmp_path):
     job = mpiexec(2, SCRIPT, tmp_path, ending)
